@@ -1,0 +1,106 @@
+"""Has an in-context learner inferred the hidden variable, where is it kept, and is it used?
+
+The public names are imported on first use, because torch and TransformerLens take seconds to load.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from factorlens.analysis.das import das
+    from factorlens.analysis.das_result import DASResult
+    from factorlens.analysis.das_tensors import das_tensors
+    from factorlens.analysis.evaluate import EvaluationResult, evaluate
+    from factorlens.analysis.fitted_probe import Probe, ProbeResult
+    from factorlens.analysis.probe import probe, probe_tensors
+    from factorlens.analysis.result import Result
+    from factorlens.analysis.subspace import Subspace
+    from factorlens.core.episodes import Episodes
+    from factorlens.core.latents import Latents
+    from factorlens.core.lengths import ContextLength
+    from factorlens.core.protocol import Model
+    from factorlens.core.randomness import Draw
+    from factorlens.core.registry import list_tasks, make_task
+    from factorlens.core.settings import TrainingSettings
+    from factorlens.core.site import Site
+    from factorlens.core.task import Task
+    from factorlens.core.variables import Categorical, Continuous, Opaque
+    from factorlens.loading import load
+    from factorlens.models.base import HookedModel
+    from factorlens.models.catalog import make_model
+    from factorlens.training.run import Run
+    from factorlens.training.train import Progress, train
+
+_NAMES_BY_MODULE = {
+    "analysis.das": ["das"],
+    "analysis.das_result": ["DASResult"],
+    "analysis.das_tensors": ["das_tensors"],
+    "analysis.evaluate": ["EvaluationResult", "evaluate"],
+    "analysis.fitted_probe": ["Probe", "ProbeResult"],
+    "analysis.probe": ["probe", "probe_tensors"],
+    "analysis.result": ["Result"],
+    "analysis.subspace": ["Subspace"],
+    "core.episodes": ["Episodes"],
+    "core.latents": ["Latents"],
+    "core.lengths": ["ContextLength"],
+    "core.protocol": ["Model"],
+    "core.randomness": ["Draw"],
+    "core.registry": ["list_tasks", "make_task"],
+    "core.settings": ["TrainingSettings"],
+    "core.site": ["Site"],
+    "core.task": ["Task"],
+    "core.variables": ["Categorical", "Continuous", "Opaque"],
+    "loading": ["load"],
+    "models.base": ["HookedModel"],
+    "models.catalog": ["make_model"],
+    "training.run": ["Run"],
+    "training.train": ["Progress", "train"],
+}
+
+__all__ = [
+    "Categorical",
+    "ContextLength",
+    "Continuous",
+    "DASResult",
+    "Draw",
+    "Episodes",
+    "EvaluationResult",
+    "HookedModel",
+    "Latents",
+    "Model",
+    "Opaque",
+    "Probe",
+    "ProbeResult",
+    "Progress",
+    "Result",
+    "Run",
+    "Site",
+    "Subspace",
+    "Task",
+    "TrainingSettings",
+    "das",
+    "das_tensors",
+    "evaluate",
+    "list_tasks",
+    "load",
+    "make_model",
+    "make_task",
+    "probe",
+    "probe_tensors",
+    "train",
+]
+
+if not TYPE_CHECKING:  # a type checker should still report mistyped names
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

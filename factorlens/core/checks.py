@@ -1,0 +1,66 @@
+"""Checks on users' arguments, with errors that name the cause and the fix."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Iterable
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor
+
+_MOST_NAMES_LISTED = 12
+
+
+class UnknownNameError(KeyError, ValueError):
+    """A name that is not among the known ones. The message lists the near matches."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would wrap the message in quotes
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> UnknownNameError:
+    names = list(known)
+    typed = str(name).lower()
+    near = difflib.get_close_matches(typed, names, n=3)
+    near += [other for other in names if typed in other.lower() and other not in near][:3]
+    message = f"Unknown {what} {name!r}."
+    if near:
+        message += f" Did you mean {' or '.join(map(repr, near))}?"
+    if not near or len(names) <= _MOST_NAMES_LISTED:
+        listed = ", ".join(map(repr, names[:_MOST_NAMES_LISTED])) or "none"
+        hidden = len(names) - _MOST_NAMES_LISTED
+        message += f" Known: {listed}" + (f" and {hidden} more." if hidden > 0 else ".")
+    return UnknownNameError(message)
+
+
+def check_name(what: str, name: object, known: Collection[str]) -> None:
+    if not isinstance(name, str) or name not in known:
+        raise unknown_name(what, name, known)
+
+
+def check_count(what: str, value: object, *, at_least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be a whole number, got {value!r}.")
+    if int(value) < at_least:
+        raise ValueError(f"{what} must be at least {at_least}, got {value}.")
+    return int(value)
+
+
+def check_positive(what: str, value: object, *, or_zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number, got {value!r}.")
+    number = float(value)
+    if not math.isfinite(number) or number < 0 or (number == 0 and not or_zero):
+        bound = "zero or more" if or_zero else "above zero"
+        raise ValueError(f"{what} must be finite and {bound}, got {value}.")
+    return number
+
+
+def check_finite(what: str, values: Shaped[Tensor, "..."]) -> None:
+    bad = ~torch.isfinite(values)
+    if bad.any():
+        raise ValueError(
+            f"{what} holds {int(bad.sum())} NaN or infinite values, the first at index "
+            f"{bad.nonzero()[0].tolist()}. Remove or replace them."
+        )

@@ -1,0 +1,59 @@
+"""Objects that remember the arguments they were made with."""
+
+import inspect
+from abc import ABCMeta
+from typing import Any, Self
+
+from factorlens.core.checks import check_name
+
+
+class _RecordsOptions(ABCMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        parameters = list(signature.parameters.values())[1:]
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            for name in kwargs:
+                check_name(f"{cls.__name__} option", name, [known.name for known in parameters])
+        instance = super().__call__(*args, **kwargs)
+        bound = signature.replace(parameters=parameters).bind(*args, **kwargs)
+        # Defaults are recorded too, so that a saved task outlives a change of default.
+        bound.apply_defaults()
+        options = dict(bound.arguments)
+        for parameter in parameters:
+            if parameter.kind is parameter.VAR_KEYWORD:
+                options.update(options.pop(parameter.name))
+            elif parameter.kind is parameter.VAR_POSITIONAL and not options[parameter.name]:
+                del options[parameter.name]
+        instance._options = options
+        instance._check_declaration()
+        return instance
+
+
+class Configured(metaclass=_RecordsOptions):
+    """Its options are fixed once it is made, so that they always describe it."""
+
+    _options: dict[str, Any]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, defaults included."""
+        return dict(self._options)
+
+    def replace(self, **options: Any) -> Self:
+        """A new one with some options changed."""
+        return type(self)(**{**self._options, **options})
+
+    def _check_declaration(self) -> None:
+        """Runs after the subclass's own `__init__`."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self).get("_options", ()):
+            raise AttributeError(
+                f"{name} is fixed once a {type(self).__name__} is made. "
+                f"Use .replace({name}=...) to get a changed copy."
+            )
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"{type(self).__name__}({listed})"

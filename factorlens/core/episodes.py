@@ -1,0 +1,135 @@
+"""A batch of in-context learning problems."""
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Episodes:
+    """Episodes of equal length. Index it like a tensor; an integer keeps the batch axis.
+
+    Attributes:
+        x_context: Inputs of the examples that the model sees.
+        y_context: Their outputs. Class labels are integers, `[batch, n_context]`.
+        x_query: Inputs that the model is asked about.
+        y_query: The right answers, which no model receives.
+        latents: Each episode's hidden variables, `[batch, ...]`.
+        factors: Properties of each item, `[batch, n_context + n_query, ...]`.
+        extras: What only one task needs: tensors or lists with one entry an episode.
+    """
+
+    x_context: Shaped[Tensor, "batch n_context ..."]
+    y_context: Shaped[Tensor, "batch n_context ..."]
+    x_query: Shaped[Tensor, "batch n_query ..."]
+    y_query: Shaped[Tensor, "batch n_query ..."]
+    latents: Mapping[str, Shaped[Tensor, "batch ..."]] = field(default_factory=dict)
+    factors: Mapping[str, Shaped[Tensor, "batch n_items ..."]] = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("x_context", "y_context", "x_query", "y_query"):
+            value = getattr(self, name)
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{name} must be a torch tensor, got {type(value).__name__}.")
+            if value.ndim < 2:
+                raise ValueError(f"{name} has shape {list(value.shape)}; it needs [batch, n, ...].")
+        batch, n_context, n_query = len(self), self.n_context, self.n_query
+        expected = {
+            "y_context": (self.y_context, (batch, n_context, *self.y_context.shape[2:])),
+            "x_query": (self.x_query, (batch, n_query, *self.x_context.shape[2:])),
+            "y_query": (self.y_query, (batch, n_query, *self.y_context.shape[2:])),
+        }
+        for name, value in self.latents.items():
+            expected[f"latents[{name!r}]"] = (value, (batch, *value.shape[1:]))
+        for name, value in self.factors.items():
+            expected[f"factors[{name!r}]"] = (value, (batch, n_context + n_query, *value.shape[2:]))
+        for name, (value, shape) in expected.items():
+            if value.shape != shape:
+                raise ValueError(
+                    f"{name} has shape {list(value.shape)}, but the other fields need "
+                    f"{list(shape)}."
+                )
+        for name, extra in self.extras.items():
+            if len(extra) != batch:
+                raise ValueError(f"extras[{name!r}] has {len(extra)} entries for {batch} episodes.")
+
+    @property
+    def n_context(self) -> int:
+        return self.x_context.shape[1]
+
+    @property
+    def n_query(self) -> int:
+        return self.x_query.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.x_context.device
+
+    @property
+    def x(self) -> Shaped[Tensor, "batch n_items ..."]:
+        """The context's inputs, then the queries'."""
+        return torch.cat([self.x_context, self.x_query], dim=1)
+
+    @property
+    def y(self) -> Shaped[Tensor, "batch n_items ..."]:
+        """The context's outputs, then the queries'."""
+        return torch.cat([self.y_context, self.y_query], dim=1)
+
+    def __len__(self) -> int:
+        return self.x_context.shape[0]
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Shaped[Tensor, "..."]) -> Self:
+        if isinstance(index, tuple):
+            raise IndexError("Episodes are indexed along the batch only; index a field instead.")
+        if isinstance(index, numbers.Integral):
+            index = [int(index)]
+        if isinstance(index, Tensor):
+            index = index.cpu()
+        rows = torch.arange(len(self))[index].reshape(-1)
+        return self._map(
+            lambda value: (
+                value[rows] if isinstance(value, Tensor) else [value[row] for row in rows.tolist()]
+            )
+        )
+
+    def to(self, device: torch.device | str) -> Self:
+        """The same episodes on another device."""
+        device = torch.device(device)
+        return self._map(lambda value: value.to(device) if isinstance(value, Tensor) else value)
+
+    def batches(self, size: int) -> Iterator[Self]:
+        """Consecutive parts of at most `size` episodes."""
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def without_context(self) -> Self:
+        """The same queries with no examples before them."""
+        return replace(
+            self,
+            x_context=self.x_context[:, :0],
+            y_context=self.y_context[:, :0],
+            factors={name: value[:, self.n_context :] for name, value in self.factors.items()},
+        )
+
+    def _map(self, change: Callable[[Any], Any]) -> Self:
+        return type(self)(
+            change(self.x_context),
+            change(self.y_context),
+            change(self.x_query),
+            change(self.y_query),
+            *(
+                {name: change(value) for name, value in group.items()}
+                for group in (self.latents, self.factors, self.extras)
+            ),
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Episodes(batch={len(self)}, n_context={self.n_context}, n_query={self.n_query}, "
+            f"latents={list(self.latents)}, factors={list(self.factors)}, device='{self.device}')"
+        )

@@ -1,0 +1,38 @@
+"""Context lengths, which are a number or a range."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from factorlens.core.checks import check_count
+
+ContextLength = int | range | Sequence[int]
+
+
+class LengthRange(NamedTuple):
+    """Both ends are included."""
+
+    shortest: int
+    longest: int
+
+    @property
+    def middle(self) -> int:
+        return (self.shortest + self.longest) // 2
+
+    def pick(self, random_number: int) -> int:
+        return self.shortest + random_number % (self.longest - self.shortest + 1)
+
+
+def length_range(n_context: ContextLength) -> LengthRange:
+    if isinstance(n_context, range):
+        if n_context.step != 1:
+            raise ValueError(f"n_context must be a range with step 1, got {n_context}.")
+        n_context = (n_context.start, n_context.stop - 1)
+    if isinstance(n_context, str) or not isinstance(n_context, Sequence):
+        length = check_count("n_context", n_context, at_least=0)
+        return LengthRange(length, length)
+    ends = [check_count("n_context", end, at_least=0) for end in n_context]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise ValueError(
+            f"n_context must be a number or a (shortest, longest) pair, got {n_context!r}."
+        )
+    return LengthRange(*ends)

@@ -1,0 +1,71 @@
+"""All that an analysis may know about a model."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import torch
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor, nn
+
+from factorlens.core.episodes import Episodes
+from factorlens.core.site import Site
+
+ABLATION_MODES = ("zero", "identity")
+NO_ITEM = -1
+
+
+class NoSuchRoleError(ValueError):
+    """A hook point has no token of the role asked for."""
+
+
+class Location(NamedTuple):
+    """The tokens that a site means.
+
+    Attributes:
+        site: The site, with the natural position filled in.
+        positions: Indices into the hook's position axis. One row serves every episode.
+        items: The example that each position belongs to, counting the context and then the
+            queries, or `NO_ITEM`.
+    """
+
+    site: Site
+    positions: Int[Tensor, "#batch k"]
+    items: Int[Tensor, " k"]
+
+
+@runtime_checkable
+class Model(Protocol):
+    """An in-context learner with TransformerLens hook points."""
+
+    @property
+    def hook_dict(self) -> Mapping[str, Any]:
+        """The `HookPoint`s by name."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+
+    def modules(self) -> Iterator[nn.Module]:
+        """Every torch module, so that an analysis can restore modes and gradient flags."""
+
+    def to_tokens(self, episodes: Episodes) -> Shaped[Tensor, "batch ... pos"]:
+        """The model's input, which holds no query label."""
+
+    def predict(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
+        """The answers to the queries."""
+
+    def default_sites(self) -> list[Site]:
+        """The sites that `sites=None` sweeps."""
+
+    def locate(self, site: Site, episodes: Episodes | None = None) -> Location:
+        """A site's tokens in these episodes or, from inside a hook, in the running pass."""
+
+    def ablate_attention(self, mode: str = "zero") -> AbstractContextManager[None]:
+        """While it lasts, attention outputs zero, or with `"identity"` its normalised input."""
+
+    def untrained(self, seed: int) -> "Model":
+        """The same architecture with fresh weights and no hooks."""
+
+    def fingerprint(self) -> str:
+        """A checksum that tells this model's weights from any other's."""

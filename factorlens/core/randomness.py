@@ -1,0 +1,60 @@
+"""Random streams that never touch global state."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from factorlens.core.checks import check_count
+
+
+def derive_seed(seed: int, *purpose: str | int) -> int:
+    """A seed for one purpose, so that one user-facing seed gives many unrelated streams."""
+    text = "/".join(map(str, (check_count("seed", seed, at_least=0), *purpose)))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
+
+
+def seeded_generator(
+    seed: int, *purpose: str | int, device: torch.device | str = "cpu"
+) -> torch.Generator:
+    return torch.Generator(device).manual_seed(derive_seed(seed, *purpose))
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Where a task gets its random numbers, and what they are for.
+
+    Attributes:
+        generator: Pass it to any torch sampler that the methods here do not cover.
+        split: `"train"`, `"validation"`, `"test"` or `"ood"`.
+        step: The training step that the episodes are for, counted from 0; otherwise `None`.
+    """
+
+    generator: torch.Generator
+    split: str
+    step: int | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.generator.device
+
+    def normal(self, *shape: int) -> Float[Tensor, "..."]:
+        """Standard normal values."""
+        return torch.randn(shape, generator=self.generator, device=self.device)
+
+    def uniform(self, *shape: int) -> Float[Tensor, "..."]:
+        """Uniform values in [0, 1)."""
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def integers(self, high: int, *shape: int) -> Int[Tensor, "..."]:
+        """Uniform integers from 0 to `high - 1`."""
+        return torch.randint(high, shape, generator=self.generator, device=self.device)
+
+    def copy(self) -> Self:
+        """A stream that will give the same numbers as this one."""
+        twin = torch.Generator(self.device)
+        twin.set_state(self.generator.get_state())
+        return replace(self, generator=twin)

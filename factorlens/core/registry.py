@@ -1,0 +1,85 @@
+"""Tasks by name, found through the `factorlens.tasks` entry points."""
+
+import numbers
+from collections.abc import Mapping
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from factorlens.core.checks import check_name
+from factorlens.core.task import Task
+
+GROUP = "factorlens.tasks"
+
+
+def list_tasks() -> list[str]:
+    """The names that `make_task` knows, from every installed package."""
+    return sorted(entry_points(group=GROUP).names)
+
+
+def make_task(name: str, **options: Any) -> Task:
+    """Build a registered task. The options are those of its class."""
+    check_name("task", name, list_tasks())
+    found = {point.value: point for point in entry_points(group=GROUP, name=name)}
+    if len(found) > 1:
+        raise RuntimeError(
+            f"Several packages register a task named {name!r}: {sorted(found)}. Uninstall one, "
+            "or import the class that you want and call it."
+        )
+    (point,) = found.values()
+    task_class = point.load()
+    if not (isinstance(task_class, type) and issubclass(task_class, Task)):
+        raise TypeError(f"The entry point {name!r} ({point.value}) is not a subclass of fl.Task.")
+    task: Task = task_class(**options)
+    return task
+
+
+def describe_task(task: Task) -> dict[str, Any]:
+    """A JSON record from which `rebuild_task` makes the task again, or says why it cannot."""
+    options, unsaved = {}, []
+    for option, value in task.options.items():
+        try:
+            options[option] = _to_json(value)
+        except TypeError:
+            unsaved.append(option)
+    names = (point.name for point in entry_points(group=GROUP) if _names_class(point, type(task)))
+    return {
+        "name": next(names, None),
+        "class": type(task).__name__,
+        "options": options,
+        "unsaved_options": unsaved,
+    }
+
+
+def rebuild_task(record: Mapping[str, Any]) -> Task:
+    """The task of a saved record. The record picks among installed tasks and imports nothing."""
+    if record["name"] is None:
+        reason = "is not registered"
+    elif record["name"] not in list_tasks():
+        reason = f"is registered as {record['name']!r} by a package that is not installed"
+    elif record["unsaved_options"]:
+        reason = f"has options that a file cannot hold ({', '.join(record['unsaved_options'])})"
+    else:
+        return make_task(record["name"], **record["options"])
+    raise ValueError(
+        f"The saved task {record['class']} {reason}. Build it yourself and pass it as task=."
+    )
+
+
+def _names_class(point: EntryPoint, task_class: type) -> bool:
+    # A package may register a class under a name that it re-exports from a submodule.
+    same_package = point.module.partition(".")[0] == task_class.__module__.partition(".")[0]
+    return same_package and point.attr == task_class.__qualname__ and point.load() is task_class
+
+
+def _to_json(value: object) -> Any:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, list | tuple):
+        return [_to_json(item) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _to_json(item) for key, item in value.items()}
+    raise TypeError(f"{type(value).__name__} has no JSON form")

@@ -1,0 +1,349 @@
+"""The description of a task, from which episodes and counterfactual pairs follow."""
+
+import secrets
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from factorlens.core.checks import check_count, check_name
+from factorlens.core.configured import Configured
+from factorlens.core.episodes import Episodes
+from factorlens.core.latents import Latents, parts_to_swap, swap
+from factorlens.core.lengths import ContextLength, length_range
+from factorlens.core.randomness import Draw, derive_seed, seeded_generator
+from factorlens.core.settings import TrainingSettings
+from factorlens.core.variables import Categorical, Opaque, Variable
+
+SPLITS = ("train", "validation", "test", "ood")
+
+Items = Shaped[Tensor, "batch n ..."]
+Outputs = Shaped[Tensor, "batch n ..."]
+
+
+class Counterfactuals(NamedTuple):
+    """Pairs for an interchange intervention, with what should come of it.
+
+    Attributes:
+        base: The episodes to intervene on.
+        source: The episodes that the new value comes from.
+        target: The base as it would be with the source's value of the latent. It has the base's
+            queries, and `target.y_query` is the noise-free counterfactual answer.
+    """
+
+    base: Episodes
+    source: Episodes
+    target: Episodes
+
+
+class Task(Configured):
+    """A family of problems y = g(x; z), with one hidden z for each episode.
+
+    A subclass sets `latents`, `x` and `y`, on the class or in `__init__`, and writes
+    `sample_latents`, `sample_inputs` and `g`. The rest is optional.
+
+    Attributes:
+        latents: The hidden variables, by name.
+        x: What a model reads as input.
+        y: What it predicts.
+        factors: Properties of single items, by name; see `item_factors`.
+        n_context: The usual context length: a number, or the shortest and the longest.
+        swap_together: Groups of latents that counterfactuals may only swap whole and together.
+        has_ood_split: Whether the sampling methods treat `draw.split == "ood"` differently.
+        fit_split: The split on which probes and subspaces are fitted. Make it `"validation"` if
+            training episodes are of another kind than test episodes.
+        training: The settings that `train` starts from.
+        reference_name: What tables and plots call `reference`.
+        why_no_g: For a task with no usable `g`, the reason. DAS refuses with it.
+        why_no_latents: For a task with no finite latent, the reason. Analyses of a latent refuse
+            with it.
+    """
+
+    latents: Mapping[str, Variable | Opaque]
+    x: Variable
+    y: Variable
+    factors: Mapping[str, Variable] = {}
+    n_context: ContextLength = 16
+    swap_together: Sequence[Sequence[str]] = ()
+    has_ood_split: bool = False
+    fit_split: str = "train"
+    training: TrainingSettings = TrainingSettings()
+    reference_name: str = "reference"
+    why_no_g: str | None = None
+    why_no_latents: str | None = None
+
+    _sampling_checked = False
+
+    # What a subclass writes
+
+    @abstractmethod
+    def sample_latents(self, batch: int, draw: Draw) -> Latents:
+        """One value of every latent for each episode."""
+
+    def sample_inputs(self, shape: tuple[int, int], latents: Latents, draw: Draw) -> Items:
+        """Independent inputs, where `shape` is `(batch, n)`."""
+        raise NotImplementedError(f"{type(self).__name__} needs sample_inputs or sample_examples.")
+
+    def g(self, x: Items, latents: Latents) -> Outputs:
+        """The noise-free output for each input."""
+        reason = self.why_no_g or "it does not define one"
+        raise NotImplementedError(f"{type(self).__name__} has no g(x, latents): {reason}.")
+
+    # What a subclass may write
+
+    def sample_queries(self, shape: tuple[int, int], latents: Latents, draw: Draw) -> Items:
+        """The queries' inputs, if they are drawn differently from the context's."""
+        return self.sample_inputs(shape, latents, draw)
+
+    def sample_outputs(self, x: Items, latents: Latents, draw: Draw) -> Outputs:
+        """The observed outputs. Override it to add noise to `g`."""
+        return self.g(x, latents)
+
+    def sample_examples(
+        self, batch: int, n_context: int, n_query: int, latents: Latents, draw: Draw
+    ) -> tuple[Items, Outputs]:
+        """All inputs and outputs, queries last. Override it if examples depend on each other."""
+        context = self.sample_inputs((batch, n_context), latents, draw)
+        x = torch.cat([context, self.sample_queries((batch, n_query), latents, draw)], dim=1)
+        return x, self.sample_outputs(x, latents, draw)
+
+    def render(self, x: Items) -> Shaped[Tensor, "batch n ..."]:
+        """What the model sees of the drawn inputs, such as an image of them. `g` gets them raw."""
+        return x
+
+    def item_factors(self, x: Items) -> Mapping[str, Shaped[Tensor, "batch n ..."]]:
+        """The value of each of `factors`, for the drawn inputs."""
+        return {}
+
+    def extras(self, x: Items, latents: Latents, draw: Draw) -> Mapping[str, Any]:
+        """The contents of `Episodes.extras`."""
+        return {}
+
+    def posterior(self, episodes: Episodes) -> Latents:
+        """Exact posterior means, or class probabilities on a last axis, of any of the latents."""
+        return {}
+
+    def reference(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"] | None:
+        """A known good answer from the context alone, in the form of a model's predictions."""
+        return None
+
+    def context_free(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"] | None:
+        """The best answer that ignores the context. Without it, analyses fit one."""
+        return None
+
+    def loss(
+        self, predictions: Float[Tensor, "batch n d_out"], episodes: Episodes
+    ) -> Float[Tensor, ""]:
+        """The training loss, for predictions of the last `n` examples."""
+        return self.y.loss(predictions, episodes.y[:, -predictions.shape[1] :]).mean()
+
+    def score(
+        self, predictions: Float[Tensor, "batch n_query d_out"], episodes: Episodes
+    ) -> Float[Tensor, "batch n_query"]:
+        """For each query, the squared error or whether the class is right."""
+        return self.y.score(predictions, episodes.y_query)
+
+    @property
+    def allows_bf16(self) -> bool:
+        """Whether training may use bfloat16, whose three digits are too few for a regression."""
+        return isinstance(self.y, Categorical)
+
+    # What follows from the above
+
+    def sample(
+        self,
+        n_episodes: int,
+        *,
+        n_context: ContextLength | None = None,
+        n_query: int = 1,
+        split: str = "train",
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        device: torch.device | str | None = None,
+        step: int | None = None,
+    ) -> Episodes:
+        """Draw episodes.
+
+        Args:
+            n_episodes: The batch size.
+            n_context: A length, or a range from which one length is drawn for the whole batch.
+                By default, the task's own.
+            n_query: Queries an episode.
+            split: `"train"`, `"validation"`, `"test"` or `"ood"`.
+            seed: Fixes the draw. One seed gives unrelated episodes in different splits. With
+                neither seed nor generator, every call differs.
+            generator: A stream to draw from instead, on its own device.
+            device: Where to draw. Devices have different random streams.
+            step: The training step, for tasks that change during training.
+        """
+        draw, sizes = self._begin(
+            n_episodes, n_context, n_query, split, seed, generator, device, step
+        )
+        latents = self.sample_latents(n_episodes, draw)
+        x, y = self.sample_examples(*sizes, latents, draw)
+        return self._assemble(sizes, latents, x, y, draw)
+
+    def counterfactuals(
+        self,
+        n_pairs: int,
+        latent: str,
+        *,
+        differ: str = "one",
+        same_query: bool = False,
+        n_context: ContextLength | None = None,
+        n_query: int = 1,
+        split: str = "test",
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        device: torch.device | str | None = None,
+    ) -> Counterfactuals:
+        """Draw `(base, source, target)` for swapping one latent. Other options are `sample`'s.
+
+        Args:
+            n_pairs: The batch size.
+            latent: What to swap, such as `"w"` or `"w[0]"`.
+            differ: With `"one"`, the source redraws only this latent; with `"all"`, every latent.
+            same_query: Give the source the base's queries, as Mittal et al. do. A late
+                intervention can then carry the answer instead of the latent.
+        """
+        if reason := self.why_no_g or self.why_no_latents:
+            raise ValueError(f"{type(self).__name__} has no counterfactuals: {reason}.")
+        check_name("value of differ", differ, ("one", "all"))
+        parts = parts_to_swap(latent, self.latents, self.swap_together)
+        draw, sizes = self._begin(n_pairs, n_context, n_query, split, seed, generator, device, None)
+        base_latents = self.sample_latents(n_pairs, draw)
+        other_latents = self.sample_latents(n_pairs, draw)
+        target_latents = swap(parts, base_latents, other_latents)
+        length = sizes[1]
+
+        def episodes(latents: Latents, stream: Draw, queries: Items | None) -> Episodes:
+            x, y = self.sample_examples(*sizes, latents, stream)
+            if queries is not None:
+                x = torch.cat([x[:, :length], queries], dim=1)
+            y = torch.cat([y[:, :length], self.g(x[:, length:], latents)], dim=1)
+            return self._assemble(sizes, latents, x, y, stream)
+
+        # Base and target replay one stream, so that only the latent sets them apart.
+        queries = self.sample_examples(*sizes, target_latents, draw.copy())[0][:, length:]
+        target = episodes(target_latents, draw.copy(), queries)
+        base = episodes(base_latents, draw, queries)
+        source_latents = target_latents if differ == "one" else other_latents
+        source = episodes(source_latents, draw, queries if same_query else None)
+        return Counterfactuals(base, source, target)
+
+    def _begin(
+        self,
+        batch: int,
+        n_context: ContextLength | None,
+        n_query: int,
+        split: str,
+        seed: int | None,
+        generator: torch.Generator | None,
+        device: torch.device | str | None,
+        step: int | None,
+    ) -> tuple[Draw, tuple[int, int, int]]:
+        """The random stream and the `(batch, n_context, n_query)` of one draw."""
+        check_name("split", split, SPLITS)
+        if split == "ood" and not self.has_ood_split:
+            raise ValueError(f"{type(self).__name__} has no 'ood' split. Use split='test'.")
+        lengths = length_range(self.n_context if n_context is None else n_context)
+        if generator is None:
+            seed = secrets.randbits(63) if seed is None else seed
+            generator = seeded_generator(seed, split, device=device or "cpu")
+            length = lengths.pick(derive_seed(seed, split, "length"))
+        elif seed is not None:
+            raise ValueError("Pass seed= or generator=, not both.")
+        elif device is not None and torch.device(device).type != generator.device.type:
+            raise ValueError(f"The generator is on {generator.device}, but device is {device}.")
+        elif lengths.shortest < lengths.longest:
+            length = lengths.pick(int(Draw(generator, split).integers(2**62)))
+        else:
+            length = lengths.shortest
+        sizes = (
+            check_count("The number of episodes", batch),
+            length,
+            check_count("n_query", n_query),
+        )
+        if not self._sampling_checked:
+            self._check_sampling(sizes[1], sizes[2], split, step)
+        return Draw(generator, split, step), sizes
+
+    def _assemble(
+        self, sizes: tuple[int, int, int], latents: Latents, x: Items, y: Outputs, draw: Draw
+    ) -> Episodes:
+        batch, n_context, n_query = sizes
+        task, items = type(self).__name__, (batch, n_context + n_query)
+        shown, factors = self.render(x), self.item_factors(x)
+        self.x.check_shape(f"{task}'s x", shown, items)
+        self.y.check_shape(f"{task}'s y", y, items)
+        _check_shapes(f"{task}'s latent", self.latents, latents, (batch,))
+        _check_shapes(f"{task}'s factor", self.factors, factors, items)
+        return Episodes(
+            x_context=shown[:, :n_context],
+            y_context=y[:, :n_context],
+            x_query=shown[:, n_context:],
+            y_query=y[:, n_context:],
+            latents=dict(latents),
+            factors=dict(factors),
+            extras=dict(self.extras(x, latents, draw)),
+        )
+
+    def _check_declaration(self) -> None:
+        task = type(self).__name__
+        for name, kind in (("latents", Mapping), ("x", Variable), ("y", Variable)):
+            if not isinstance(getattr(self, name, None), kind):
+                raise TypeError(
+                    f"{task} must declare `{name}`, as in latents = {{'w': fl.Continuous(2)}}, "
+                    "x = fl.Continuous(2) and y = fl.Categorical(3)."
+                )
+        for name, variable in (*self.latents.items(), *self.factors.items()):
+            if not isinstance(variable, Variable | Opaque):
+                raise TypeError(f"{task} must declare {name!r} as a variable, got {variable!r}.")
+        if shared := self.latents.keys() & self.factors.keys():
+            raise ValueError(f"{task} has both a latent and a factor named {min(shared)!r}.")
+        for group in self.swap_together:
+            for name in group:
+                check_name("latent in swap_together", name, self.latents)
+        check_name("fit_split", self.fit_split, ("train", "validation"))
+        length_range(self.n_context)
+
+    def _check_sampling(self, n_context: int, n_query: int, split: str, step: int | None) -> None:
+        """One trial draw on the CPU, because checking values at every step would stall a GPU."""
+        task, sizes = type(self).__name__, (16, n_context, n_query)
+        global_state = torch.get_rng_state()
+        draw = Draw(seeded_generator(0), split, step)
+        latents = self.sample_latents(sizes[0], draw)
+        _check_shapes(f"{task}'s latent", self.latents, latents, sizes[:1])
+        trial = self._assemble(sizes, latents, *self.sample_examples(*sizes, latents, draw), draw)
+        if not torch.equal(global_state, torch.get_rng_state()):
+            raise RuntimeError(
+                f"{task} uses torch's global random state, so seeds would not fix its episodes. "
+                "Use draw.normal, draw.uniform or draw.integers, or pass draw.generator."
+            )
+        self.x.check_values(f"{task}'s x", trial.x)
+        self.y.check_values(f"{task}'s y", trial.y)
+        for name, values in {**trial.latents, **trial.factors}.items():
+            if isinstance(variable := {**self.latents, **self.factors}[name], Variable):
+                variable.check_values(f"{task}'s {name!r}", values)
+        self._sampling_checked = True
+
+
+def _check_shapes(
+    what: str, declared: Mapping[str, Variable | Opaque], drawn: Latents, lead: Sequence[int]
+) -> None:
+    if not isinstance(drawn, Mapping) or drawn.keys() != declared.keys():
+        found = list(drawn) if isinstance(drawn, Mapping) else f"a {type(drawn).__name__}"
+        raise ValueError(f"{what}s must be a dict with keys {list(declared)}, got {found}.")
+    for name, variable in declared.items():
+        if isinstance(variable, Variable):
+            variable.check_shape(f"{what} {name!r}", drawn[name], lead)
+
+
+def check_task(task: object) -> Task:
+    if not isinstance(task, Task):
+        hint = f"fl.make_task({task!r})" if isinstance(task, str) else "fl.make_task(name)"
+        raise TypeError(f"Expected a task, got {task!r}. Build one with {hint}.")
+    return task

@@ -1,0 +1,190 @@
+"""The kinds of value that a task declares. Each owns its encoding, loss and score."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from factorlens.core.checks import check_count, check_finite
+
+
+def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, Sequence) else (shape,)
+    return tuple(check_count("Each size in a variable's shape", size) for size in sizes)
+
+
+@dataclass(frozen=True)
+class Variable(ABC):
+    """A value of fixed shape that a model can read and predict."""
+
+    shape: tuple[int, ...]
+    metric: ClassVar[str]
+
+    @property
+    def size(self) -> int:
+        """The number of components."""
+        return math.prod(self.shape)
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """The length of the encoding, and of a prediction."""
+
+    @abstractmethod
+    def encode(self, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:
+        """Values as flat float vectors."""
+
+    @abstractmethod
+    def unflatten(self, predictions: Float[Tensor, "*lead width"]) -> Float[Tensor, "..."]:
+        """Flat predictions in the variable's shape, with classes on an extra last axis."""
+
+    @abstractmethod
+    def loss(
+        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
+    ) -> Float[Tensor, "*lead"]:
+        """The loss of each prediction, averaged over components."""
+
+    @abstractmethod
+    def score(
+        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
+    ) -> Float[Tensor, "*lead"]:
+        """The squared error or correctness of each prediction, averaged over components."""
+
+    @abstractmethod
+    def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
+        """Raise unless the variable can take these values. It waits for the device."""
+
+    def check_shape(self, what: str, values: object, lead: Sequence[int]) -> None:
+        if not isinstance(values, Tensor):
+            raise TypeError(f"{what} must be a torch tensor, got {type(values).__name__}.")
+        if values.shape != (*lead, *self.shape):
+            raise ValueError(
+                f"{what} has shape {list(values.shape)}, but {self} needs {[*lead, *self.shape]}."
+            )
+
+    def component(self, index: tuple[int, ...]) -> Self:
+        """The variable that is left after indexing the first axes."""
+        return replace(self, shape=self.shape[len(index) :])
+
+    def _flatten(self, values: Shaped[Tensor, "..."]) -> Shaped[Tensor, "*lead size"]:
+        return values.reshape(*values.shape[: values.ndim - len(self.shape)], self.size)
+
+
+@dataclass(frozen=True, init=False)
+class Continuous(Variable):
+    """Real numbers. `Continuous(3)` is a vector of three, and `Continuous()` a scalar."""
+
+    metric: ClassVar[str] = "mse"
+
+    def __init__(self, shape: int | Sequence[int] = ()) -> None:
+        object.__setattr__(self, "shape", _as_shape(shape))
+
+    @property
+    def width(self) -> int:
+        return self.size
+
+    def encode(self, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:
+        flat = self._flatten(values)
+        return flat if flat.is_floating_point() else flat.float()
+
+    def unflatten(self, predictions: Float[Tensor, "*lead width"]) -> Float[Tensor, "..."]:
+        return predictions.reshape((*predictions.shape[:-1], *self.shape))
+
+    def loss(
+        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
+    ) -> Float[Tensor, "*lead"]:
+        self.check_shape("The target", values, predictions.shape[:-1])
+        return (predictions - self.encode(values)).square().mean(-1)
+
+    def score(
+        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
+    ) -> Float[Tensor, "*lead"]:
+        return self.loss(predictions, values)
+
+    def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
+        check_finite(what, values)
+
+
+@dataclass(frozen=True, init=False)
+class Categorical(Variable):
+    """Integer labels from 0 to `n_classes - 1`. Models read one-hots and predict logits."""
+
+    n_classes: int
+    metric: ClassVar[str] = "accuracy"
+
+    def __init__(self, n_classes: int, shape: int | Sequence[int] = ()) -> None:
+        object.__setattr__(self, "n_classes", check_count("n_classes", n_classes, at_least=2))
+        object.__setattr__(self, "shape", _as_shape(shape))
+
+    @property
+    def width(self) -> int:
+        return self.size * self.n_classes
+
+    def encode(self, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:
+        classes = torch.arange(self.n_classes, device=values.device)
+        return (self._flatten(values)[..., None] == classes).flatten(-2).float()
+
+    def unflatten(self, predictions: Float[Tensor, "*lead width"]) -> Float[Tensor, "..."]:
+        return predictions.reshape(*predictions.shape[:-1], *self.shape, self.n_classes)
+
+    def loss(
+        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
+    ) -> Float[Tensor, "*lead"]:
+        self.check_shape("The target", values, predictions.shape[:-1])
+        logits = predictions.reshape(-1, self.n_classes)
+        losses = F.cross_entropy(logits, values.reshape(-1).long(), reduction="none")
+        return losses.reshape(*predictions.shape[:-1], self.size).mean(-1)
+
+    def score(
+        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
+    ) -> Float[Tensor, "*lead"]:
+        self.check_shape("The target", values, predictions.shape[:-1])
+        return self._flatten(self.unflatten(predictions).argmax(-1) == values).float().mean(-1)
+
+    def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
+        if values.is_floating_point():
+            raise TypeError(f"{what} must hold integer class labels, got {values.dtype}.")
+        outside = (values < 0) | (values >= self.n_classes)
+        if outside.any():
+            raise ValueError(
+                f"{what} holds the label {int(values[outside][0])}, but labels run from 0 to "
+                f"{self.n_classes - 1}."
+            )
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A latent with no meaningful coordinates, such as a network's weights.
+
+    It is resampled and swapped whole, and never probed.
+    """
+
+
+def infer_variable(what: str, values: Shaped[Tensor, "n ..."]) -> Variable:
+    """The variable for a bare tensor: floats are continuous, and integers are class labels."""
+    shape = tuple(values.shape[1:])
+    variable = (
+        Continuous(shape)
+        if values.is_floating_point()
+        else Categorical(max(2, int(values.max()) + 1), shape)
+    )
+    variable.check_values(what, values)
+    return variable
+
+
+def variable_to_json(variable: Variable) -> dict[str, Any]:
+    return {"kind": type(variable).__name__.lower(), **asdict(variable)}
+
+
+def variable_from_json(record: Mapping[str, Any]) -> Variable:
+    if record["kind"] == "categorical":
+        return Categorical(record["n_classes"], record["shape"])
+    if record["kind"] == "continuous":
+        return Continuous(record["shape"])
+    raise ValueError(f"unknown kind of variable {record['kind']!r}")

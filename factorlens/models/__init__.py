@@ -1,0 +1,1 @@
+"""One set of hooked blocks, and the architectures built from them."""

@@ -1,0 +1,195 @@
+"""What all of our architectures share: input handling, the model protocol, and saving."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from factorlens.core import storage
+from factorlens.core.checks import check_name
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import ABLATION_MODES, Location, NoSuchRoleError
+from factorlens.core.randomness import seeded_generator
+from factorlens.core.registry import describe_task
+from factorlens.core.site import Site
+from factorlens.core.task import Task
+from factorlens.core.variables import variable_to_json
+from factorlens.models.attention import Attention, Mask
+from factorlens.models.blocks import make_blocks
+from factorlens.models.config import ModelConfig
+from factorlens.models.hooked import LensModule
+from factorlens.models.layers import Embed, LayerNorm, Residual
+from factorlens.models.lens import HookPoint
+from factorlens.models.tokens import Layout, Tokenizer, Tokens
+
+Predictions = Float[Tensor, "batch prediction d_out"]
+
+
+class PositionAxis(NamedTuple):
+    """The tokens along one hook's position axis. The first role is the natural one."""
+
+    roles: Mapping[str, Sequence[int]]
+    items: Sequence[int]
+
+
+class HookedModel(LensModule):
+    """An in-context learner that works with TransformerLens's tools. `make_model` builds one.
+
+    Attributes:
+        cfg: Its configuration.
+        task: The task that it was made for or last trained on.
+        kind: The architecture's name.
+        causal: Whether it also predicts each context example from those before it.
+    """
+
+    kind: ClassVar[str]
+    causal: ClassVar[bool] = False
+    config_class: ClassVar[type[ModelConfig]] = ModelConfig
+    sizes: ClassVar[Mapping[str, Mapping[str, Any]]]
+
+    def __init__(self, cfg: ModelConfig, task: Task) -> None:
+        super().__init__()
+        self.cfg, self.task = cfg, task
+        self._tokenizer = Tokenizer(task.x, task.y, interleaved=self.causal)
+        self._latest_layout: Layout | None = None
+        generator = seeded_generator(cfg.seed, "weights")
+        self.embed = Embed(self._tokenizer.n_features, cfg.d_model, generator)
+        self.hook_embed = HookPoint()
+        self.blocks = make_blocks(cfg.n_layers, cfg, generator)
+        self.ln_final = LayerNorm(cfg)
+        self._add_parts(generator)
+        self.setup()
+        self.eval()
+
+    def _add_parts(self, generator: torch.Generator) -> None:
+        """Add the architecture's own modules."""
+        raise NotImplementedError
+
+    def _compute(self, tokens: Tokens, layout: Layout) -> Predictions:
+        raise NotImplementedError
+
+    def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
+        return PositionAxis(layout.roles, layout.items)
+
+    def _transform(self, resid: Residual, mask: Mask) -> Residual:
+        normalized: Residual = self.ln_final(self.blocks(resid, mask))
+        return normalized
+
+    def forward(self, input: Episodes | Tokens, *, check_values: bool = True) -> Predictions:
+        """Predictions with the queries last: values, or logits for class labels.
+
+        Args:
+            input: Episodes, or the tokens of `to_tokens`.
+            check_values: Look for NaN and out-of-range labels in episodes. It makes the host
+                wait for the device, so training turns it off.
+        """
+        if isinstance(input, Episodes):
+            tokens = self._tokenizer.encode(input, check_values=check_values)
+            layout = self._tokenizer.layout(input)
+        elif isinstance(input, Tensor):
+            tokens, layout = input, self._tokenizer.read_layout(input)
+        else:
+            raise TypeError(f"A model takes Episodes or tokens, got {type(input).__name__}.")
+        self.check_context(layout.n_context)
+        if layout.n_query == 0:
+            raise ValueError("The input has no query. Sample with n_query=1 or more.")
+        self._latest_layout = layout
+        return self._compute(tokens.to(self.embed.W_E), layout)
+
+    def check_context(self, n_context: int) -> None:
+        """Raise unless the model accepts a context of this length."""
+        if n_context == 0 and not self.causal:
+            raise ValueError(
+                f"The context is empty, and the {self.kind} model needs at least one example. "
+                "Use n_context=1 or more, or a causal model such as gpt2."
+            )
+        if self.cfg.max_context is not None and n_context > self.cfg.max_context:
+            raise ValueError(
+                f"The context is too long: {n_context} examples, where this model's max_context "
+                f"is {self.cfg.max_context}. Shorten it, or pass max_context= to make_model."
+            )
+
+    def to_tokens(self, episodes: Episodes) -> Tokens:
+        """One float tensor that marks each token's role and holds no query label."""
+        return self._tokenizer.encode(episodes, check_values=True).to(self.embed.W_E)
+
+    def predict(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
+        """The predictions for the queries alone."""
+        predictions: Predictions = self(episodes)
+        return predictions[:, -episodes.n_query :]
+
+    def default_sites(self) -> list[Site]:
+        """The residual stream after every block, and the bottleneck if there is one."""
+        return [Site(f"blocks.{layer}.hook_resid_post") for layer in range(self.cfg.n_layers)]
+
+    def locate(self, site: Site, episodes: Episodes | None = None) -> Location:
+        """A site's tokens in these episodes or, from inside a hook, in the running pass."""
+        check_name("hook", site.hook, self.hook_dict)
+        layout = self._latest_layout if episodes is None else self._tokenizer.layout(episodes)
+        if layout is None:
+            raise RuntimeError("Outside a forward pass, locate needs the episodes.")
+        roles, items = self._position_axis(site.hook, layout)
+        position = next(iter(roles)) if site.position is None else site.position
+        if isinstance(position, int):
+            if not -len(items) <= position < len(items):
+                raise ValueError(
+                    f"Position {position} is out of range: {site.hook} has {len(items)} here."
+                )
+            positions = [position % len(items)]
+        else:
+            positions = list(roles.get(position, ()))
+            if not positions:
+                present = [role for role, tokens in roles.items() if tokens]
+                raise NoSuchRoleError(
+                    f"In the {self.kind} model, {site.hook} has no {position!r} token. "
+                    f"Use one of the roles {present}, or a token index."
+                )
+        return Location(
+            replace(site, position=position),
+            torch.tensor([positions]),
+            torch.tensor([items[index] for index in positions]),
+        )
+
+    @contextmanager
+    def ablate_attention(self, mode: str = "zero") -> Iterator[None]:
+        """Cut every token off from the others. Hooks inside attention do not run meanwhile.
+
+        Args:
+            mode: With `"zero"` attention outputs nothing. With `"identity"` it passes its
+                normalised input through, as in the code of Fu et al.
+        """
+        check_name("ablation mode", mode, ABLATION_MODES)
+        before = {part: part.ablation for part in self.modules() if isinstance(part, Attention)}
+        try:
+            for attention in before:
+                attention.ablation = mode
+            yield
+        finally:
+            for attention, ablation in before.items():
+                attention.ablation = ablation
+
+    def untrained(self, seed: int) -> Self:
+        """The same architecture with fresh weights and no hooks."""
+        return type(self)(replace(self.cfg, seed=seed), self.task).to(self.embed.W_E)
+
+    def fingerprint(self) -> str:
+        """A checksum of the weights."""
+        return storage.checksum(self.state_dict())
+
+    def describe(self) -> dict[str, Any]:
+        """Everything but the weights, as JSON."""
+        return {
+            "kind": self.kind,
+            "config": self.cfg.to_dict(),
+            "x": variable_to_json(self._tokenizer.x),
+            "y": variable_to_json(self._tokenizer.y),
+            "task": describe_task(self.task),
+        }
+
+    def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
+        """Write a folder that `fl.load` opens."""
+        storage.save(path, "model", self.describe(), self.state_dict(), overwrite=overwrite)

@@ -1,0 +1,45 @@
+"""The pre-norm transformer that every architecture is built from."""
+
+import torch
+from torch import nn
+
+from factorlens.models.attention import Attention, Mask
+from factorlens.models.config import ModelConfig
+from factorlens.models.layers import MLP, LayerNorm, Residual
+from factorlens.models.lens import HookPoint
+
+
+class Block(nn.Module):
+    def __init__(self, cfg: ModelConfig, generator: torch.Generator) -> None:
+        super().__init__()
+        self.attn_only = cfg.attn_only
+        self.hook_resid_pre = HookPoint()
+        self.ln1 = LayerNorm(cfg)
+        self.attn = Attention(cfg, generator)
+        self.hook_attn_out = HookPoint()
+        if not cfg.attn_only:
+            self.hook_resid_mid = HookPoint()
+            self.ln2 = LayerNorm(cfg)
+            self.mlp = MLP(cfg, generator)
+            self.hook_mlp_out = HookPoint()
+        self.hook_resid_post = HookPoint()
+
+    def forward(self, resid: Residual, mask: Mask) -> Residual:
+        resid = self.hook_resid_pre(resid)
+        resid = resid + self.hook_attn_out(self.attn(self.ln1(resid), mask))
+        if not self.attn_only:
+            resid = self.hook_resid_mid(resid)
+            resid = resid + self.hook_mlp_out(self.mlp(self.ln2(resid)))
+        resid_post: Residual = self.hook_resid_post(resid)
+        return resid_post
+
+
+class Blocks(nn.ModuleList):
+    def forward(self, resid: Residual, mask: Mask) -> Residual:
+        for block in self:
+            resid = block(resid, mask)
+        return resid
+
+
+def make_blocks(n_layers: int, cfg: ModelConfig, generator: torch.Generator) -> Blocks:
+    return Blocks([Block(cfg, generator) for _ in range(n_layers)])

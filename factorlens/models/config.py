@@ -1,0 +1,62 @@
+"""What a model is made of, under HookedTransformerConfig's names."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+import torch
+
+from factorlens.core.checks import check_count, check_name, check_positive
+
+ACTIVATIONS = ("relu", "gelu", "gelu_new")
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    """The fields that `make_model` can override.
+
+    Attributes:
+        n_layers: Transformer blocks; in an explicit model, those of the context encoder.
+        d_model: The width of the residual stream, and of the bottleneck.
+        n_heads: Attention heads a block.
+        d_head: The width of a head. By default `d_model / n_heads`.
+        d_mlp: The width of a block's MLP. By default it keeps its size's ratio to `d_model`.
+        act_fn: `"relu"`, `"gelu"` or `"gelu_new"`.
+        attn_only: Leave the blocks' MLPs out.
+        max_context: The most context examples accepted, or `None` for any number.
+        eps: Layer normalisation's epsilon.
+        seed: Fixes the initial weights.
+    """
+
+    n_layers: int
+    d_model: int
+    n_heads: int
+    d_head: int
+    d_mlp: int
+    act_fn: str = "relu"
+    attn_only: bool = False
+    max_context: int | None = None
+    eps: float = 1e-5
+    seed: int = 0
+
+    # TransformerLens reads these. They describe the live model, and are not saved.
+    use_attn_result: bool = field(default=False, init=False)
+    device: str = field(default="cpu", init=False)
+    dtype: torch.dtype = field(default=torch.float32, init=False)
+    normalization_type: ClassVar[str] = "LN"
+    n_key_value_heads: ClassVar[None] = None
+
+    def __post_init__(self) -> None:
+        for name in ("n_layers", "d_model", "n_heads", "d_head", "d_mlp"):
+            check_count(name, getattr(self, name))
+        if self.max_context is not None:
+            check_count("max_context", self.max_context, at_least=0)
+        check_count("seed", self.seed, at_least=0)
+        check_name("act_fn", self.act_fn, ACTIVATIONS)
+        check_positive("eps", self.eps)
+
+    @classmethod
+    def field_names(cls) -> list[str]:
+        return [item.name for item in fields(cls) if item.init]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.field_names()}

@@ -1,0 +1,114 @@
+"""Layers that act on each token alone, with HookedTransformer's names and shapes."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from factorlens.models.config import ModelConfig
+from factorlens.models.lens import HookPoint
+from factorlens.models.observers import is_observed
+
+Residual = Float[Tensor, "batch pos d_model"]
+
+ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+}
+
+
+def random_weight(generator: torch.Generator, *shape: int, std: float) -> nn.Parameter:
+    return nn.Parameter(std * torch.randn(shape, generator=generator))
+
+
+def fan_in_weight(generator: torch.Generator, *shape: int, fan_in: int) -> nn.Parameter:
+    """Of the same variance as torch's default for a linear layer."""
+    return random_weight(generator, *shape, std=(3 * fan_in) ** -0.5)
+
+
+def zero_bias(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(shape))
+
+
+class Embed(nn.Module):
+    """A linear map of a token's features. The rows of the role flags act as learned tokens."""
+
+    def __init__(self, n_features: int, d_model: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.W_E = fan_in_weight(generator, n_features, d_model, fan_in=n_features)
+
+    def forward(self, tokens: Float[Tensor, "batch feature pos"]) -> Residual:
+        # The residual stream keeps the weights' precision under autocast.
+        return (tokens.mT @ self.W_E).to(self.W_E.dtype)
+
+
+class PosEmbed(nn.Module):
+    def __init__(self, n_ctx: int, d_model: int, std: float, generator: torch.Generator) -> None:
+        super().__init__()
+        self.W_pos = random_weight(generator, n_ctx, d_model, std=std)
+
+    def forward(self, positions: Int[Tensor, " pos"], batch: int) -> Residual:
+        # A copy for each episode, because hooks may write into it.
+        return F.embedding(positions, self.W_pos).repeat(batch, 1, 1)
+
+
+class Unembed(nn.Module):
+    def __init__(self, d_in: int, d_out: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.W_U = fan_in_weight(generator, d_in, d_out, fan_in=d_in)
+        self.b_U = zero_bias(d_out)
+
+    def forward(self, x: Float[Tensor, "batch pos d_in"]) -> Float[Tensor, "batch pos d_out"]:
+        return F.linear(x, self.W_U.T, self.b_U)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, cfg: ModelConfig) -> None:
+        super().__init__()
+        self.eps = cfg.eps
+        self.w = nn.Parameter(torch.ones(cfg.d_model))
+        self.b = zero_bias(cfg.d_model)
+        self.hook_scale = HookPoint()  # [batch, pos, 1]
+        self.hook_normalized = HookPoint()  # [batch, pos, d_model], before w and b
+
+    def forward(self, x: Residual) -> Residual:
+        if not is_observed(self.hook_scale, self.hook_normalized):
+            return F.layer_norm(x, self.w.shape, self.w, self.b, self.eps)
+        x = x - x.mean(-1, keepdim=True)
+        scale = self.hook_scale((x.square().mean(-1, keepdim=True) + self.eps).sqrt())
+        normalized: Residual = self.hook_normalized(x / scale)
+        return normalized * self.w + self.b
+
+
+class HiddenLayer(nn.Module):
+    """A linear map and an activation."""
+
+    def __init__(self, d_in: int, d_out: int, act_fn: str, generator: torch.Generator) -> None:
+        super().__init__()
+        self.act_fn = ACTIVATION_FUNCTIONS[act_fn]
+        self.W_in = fan_in_weight(generator, d_in, d_out, fan_in=d_in)
+        self.b_in = zero_bias(d_out)
+        self.hook_pre = HookPoint()  # [batch, pos, d_out]
+        self.hook_post = HookPoint()  # [batch, pos, d_out]
+
+    def forward(self, x: Float[Tensor, "batch pos d_in"]) -> Float[Tensor, "batch pos d_out"]:
+        activated = self.act_fn(self.hook_pre(F.linear(x, self.W_in.T, self.b_in)))
+        # ReLU's gradient reads its output, which a hook may write into.
+        post: Tensor = self.hook_post(
+            activated.clone() if is_observed(self.hook_post) else activated
+        )
+        return post
+
+
+class MLP(HiddenLayer):
+    def __init__(self, cfg: ModelConfig, generator: torch.Generator) -> None:
+        super().__init__(cfg.d_model, cfg.d_mlp, cfg.act_fn, generator)
+        self.W_out = fan_in_weight(generator, cfg.d_mlp, cfg.d_model, fan_in=cfg.d_mlp)
+        self.b_out = zero_bias(cfg.d_model)
+
+    def forward(self, x: Residual) -> Residual:
+        return F.linear(super().forward(x), self.W_out.T, self.b_out)

@@ -1,0 +1,114 @@
+"""Episodes as one float tensor.
+
+Tokens are `[batch, feature, pos]`, because TransformerLens's patching helpers take the last axis
+for the positions. The features are three role flags (x, y, query), then x and y as their
+variables encode them, with zeros for whatever a token does not carry.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from factorlens.core.checks import check_finite
+from factorlens.core.episodes import Episodes
+from factorlens.core.variables import Variable
+
+Tokens = Float[Tensor, "batch feature pos"]
+
+N_FLAGS = 3
+QUERY_FLAG = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which token is where. Queries come last."""
+
+    n_context: int
+    n_query: int
+    interleaved: bool
+
+    @property
+    def first_query(self) -> int:
+        return self.n_context * (2 if self.interleaved else 1)
+
+    @property
+    def n_tokens(self) -> int:
+        return self.first_query + self.n_query
+
+    @property
+    def roles(self) -> dict[str, range]:
+        stride = 2 if self.interleaved else 1
+        return {
+            "query": range(self.first_query, self.n_tokens),
+            "x": range(0, self.first_query, stride),
+            "y": range(stride - 1, self.first_query, stride),
+        }
+
+    @property
+    def items(self) -> list[int]:
+        """The example that each token belongs to."""
+        context = sorted([*range(self.n_context)] * (2 if self.interleaved else 1))
+        return [*context, *range(self.n_context, self.n_context + self.n_query)]
+
+    def positions(self, device: torch.device) -> Int[Tensor, " pos"]:
+        return torch.arange(self.n_tokens, device=device)
+
+    def flags(self, device: torch.device) -> Float[Tensor, "3 pos"]:
+        position = self.positions(device)
+        is_query = position >= self.first_query
+        is_x = is_y = ~is_query
+        if self.interleaved:
+            is_x, is_y = is_x & (position % 2 == 0), is_y & (position % 2 == 1)
+        return torch.stack([is_x, is_y, is_query]).float()
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """With `interleaved`, x and y have a token each; otherwise they share one."""
+
+    x: Variable
+    y: Variable
+    interleaved: bool
+
+    @property
+    def n_features(self) -> int:
+        return N_FLAGS + self.x.width + self.y.width
+
+    def layout(self, episodes: Episodes) -> Layout:
+        return Layout(episodes.n_context, episodes.n_query, self.interleaved)
+
+    def encode(self, episodes: Episodes, *, check_values: bool) -> Tokens:
+        for name, variable in (("x_context", self.x), ("y_context", self.y), ("x_query", self.x)):
+            values = getattr(episodes, name)
+            variable.check_shape(f"episodes.{name}", values, values.shape[:2])
+            if check_values:
+                variable.check_values(f"episodes.{name}", values)
+        x = F.pad(self.x.encode(episodes.x_context), (0, self.y.width))
+        y = F.pad(self.y.encode(episodes.y_context), (self.x.width, 0))
+        context = torch.stack([x, y], dim=2).flatten(1, 2) if self.interleaved else x + y
+        queries = F.pad(self.x.encode(episodes.x_query), (0, self.y.width))
+        flags = self.layout(episodes).flags(episodes.device).expand(len(episodes), -1, -1)
+        return torch.cat([flags, torch.cat([context, queries], dim=1).mT], dim=1)
+
+    def read_layout(self, tokens: Tokens) -> Layout:
+        """The layout that a tensor's flags spell, after checking the tensor."""
+        if tokens.ndim != 3 or tokens.shape[1] != self.n_features or not tokens.numel():
+            raise ValueError(
+                f"Tokens must have shape [batch, {self.n_features}, pos], with the positions "
+                f"last, but got {list(tokens.shape)}. Make them with model.to_tokens(episodes)."
+            )
+        check_finite("The token tensor", tokens)
+        # Flags are rounded, so that tokens may be perturbed or scaled a little for attribution.
+        flags = (tokens[:, :N_FLAGS] > 0.5).float()
+        n_query = int(flags[0, QUERY_FLAG].sum())
+        n_context = (tokens.shape[2] - n_query) // (2 if self.interleaved else 1)
+        layout = Layout(n_context, n_query, self.interleaved)
+        if layout.n_tokens != tokens.shape[2] or (flags != layout.flags(tokens.device)).any():
+            raise ValueError(
+                f"The first {N_FLAGS} features of these tokens are not this model's role flags. "
+                "Make tokens with model.to_tokens(episodes), and leave the flags as they are."
+            )
+        return layout

@@ -1,0 +1,1 @@
+"""Tables to plots and HTML. Nothing here knows about models."""

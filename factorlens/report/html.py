@@ -1,0 +1,62 @@
+"""Self-contained HTML pages. Every text is escaped."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from factorlens.core.storage import write_file
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A plot, with its numbers underneath if there is a table."""
+
+    title: str
+    draw: Callable[[Axes], object]
+    table: pd.DataFrame | None = None
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    panels: Sequence[Panel] = ()
+    table: pd.DataFrame | None = None
+
+
+def write_report(path: Path, title: str, sections: Sequence[Section], footer: str) -> None:
+    page = _templates().get_template("report.html")
+    write_file(path, page.render(title=title, sections=sections, footer=footer).encode())
+
+
+def table_html(caption: str, table: pd.DataFrame) -> str:
+    return _templates().get_template("table.html").render(caption=caption, table=table)
+
+
+def _picture(panel: Panel) -> str:
+    figure = Figure(figsize=(5.6, 3.6), layout="constrained")
+    panel.draw(figure.subplots())
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=160, metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["picture"] = _picture
+    return environment

@@ -1,0 +1,41 @@
+"""How the rows and metrics of a result table are named for readers."""
+
+from typing import Any
+
+import pandas as pd
+
+MODEL_ROW = "model"
+"""The `control` of a row that is no control."""
+
+_METRICS = {
+    "mse": "MSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "accuracy": "Accuracy",
+    "cross_entropy": "Cross-entropy",
+    "iia": "IIA",
+    "adjusted_iia": "Adjusted IIA",
+    "error_removed": "Share of error removed",
+}
+_AT_MOST_ONE = ("r2", "accuracy", "iia", "adjusted_iia", "error_removed", "effect")
+
+
+def metric_label(metric: str) -> str:
+    return _METRICS.get(metric, metric)
+
+
+def row_label(row: "pd.Series[Any]") -> str:
+    if row["control"] != MODEL_ROW or pd.isna(row["site"]):
+        return str(row["label"] if pd.notna(row["label"]) else row["control"]).replace("_", " ")
+    return str(row["site"]) + ("" if pd.isna(row["rank"]) else f", rank {row['rank']}")
+
+
+def format_score(score: float | None, metric: str) -> str:
+    """Three decimals for scores that end at 1, and three digits for errors of any size."""
+    if score is None or pd.isna(score):
+        return "undefined"
+    return f"{score:z.3f}" if metric in _AT_MOST_ONE or abs(score) >= 1 else f"{score:z#.3g}"
+
+
+def format_interval(low: float, high: float, metric: str) -> str:
+    return f"{format_score(low, metric)} to {format_score(high, metric)}"

@@ -1,0 +1,121 @@
+"""A run's folder: telling one run from another, and saving and resuming it."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from factorlens.core import storage
+from factorlens.core.episodes import Episodes
+from factorlens.core.registry import describe_task
+from factorlens.models.base import HookedModel
+from factorlens.training.batches import Batches
+from factorlens.training.loop import Loop
+
+_SIGNATURE_STEPS = 48
+
+# An interrupted model has moved on from its initial weights, but still belongs to its run.
+_run_of_model: WeakKeyDictionary[HookedModel, tuple[Path, str]] = WeakKeyDictionary()
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, model: HookedModel, loop: Loop, batches: Batches) -> None:
+        self.folder, self.model, self.loop = folder, model, loop
+        self._start = model.fingerprint()
+        self._identity = _identity(model, loop, batches)
+        self._data_signature = _data_signature(batches, loop.settings.steps)
+
+    def open(self, *, overwrite: bool) -> list[dict[str, Any]]:
+        """Resume the folder's run if it is this one. Returns the callbacks' metrics so far."""
+        metrics = []
+        if (self.folder / storage.MANIFEST).is_file():
+            if overwrite:
+                self._clear()
+            else:
+                metrics = self._resume()
+        _run_of_model[self.model] = self.folder.resolve(), self._start
+        return metrics
+
+    def save(self, metrics: list[dict[str, Any]], precision: str) -> None:
+        record = {
+            "identity": self._identity,
+            "start": self._start,
+            "data_signature": self._data_signature,
+            "precision": precision,
+            "metrics": metrics,
+        }
+        storage.save(self.folder, "run", record, self.loop.state(), overwrite=True)
+
+    def _clear(self) -> None:
+        # The manifest stays until it is replaced, so an interruption here still leaves a run.
+        for manifest in self.folder.glob(f"snapshots/step-*/{storage.MANIFEST}"):
+            shutil.rmtree(manifest.parent)
+
+    def _resume(self) -> list[dict[str, Any]]:
+        if (kind := storage.saved_kind(self.folder)) != "run":
+            raise self._occupied(f"a saved {kind}, not a run")
+        record, state = storage.load(self.folder, "run")
+        with storage.interpreting(self.folder):
+            changes = list(_differences(record["identity"], self._identity))
+            start, signature, metrics = record["start"], record["data_signature"], record["metrics"]
+        if not changes and not np.allclose(signature, self._data_signature, 1e-3, 1e-4):
+            changes.append("the task draws other episodes")
+        own_weights = self._start in (start, storage.checksum(storage.under(state, "weights/")))
+        interrupted = _run_of_model.get(self.model) == (self.folder.resolve(), start)
+        if not changes and not (own_weights or interrupted):
+            changes.append("it started from other weights")
+        if changes:
+            raise self._occupied(f"a different run ({'; '.join(changes)})")
+        with storage.interpreting(self.folder):
+            self.loop.restore(state)
+        self._start = start
+        return list(metrics)
+
+    def _occupied(self, contents: str) -> FileExistsError:
+        return FileExistsError(
+            f"{self.folder} holds {contents}. Choose another folder, or pass overwrite=True to "
+            "start again."
+        )
+
+
+def _identity(model: HookedModel, loop: Loop, batches: Batches) -> dict[str, Any]:
+    """All that decides the final weights, apart from the hardware, as it reads back from JSON."""
+    fixed: object = batches.fixed
+    if isinstance(fixed, Episodes):
+        fixed = storage.checksum({"x": fixed.x, "y": fixed.y})
+    identity = {
+        "model": {**model.describe(), "task": describe_task(batches.task)},
+        "settings": asdict(loop.settings),
+        "seed": batches.seed,
+        "n_context": batches.lengths,
+        "n_query": batches.n_query,
+        "episodes": fixed,
+        "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
+    }
+    return dict(json.loads(storage.to_json(identity)))
+
+
+def _data_signature(batches: Batches, steps: int) -> list[float]:
+    """Moments of some batches. They tell tasks apart whose options are code."""
+    signature = []
+    for step in np.unique(np.linspace(0, steps - 1, _SIGNATURE_STEPS).astype(int)).tolist():
+        episodes = batches.at(step, torch.device("cpu"))
+        for values in (episodes.x, episodes.y):
+            values = values.flatten().double().nan_to_num(0.0, 0.0, 0.0)
+            signature += [float(values.abs().mean()), float(values[:16].sum())]
+    return signature
+
+
+def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
+    for name in {**saved, **current}:
+        before, now = saved.get(name), current.get(name)
+        if isinstance(before, dict) and isinstance(now, dict):
+            yield from _differences(before, now)
+        elif before != now:
+            yield f"{name} was {before}, and is now {now}"

@@ -1,0 +1,111 @@
+"""What training returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from factorlens.core import storage
+from factorlens.core.settings import TrainingSettings
+from factorlens.core.task import Task
+from factorlens.models.base import HookedModel
+from factorlens.models.catalog import load_model, restore_model
+from factorlens.report.plots import plot_history
+
+HISTORY_COLUMNS = ("step", "loss", "lr")
+
+
+class Snapshots(Mapping[int, HookedModel]):
+    """Models by training step, built when they are asked for. On disk if there is a folder."""
+
+    def __init__(self, task: Task, run_folder: Path | None) -> None:
+        self._task = task
+        self._folder = run_folder and run_folder / "snapshots"
+        self._in_memory: dict[int, storage.Saved] = {}
+
+    def add(self, step: int, model: HookedModel) -> None:
+        if self._folder is not None:
+            model.save(self._folder / f"step-{step}", overwrite=True)
+        else:
+            weights = {name: value.cpu().clone() for name, value in model.state_dict().items()}
+            self._in_memory[step] = storage.Saved(model.describe(), weights)
+
+    def __iter__(self) -> Iterator[int]:
+        if self._folder is None:
+            return iter(self._in_memory)
+        manifests = self._folder.glob(f"step-*/{storage.MANIFEST}")
+        names = (manifest.parent.name.removeprefix("step-") for manifest in manifests)
+        return iter(sorted(int(name) for name in names if name.isdecimal()))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, step: int) -> HookedModel:
+        if step not in (steps := list(self)):
+            raise KeyError(f"No snapshot at step {step}; there are {steps}. See train(keep=).")
+        if self._folder is not None:
+            return load_model(self._folder / f"step-{step}", self._task)
+        return restore_model(f"snapshot {step}", *self._in_memory[step], self._task)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """A training run.
+
+    Attributes:
+        model: The trained model.
+        history: A row for each step, with its `loss`, its `lr` and what the callbacks returned.
+            There is a row for step 0 only if a callback returned something then.
+        snapshots: Models by step, as asked for with `keep=`.
+        settings: The optimiser's settings.
+        precision: `"fp32"` or `"bf16"`.
+    """
+
+    model: HookedModel
+    history: pd.DataFrame
+    snapshots: Mapping[int, HookedModel]
+    settings: TrainingSettings
+    precision: str
+
+    @classmethod
+    def load(cls, path: storage.PathLike, *, task: Task | None = None) -> Self:
+        """Open the folder of `train(out=)` as of its last checkpoint, finished or not."""
+        record, tensors = storage.load(path, "run")
+        with storage.interpreting(path):
+            described = record["identity"]["model"]
+            saved = record["identity"]["settings"]
+            settings = TrainingSettings(**{**saved, "betas": tuple(saved["betas"])})
+            history = history_table(tensors["losses"].tolist(), record["metrics"], settings)
+            precision = record["precision"]
+        model = restore_model(path, described, storage.under(tensors, "weights/"), task)
+        snapshots = Snapshots(model.task, Path(path).expanduser())
+        return cls(model, history, snapshots, settings, precision)
+
+    @property
+    def steps_done(self) -> int:
+        return int(self.history["loss"].count())
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The loss over time."""
+        return plot_history({self.model.kind: self.history}, ax)
+
+    def __repr__(self) -> str:
+        recent = self.history["loss"].tail(50).mean()
+        return (
+            f"Run({self.model.kind}, {self.steps_done} of {self.settings.steps} steps, "
+            f"recent loss {recent:.4g}, {len(self.snapshots)} snapshots)"
+        )
+
+
+def history_table(
+    losses: Sequence[float], metrics: Sequence[Mapping[str, Any]], settings: TrainingSettings
+) -> pd.DataFrame:
+    steps = range(1, len(losses) + 1)
+    rates = [settings.rate_at(step - 1) for step in steps]
+    table = pd.DataFrame(dict(zip(HISTORY_COLUMNS, (steps, losses, rates), strict=True)))
+    if not metrics:
+        return table
+    return table.merge(pd.DataFrame(metrics), on="step", how="outer", sort=True)

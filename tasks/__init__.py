@@ -1,0 +1,1 @@
+"""The built-in tasks. factorlens finds them through the `factorlens.tasks` entry points."""
