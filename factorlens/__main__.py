@@ -1,0 +1,5 @@
+"""`python -m factorlens`."""
+
+from factorlens.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Evaluation, probes and DAS. They know a model only through `core.protocol.Model`."""

@@ -1,0 +1,157 @@
+"""The one way in which analyses run a model, and read or write its activations."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from factorlens.core.checks import check_count, check_finite, check_name
+from factorlens.core.episodes import Episodes
+from factorlens.core.lengths import length_range
+from factorlens.core.protocol import Model
+from factorlens.core.site import Site
+from factorlens.core.task import Task, check_task
+
+Sites = str | Site | Iterable[str | Site] | None
+Vectors = Float[Tensor, "batch k d"]
+Activation = Float[Tensor, "batch pos ..."]
+Hook = tuple[str, Callable[..., Any]]
+
+BATCH_SIZE = 256
+
+_PAIRWISE_HOOKS = ("hook_pattern", "hook_attn_scores")
+# TransformerLens removes hooks by nesting level, and counts the user's up from 1.
+_private_levels = itertools.count(1_000_000)
+
+
+@contextmanager
+def borrowed(model: Model) -> Iterator[None]:
+    """Put the model in eval mode with frozen weights, and hand it back as it was."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"Expected a model from make_model or load, got {type(model).__name__}. For plain "
+            "tensors, use probe_tensors or das_tensors."
+        )
+    modes = {module: module.training for module in model.modules()}
+    flags = {p: p.requires_grad for module in modes for p in module.parameters(recurse=False)}
+    try:
+        for module in modes:
+            module.training = False
+        for parameter in flags:
+            parameter.requires_grad_(False)
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        for parameter, requires_grad in flags.items():
+            parameter.requires_grad_(requires_grad)
+
+
+@contextmanager
+def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[None]:
+    """Add hooks after the user's, and remove only these."""
+    level = next(_private_levels)
+    with ExitStack() as stack:
+        for name, function in hooks:
+            model.hook_dict[name].add_hook(function, level=level)
+            stack.callback(model.hook_dict[name].remove_hooks, "fwd", level=level)
+        yield
+
+
+def usual_length(task: Task, n_context: int | None) -> int:
+    """The one context length at which an analysis reports."""
+    if n_context is None:
+        return length_range(check_task(task).n_context).middle
+    return check_count("n_context", n_context, at_least=0)
+
+
+def as_sites(model: Model, sites: Sites) -> list[Site]:
+    if sites is None:
+        return model.default_sites()
+    listed = [sites] if isinstance(sites, str | Site) else list(sites)
+    if not listed:
+        raise ValueError("sites is empty. Name at least one, or pass None for every layer.")
+    resolved = [site if isinstance(site, Site) else Site(site) for site in listed]
+    for site in resolved:
+        check_name("hook", site.hook, model.hook_dict)
+        if site.hook.endswith(_PAIRWISE_HOOKS):
+            raise ValueError(
+                f"{site.hook} relates pairs of tokens, so it has no vector for one token. "
+                "Use hook_z or hook_result to study a head."
+            )
+    return resolved
+
+
+def placed(model: Model, sites: Iterable[Site], episodes: Episodes) -> list[Site]:
+    """The distinct sites, with their natural positions filled in."""
+    return list(dict.fromkeys(model.locate(site, episodes).site for site in sites))
+
+
+def read(model: Model, site: Site, activation: Activation) -> Vectors:
+    """From inside a hook, the site's vectors."""
+    return activation[_index(model, site, activation)].flatten(2)
+
+
+def write(model: Model, site: Site, activation: Activation, vectors: Vectors) -> Activation:
+    """From inside a hook, a copy of the activation with the site's vectors replaced."""
+    index, changed = _index(model, site, activation), activation.clone()
+    changed[index] = vectors.to(activation).reshape(activation[index].shape)
+    return changed
+
+
+def collect(model: Model, episodes: Episodes, sites: Sequence[Site]) -> dict[Site, Vectors]:
+    """Every site's vectors from one pass, on the CPU."""
+    parts: dict[Site, list[Vectors]] = {site: [] for site in sites}
+
+    def reader(site: Site) -> Hook:
+        def keep(activation: Activation, hook: object) -> None:
+            parts[site].append(read(model, site, activation).detach().cpu().float())
+
+        return site.hook, keep
+
+    with hooked(model, [reader(site) for site in parts]):
+        for batch in episodes.batches(BATCH_SIZE):
+            model.predict(batch)
+    vectors = {}
+    for site in list(parts):
+        if not parts[site]:
+            raise ValueError(
+                f"{site.hook} did not run. Hooks inside attention do not while it is ablated; "
+                "choose a site in the residual stream or an MLP."
+            )
+        vectors[site] = torch.cat(parts.pop(site))
+        check_finite(f"The activation at {site}", vectors[site])
+    return vectors
+
+
+def predict(model: Model, task: Task, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
+    """The answers to the queries, on the CPU."""
+    parts = [model.predict(batch).cpu().float() for batch in episodes.batches(BATCH_SIZE)]
+    predictions = torch.cat(parts)
+    if predictions.shape[-1] != task.y.width:
+        raise ValueError(
+            f"The model has {predictions.shape[-1]} outputs, but the task's {task.y} needs "
+            f"{task.y.width}. Use the task that the model was made for."
+        )
+    if predictions.isnan().any():
+        raise ValueError("The model predicts NaN. Check its weights and any hooks on it.")
+    return predictions
+
+
+def _index(
+    model: Model, site: Site, activation: Activation
+) -> tuple[Int[Tensor, "..."] | int, ...]:
+    rows = torch.arange(len(activation), device=activation.device)[:, None]
+    positions = model.locate(site).positions.to(activation.device)
+    if site.head is None:
+        return rows, positions
+    if activation.ndim != 4:
+        raise ValueError(f"{site.hook} has no head axis. Leave head= out, or use hook_z.")
+    if site.head >= activation.shape[2]:
+        raise ValueError(f"head={site.head}, but {site.hook} has {activation.shape[2]} heads.")
+    return rows, positions, site.head

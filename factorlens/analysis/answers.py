@@ -1,0 +1,82 @@
+"""Answers to a task's queries as scored outcomes, and the best answer that ignores the context."""
+
+import torch
+from jaxtyping import Float
+from sklearn.ensemble import ExtraTreesRegressor
+from torch import Tensor
+
+from factorlens.analysis.metrics import Outcome
+from factorlens.core.episodes import Episodes
+from factorlens.core.randomness import derive_seed
+from factorlens.core.task import Task
+from factorlens.core.variables import Categorical
+
+Answers = Float[Tensor, "batch n_query d_out"]
+
+_N_EPISODES = 4096
+_LEAF_SIZES = (2, 16, 128, _N_EPISODES)  # the last gives the constant answer
+
+
+def outcome_of(
+    task: Task, answers: Answers, episodes: Episodes, unchanged: Answers | None = None
+) -> Outcome:
+    shape = (len(episodes), episodes.n_query, task.y.width)
+    if answers.shape != shape:
+        raise ValueError(
+            f"Answers to {type(task).__name__} need shape {list(shape)}, with logits for class "
+            f"labels, but got {list(answers.shape)}. Check its reference and context_free."
+        )
+    return Outcome(
+        task.y,
+        answers.flatten(0, 1),
+        episodes.y_query.flatten(0, 1),
+        scores=task.score(answers, episodes).flatten(),
+        groups=torch.arange(len(episodes)).repeat_interleave(episodes.n_query),
+        unchanged=None if unchanged is None else task.score(unchanged, episodes).flatten(),
+    )
+
+
+class ContextFree:
+    """The task's own answer from the query alone or, if it has none, one that trees learn."""
+
+    def __init__(self, task: Task, n_context: int, seed: int) -> None:
+        self._task, self._n_context, self._seed = task, n_context, seed
+        self._trees: ExtraTreesRegressor | None = None
+
+    def __call__(self, episodes: Episodes) -> Answers:
+        if (exact := self._task.context_free(episodes)) is not None:
+            return exact
+        if self._trees is None:
+            self._trees = self._fit()
+        return self._answer(self._trees, episodes)
+
+    def _fit(self) -> ExtraTreesRegressor:
+        task = self._task
+        fit, validation = (
+            task.sample(
+                _N_EPISODES,
+                n_context=self._n_context,
+                split=split,
+                seed=derive_seed(self._seed, "context_free", index),
+            )
+            for index, split in enumerate((task.fit_split, "validation"))
+        )
+        x, y = task.x.encode(fit.x_query[:, 0]), task.y.encode(fit.y_query[:, 0]).squeeze(-1)
+        forests = [
+            ExtraTreesRegressor(
+                32, min_samples_leaf=size, max_features=min(x.shape[1], 64), random_state=0
+            ).fit(x.numpy(), y.numpy())
+            for size in _LEAF_SIZES
+        ]
+
+        def error(trees: ExtraTreesRegressor) -> float:
+            mean_score = float(task.score(self._answer(trees, validation), validation).mean())
+            return -mean_score if isinstance(task.y, Categorical) else mean_score
+
+        return min(forests, key=error)
+
+    def _answer(self, trees: ExtraTreesRegressor, episodes: Episodes) -> Answers:
+        x = self._task.x.encode(episodes.x_query)
+        means = torch.from_numpy(trees.predict(x.flatten(0, 1).numpy())).float()
+        means = means.reshape(*x.shape[:2], -1)
+        return means.clamp(min=1e-6).log() if isinstance(self._task.y, Categorical) else means

@@ -1,0 +1,112 @@
+"""How well a model predicts, by context length."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+
+from factorlens.analysis.activations import borrowed, predict, usual_length
+from factorlens.analysis.answers import Answers, ContextFree, outcome_of
+from factorlens.analysis.metrics import Metric, choose_metric, measure, metric_name
+from factorlens.analysis.result import Controls, Result, Row, choose_controls
+from factorlens.core.checks import check_count
+from factorlens.core.episodes import Episodes
+from factorlens.core.lengths import length_range
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import derive_seed
+from factorlens.core.task import Task, check_task
+from factorlens.report.labels import MODEL_ROW
+from factorlens.report.plots import plot_curves
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class EvaluationResult(Result):
+    """The result of `evaluate`. `to_frame` and `plot` show every context length."""
+
+    @property
+    def reference(self) -> float | None:
+        """The score of the task's reference predictor on the same episodes, if it has one."""
+        return self.controls.get("reference")
+
+    @property
+    def context_free(self) -> float | None:
+        """The score of the best answer that ignores the context."""
+        return self.controls.get("context_free")
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The score against context length."""
+        return plot_curves(self.to_frame(), ax)
+
+    def _headline(self) -> str:
+        return f"{super()._headline()}, with {self._selected[MODEL_ROW].n_context} examples"
+
+
+def evaluate(
+    model: Model,
+    task: Task,
+    *,
+    split: str = "test",
+    n_context: int | None = None,
+    context_lengths: Iterable[int] | None = None,
+    n_episodes: int = 2048,
+    n_query: int = 1,
+    metric: Metric | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> EvaluationResult:
+    """Score a model's answers, beside the task's reference predictor.
+
+    Args:
+        model: The model.
+        task: The task.
+        split: The episodes to score on.
+        n_context: The length that `.score` is for. By default the middle of the task's range.
+        context_lengths: Further lengths for the curve. By default, powers of two up to
+            `n_context` if that is given, and otherwise up to the task's longest context.
+        n_episodes: Episodes at each length.
+        n_query: Queries an episode.
+        metric: `"mse"` (the default), `"mae"` or `"r2"`; for classes, `"accuracy"` (the default)
+            or `"cross_entropy"`; or a function of `(predictions, targets)`.
+        controls: `False`, or some of `"reference"` and `"context_free"`.
+        seed: Fixes the episodes.
+    """
+    metric = choose_metric("evaluate", check_task(task).y, metric)
+    headline = usual_length(task, n_context)
+    if context_lengths is None:
+        longest = length_range(task.n_context if n_context is None else n_context).longest
+        context_lengths = [longest, *(2**power for power in range(longest.bit_length()))]
+    lengths = {check_count("A context length", n, at_least=0) for n in context_lengths}
+    baselines: dict[str, Callable[[Episodes], Answers | None]] = {
+        "reference": task.reference,
+        "context_free": ContextFree(task, headline, seed),
+    }
+    chosen = choose_controls(controls, list(baselines))
+
+    rows = []
+    with borrowed(model):
+        for length in sorted(lengths | {headline}):
+            episodes = task.sample(
+                n_episodes,
+                n_context=length,
+                n_query=n_query,
+                split=split,
+                seed=derive_seed(seed, "evaluate", length),
+            )
+            answers = {
+                MODEL_ROW: predict(model, task, episodes),
+                **{name: baselines[name](episodes) for name in chosen},
+            }
+            rows += [
+                Row(
+                    name,
+                    *measure(metric, outcome_of(task, answer, episodes)),
+                    n_context=length,
+                    label=task.reference_name if name == "reference" else None,
+                    selected=length == headline,
+                )
+                for name, answer in answers.items()
+                if answer is not None
+            ]
+    return EvaluationResult(
+        analysis="evaluate", target="y", split=split, metric=metric_name(metric), _rows=tuple(rows)
+    )

@@ -1,0 +1,169 @@
+"""Scores, with intervals from resampling whole episodes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+
+from factorlens.core.checks import check_name
+from factorlens.core.randomness import seeded_generator
+from factorlens.core.variables import Categorical, Variable
+
+Metric = str | Callable[[Tensor, Tensor], Any]
+"""A name, or a function of `(predictions, targets)` that gives one number or one for each row."""
+
+_RESAMPLES = 1000
+_RESAMPLES_AT_ONCE = 100
+
+
+class Estimate(NamedTuple):
+    score: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Predictions beside their targets.
+
+    Attributes:
+        scores: Each prediction's squared error or correctness.
+        groups: Rows with the same number depend on each other, and are resampled together.
+        unchanged: For an intervention, the scores without it.
+    """
+
+    variable: Variable
+    predictions: Float[Tensor, "n width"]
+    targets: Shaped[Tensor, "n ..."]
+    scores: Float[Tensor, " n"]
+    groups: Int[Tensor, " n"]
+    unchanged: Float[Tensor, " n"] | None = None
+
+
+# A named metric is a function of the means of some terms, so that resampling is one product.
+Terms = Float[Tensor, "n terms"]
+Formula = tuple[Terms, Callable[[Float[Tensor, "... terms"]], Float[Tensor, "..."]]]
+
+
+def _mean_of(values: Float[Tensor, "n ..."]) -> Formula:
+    return values.reshape(len(values), -1).double(), lambda means: means.mean(-1)
+
+
+def _r2(outcome: Outcome) -> Formula:
+    """The mean over components, as in scikit-learn, leaving out those that never vary."""
+    targets = outcome.variable.encode(outcome.targets).double()
+    varies = (targets != targets[0]).any(0)
+    errors = (outcome.predictions.double() - targets)[:, varies]
+    centred = (targets - targets.mean(0))[:, varies]
+
+    def combine(means: Float[Tensor, "... terms"]) -> Float[Tensor, "..."]:
+        squared_error, first, second = means.tensor_split(3, dim=-1)
+        return (1 - squared_error / (second - first.square())).mean(-1)
+
+    return torch.cat([errors.square(), centred, centred.square()], dim=-1), combine
+
+
+def _gain_towards(best: float) -> Callable[[Outcome], Formula]:
+    """The share of the way from no intervention to a perfect score."""
+
+    def formula(outcome: Outcome) -> Formula:
+        assert outcome.unchanged is not None
+        terms = torch.stack([outcome.scores, outcome.unchanged], dim=-1).double()
+        return terms, lambda means: (means[..., 0] - means[..., 1]) / (best - means[..., 1])
+
+    return formula
+
+
+_FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
+    "mse": lambda outcome: _mean_of(outcome.scores),
+    "accuracy": lambda outcome: _mean_of(outcome.scores),
+    "iia": lambda outcome: _mean_of(outcome.scores),
+    "mae": lambda o: _mean_of((o.predictions - o.variable.encode(o.targets)).abs()),
+    "cross_entropy": lambda o: _mean_of(o.variable.loss(o.predictions, o.targets)),
+    "r2": _r2,
+    "adjusted_iia": _gain_towards(1.0),
+    "error_removed": _gain_towards(0.0),
+}
+
+# For continuous and for categorical targets. The first of each is the default.
+_OFFERED: dict[str, tuple[Sequence[str], Sequence[str]]] = {
+    "evaluate": (("mse", "mae", "r2"), ("accuracy", "cross_entropy")),
+    "probe": (("r2", "mse", "mae"), ("accuracy",)),
+    "das": (("error_removed", "mse", "mae", "r2"), ("adjusted_iia", "iia", "cross_entropy")),
+}
+
+
+def choose_metric(analysis: str, variable: Variable, metric: Metric | None = None) -> Metric:
+    offered = _OFFERED[analysis][isinstance(variable, Categorical)]
+    if metric is None:
+        return offered[0]
+    if not callable(metric):
+        check_name(f"{analysis} metric for a {type(variable).__name__} target", metric, offered)
+    return metric
+
+
+def metric_name(metric: Metric) -> str:
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", "custom")
+
+
+def point_score(metric: str, outcome: Outcome) -> float:
+    terms, combine = _FORMULAS[metric](outcome)
+    return float(_finite_or_nan(combine(terms.mean(0))))
+
+
+def measure(metric: Metric, outcome: Outcome) -> Estimate:
+    """The score and its 95% percentile-bootstrap interval. An undefined score is NaN."""
+    formula = _FORMULAS[metric](outcome) if isinstance(metric, str) else _ask(metric, outcome)
+    groups = outcome.groups.unique(return_inverse=True)[1]
+    n_groups = int(groups.max()) + 1
+    if callable(formula):
+        score = formula(torch.arange(len(groups)))
+        rows = (torch.repeat_interleave(c[groups].long()) for b in _counts(n_groups) for c in b)
+        resampled = torch.stack([formula(chosen) for chosen in rows])
+    else:
+        terms, combine = formula
+        score = combine(terms.mean(0))
+        sums = terms.new_zeros(n_groups, terms.shape[1]).index_add_(0, groups, terms)
+        sizes = groups.bincount().double()[:, None]
+        resampled = torch.cat([combine(b @ sums / (b @ sizes)) for b in _counts(n_groups)])
+    ends = _finite_or_nan(resampled).nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64))
+    if n_groups == 1:
+        ends = torch.full_like(ends, torch.nan)
+    return Estimate(float(_finite_or_nan(score)), *ends.tolist())
+
+
+def _ask(
+    function: Callable[[Tensor, Tensor], Any], outcome: Outcome
+) -> Formula | Callable[[Int[Tensor, " n"]], Float[Tensor, ""]]:
+    """A user's metric: as a mean if it scores each row, and otherwise as a function of rows."""
+    predictions = outcome.variable.unflatten(outcome.predictions)
+
+    def on(rows: Int[Tensor, " n"]) -> Float[Tensor, "..."]:
+        value = function(predictions[rows], outcome.targets[rows])
+        return torch.as_tensor(value, dtype=torch.float64)
+
+    values = on(torch.arange(len(predictions)))
+    if values.ndim == 0:
+        return on
+    if len(values) != len(predictions):
+        raise ValueError(
+            f"The metric returned shape {list(values.shape)} for {len(predictions)} predictions. "
+            "Return one number, or one for each."
+        )
+    return _mean_of(values)
+
+
+def _counts(n_groups: int) -> Iterator[Float[Tensor, "resample group"]]:
+    """How often each resample holds each group. Always the same, so that scores are paired."""
+    generator = seeded_generator(0, "bootstrap")
+    for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE):
+        picks = torch.randint(n_groups, (_RESAMPLES_AT_ONCE, n_groups), generator=generator)
+        ones = torch.ones(picks.shape, dtype=torch.float64)
+        yield torch.zeros_like(ones).scatter_add_(1, picks, ones)
+
+
+def _finite_or_nan(values: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
+    return values.where(values.isfinite(), torch.nan)

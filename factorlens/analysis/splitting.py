@@ -1,0 +1,109 @@
+"""Dividing data into fit, validation and test parts that share no episode or item."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor
+
+from factorlens.core.checks import check_count
+from factorlens.core.randomness import derive_seed, seeded_generator
+from factorlens.core.task import Task
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_SHARES = (0.6, 0.2, 0.2)
+_FEWEST_GROUPS = 10
+
+
+class Parts(NamedTuple, Generic[T]):
+    fit: T
+    validation: T
+    test: T
+
+    def map(self, function: Callable[[T], U]) -> "Parts[U]":
+        return Parts(*map(function, self))
+
+
+class Request(NamedTuple):
+    """How many episodes to draw for a part, and from where."""
+
+    n_episodes: int
+    split: str
+    seed: int
+
+
+def requests(task: Task, n_episodes: int, split: str, seed: int) -> Parts[Request]:
+    """Three independent draws: `n_episodes` to fit on, and half as many to select and to score."""
+    half = check_count("n_episodes", n_episodes, at_least=_FEWEST_GROUPS) // 2
+    return Parts(
+        Request(n_episodes, task.fit_split, derive_seed(seed, "fit")),
+        Request(half, "validation", derive_seed(seed, "validation")),
+        scoring_request(half, split, seed),
+    )
+
+
+def scoring_request(n_episodes: int, split: str, seed: int) -> Request:
+    return Request(n_episodes, split, derive_seed(seed, "score"))
+
+
+def as_tensor(what: str, values: Any) -> Shaped[Tensor, "n ..."]:
+    try:
+        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{what} must be a tensor or an array of numbers. Encode class names as integers."
+        ) from error
+    if tensor.ndim == 0 or not len(tensor):
+        raise ValueError(f"{what} needs a row for each sample, got shape {list(tensor.shape)}.")
+    return tensor.detach().long() if tensor.dtype == torch.bool else tensor.detach()
+
+
+def number_groups(groups: Any, n_rows: int) -> Int[Tensor, " n"]:
+    """Any labels as the numbers from 0. Without labels, each row is its own group."""
+    if groups is None:
+        return torch.arange(n_rows)
+    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
+    if labels.shape != (n_rows,):
+        raise ValueError(f"groups has shape {list(labels.shape)}, but there are {n_rows} rows.")
+    return torch.from_numpy(np.unique(labels, return_inverse=True)[1])
+
+
+def split_groups(groups: Int[Tensor, " n"], seed: int) -> Parts[Int[Tensor, " rows"]]:
+    """The rows of each part, such that no group is in two."""
+    n_groups = int(groups.max()) + 1
+    if n_groups < _FEWEST_GROUPS:
+        raise ValueError(
+            f"There are {n_groups} independent rows or groups, and {_FEWEST_GROUPS} are needed to "
+            "hold some out."
+        )
+    place = torch.randperm(n_groups, generator=seeded_generator(seed, "split"))[groups]
+    part = torch.bucketize((place + 0.5) / n_groups, torch.tensor(_SHARES).cumsum(0))
+    return Parts(*((part == index).nonzero()[:, 0] for index in range(3)))
+
+
+def item_ids(x: Float[Tensor, "n width"]) -> Int[Tensor, " n"]:
+    """A hash of each item, rounded so that a last-digit difference does not make a new one."""
+    bits = (x.bfloat16() + 0.0).view(torch.int16).long()  # adding zero turns -0.0 into 0.0
+    multipliers = np.random.RandomState(0).randint(2**62, size=x.shape[1], dtype=np.int64)
+    return (bits * torch.from_numpy(multipliers)).sum(-1)
+
+
+def share_out_items(ids: Sequence[Int[Tensor, " n"]], seed: int) -> Parts[Bool[Tensor, " n"]]:
+    """Which rows to keep, so that an item that was drawn in several parts stays in one."""
+    items, inverse = torch.cat(list(ids)).unique(return_inverse=True)
+    numbers = inverse.split([len(part) for part in ids])
+    odds = torch.zeros(len(items), len(_SHARES))
+    for index, part in enumerate(numbers):
+        odds[part, index] = _SHARES[index]
+    owner = torch.multinomial(odds, 1, generator=seeded_generator(seed, "items"))[:, 0]
+    kept = Parts(*(owner[part] == index for index, part in enumerate(numbers)))
+    if not all(mask.any() for mask in kept):
+        raise ValueError(
+            f"The task has only {len(items)} distinct items, too few to hold some out. "
+            "Probe a task with more items."
+        )
+    return kept

@@ -1,0 +1,148 @@
+"""A fitted subspace, as a tensor operation and as a hook."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from factorlens.analysis.activations import (
+    Activation,
+    Hook,
+    borrowed,
+    collect,
+    read,
+    usual_length,
+    write,
+)
+from factorlens.analysis.das_pairs import Pairing, pairs_by_site
+from factorlens.analysis.fitted import Fitted
+from factorlens.analysis.interchange import interchange, score_row
+from factorlens.analysis.metrics import Metric, choose_metric, metric_name
+from factorlens.analysis.result import Result
+from factorlens.analysis.splitting import scoring_request
+from factorlens.core import storage
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.task import Task, check_task
+from factorlens.report.labels import MODEL_ROW
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Subspace(Fitted):
+    """Directions in a site's raw activations.
+
+    Attributes:
+        basis: Orthonormal columns.
+        differ: The kind of pairs that it was fitted on, as in `das`.
+        same_query: Likewise.
+        n_query: Likewise.
+    """
+
+    basis: Float[Tensor, "d rank"]
+    differ: str = "one"
+    same_query: bool = False
+    n_query: int = 1
+
+    _kind = "subspace"
+
+    def __post_init__(self) -> None:
+        basis = self.basis.detach().cpu().float()
+        if basis.ndim != 2 or not torch.allclose(basis.T @ basis, torch.eye(self.rank), atol=1e-3):
+            raise ValueError(
+                "basis must be [d, rank] with orthonormal columns; torch.linalg.qr makes one."
+            )
+
+    @property
+    def rank(self) -> int:
+        return self.basis.shape[-1]
+
+    def interchange(
+        self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
+    ) -> Float[Tensor, "*lead d"]:
+        """The base, with its part in the subspace replaced by the source's."""
+        self._check_width(base, source)
+        return interchange(base, source, self.basis)
+
+    def hook(self, model: Model, source: Episodes, *, allow_other_model: bool = False) -> Hook:
+        """A TransformerLens hook that swaps in the source's part of the subspace.
+
+        The source runs once, now. It has one episode or as many as the base, and its context may
+        be of another length.
+        """
+        with borrowed(model):
+            site = self._site_in(model, allow_other_model)
+            vectors = collect(model, source, [site])[site]
+
+        def swap(activation: Activation, hook: object) -> Activation:
+            base = read(model, site, activation)
+            for axis, what in enumerate(("episodes", f"positions at {site}")):
+                if vectors.shape[axis] not in (1, base.shape[axis]):
+                    raise ValueError(
+                        f"The source has {vectors.shape[axis]} {what}, and the base has "
+                        f"{base.shape[axis]}. Give the source as many, or one."
+                    )
+            return write(model, site, activation, self.interchange(base, vectors))
+
+        return site.hook, swap
+
+    def score(
+        self,
+        model: Model,
+        task: Task,
+        *,
+        latent: str | None = None,
+        differ: str | None = None,
+        split: str = "test",
+        n_context: int | None = None,
+        n_episodes: int = 1024,
+        metric: Metric | None = None,
+        seed: int = 0,
+        allow_other_model: bool = False,
+    ) -> Result:
+        """Score the subspace on new pairs without refitting it. The options are `das`'s."""
+        metric = choose_metric("das", check_task(task).y, metric)
+        length = usual_length(task, self.n_context if n_context is None else n_context)
+        latent = latent or self.target
+        pairing = Pairing(
+            task, latent, differ or self.differ, self.same_query, length, self.n_query
+        )
+        with borrowed(model):
+            site = self._site_in(model, allow_other_model)
+            drawn = pairing.draw(scoring_request(n_episodes, split, seed))
+            pairs = pairs_by_site(model, task, drawn, [site])[site]
+            self._check_width(pairs.base)
+            rows = (
+                score_row(MODEL_ROW, pairs.intervene(self.basis), metric),
+                score_row("no_intervention", pairs.intervene(None), metric),
+            )
+        return Result(
+            analysis="das",
+            target=latent,
+            split=split,
+            metric=metric_name(metric),
+            _rows=tuple(replace(row, site=site, rank=self.rank, n_context=length) for row in rows),
+        )
+
+    def _check_width(self, *activations: Float[Tensor, "... d"]) -> None:
+        for activation in activations:
+            if activation.shape[-1] != len(self.basis):
+                raise ValueError(
+                    f"The subspace lies in {len(self.basis)} dimensions, but the activation has "
+                    f"{activation.shape[-1]}."
+                )
+
+    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
+        pairs = {"differ": self.differ, "same_query": self.same_query, "n_query": self.n_query}
+        return {"origin": self._origin(), "pairs": pairs}, {"basis": self.basis}
+
+    @classmethod
+    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
+        return cls(**cls._read_origin(record["origin"]), **record["pairs"], basis=tensors["basis"])
+
+    def __repr__(self) -> str:
+        return (
+            f"Subspace({self.target!r}, site={self.site!r}, rank {self.rank} of {len(self.basis)})"
+        )

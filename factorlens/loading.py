@@ -1,0 +1,43 @@
+"""Opening whatever factorlens saved."""
+
+from typing import Any
+
+from factorlens.analysis.das_result import DASResult
+from factorlens.analysis.evaluate import EvaluationResult
+from factorlens.analysis.fitted_probe import Probe, ProbeResult
+from factorlens.analysis.result import Result
+from factorlens.analysis.subspace import Subspace
+from factorlens.core import storage
+from factorlens.core.task import Task
+from factorlens.models.catalog import load_model
+from factorlens.training.run import Run
+
+_RESULTS = {kind.__name__: kind for kind in (Result, EvaluationResult, ProbeResult, DASResult)}
+
+
+def load(path: storage.PathLike, *, task: Task | None = None) -> Any:
+    """Open a saved model, probe, subspace or result. A finished run's folder gives its model.
+
+    Nothing is unpickled, and no code that the files name is imported.
+
+    Args:
+        path: The folder that was given to `save`, or to `train(out=)`.
+        task: The model's task, if it is unregistered or has a function among its options.
+    """
+    kind = storage.saved_kind(path)
+    if kind == "model":
+        return load_model(path, task)
+    if kind == "run":
+        run = Run.load(path, task=task)
+        if run.steps_done < run.settings.steps:
+            raise ValueError(
+                f"The run in {path} is unfinished, at step {run.steps_done} of "
+                f"{run.settings.steps}. Call train again to resume it, or take the weights so far "
+                "from fl.Run.load(path).model."
+            )
+        return run.model
+    record, tensors = storage.load(path, kind)
+    with storage.interpreting(path):
+        if kind == "result":
+            return _RESULTS[record["class"]]._restore(record, tensors)
+        return (Probe if kind == "probe" else Subspace)._unpack(record, tensors)
