@@ -1,8 +1,13 @@
 """Answers to a task's queries as scored outcomes, and the best answer that ignores the context."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from jaxtyping import Float
+from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from factorlens.analysis.metrics import Outcome
@@ -14,7 +19,7 @@ from factorlens.core.variables import Categorical
 Answers = Float[Tensor, "batch n_query d_out"]
 
 _N_EPISODES = 4096
-_LEAF_SIZES = (2, 16, 128, _N_EPISODES)  # the last gives the constant answer
+_LEAF_SIZES = (2, 8, 32, 128)
 
 
 def outcome_of(
@@ -37,20 +42,20 @@ def outcome_of(
 
 
 class ContextFree:
-    """The task's own answer from the query alone or, if it has none, one that trees learn."""
+    """The task's own answer from the query alone, or else the best of a few regressors."""
 
     def __init__(self, task: Task, n_context: int, seed: int) -> None:
         self._task, self._n_context, self._seed = task, n_context, seed
-        self._trees: ExtraTreesRegressor | None = None
+        self._regressor: Any = None
 
     def __call__(self, episodes: Episodes) -> Answers:
         if (exact := self._task.context_free(episodes)) is not None:
             return exact
-        if self._trees is None:
-            self._trees = self._fit()
-        return self._answer(self._trees, episodes)
+        if self._regressor is None:
+            self._regressor = self._fit()
+        return self._answer(self._regressor, episodes)
 
-    def _fit(self) -> ExtraTreesRegressor:
+    def _fit(self) -> Any:
         task = self._task
         fit, validation = (
             task.sample(
@@ -62,21 +67,17 @@ class ContextFree:
             for index, split in enumerate((task.fit_split, "validation"))
         )
         x, y = task.x.encode(fit.x_query[:, 0]), task.y.encode(fit.y_query[:, 0]).squeeze(-1)
-        forests = [
-            ExtraTreesRegressor(
-                32, min_samples_leaf=size, max_features=min(x.shape[1], 64), random_state=0
-            ).fit(x.numpy(), y.numpy())
-            for size in _LEAF_SIZES
-        ]
+        forest = partial(ExtraTreesRegressor, 32, max_features=min(x.shape[1], 64), random_state=0)
+        candidates = [DummyRegressor(), Ridge(), *(forest(min_samples_leaf=n) for n in _LEAF_SIZES)]
 
-        def error(trees: ExtraTreesRegressor) -> float:
-            mean_score = float(task.score(self._answer(trees, validation), validation).mean())
+        def error(regressor: Any) -> float:
+            mean_score = float(task.score(self._answer(regressor, validation), validation).mean())
             return -mean_score if isinstance(task.y, Categorical) else mean_score
 
-        return min(forests, key=error)
+        return min((each.fit(x.numpy(), y.numpy()) for each in candidates), key=error)
 
-    def _answer(self, trees: ExtraTreesRegressor, episodes: Episodes) -> Answers:
+    def _answer(self, regressor: Any, episodes: Episodes) -> Answers:
         x = self._task.x.encode(episodes.x_query)
-        means = torch.from_numpy(trees.predict(x.flatten(0, 1).numpy())).float()
+        means = torch.from_numpy(regressor.predict(x.flatten(0, 1).numpy())).float()
         means = means.reshape(*x.shape[:2], -1)
         return means.clamp(min=1e-6).log() if isinstance(self._task.y, Categorical) else means

@@ -3,12 +3,21 @@
 import numbers
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import Any, NamedTuple
 
 from factorlens.core.checks import check_name
 from factorlens.core.task import Task
 
 GROUP = "factorlens.tasks"
+
+
+class TaskRecord(NamedTuple):
+    """A task as a file holds it. `name` is the registered name, if there is one."""
+
+    name: str | None
+    class_name: str
+    options: dict[str, Any]
+    unsaved_options: list[str]
 
 
 def list_tasks() -> list[str]:
@@ -42,26 +51,21 @@ def describe_task(task: Task) -> dict[str, Any]:
         except TypeError:
             unsaved.append(option)
     names = (point.name for point in entry_points(group=GROUP) if _names_class(point, type(task)))
-    return {
-        "name": next(names, None),
-        "class": type(task).__name__,
-        "options": options,
-        "unsaved_options": unsaved,
-    }
+    return TaskRecord(next(names, None), type(task).__name__, options, unsaved)._asdict()
 
 
-def rebuild_task(record: Mapping[str, Any]) -> Task:
+def rebuild_task(record: TaskRecord) -> Task:
     """The task of a saved record. The record picks among installed tasks and imports nothing."""
-    if record["name"] is None:
+    if record.name is None:
         reason = "is not registered"
-    elif record["name"] not in list_tasks():
-        reason = f"is registered as {record['name']!r} by a package that is not installed"
-    elif record["unsaved_options"]:
-        reason = f"has options that a file cannot hold ({', '.join(record['unsaved_options'])})"
+    elif record.name not in list_tasks():
+        reason = f"is registered as {record.name!r} by a package that is not installed"
+    elif record.unsaved_options:
+        reason = f"has options that a file cannot hold ({', '.join(record.unsaved_options)})"
     else:
-        return make_task(record["name"], **record["options"])
+        return make_task(record.name, **record.options)
     raise ValueError(
-        f"The saved task {record['class']} {reason}. Build it yourself and pass it as task=."
+        f"The saved task {record.class_name} {reason}. Build it yourself and pass it as task=."
     )
 
 

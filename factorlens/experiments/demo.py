@@ -23,7 +23,8 @@ from factorlens.report.tables import readable_table, text_table
 from factorlens.training.run import Run
 from factorlens.training.train import train
 
-KINDS = ("implicit", "explicit_mlp")
+# A query costs the implicit model a token in every layer, and the explicit model next to nothing.
+QUERIES_BY_KIND = {"implicit": 8, "explicit_mlp": 24}
 
 
 class Findings(NamedTuple):
@@ -37,10 +38,16 @@ def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, 
     """Print the summary, and leave the report and the runs in `out`."""
     task = make_task("linear_regression", dim=2, n_context=24)
     findings = {}
-    for kind in KINDS:
+    for kind, n_query in QUERIES_BY_KIND.items():
         model = make_model(kind, task, seed=seed)
         run = train(
-            model, task, steps=steps, seed=seed, n_query=8, out=out / kind, overwrite=overwrite
+            model,
+            task,
+            steps=steps,
+            seed=seed,
+            n_query=n_query,
+            out=out / kind,
+            overwrite=overwrite,
         )
         print(f"Evaluating, probing and running DAS on {kind}", flush=True)
         findings[kind] = Findings(

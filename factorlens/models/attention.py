@@ -7,9 +7,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from factorlens.models.config import ModelConfig
-from factorlens.models.layers import Residual, fan_in_weight, zero_bias
+from factorlens.models.layers import Residual, fan_in_weight, random_weight, zero_bias
 from factorlens.models.lens import HookPoint
-from factorlens.models.observers import is_observed
+from factorlens.models.observers import is_observed, through
 
 Mask = Bool[Tensor, "dest src"] | None
 """Which positions each position may attend to. `None` allows all."""
@@ -23,8 +23,9 @@ class Attention(nn.Module):
         self.cfg = cfg
         self.ablation: str | None = None
         heads, d_model, d_head = cfg.n_heads, cfg.d_model, cfg.d_head
-        self.W_Q = fan_in_weight(generator, heads, d_model, d_head, fan_in=d_model)
-        self.W_K = fan_in_weight(generator, heads, d_model, d_head, fan_in=d_model)
+        # Scores start with unit variance. Flatter attention takes longer to find the labels.
+        self.W_Q = random_weight(generator, heads, d_model, d_head, std=d_model**-0.5)
+        self.W_K = random_weight(generator, heads, d_model, d_head, std=d_model**-0.5)
         self.W_V = fan_in_weight(generator, heads, d_model, d_head, fan_in=d_model)
         self.W_O = fan_in_weight(generator, heads, d_head, d_model, fan_in=heads * d_head)
         self.b_Q = zero_bias(heads, d_head)
@@ -42,7 +43,7 @@ class Attention(nn.Module):
     def forward(self, x: Residual, mask: Mask) -> Residual:
         if self.ablation is not None:
             return torch.zeros_like(x) if self.ablation == "zero" else x
-        z = _through(self.hook_z, self._mix(*self._project(x), mask))
+        z = through(self.hook_z, self._mix(*self._project(x), mask))
         if is_observed(self.hook_result):
             by_head = einsum(z, self.W_O, "b p head d, head d m -> b p head m")
             result: Float[Tensor, "batch pos head d_model"] = self.hook_result(by_head)
@@ -53,7 +54,7 @@ class Attention(nn.Module):
         weight = rearrange([self.W_Q, self.W_K, self.W_V], "qkv head m d -> (qkv head d) m")
         bias = torch.cat([self.b_Q, self.b_K, self.b_V]).flatten()
         q, k, v = F.linear(x, weight, bias).unflatten(-1, (3, *self.b_Q.shape)).unbind(-3)
-        return _through(self.hook_q, q), _through(self.hook_k, k), _through(self.hook_v, v)
+        return through(self.hook_q, q), through(self.hook_k, k), through(self.hook_v, v)
 
     def _mix(self, q: PerHead, k: PerHead, v: PerHead, mask: Mask) -> PerHead:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -63,12 +64,5 @@ class Attention(nn.Module):
         scores = (q * self.cfg.d_head**-0.5) @ k.mT
         if mask is not None:
             scores = scores.masked_fill(~mask, float("-inf"))
-        pattern = _through(self.hook_pattern, self.hook_attn_scores(scores).softmax(-1))
+        pattern = through(self.hook_pattern, self.hook_attn_scores(scores).softmax(-1))
         return (pattern @ v).transpose(1, 2)
-
-
-def _through(hook: HookPoint, value: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    """Hooks may write into their value, which autograd forbids for views and saved outputs."""
-    if is_observed(hook):
-        value = hook(value.clone(memory_format=torch.contiguous_format))
-    return value

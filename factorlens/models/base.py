@@ -24,7 +24,7 @@ from factorlens.models.config import ModelConfig
 from factorlens.models.hooked import LensModule
 from factorlens.models.layers import Embed, LayerNorm, Residual
 from factorlens.models.lens import HookPoint
-from factorlens.models.tokens import Layout, Tokenizer, Tokens
+from factorlens.models.tokens import N_FLAGS, Layout, Tokenizer, Tokens
 
 Predictions = Float[Tensor, "batch prediction d_out"]
 
@@ -57,7 +57,7 @@ class HookedModel(LensModule):
         self._tokenizer = Tokenizer(task.x, task.y, interleaved=self.causal)
         self._latest_layout: Layout | None = None
         generator = seeded_generator(cfg.seed, "weights")
-        self.embed = Embed(self._tokenizer.n_features, cfg.d_model, generator)
+        self.embed = Embed(N_FLAGS, (task.x, task.y), cfg.d_model, generator)
         self.hook_embed = HookPoint()
         self.blocks = make_blocks(cfg.n_layers, cfg, generator)
         self.ln_final = LayerNorm(cfg)

@@ -6,7 +6,7 @@ from typing import Any
 from factorlens.core import storage
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.lengths import length_range
-from factorlens.core.registry import rebuild_task
+from factorlens.core.registry import TaskRecord, rebuild_task
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
 from factorlens.models.base import HookedModel
@@ -61,7 +61,7 @@ def restore_model(
 ) -> HookedModel:
     """The model of `HookedModel.describe`, with these weights. `path` is for error messages."""
     with storage.interpreting(path):
-        kind, saved_task = str(record["kind"]), dict(record["task"])
+        kind, saved_task = str(record["kind"]), TaskRecord(**record["task"])
         x, y = variable_from_json(record["x"]), variable_from_json(record["y"])
     if kind not in KINDS:
         raise storage.FormatError(

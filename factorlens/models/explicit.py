@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from factorlens.core.checks import check_count
 from factorlens.core.protocol import NO_ITEM
 from factorlens.core.site import Site
+from factorlens.core.variables import Variable
 from factorlens.models.base import HookedModel, PositionAxis, Predictions
 from factorlens.models.blocks import make_blocks
 from factorlens.models.config import ModelConfig
 from factorlens.models.layers import Embed, HiddenLayer, LayerNorm, Unembed
 from factorlens.models.lens import HookPoint
-from factorlens.models.tokens import N_FLAGS, QUERY_FLAG, Layout, Tokens
+from factorlens.models.observers import through
+from factorlens.models.tokens import UNLABELLED_FLAG, Layout, Tokens
 
 Bottleneck = Float[Tensor, "batch 1 d_model"]
 Queries = Float[Tensor, "batch feature n_query"]
@@ -58,10 +60,10 @@ class MLPPredictor(nn.Module):
     """An MLP of the bottleneck and the query, side by side."""
 
     def __init__(
-        self, cfg: ExplicitMLPConfig, d_query: int, d_out: int, generator: torch.Generator
+        self, cfg: ExplicitMLPConfig, x: Variable, d_out: int, generator: torch.Generator
     ) -> None:
         super().__init__()
-        self.embed = Embed(d_query, cfg.d_model, generator)
+        self.embed = Embed(1, [x], cfg.d_model, generator)
         self.hook_embed = HookPoint()
         d_inputs = [2 * cfg.d_model] + [cfg.d_predictor] * (cfg.predictor_layers - 1)
         self.layers = nn.Sequential(
@@ -80,10 +82,10 @@ class TransformerPredictor(nn.Module):
     """The bottleneck is the first token. Each query attends to it and to itself."""
 
     def __init__(
-        self, cfg: ExplicitConfig, d_query: int, d_out: int, generator: torch.Generator
+        self, cfg: ExplicitConfig, x: Variable, d_out: int, generator: torch.Generator
     ) -> None:
         super().__init__()
-        self.embed = Embed(d_query, cfg.d_model, generator)
+        self.embed = Embed(1, [x], cfg.d_model, generator)
         self.hook_embed = HookPoint()
         self.blocks = make_blocks(cfg.predictor_layers, cfg, generator)
         self.ln_final = LayerNorm(cfg)
@@ -102,28 +104,22 @@ class ExplicitModel(HookedModel):
 
     predictor_reads_bottleneck_as_token: ClassVar[bool]
 
-    def _make_predictor(self, d_query: int, d_out: int, generator: torch.Generator) -> nn.Module:
+    def _make_predictor(self, x: Variable, d_out: int, generator: torch.Generator) -> nn.Module:
         raise NotImplementedError
 
     def _add_parts(self, generator: torch.Generator) -> None:
         self.hook_bottleneck = HookPoint()  # [batch, 1, d_model]
-        self.predictor = self._make_predictor(self._d_query, self.task.y.width, generator)
-
-    @property
-    def _d_query(self) -> int:
-        """A query's x, after its flag, which serves as a bias."""
-        return N_FLAGS - QUERY_FLAG + self._tokenizer.x.width
+        self.predictor = self._make_predictor(self.task.x, self.task.y.width, generator)
 
     def _compute(self, tokens: Tokens, layout: Layout) -> Predictions:
         context, queries = tokens.split([layout.first_query, layout.n_query], dim=-1)
         # A blank query: its flag's embedding is the learned readout token.
         readout = torch.zeros_like(queries[:, :, :1])
-        readout[:, QUERY_FLAG] = 1
+        readout[:, UNLABELLED_FLAG] = 1
         embedded = self.hook_embed(self.embed(torch.cat([context, readout], dim=-1)))
-        bottleneck = self.hook_bottleneck(self._transform(embedded, None)[:, -1:].clone())
-        predictions: Predictions = self.predictor(
-            bottleneck, queries.narrow(1, QUERY_FLAG, self._d_query)
-        )
+        bottleneck = through(self.hook_bottleneck, self._transform(embedded, None)[:, -1:])
+        flag_and_x = queries.narrow(1, UNLABELLED_FLAG, 1 + self._tokenizer.x.width)
+        predictions: Predictions = self.predictor(bottleneck, flag_and_x)
         return predictions
 
     def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
@@ -152,8 +148,8 @@ class ExplicitMLPModel(ExplicitModel):
     }
     cfg: ExplicitMLPConfig
 
-    def _make_predictor(self, d_query: int, d_out: int, generator: torch.Generator) -> nn.Module:
-        return MLPPredictor(self.cfg, d_query, d_out, generator)
+    def _make_predictor(self, x: Variable, d_out: int, generator: torch.Generator) -> nn.Module:
+        return MLPPredictor(self.cfg, x, d_out, generator)
 
 
 class ExplicitTransformerModel(ExplicitModel):
@@ -166,5 +162,5 @@ class ExplicitTransformerModel(ExplicitModel):
     }
     cfg: ExplicitConfig
 
-    def _make_predictor(self, d_query: int, d_out: int, generator: torch.Generator) -> nn.Module:
-        return TransformerPredictor(self.cfg, d_query, d_out, generator)
+    def _make_predictor(self, x: Variable, d_out: int, generator: torch.Generator) -> nn.Module:
+        return TransformerPredictor(self.cfg, x, d_out, generator)

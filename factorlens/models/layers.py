@@ -1,6 +1,6 @@
 """Layers that act on each token alone, with HookedTransformer's names and shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from factorlens.core.variables import Variable
 from factorlens.models.config import ModelConfig
 from factorlens.models.lens import HookPoint
-from factorlens.models.observers import is_observed
+from factorlens.models.observers import is_observed, through
 
 Residual = Float[Tensor, "batch pos d_model"]
+
+_EMBEDDING_STD = 0.5
 
 ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -37,9 +40,15 @@ def zero_bias(*shape: int) -> nn.Parameter:
 class Embed(nn.Module):
     """A linear map of a token's features. The rows of the role flags act as learned tokens."""
 
-    def __init__(self, n_features: int, d_model: int, generator: torch.Generator) -> None:
+    def __init__(
+        self, n_flags: int, variables: Sequence[Variable], d_model: int, generator: torch.Generator
+    ) -> None:
         super().__init__()
-        self.W_E = fan_in_weight(generator, n_features, d_model, fan_in=n_features)
+        # A flag and each variable start out equally loud. With one scale for all features, a
+        # one-hot label is drowned by a long x, and training stays on its plateau for longer.
+        shares = [1.0] * n_flags + [1 / v.size for v in variables for _ in range(v.width)]
+        std = _EMBEDDING_STD * torch.tensor(shares).sqrt()[:, None]
+        self.W_E = nn.Parameter(std * torch.randn(len(shares), d_model, generator=generator))
 
     def forward(self, tokens: Float[Tensor, "batch feature pos"]) -> Residual:
         # The residual stream keeps the weights' precision under autocast.
@@ -79,9 +88,8 @@ class LayerNorm(nn.Module):
         if not is_observed(self.hook_scale, self.hook_normalized):
             return F.layer_norm(x, self.w.shape, self.w, self.b, self.eps)
         x = x - x.mean(-1, keepdim=True)
-        scale = self.hook_scale((x.square().mean(-1, keepdim=True) + self.eps).sqrt())
-        normalized: Residual = self.hook_normalized(x / scale)
-        return normalized * self.w + self.b
+        scale = through(self.hook_scale, (x.square().mean(-1, keepdim=True) + self.eps).sqrt())
+        return through(self.hook_normalized, x / scale) * self.w + self.b
 
 
 class HiddenLayer(nn.Module):
@@ -96,12 +104,8 @@ class HiddenLayer(nn.Module):
         self.hook_post = HookPoint()  # [batch, pos, d_out]
 
     def forward(self, x: Float[Tensor, "batch pos d_in"]) -> Float[Tensor, "batch pos d_out"]:
-        activated = self.act_fn(self.hook_pre(F.linear(x, self.W_in.T, self.b_in)))
-        # ReLU's gradient reads its output, which a hook may write into.
-        post: Tensor = self.hook_post(
-            activated.clone() if is_observed(self.hook_post) else activated
-        )
-        return post
+        pre = through(self.hook_pre, F.linear(x, self.W_in.T, self.b_in))
+        return through(self.hook_post, self.act_fn(pre))
 
 
 class MLP(HiddenLayer):

@@ -1,6 +1,8 @@
-"""The one rule for leaving a fast path."""
+"""The one rule for leaving a fast path, and for handing hooks a value of their own."""
 
-from torch import nn
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -16,3 +18,10 @@ def is_observed(*modules: nn.Module) -> bool:
         "forward" in vars(module) or any(getattr(module, table) for table in _HOOK_TABLES)
         for module in modules
     )
+
+
+def through(hook: nn.Module, value: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """Hooks may write into their value, which autograd forbids for views and saved outputs."""
+    if is_observed(hook):
+        value = hook(value.clone(memory_format=torch.contiguous_format))
+    return value

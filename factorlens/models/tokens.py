@@ -1,8 +1,9 @@
 """Episodes as one float tensor.
 
 Tokens are `[batch, feature, pos]`, because TransformerLens's patching helpers take the last axis
-for the positions. The features are three role flags (x, y, query), then x and y as their
-variables encode them, with zeros for whatever a token does not carry.
+for the positions. The features are two role flags (has a label, has none), then x and y as their
+variables encode them, with zeros for whatever a token does not carry. A causal model's query looks
+like any other x token, so that what it learns at each position holds for a query there.
 """
 
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ from factorlens.core.variables import Variable
 
 Tokens = Float[Tensor, "batch feature pos"]
 
-N_FLAGS = 3
-QUERY_FLAG = 2
+N_FLAGS = 2
+LABELLED_FLAG, UNLABELLED_FLAG = 0, 1
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,12 @@ class Layout:
     def positions(self, device: torch.device) -> Int[Tensor, " pos"]:
         return torch.arange(self.n_tokens, device=device)
 
-    def flags(self, device: torch.device) -> Float[Tensor, "3 pos"]:
+    def flags(self, device: torch.device) -> Float[Tensor, "2 pos"]:
         position = self.positions(device)
-        is_query = position >= self.first_query
-        is_x = is_y = ~is_query
+        labelled = position < self.first_query
         if self.interleaved:
-            is_x, is_y = is_x & (position % 2 == 0), is_y & (position % 2 == 1)
-        return torch.stack([is_x, is_y, is_query]).float()
+            labelled = labelled & (position % 2 == 1)
+        return torch.stack([labelled, ~labelled]).float()
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,10 @@ class Tokenizer:
         check_finite("The token tensor", tokens)
         # Flags are rounded, so that tokens may be perturbed or scaled a little for attribution.
         flags = (tokens[:, :N_FLAGS] > 0.5).float()
-        n_query = int(flags[0, QUERY_FLAG].sum())
-        n_context = (tokens.shape[2] - n_query) // (2 if self.interleaved else 1)
+        n_context = int(flags[0, LABELLED_FLAG].sum())
+        n_query = tokens.shape[2] - n_context * (2 if self.interleaved else 1)
         layout = Layout(n_context, n_query, self.interleaved)
-        if layout.n_tokens != tokens.shape[2] or (flags != layout.flags(tokens.device)).any():
+        if n_query < 0 or (flags != layout.flags(tokens.device)).any():
             raise ValueError(
                 f"The first {N_FLAGS} features of these tokens are not this model's role flags. "
                 "Make tokens with model.to_tokens(episodes), and leave the flags as they are."

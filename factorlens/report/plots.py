@@ -5,13 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import NullLocator
 
 from factorlens.report.labels import MODEL_ROW, format_score, metric_label, row_label
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
 _BLUE, _LIGHT_BLUE, _GREY = "#0072B2", "#9CCBE8", "#9A9A9A"
 _LINE_COLOURS = (_BLUE, "#D55E00", "#009E73", "#CC79A7")
+_MOST_TICKS = 10
 
 
 def plot_history(histories: Mapping[str, pd.DataFrame], ax: Axes | None = None) -> Axes:
@@ -46,8 +47,9 @@ def plot_curves(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     lengths = sorted(set(table["n_context"]))
     if 0 < 8 * lengths[0] < lengths[-1]:
         ax.set_xscale("log", base=2)
-        ax.xaxis.set_major_formatter(ScalarFormatter())
-        ax.xaxis.set_minor_formatter(NullFormatter())
+        ax.xaxis.set_minor_locator(NullLocator())
+    if len(lengths) <= _MOST_TICKS:
+        ax.set_xticks(lengths, [str(length) for length in lengths])
     ax.legend(frameon=False)
     return ax
 

@@ -1,0 +1,107 @@
+"""The layout's rules, and the package as users install it."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+import tomllib
+import zipfile
+from importlib.metadata import packages_distributions
+
+import pytest
+
+import factorlens as fl
+from helpers import ROOT, run_python
+
+LAYERS = [
+    "core",
+    "report",
+    "models",
+    "training",
+    "analysis",
+    "loading",
+    "experiments",
+    "cli",
+    "__main__",
+]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module
+
+
+def test_imports_only_point_up_the_layers():
+    for file in set((ROOT / "factorlens").rglob("*.py")) - {ROOT / "factorlens" / "__init__.py"}:
+        layer = file.relative_to(ROOT / "factorlens").parts[0].removesuffix(".py")
+        allowed = set(LAYERS[: LAYERS.index(layer) + 1])
+        if layer == "analysis":
+            allowed.remove("models")  # analyses know only the protocol
+        for name in imports(file):
+            package, _, rest = name.partition(".")
+            assert package != "factorlens_tasks", file
+            assert package != "factorlens" or rest.partition(".")[0] in allowed, (file, name)
+
+
+def test_tasks_use_only_the_public_api():
+    for file in (ROOT / "tasks").glob("*.py"):
+        assert not [name for name in imports(file) if name.startswith("factorlens.")], file
+
+
+def test_whatever_is_imported_is_declared():
+    declared = {re.match(r"[\w-]+", line)[0] for line in PROJECT["project"]["dependencies"]}
+    files = [*(ROOT / "factorlens").rglob("*.py"), *(ROOT / "tasks").glob("*.py")]
+    imported = {name.partition(".")[0] for file in files for name in imports(file)}
+    providers = packages_distributions()
+    for package in imported - sys.stdlib_module_names - {"factorlens"}:
+        assert {name.lower().replace("_", "-") for name in providers[package]} & declared, package
+
+
+def test_every_subpackage_is_shipped():
+    found = {f"factorlens.{file.parent.name}" for file in ROOT.glob("factorlens/*/__init__.py")}
+    assert found <= set(PROJECT["tool"]["setuptools"]["packages"])
+
+
+def test_the_public_names_are_the_lazy_ones():
+    assert sorted(name for names in fl._NAMES_BY_MODULE.values() for name in names) == sorted(
+        fl.__all__
+    )
+    assert all(getattr(fl, name) is not None for name in fl.__all__)
+
+
+@pytest.mark.slow
+def test_importing_and_asking_for_help_do_not_load_torch():
+    code = """
+import sys, factorlens.cli
+try:
+    factorlens.cli.main(["--help"])
+finally:
+    print("torch" in sys.modules)
+"""
+    output = run_python(code).stdout
+    assert output.startswith("usage: factorlens")
+    assert output.endswith("False\n")
+
+
+@pytest.mark.slow
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True, cwd=tmp_path)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    (tmp_path / "tasks.py").write_text("raise SystemExit('imported the user\\'s tasks.py')")
+    code = """
+import sys, factorlens.cli, factorlens_tasks
+print(factorlens.__file__, factorlens_tasks.__file__)
+sys.exit(factorlens.cli.main(["demo", "--steps", "2"]))
+"""
+    demo = run_python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")})
+    assert demo.returncode == 0, demo.stderr
+    assert demo.stdout.count(str(tmp_path / "site")) == 2
+    assert "nnsight" not in demo.stdout
+    assert "<img" in (tmp_path / "factorlens-demo" / "report.html").read_text(encoding="utf-8")
