@@ -5,7 +5,7 @@ theme:
   font: false
   features: [content.code.copy]
 nav:
-  - index.md
+  - Overview: index.md
   - tasks.md
   - models.md
   - training.md

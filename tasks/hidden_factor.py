@@ -125,7 +125,7 @@ class HiddenFactor(fl.Task):
         values = x.take_along_dim(latents["factor"][:, None, None], dim=-1)[..., 0]
         return latents["mapping"].gather(1, values)
 
-    def render(self, x: FactorValues) -> Float[Tensor, "batch n d_x"]:
+    def render(self, x: FactorValues, draw: fl.Draw) -> Float[Tensor, "batch n d_x"]:
         tables = self._tables(x.device)
         one_hots = torch.zeros(*x.shape[:2], sum(self.factor_sizes), device=x.device)
         one_hots.scatter_(-1, x + tables.offsets, 1.0)

@@ -100,7 +100,7 @@ class Planted(fl.HookedModel):
         return self.rotation[:, self.columns(name)]
 
     def forward(self, input):
-        self._latest_layout = self._tokenizer.layout(input)
+        self._running_layout = self._tokenizer.layout(input)
         known = [self.task.latents[name].encode(input.latents[name]) for name in self.stored]
         known = torch.cat(known, dim=-1)
         nuisance = self.task.x.encode(input.x_context)[:, :1].sum(-1)

@@ -22,6 +22,19 @@ _N_EPISODES = 4096
 _LEAF_SIZES = (2, 8, 32, 128)
 
 
+def has_own_metric(task: Task) -> bool:
+    return task.metric not in (None, task.y.metric)
+
+
+def standard_score(
+    task: Task, answers: Answers, episodes: Episodes
+) -> Float[Tensor, "batch n_query"]:
+    """A squared error or a correctness, so that its direction and best value are known."""
+    if has_own_metric(task):
+        return task.y.score(answers, episodes.y_query)
+    return task.score(answers, episodes)
+
+
 def outcome_of(
     task: Task, answers: Answers, episodes: Episodes, unchanged: Answers | None = None
 ) -> Outcome:
@@ -35,9 +48,11 @@ def outcome_of(
         task.y,
         answers.flatten(0, 1),
         episodes.y_query.flatten(0, 1),
-        scores=task.score(answers, episodes).flatten(),
+        scores=standard_score(task, answers, episodes).flatten(),
         groups=torch.arange(len(episodes)).repeat_interleave(episodes.n_query),
-        unchanged=None if unchanged is None else task.score(unchanged, episodes).flatten(),
+        unchanged=None
+        if unchanged is None
+        else standard_score(task, unchanged, episodes).flatten(),
     )
 
 
@@ -71,7 +86,9 @@ class ContextFree:
         candidates = [DummyRegressor(), Ridge(), *(forest(min_samples_leaf=n) for n in _LEAF_SIZES)]
 
         def error(regressor: Any) -> float:
-            mean_score = float(task.score(self._answer(regressor, validation), validation).mean())
+            mean_score = float(
+                standard_score(task, self._answer(regressor, validation), validation).mean()
+            )
             return -mean_score if isinstance(task.y, Categorical) else mean_score
 
         return min((each.fit(x.numpy(), y.numpy()) for each in candidates), key=error)

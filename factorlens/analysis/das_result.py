@@ -6,7 +6,15 @@ from typing import Any
 
 from factorlens.analysis.fitted import BySite, pack_all, unpack_all
 from factorlens.analysis.interchange import Candidate, score_row
-from factorlens.analysis.metrics import Metric, Outcome, choose_metric, measure, metric_name
+from factorlens.analysis.metrics import (
+    Estimate,
+    Metric,
+    Outcome,
+    bootstrap,
+    choose_metric,
+    metric_name,
+    summarise,
+)
 from factorlens.analysis.result import Result, best_index, mark_selected
 from factorlens.analysis.subspace import Subspace
 from factorlens.core import storage
@@ -17,15 +25,25 @@ _CLEAR_GAP = 0.05
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class DASResult(Result):
-    """The result of `das` or `das_tensors`. A control that did not run is `None`.
+    """The result of `das` or `das_tensors`. A control that did not run is `None`."""
 
-    Attributes:
-        effect: (score - null) / (ceiling - null), always in the default metric. It is `None`
-            unless the ceiling's interval lies at least 0.05 above the null's.
-    """
-
-    effect: float | None
     _subspaces: tuple[Subspace, ...]
+
+    @property
+    def effect(self) -> float | None:
+        """(score - null) / (ceiling - null), in the default metric. A negative null counts as 0.
+
+        It is `None` unless the ceiling's interval lies at least 0.05 above the null's.
+        """
+        return self._selected[MODEL_ROW].effect
+
+    @property
+    def effect_interval(self) -> tuple[float, float] | None:
+        """The effect's 95% bootstrap interval."""
+        row = self._selected[MODEL_ROW]
+        if row.effect_low is None or row.effect_high is None:
+            return None
+        return row.effect_low, row.effect_high
 
     @property
     def subspace(self) -> Subspace:
@@ -69,15 +87,16 @@ class DASResult(Result):
 
     def _headline(self) -> str:
         effect = format_score(self.effect, "effect")
+        if self.effect_interval:
+            effect += " [{:z.3f}, {:z.3f}]".format(*self.effect_interval)
         return f"{super()._headline()}, rank {self.rank}; effect {effect}"
 
     def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
-        record, tensors = pack_all(self._subspaces)
-        return {**record, "effect": self.effect}, tensors
+        return pack_all(self._subspaces)
 
     @classmethod
     def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
-        return {"effect": record["effect"], "_subspaces": unpack_all(Subspace, record, tensors)}
+        return {"_subspaces": unpack_all(Subspace, record, tensors)}
 
 
 def das_result(
@@ -91,6 +110,10 @@ def das_result(
     """The result of a sweep whose controls ran at its best site and rank."""
     swept = [candidate.row for candidate in candidates]
     best = best_index(swept)
+    if effect := _effect(candidates[best].on_test, controls):
+        swept[best] = replace(
+            swept[best], effect=effect.score, effect_low=effect.low, effect_high=effect.high
+        )
     rows = mark_selected(swept, best) + [
         replace(score_row(name, outcome, metric), site=swept[best].site, rank=swept[best].rank)
         for name, outcome in controls.items()
@@ -100,19 +123,20 @@ def das_result(
         target=latent,
         split=split,
         metric=metric_name(metric),
-        effect=_effect(candidates[best].on_test, controls),
         _rows=tuple(replace(row, n_context=subspaces[0].n_context) for row in rows),
         _subspaces=tuple(subspaces),
     )
 
 
-def _effect(outcome: Outcome, controls: Mapping[str, Outcome]) -> float | None:
+def _effect(outcome: Outcome, controls: Mapping[str, Outcome]) -> Estimate | None:
     if "null" not in controls or "ceiling" not in controls:
         return None
     metric = choose_metric("das", outcome.variable)
     found, null, ceiling = (
-        measure(metric, each) for each in (outcome, controls["null"], controls["ceiling"])
+        bootstrap(metric, each) for each in (outcome, controls["null"], controls["ceiling"])
     )
-    if not ceiling.low - null.high >= _CLEAR_GAP:
+    # At a high rank, strangers' activations do harm. Doing less harm than they do is no effect.
+    null = null.clamp(min=0)
+    if not summarise(ceiling).low - summarise(null).high >= _CLEAR_GAP:
         return None
-    return (found.score - null.score) / (ceiling.score - null.score)
+    return summarise((found - null) / (ceiling - null))

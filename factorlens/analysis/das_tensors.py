@@ -56,7 +56,10 @@ def das_tensors(
     """
     base, source = as_tensor("base", base), as_tensor("source", source)
     targets = as_tensor("targets", targets).cpu()
-    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    inputs = [
+        as_tensor("Each of inputs", each)
+        for each in (inputs if isinstance(inputs, list | tuple) else [inputs])
+    ]
     if base.ndim < 2 or source.shape != base.shape:
         raise ValueError(
             "base and source must have one shape, [n, d] or [n, positions, d]; got "

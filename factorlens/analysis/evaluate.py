@@ -1,13 +1,13 @@
 """How well a model predicts, by context length."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matplotlib.axes import Axes
 
 from factorlens.analysis.activations import borrowed, predict, usual_length
-from factorlens.analysis.answers import Answers, ContextFree, outcome_of
-from factorlens.analysis.metrics import Metric, choose_metric, measure, metric_name
+from factorlens.analysis.answers import Answers, ContextFree, has_own_metric, outcome_of
+from factorlens.analysis.metrics import Estimate, Metric, choose_metric, measure, metric_name
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
 from factorlens.core.checks import check_count
 from factorlens.core.episodes import Episodes
@@ -70,7 +70,8 @@ def evaluate(
         controls: `False`, or some of `"reference"` and `"context_free"`.
         seed: Fixes the episodes.
     """
-    metric = choose_metric("evaluate", check_task(task).y, metric)
+    by_task = has_own_metric(check_task(task)) and metric in (None, task.metric)
+    reported = choose_metric("evaluate", task.y, None if by_task else metric)
     headline = usual_length(task, n_context)
     if context_lengths is None:
         longest = length_range(task.n_context if n_context is None else n_context).longest
@@ -81,6 +82,12 @@ def evaluate(
         "context_free": ContextFree(task, headline, seed),
     }
     chosen = choose_controls(controls, list(baselines))
+
+    def estimate(answers: Answers, episodes: Episodes) -> Estimate:
+        outcome = outcome_of(task, answers, episodes)
+        if by_task:  # the default metric is the mean of the scores
+            outcome = replace(outcome, scores=task.score(answers, episodes).flatten())
+        return measure(reported, outcome)
 
     rows = []
     with borrowed(model):
@@ -99,7 +106,7 @@ def evaluate(
             rows += [
                 Row(
                     name,
-                    *measure(metric, outcome_of(task, answer, episodes)),
+                    *estimate(answer, episodes),
                     n_context=length,
                     label=task.reference_name if name == "reference" else None,
                     selected=length == headline,
@@ -108,5 +115,9 @@ def evaluate(
                 if answer is not None
             ]
     return EvaluationResult(
-        analysis="evaluate", target="y", split=split, metric=metric_name(metric), _rows=tuple(rows)
+        analysis="evaluate",
+        target="y",
+        split=split,
+        metric=str(task.metric) if by_task else metric_name(reported),
+        _rows=tuple(rows),
     )

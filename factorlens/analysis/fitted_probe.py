@@ -13,9 +13,9 @@ from factorlens.analysis.activations import Activation, Hook, borrowed, read, us
 from factorlens.analysis.fitted import BySite, Fitted, pack_all, unpack_all
 from factorlens.analysis.metrics import Metric, choose_metric, measure, metric_name
 from factorlens.analysis.probe_data import ProbeData, Target
-from factorlens.analysis.readout import Readout
+from factorlens.analysis.readout import Readout, constant_answer, sample_outcome
 from factorlens.analysis.result import Result, Row
-from factorlens.analysis.splitting import scoring_request
+from factorlens.analysis.splitting import is_test_item, scoring_request, share_items
 from factorlens.core import storage
 from factorlens.core.protocol import Model
 from factorlens.core.task import Task
@@ -42,6 +42,7 @@ class Probe(Fitted):
     _readout: Readout
     _target_is_function: bool = False
     _seen_items: Int[Tensor, " n"] | None = None
+    _seed: int = 0
 
     _kind = "probe"
 
@@ -102,16 +103,25 @@ class Probe(Fitted):
             samples = data.samples(vectors, data.items_at(model, site))
         variable.check_values("The target", samples.labels)
         if data.per_item and self._seen_items is not None:
-            samples = samples.take(~torch.isin(samples.groups, self._seen_items))
+            if share_items(samples.groups, self._seen_items):
+                unseen = ~torch.isin(samples.groups, self._seen_items)
+                samples = samples.take(unseen & is_test_item(samples.groups, self._seed))
             if not len(samples.groups):
                 raise ValueError(f"The probe has seen every item of {split!r}. Use split='test'.")
-        estimate = measure(metric, self._readout.outcome(samples))
+        constant = constant_answer(variable, samples).expand(len(samples.labels), -1)
+        outcomes = {
+            MODEL_ROW: self._readout.outcome(samples),
+            "constant": sample_outcome(variable, constant, samples),
+        }
         return Result(
             analysis="probe",
             target=target_name(target or self.target),
             split=split,
             metric=metric_name(metric),
-            _rows=(Row(MODEL_ROW, *estimate, site=site, n_context=length),),
+            _rows=tuple(
+                Row(name, *measure(metric, outcome), site=site, n_context=length)
+                for name, outcome in outcomes.items()
+            ),
         )
 
     def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
@@ -125,6 +135,7 @@ class Probe(Fitted):
             "variable": variable_to_json(self._readout.variable),
             "ablate_attention": self.ablate_attention,
             "target_is_function": self._target_is_function,
+            "seed": self._seed,
         }
         return record, tensors
 
@@ -136,6 +147,7 @@ class Probe(Fitted):
             ablate_attention=record["ablate_attention"],
             _readout=Readout(variable, len(weight), weight, tensors["bias"]),
             _target_is_function=record["target_is_function"],
+            _seed=record["seed"],
             _seen_items=tensors.get("seen_items"),
         )
 

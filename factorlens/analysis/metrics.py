@@ -1,5 +1,6 @@
 """Scores, with intervals from resampling whole episodes."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -116,23 +117,31 @@ def point_score(metric: str, outcome: Outcome) -> float:
 
 def measure(metric: Metric, outcome: Outcome) -> Estimate:
     """The score and its 95% percentile-bootstrap interval. An undefined score is NaN."""
+    return summarise(bootstrap(metric, outcome))
+
+
+def bootstrap(metric: Metric, outcome: Outcome) -> Float[Tensor, " 1+resamples"]:
+    """The score on all the data, then on each resample. Outcomes with equal groups are paired."""
     formula = _FORMULAS[metric](outcome) if isinstance(metric, str) else _ask(metric, outcome)
     groups = outcome.groups.unique(return_inverse=True)[1]
     n_groups = int(groups.max()) + 1
     if callable(formula):
-        score = formula(torch.arange(len(groups)))
         rows = (torch.repeat_interleave(c[groups].long()) for b in _counts(n_groups) for c in b)
-        resampled = torch.stack([formula(chosen) for chosen in rows])
+        scores = torch.stack([formula(chosen) for chosen in rows])
     else:
         terms, combine = formula
-        score = combine(terms.mean(0))
         sums = terms.new_zeros(n_groups, terms.shape[1]).index_add_(0, groups, terms)
         sizes = groups.bincount().double()[:, None]
-        resampled = torch.cat([combine(b @ sums / (b @ sizes)) for b in _counts(n_groups)])
-    ends = _finite_or_nan(resampled).nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64))
+        scores = torch.cat([combine(b @ sums / (b @ sizes)) for b in _counts(n_groups)])
     if n_groups == 1:
-        ends = torch.full_like(ends, torch.nan)
-    return Estimate(float(_finite_or_nan(score)), *ends.tolist())
+        scores[1:] = torch.nan
+    return scores
+
+
+def summarise(scores: Float[Tensor, " 1+resamples"]) -> Estimate:
+    scores = _finite_or_nan(scores)
+    ends = scores[1:].nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64))
+    return Estimate(float(scores[0]), *ends.tolist())
 
 
 def _ask(
@@ -140,9 +149,14 @@ def _ask(
 ) -> Formula | Callable[[Int[Tensor, " n"]], Float[Tensor, ""]]:
     """A user's metric: as a mean if it scores each row, and otherwise as a function of rows."""
     predictions = outcome.variable.unflatten(outcome.predictions)
+    arguments = (predictions, outcome.targets)
+    names = _parameter_names(function)
+    if names[:1] == ["y_true"]:  # scikit-learn's order, which would silently change an R²
+        wants_labels = isinstance(outcome.variable, Categorical) and names[1:2] == ["y_pred"]
+        arguments = (outcome.targets, predictions.argmax(-1) if wants_labels else predictions)
 
     def on(rows: Int[Tensor, " n"]) -> Float[Tensor, "..."]:
-        value = function(predictions[rows], outcome.targets[rows])
+        value = function(arguments[0][rows], arguments[1][rows])
         return torch.as_tensor(value, dtype=torch.float64)
 
     values = on(torch.arange(len(predictions)))
@@ -156,8 +170,16 @@ def _ask(
     return _mean_of(values)
 
 
+def _parameter_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except ValueError:  # built into torch
+        return []
+
+
 def _counts(n_groups: int) -> Iterator[Float[Tensor, "resample group"]]:
-    """How often each resample holds each group. Always the same, so that scores are paired."""
+    """How often each group counts: first once each, then as in each resample."""
+    yield torch.ones(1, n_groups, dtype=torch.float64)
     generator = seeded_generator(0, "bootstrap")
     for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE):
         picks = torch.randint(n_groups, (_RESAMPLES_AT_ONCE, n_groups), generator=generator)

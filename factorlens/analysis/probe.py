@@ -26,9 +26,9 @@ from factorlens.analysis.splitting import (
     Parts,
     Request,
     as_tensor,
+    hold_out_items,
     number_groups,
     requests,
-    share_out_items,
     split_groups,
 )
 from factorlens.core.checks import check_finite
@@ -159,7 +159,7 @@ def probe(
             samples = Parts(*(d.samples(v, items) for d, v in zip(data, vectors, strict=True)))
             if not trial.per_item:
                 return samples
-            kept = share_out_items([each.groups for each in samples], seed)
+            kept = hold_out_items(samples.map(lambda each: each.groups), seed)
             return Parts(*(each.take(mask) for each, mask in zip(samples, kept, strict=True)))
 
         activations = data.map(lambda each: each.activations(model, swept, ablation))
@@ -179,6 +179,7 @@ def probe(
                     _readout=readout,
                     _target_is_function=part is None,
                     _seen_items=seen if trial.per_item else None,
+                    _seed=seed,
                 )
             )
         best = best_index(rows)
@@ -210,6 +211,7 @@ def probe_tensors(
     activations: Float[Tensor, "n *positions d"],
     labels: Shaped[Tensor, "n ..."],
     *,
+    per_position: bool | None = None,
     groups: Any = None,
     estimator: Any = None,
     metric: Metric | None = None,
@@ -221,8 +223,10 @@ def probe_tensors(
     60% of the groups are for fitting, 20% for validation and 20% for the score.
 
     Args:
-        activations: `[n, d]`, or `[n, positions, d]` if an episode's positions share its label.
+        activations: `[n, d]`, or `[n, positions, d]` for several samples an episode.
         labels: Floats to regress, or integers to classify.
+        per_position: Whether labels are `[n, positions, ...]`, or an episode's positions share
+            one. It is needed where the shapes allow both.
         groups: A label for each row, such as its episode or item. No group is split across
             parts. Without it, rows are taken to be independent.
         controls: `False`, or some of `"shuffled_labels"` and `"constant"`.
@@ -237,11 +241,18 @@ def probe_tensors(
             f"{list(features.shape)} and {list(labels.shape)}."
         )
     check_finite("activations", features)
-    prober = _Prober(infer_variable("labels", labels), estimator, metric, seed)
+    could_be = features.ndim == 3 and labels.shape[:2] == features.shape[:2]
+    if (could_be and per_position is None) or (per_position and not could_be):
+        raise ValueError(
+            f"With activations {list(features.shape)} and labels {list(labels.shape)}, say whether "
+            "each position has its own label: per_position=True needs labels [n, positions, ...]."
+        )
     features = features.to(torch.promote_types(features.dtype, torch.float32))
     flat = features.flatten(0, -2)
     row_of = torch.arange(len(labels)).repeat_interleave(len(flat) // len(labels))
-    everything = Samples(flat, labels[row_of], number_groups(groups, len(labels))[row_of])
+    group_of = number_groups(groups, len(labels))[row_of]
+    everything = Samples(flat, labels.flatten(0, 1) if per_position else labels[row_of], group_of)
+    prober = _Prober(infer_variable("labels", everything.labels), estimator, metric, seed)
     samples = split_groups(everything.groups, seed).map(everything.take)
     row, readout = prober.fit(MODEL_ROW, samples)
     others = [prober.control(name, samples) for name in choose_controls(controls, _TENSOR_CONTROLS)]

@@ -107,6 +107,14 @@ class ProbeData:
         posterior = self.task.posterior(self.episodes).get(part.name)
         if posterior is None:
             return None
+        whole = self.task.latents[part.name]
+        classes = (whole.n_classes,) if isinstance(whole, Categorical) else ()
+        shape = (*self.episodes.latents[part.name].shape, *classes)
+        if posterior.shape != shape:
+            raise ValueError(
+                f"The task's posterior for {part.name!r} has shape {list(posterior.shape)}, but "
+                f"needs {list(shape)}."
+            )
         flat = part.select(posterior).reshape(len(self.episodes), -1)
         return flat.log() if isinstance(part.variable, Categorical) else flat
 

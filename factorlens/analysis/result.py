@@ -34,6 +34,9 @@ _COLUMN_TYPES = {
     "high": "float64",
     "validation": "float64",
     "raw": "float64",
+    "effect": "float64",
+    "effect_low": "float64",
+    "effect_high": "float64",
     "selected": "bool",
 }
 
@@ -51,6 +54,9 @@ class Row:
     n_context: int | None = None
     validation: float | None = None
     raw: float | None = None
+    effect: float | None = None
+    effect_low: float | None = None
+    effect_high: float | None = None
     label: str | None = None
     selected: bool = True
 
@@ -159,6 +165,8 @@ class Result:
 def choose_controls(controls: Controls, offered: Sequence[str]) -> list[str]:
     if isinstance(controls, bool):
         return list(offered) if controls else []
+    if not isinstance(controls, Iterable):
+        raise TypeError(f"controls must be True, False or some of {offered}, got {controls!r}.")
     wanted = [controls] if isinstance(controls, str) else list(controls)
     for name in wanted:
         check_name("control", name, offered)

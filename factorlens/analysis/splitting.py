@@ -1,6 +1,6 @@
 """Dividing data into fit, validation and test parts that share no episode or item."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -92,18 +92,39 @@ def item_ids(x: Float[Tensor, "n width"]) -> Int[Tensor, " n"]:
     return (bits * torch.from_numpy(multipliers)).sum(-1)
 
 
-def share_out_items(ids: Sequence[Int[Tensor, " n"]], seed: int) -> Parts[Bool[Tensor, " n"]]:
-    """Which rows to keep, so that an item that was drawn in several parts stays in one."""
-    items, inverse = torch.cat(list(ids)).unique(return_inverse=True)
-    numbers = inverse.split([len(part) for part in ids])
-    odds = torch.zeros(len(items), len(_SHARES))
-    for index, part in enumerate(numbers):
-        odds[part, index] = _SHARES[index]
-    owner = torch.multinomial(odds, 1, generator=seeded_generator(seed, "items"))[:, 0]
-    kept = Parts(*(owner[part] == index for index, part in enumerate(numbers)))
+def item_lots(ids: Int[Tensor, " n"], seed: int) -> Float[Tensor, " n"]:
+    """A number in [0, 1) for each item, the same however often and wherever it is drawn."""
+    items, inverse = ids.unique(return_inverse=True)
+    lots = [derive_seed(seed, "item", item) / 2**63 for item in items.tolist()]
+    return torch.tensor(lots, dtype=torch.float64)[inverse]
+
+
+def is_test_item(ids: Int[Tensor, " n"], seed: int) -> Bool[Tensor, " n"]:
+    return item_lots(ids, seed) >= 1 - _SHARES[2]
+
+
+def share_items(first: Int[Tensor, " n"], second: Int[Tensor, " m"]) -> bool:
+    return bool(torch.isin(first, second).any())
+
+
+def hold_out_items(ids: Parts[Int[Tensor, " n"]], seed: int) -> Parts[Bool[Tensor, " n"]]:
+    """Which rows to keep, so that no item is in two parts.
+
+    Parts that overlap draw lots for every item. Drawing only for the shared ones would leave
+    too many rare items in each.
+    """
+    kept = ids.map(lambda part: torch.ones_like(part, dtype=torch.bool))
+    lots = ids.map(lambda part: item_lots(part, seed))
+    fit_end, validation_end = _SHARES[0], 1 - _SHARES[2]
+    if share_items(ids.test, torch.cat([ids.fit, ids.validation])):
+        between = (fit_end <= lots.validation) & (lots.validation < validation_end)
+        kept = Parts(lots.fit < fit_end, between, is_test_item(ids.test, seed))
+    elif share_items(ids.fit, ids.validation):
+        fit_end /= validation_end
+        kept = Parts(lots.fit < fit_end, lots.validation >= fit_end, kept.test)
     if not all(mask.any() for mask in kept):
         raise ValueError(
-            f"The task has only {len(items)} distinct items, too few to hold some out. "
-            "Probe a task with more items."
+            f"The task has only {len(torch.cat(ids).unique())} distinct items, too few to hold "
+            "some out. Probe a task with more items."
         )
     return kept

@@ -17,6 +17,7 @@ from factorlens.analysis.activations import (
     usual_length,
     write,
 )
+from factorlens.analysis.answers import ContextFree
 from factorlens.analysis.das_pairs import Pairing, pairs_by_site
 from factorlens.analysis.fitted import Fitted
 from factorlens.analysis.interchange import interchange, score_row
@@ -95,6 +96,7 @@ class Subspace(Fitted):
         *,
         latent: str | None = None,
         differ: str | None = None,
+        same_query: bool | None = None,
         split: str = "test",
         n_context: int | None = None,
         n_episodes: int = 1024,
@@ -106,16 +108,17 @@ class Subspace(Fitted):
         metric = choose_metric("das", check_task(task).y, metric)
         length = usual_length(task, self.n_context if n_context is None else n_context)
         latent = latent or self.target
-        pairing = Pairing(
-            task, latent, differ or self.differ, self.same_query, length, self.n_query
-        )
+        same_query = self.same_query if same_query is None else same_query
+        pairing = Pairing(task, latent, differ or self.differ, same_query, length, self.n_query)
         with borrowed(model):
             site = self._site_in(model, allow_other_model)
             drawn = pairing.draw(scoring_request(n_episodes, split, seed))
             pairs = pairs_by_site(model, task, drawn, [site])[site]
             self._check_width(pairs.base)
+            context_free = ContextFree(task, length, seed)(drawn.target)
             rows = (
                 score_row(MODEL_ROW, pairs.intervene(self.basis), metric),
+                score_row("context_free", pairs.outcome(context_free), metric),
                 score_row("no_intervention", pairs.intervene(None), metric),
             )
         return Result(

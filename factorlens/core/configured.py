@@ -7,6 +7,13 @@ from typing import Any, Self
 from factorlens.core.checks import check_name
 
 
+def _own(value: Any) -> Any:
+    """A copy of a container, so that the caller's later changes to it are not recorded."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_own, value))
+    return {key: _own(item) for key, item in value.items()} if type(value) is dict else value
+
+
 class _RecordsOptions(ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         signature = inspect.signature(cls.__init__)  # type: ignore[misc]
@@ -24,7 +31,7 @@ class _RecordsOptions(ABCMeta):
                 options.update(options.pop(parameter.name))
             elif parameter.kind is parameter.VAR_POSITIONAL and not options[parameter.name]:
                 del options[parameter.name]
-        instance._options = options
+        vars(instance)["_options"] = {name: _own(value) for name, value in options.items()}
         instance._check_declaration()
         return instance
 
@@ -37,7 +44,7 @@ class Configured(metaclass=_RecordsOptions):
     @property
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, defaults included."""
-        return dict(self._options)
+        return dict(_own(self._options))
 
     def replace(self, **options: Any) -> Self:
         """A new one with some options changed."""

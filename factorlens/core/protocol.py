@@ -36,7 +36,10 @@ class Location(NamedTuple):
 
 @runtime_checkable
 class Model(Protocol):
-    """An in-context learner with TransformerLens hook points."""
+    """What the analyses use of an in-context learner.
+
+    It is for annotations. Do not implement it yourself, because it may gain members.
+    """
 
     @property
     def hook_dict(self) -> Mapping[str, Any]:
@@ -65,7 +68,7 @@ class Model(Protocol):
         """While it lasts, attention outputs zero, or with `"identity"` its normalised input."""
 
     def untrained(self, seed: int) -> "Model":
-        """The same architecture with fresh weights and no hooks."""
+        """The same architecture with fresh weights and no hooks, and ablated if this one is."""
 
     def fingerprint(self) -> str:
         """A checksum that tells this model's weights from any other's."""

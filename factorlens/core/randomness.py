@@ -1,6 +1,7 @@
 """Random streams that never touch global state."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -23,6 +24,10 @@ def seeded_generator(
     return torch.Generator(device).manual_seed(derive_seed(seed, *purpose))
 
 
+def _sizes(shape: Sequence[int | Sequence[int]]) -> list[int]:
+    return [size for part in shape for size in (part if isinstance(part, Sequence) else [part])]
+
+
 @dataclass(frozen=True)
 class Draw:
     """Where a task gets its random numbers, and what they are for.
@@ -41,17 +46,17 @@ class Draw:
     def device(self) -> torch.device:
         return self.generator.device
 
-    def normal(self, *shape: int) -> Float[Tensor, "..."]:
+    def normal(self, *shape: int | Sequence[int]) -> Float[Tensor, "..."]:
         """Standard normal values."""
-        return torch.randn(shape, generator=self.generator, device=self.device)
+        return torch.randn(_sizes(shape), generator=self.generator, device=self.device)
 
-    def uniform(self, *shape: int) -> Float[Tensor, "..."]:
+    def uniform(self, *shape: int | Sequence[int]) -> Float[Tensor, "..."]:
         """Uniform values in [0, 1)."""
-        return torch.rand(shape, generator=self.generator, device=self.device)
+        return torch.rand(_sizes(shape), generator=self.generator, device=self.device)
 
-    def integers(self, high: int, *shape: int) -> Int[Tensor, "..."]:
+    def integers(self, high: int, *shape: int | Sequence[int]) -> Int[Tensor, "..."]:
         """Uniform integers from 0 to `high - 1`."""
-        return torch.randint(high, shape, generator=self.generator, device=self.device)
+        return torch.randint(high, _sizes(shape), generator=self.generator, device=self.device)
 
     def copy(self) -> Self:
         """A stream that will give the same numbers as this one."""

@@ -9,6 +9,7 @@ from factorlens.core.checks import check_name
 from factorlens.core.task import Task
 
 GROUP = "factorlens.tasks"
+_RANGE = "$range"
 
 
 class TaskRecord(NamedTuple):
@@ -63,10 +64,22 @@ def rebuild_task(record: TaskRecord) -> Task:
     elif record.unsaved_options:
         reason = f"has options that a file cannot hold ({', '.join(record.unsaved_options)})"
     else:
-        return make_task(record.name, **record.options)
+        return make_task(record.name, **_from_json(record.options))
     raise ValueError(
         f"The saved task {record.class_name} {reason}. Build it yourself and pass it as task=."
     )
+
+
+def differences(record: TaskRecord, task: Task) -> list[str]:
+    """How a task differs from a saved one, as far as a file can tell."""
+    now = TaskRecord(**describe_task(task))
+    if now.class_name != record.class_name:
+        return [f"the class was {record.class_name}, and is now {now.class_name}"]
+    return [
+        f"{name} was {value!r}, and is now {task.options[name]!r}"
+        for name, value in record.options.items()
+        if name in task.options and now.options.get(name) != value
+    ]
 
 
 def _names_class(point: EntryPoint, task_class: type) -> bool:
@@ -82,8 +95,20 @@ def _to_json(value: object) -> Any:
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
+    if isinstance(value, range):
+        return {_RANGE: [value.start, value.stop, value.step]}
     if isinstance(value, list | tuple):
         return [_to_json(item) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: _to_json(item) for key, item in value.items()}
     raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _RANGE in value:
+        return range(*value[_RANGE])
+    return {key: _from_json(item) for key, item in value.items()}

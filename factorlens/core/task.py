@@ -16,6 +16,7 @@ from factorlens.core.latents import Latents, parts_to_swap, swap
 from factorlens.core.lengths import ContextLength, length_range
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator
 from factorlens.core.settings import TrainingSettings
+from factorlens.core.task_checks import check_declaration, check_shapes, check_trials
 from factorlens.core.variables import Categorical, Opaque, Variable
 
 SPLITS = ("train", "validation", "test", "ood")
@@ -55,6 +56,9 @@ class Task(Configured):
         has_ood_split: Whether the sampling methods treat `draw.split == "ood"` differently.
         fit_split: The split on which probes and subspaces are fitted. Make it `"validation"` if
             training episodes are of another kind than test episodes.
+        metric: The name of an overridden `score`. If it is still a squared error or a
+            correctness, such as over unmasked outputs only, say `"mse"` or `"accuracy"`, and DAS
+            uses it too. Under any other name it is only what `evaluate` reports by default.
         training: The settings that `train` starts from.
         reference_name: What tables and plots call `reference`.
         why_no_g: For a task with no usable `g`, the reason. DAS refuses with it.
@@ -70,6 +74,7 @@ class Task(Configured):
     swap_together: Sequence[Sequence[str]] = ()
     has_ood_split: bool = False
     fit_split: str = "train"
+    metric: str | None = None
     training: TrainingSettings = TrainingSettings()
     reference_name: str = "reference"
     why_no_g: str | None = None
@@ -110,7 +115,7 @@ class Task(Configured):
         x = torch.cat([context, self.sample_queries((batch, n_query), latents, draw)], dim=1)
         return x, self.sample_outputs(x, latents, draw)
 
-    def render(self, x: Items) -> Shaped[Tensor, "batch n ..."]:
+    def render(self, x: Items, draw: Draw) -> Shaped[Tensor, "batch n ..."]:
         """What the model sees of the drawn inputs, such as an image of them. `g` gets them raw."""
         return x
 
@@ -143,7 +148,7 @@ class Task(Configured):
     def score(
         self, predictions: Float[Tensor, "batch n_query d_out"], episodes: Episodes
     ) -> Float[Tensor, "batch n_query"]:
-        """For each query, the squared error or whether the class is right."""
+        """For each query, the squared error or whether the class is right. See `metric`."""
         return self.y.score(predictions, episodes.y_query)
 
     @property
@@ -268,7 +273,7 @@ class Task(Configured):
             check_count("n_query", n_query),
         )
         if not self._sampling_checked:
-            self._check_sampling(sizes[1], sizes[2], split, step)
+            self._try_sampling(sizes[1], sizes[2], split, step)
         return Draw(generator, split, step), sizes
 
     def _assemble(
@@ -276,11 +281,11 @@ class Task(Configured):
     ) -> Episodes:
         batch, n_context, n_query = sizes
         task, items = type(self).__name__, (batch, n_context + n_query)
-        shown, factors = self.render(x), self.item_factors(x)
+        shown, factors = self.render(x, draw), self.item_factors(x)
         self.x.check_shape(f"{task}'s x", shown, items)
         self.y.check_shape(f"{task}'s y", y, items)
-        _check_shapes(f"{task}'s latent", self.latents, latents, (batch,))
-        _check_shapes(f"{task}'s factor", self.factors, factors, items)
+        check_shapes(f"{task}'s latent", self.latents, latents, (batch,))
+        check_shapes(f"{task}'s factor", self.factors, factors, items)
         return Episodes(
             x_context=shown[:, :n_context],
             y_context=y[:, :n_context],
@@ -292,54 +297,21 @@ class Task(Configured):
         )
 
     def _check_declaration(self) -> None:
-        task = type(self).__name__
-        for name, kind in (("latents", Mapping), ("x", Variable), ("y", Variable)):
-            if not isinstance(getattr(self, name, None), kind):
-                raise TypeError(
-                    f"{task} must declare `{name}`, as in latents = {{'w': fl.Continuous(2)}}, "
-                    "x = fl.Continuous(2) and y = fl.Categorical(3)."
-                )
-        for name, variable in (*self.latents.items(), *self.factors.items()):
-            if not isinstance(variable, Variable | Opaque):
-                raise TypeError(f"{task} must declare {name!r} as a variable, got {variable!r}.")
-        if shared := self.latents.keys() & self.factors.keys():
-            raise ValueError(f"{task} has both a latent and a factor named {min(shared)!r}.")
-        for group in self.swap_together:
-            for name in group:
-                check_name("latent in swap_together", name, self.latents)
-        check_name("fit_split", self.fit_split, ("train", "validation"))
-        length_range(self.n_context)
+        check_declaration(self, own_score=type(self).score is not Task.score)
 
-    def _check_sampling(self, n_context: int, n_query: int, split: str, step: int | None) -> None:
-        """One trial draw on the CPU, because checking values at every step would stall a GPU."""
-        task, sizes = type(self).__name__, (16, n_context, n_query)
-        global_state = torch.get_rng_state()
-        draw = Draw(seeded_generator(0), split, step)
-        latents = self.sample_latents(sizes[0], draw)
-        _check_shapes(f"{task}'s latent", self.latents, latents, sizes[:1])
-        trial = self._assemble(sizes, latents, *self.sample_examples(*sizes, latents, draw), draw)
-        if not torch.equal(global_state, torch.get_rng_state()):
-            raise RuntimeError(
-                f"{task} uses torch's global random state, so seeds would not fix its episodes. "
-                "Use draw.normal, draw.uniform or draw.integers, or pass draw.generator."
-            )
-        self.x.check_values(f"{task}'s x", trial.x)
-        self.y.check_values(f"{task}'s y", trial.y)
-        for name, values in {**trial.latents, **trial.factors}.items():
-            if isinstance(variable := {**self.latents, **self.factors}[name], Variable):
-                variable.check_values(f"{task}'s {name!r}", values)
-        self._sampling_checked = True
+    def _try_sampling(self, n_context: int, n_query: int, split: str, step: int | None) -> None:
+        """Trial draws on the CPU, because checking values at every step would stall a GPU."""
+        sizes = (16, n_context, n_query)
 
+        def trial() -> Episodes:
+            draw = Draw(seeded_generator(0), split, step)
+            latents = self.sample_latents(sizes[0], draw)
+            check_shapes(f"{type(self).__name__}'s latent", self.latents, latents, sizes[:1])
+            x, y = self.sample_examples(*sizes, latents, draw)
+            return self._assemble(sizes, latents, x, y, draw)
 
-def _check_shapes(
-    what: str, declared: Mapping[str, Variable | Opaque], drawn: Latents, lead: Sequence[int]
-) -> None:
-    if not isinstance(drawn, Mapping) or drawn.keys() != declared.keys():
-        found = list(drawn) if isinstance(drawn, Mapping) else f"a {type(drawn).__name__}"
-        raise ValueError(f"{what}s must be a dict with keys {list(declared)}, got {found}.")
-    for name, variable in declared.items():
-        if isinstance(variable, Variable):
-            variable.check_shape(f"{what} {name!r}", drawn[name], lead)
+        check_trials(self, trial(), trial())
+        vars(self)["_sampling_checked"] = True  # a task may be a frozen dataclass
 
 
 def check_task(task: object) -> Task:

@@ -55,7 +55,7 @@ class HookedModel(LensModule):
         super().__init__()
         self.cfg, self.task = cfg, task
         self._tokenizer = Tokenizer(task.x, task.y, interleaved=self.causal)
-        self._latest_layout: Layout | None = None
+        self._running_layout: Layout | None = None
         generator = seeded_generator(cfg.seed, "weights")
         self.embed = Embed(N_FLAGS, (task.x, task.y), cfg.d_model, generator)
         self.hook_embed = HookPoint()
@@ -97,8 +97,11 @@ class HookedModel(LensModule):
         self.check_context(layout.n_context)
         if layout.n_query == 0:
             raise ValueError("The input has no query. Sample with n_query=1 or more.")
-        self._latest_layout = layout
-        return self._compute(tokens.to(self.embed.W_E), layout)
+        outer, self._running_layout = self._running_layout, layout  # a hook may call the model
+        try:
+            return self._compute(tokens.to(self.embed.W_E), layout)
+        finally:
+            self._running_layout = outer
 
     def check_context(self, n_context: int) -> None:
         """Raise unless the model accepts a context of this length."""
@@ -123,13 +126,13 @@ class HookedModel(LensModule):
         return predictions[:, -episodes.n_query :]
 
     def default_sites(self) -> list[Site]:
-        """The residual stream after every block, and the bottleneck if there is one."""
+        """The residual stream after each of `blocks`, and the bottleneck if there is one."""
         return [Site(f"blocks.{layer}.hook_resid_post") for layer in range(self.cfg.n_layers)]
 
     def locate(self, site: Site, episodes: Episodes | None = None) -> Location:
         """A site's tokens in these episodes or, from inside a hook, in the running pass."""
         check_name("hook", site.hook, self.hook_dict)
-        layout = self._latest_layout if episodes is None else self._tokenizer.layout(episodes)
+        layout = self._running_layout if episodes is None else self._tokenizer.layout(episodes)
         if layout is None:
             raise RuntimeError("Outside a forward pass, locate needs the episodes.")
         roles, items = self._position_axis(site.hook, layout)
@@ -163,18 +166,28 @@ class HookedModel(LensModule):
                 normalised input through, as in the code of Fu et al.
         """
         check_name("ablation mode", mode, ABLATION_MODES)
-        before = {part: part.ablation for part in self.modules() if isinstance(part, Attention)}
+        before = self.ablation
+        self._set_ablation(mode)
         try:
-            for attention in before:
-                attention.ablation = mode
             yield
         finally:
-            for attention, ablation in before.items():
-                attention.ablation = ablation
+            self._set_ablation(before)
+
+    @property
+    def ablation(self) -> str | None:
+        """The mode of the `ablate_attention` in force, if any."""
+        return next(part.ablation for part in self.modules() if isinstance(part, Attention))
+
+    def _set_ablation(self, mode: str | None) -> None:
+        for part in self.modules():
+            if isinstance(part, Attention):
+                part.ablation = mode
 
     def untrained(self, seed: int) -> Self:
-        """The same architecture with fresh weights and no hooks."""
-        return type(self)(replace(self.cfg, seed=seed), self.task).to(self.embed.W_E)
+        """The same architecture with fresh weights and no hooks, and ablated if this one is."""
+        fresh = type(self)(replace(self.cfg, seed=seed), self.task).to(self.embed.W_E)
+        fresh._set_ablation(self.ablation)
+        return fresh
 
     def fingerprint(self) -> str:
         """A checksum of the weights."""

@@ -1,12 +1,13 @@
 """Models by name, new or from a saved folder."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from factorlens.core import storage
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.lengths import length_range
-from factorlens.core.registry import TaskRecord, rebuild_task
+from factorlens.core.registry import TaskRecord, differences, rebuild_task
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
 from factorlens.models.base import HookedModel
@@ -67,10 +68,17 @@ def restore_model(
         raise storage.FormatError(
             f"{path} holds a {kind!r} model, which this release lacks. Upgrade factorlens."
         )
-    task = rebuild_task(saved_task) if task is None else check_task(task)
+    changes = [] if task is None else differences(saved_task, check_task(task))
+    task = rebuild_task(saved_task) if task is None else task
     if (task.x, task.y) != (x, y):
         raise ValueError(
             f"The model in {path} maps {x} to {y}, but {task} maps {task.x} to {task.y}."
+        )
+    if changes:
+        warnings.warn(
+            f"The model in {path} was saved with another task: {'; '.join(changes)}. Its test "
+            "data may not be held out any more.",
+            stacklevel=4,
         )
     with storage.interpreting(path):
         model = KINDS[kind](KINDS[kind].config_class(**record["config"]), task)

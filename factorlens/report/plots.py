@@ -33,7 +33,7 @@ def plot_curves(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Score against context length, with a line and a 95% band for the model and each control."""
     ax = _axes(ax, height=3.6)
     for index, (control, rows) in enumerate(table.groupby("control", sort=False)):
-        rows = rows.sort_values("n_context")
+        rows = rows.astype({"n_context": int}).sort_values("n_context")
         colour = _LINE_COLOURS[index % len(_LINE_COLOURS)]
         style = "o-" if control == MODEL_ROW else ".--"
         label = _literal(row_label(rows.iloc[0]))

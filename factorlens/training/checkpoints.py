@@ -25,10 +25,12 @@ _run_of_model: WeakKeyDictionary[HookedModel, tuple[Path, str]] = WeakKeyDiction
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, model: HookedModel, loop: Loop, batches: Batches) -> None:
+    def __init__(
+        self, folder: Path, model: HookedModel, loop: Loop, batches: Batches, precision: str
+    ) -> None:
         self.folder, self.model, self.loop = folder, model, loop
         self._start = model.fingerprint()
-        self._identity = _identity(model, loop, batches)
+        self._identity = {**_identity(model, loop, batches), "precision": precision}
         self._data_signature = _data_signature(batches, loop.settings.steps)
 
     def open(self, *, overwrite: bool) -> list[dict[str, Any]]:
@@ -39,18 +41,20 @@ class Checkpoints:
                 self._clear()
             else:
                 metrics = self._resume()
-        _run_of_model[self.model] = self.folder.resolve(), self._start
+        if self.loop.step < self.loop.settings.steps:
+            _run_of_model[self.model] = self.folder.resolve(), self._start
         return metrics
 
-    def save(self, metrics: list[dict[str, Any]], precision: str) -> None:
+    def save(self, metrics: list[dict[str, Any]]) -> None:
         record = {
             "identity": self._identity,
             "start": self._start,
             "data_signature": self._data_signature,
-            "precision": precision,
             "metrics": metrics,
         }
         storage.save(self.folder, "run", record, self.loop.state(), overwrite=True)
+        if self.loop.step == self.loop.settings.steps:
+            _run_of_model.pop(self.model, None)
 
     def _clear(self) -> None:
         # The manifest stays until it is replaced, so an interruption here still leaves a run.
@@ -80,7 +84,7 @@ class Checkpoints:
     def _occupied(self, contents: str) -> FileExistsError:
         return FileExistsError(
             f"{self.folder} holds {contents}. Choose another folder, or pass overwrite=True to "
-            "start again."
+            "replace it."
         )
 
 
@@ -96,6 +100,7 @@ def _identity(model: HookedModel, loop: Loop, batches: Batches) -> dict[str, Any
         "n_context": batches.lengths,
         "n_query": batches.n_query,
         "episodes": fixed,
+        "ablation": model.ablation,
         "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
     }
     return dict(json.loads(storage.to_json(identity)))

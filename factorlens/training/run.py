@@ -79,7 +79,7 @@ class Run:
             saved = record["identity"]["settings"]
             settings = TrainingSettings(**{**saved, "betas": tuple(saved["betas"])})
             history = history_table(tensors["losses"].tolist(), record["metrics"], settings)
-            precision = record["precision"]
+            precision = record["identity"]["precision"]
         model = restore_model(path, described, storage.under(tensors, "weights/"), task)
         snapshots = Snapshots(model.task, Path(path).expanduser())
         return cls(model, history, snapshots, settings, precision)

@@ -1,6 +1,7 @@
 """Training a model on a task."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -90,7 +91,7 @@ def train(
             always among them.
         out: A folder for checkpoints and snapshots. Making the same call again resumes from it.
         checkpoint_every: Steps between checkpoints.
-        overwrite: Start again even if `out` holds a run.
+        overwrite: Replace whatever run `out` holds, starting from the model's present weights.
         progress: Show a progress bar.
         **settings: Any field of `TrainingSettings`, such as `lr` or `batch_size`.
 
@@ -116,10 +117,12 @@ def train(
     # The blocks have no dropout or batch statistics, so eval mode trains them the same.
     loop = Loop(model.to(chosen_device).eval(), loss_at, resolved)
     folder = None if out is None else Path(out).expanduser()
-    checkpoints = folder and Checkpoints(folder, model, loop, batches)
+    checkpoints = folder and Checkpoints(folder, model, loop, batches, precision)
     metrics = checkpoints.open(overwrite=overwrite) if checkpoints else []
     snapshots = Snapshots(task, folder)
     model.task = task
+    if lost := sorted(step for step in snapshot_steps - set(snapshots) if 0 < loop.step >= step):
+        warnings.warn(f"{folder} is past steps {lost}, and did not keep them.", stacklevel=3)
 
     def finish_step(step: int) -> None:
         state = Progress(step, resolved.steps, loop.losses[-1] if step else None, model, task)
@@ -129,12 +132,12 @@ def train(
             snapshots.add(step, model)
         # Last, so that whatever a checkpoint counts as done has been written.
         if checkpoints and (step % checkpoint_every == 0 or step == resolved.steps):
-            checkpoints.save(metrics, precision)
+            checkpoints.save(metrics)
 
     if loop.step == 0:
         metrics.clear()
         if checkpoints:
-            checkpoints.save(metrics, precision)  # claim the folder before any snapshot is in it
+            checkpoints.save(metrics)  # claim the folder before any snapshot is in it
         finish_step(0)
     with tqdm(
         desc=f"Training {model.kind}", total=resolved.steps, initial=loop.step, disable=not progress
@@ -221,7 +224,9 @@ def _run_callbacks(callbacks: Iterable[Callback], state: Progress) -> dict[str, 
     metrics = {}
     for callback in callbacks:
         returned = callback(state)
-        for name, value in returned.items() if isinstance(returned, Mapping) else ():
+        if not isinstance(returned, Mapping | None):
+            raise TypeError(f"A callback returned {returned!r}. Return a dict of numbers, or None.")
+        for name, value in (returned or {}).items():
             if name in HISTORY_COLUMNS:
                 raise ValueError(f"A callback returned {name!r}, which the history has. Rename it.")
             metrics[name] = float(value)

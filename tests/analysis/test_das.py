@@ -65,6 +65,20 @@ def test_the_effect_discounts_what_the_model_never_gets_right():
     result = fl.das(model, model.task, "a", rank=1, controls=["null", "ceiling"])
     assert result.score == pytest.approx(2 / 3, abs=0.05)  # error 1 is left of 3
     assert result.effect == pytest.approx(1, abs=0.03)
+    assert result.effect == pytest.approx(
+        (result.score - result.null) / (result.ceiling - result.null)
+    )
+    assert 0.9 < result.effect_interval[0] < result.effect < result.effect_interval[1] < 1.1
+
+
+def test_beating_a_harmful_null_is_no_effect():
+    noise = noise_like(torch.empty(1000), seed=1)
+    targets = BASE[:, 0] + noise
+    result = fl.das_tensors(
+        lambda x: x[:, 0], BASE, BASE, targets, rank=8, ceiling=targets, steps=1
+    )
+    assert result.null < -1
+    assert result.score == result.effect == 0
 
 
 def test_entangled_latents_score_well_but_are_not_isolated():

@@ -40,6 +40,20 @@ def test_a_context_free_answer_is_fitted_where_the_task_has_none(task, best):
     assert result.reference is None
 
 
+def test_a_tasks_own_score_is_reported_under_its_name_and_changes_no_other():
+    class Hits(Shift):
+        metric = "hits"
+
+        def score(self, predictions, episodes):
+            return ((predictions - episodes.y_query).abs() < 0.1).float()[..., 0]
+
+    model = Planted(Hits(), ["a", "b"])
+    result = fl.evaluate(model, Hits(), context_lengths=[])
+    assert (result.metric, result.score) == ("hits", 1)
+    assert fl.evaluate(model, Hits(), metric="mse", context_lengths=[]).score < 1e-9
+    assert 0.99 < fl.das(model, Hits(), "a", rank=1, controls=False).score <= 1
+
+
 def test_a_metric_function_gets_matching_shapes():
     def largest_error(predictions, targets):
         assert predictions.shape == targets.shape

@@ -28,8 +28,15 @@ PREDICTIONS = TARGETS + 0.05 * noise_like(TARGETS, seed=1)
 def test_named_metrics_and_their_intervals_equal_scikit_learns(name, theirs):
     ours = measure(name, outcome(PREDICTIONS, TARGETS))
     assert ours.score == pytest.approx(theirs(TARGETS, PREDICTIONS), rel=1e-4)
-    by_function = measure(lambda p, y: theirs(y.numpy(), p.numpy()), outcome(PREDICTIONS, TARGETS))
+    by_function = measure(theirs, outcome(PREDICTIONS, TARGETS))
     assert ours == pytest.approx(by_function, rel=1e-4)
+
+
+def test_scikit_learns_classification_metrics_get_labels():
+    scored = outcome(PREDICTIONS - TARGETS, TARGETS.argmax(-1), variable=fl.Categorical(3))
+    assert measure(sklearn_metrics.accuracy_score, scored) == pytest.approx(
+        measure("accuracy", scored)
+    )
 
 
 def test_a_function_may_score_each_row():

@@ -109,6 +109,36 @@ def test_activations_that_only_identify_the_item_probe_at_chance(held_out):
     assert result.probe.score(model, task, seed=1).score == pytest.approx(0.5, abs=0.12)
 
 
+def test_holding_out_items_does_not_favour_the_rare_ones():
+    class Tails(Shift):
+        factors = {"far": fl.Categorical(2)}  # noqa: RUF012
+
+        def item_factors(self, x):
+            return {"far": (x[..., 0].abs() > 2).long()}
+
+    model, options = tiny("implicit", Tails()), {"sites": "hook_embed", "controls": ["constant"]}
+    results = [fl.probe(model, Tails(), "far", seed=seed, **options) for seed in range(4)]
+    rescored = [result.probe.score(model, Tails(), seed=9) for result in results]
+    for each in (results, rescored):
+        near = np.mean([result.controls["constant"] for result in each])
+        assert near == pytest.approx(0.9545, abs=0.015)
+
+
+def test_the_untrained_control_shares_an_outer_ablation():
+    model = tiny("explicit_mlp")
+    with model.ablate_attention():
+        result = fl.probe(model, model.task, "w", n_episodes=256, controls=["untrained"])
+    assert result.controls["untrained"] < 0.01
+
+
+def test_labels_that_may_be_per_position_must_be_declared():
+    activations = noise_like(torch.empty(100, 4, 3))
+    with pytest.raises(ValueError, match="per_position"):
+        fl.probe_tensors(activations, activations[..., 0])
+    assert fl.probe_tensors(activations, activations[..., 0], per_position=True).score > 0.999
+    assert fl.probe_tensors(activations, activations[..., 0], per_position=False).score < 0.2
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "implicit", "explicit_mlp"])
 def test_ablated_attention_leaves_the_item_and_removes_the_episode(kind):
     task = classification(items="one_hot")

@@ -25,7 +25,9 @@ def edit_manifest(folder, change):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("task", [regression(bias=True), classification(item_seed=3)], ids=repr)
+@pytest.mark.parametrize(
+    "task", [regression(bias=True, n_context=range(4, 7)), classification(item_seed=3)], ids=repr
+)
 def test_a_model_reloads_with_its_task(kind, task, tmp_path, monkeypatch):
     model = scrambled(tiny(kind, task, attn_only=True))
     model.save(tmp_path)
@@ -57,6 +59,12 @@ def test_a_task_that_cannot_be_rebuilt_is_asked_for(task, reason, tmp_path):
 def test_a_task_of_other_shapes_is_refused(saved):
     with pytest.raises(ValueError, match="maps Continuous"):
         fl.load(saved, task=regression(dim=3))
+
+
+def test_a_task_with_other_options_gets_a_warning(tmp_path):
+    tiny("gpt2", classification(held_out=0.05)).save(tmp_path)
+    with pytest.warns(UserWarning, match=r"held_out was 0\.05, and is now 0\.2"):
+        fl.load(tmp_path, task=classification())
 
 
 def test_code_that_a_file_names_is_not_imported(saved, tmp_path, monkeypatch):

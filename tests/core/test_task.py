@@ -1,6 +1,8 @@
 import copy
 import pickle
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -143,6 +145,13 @@ def test_bad_arguments_are_named(call, message):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
+        ({"swap_together": ("a", "b")}, ValueError, "list of groups"),
+        ({"score": lambda self, predictions, episodes: 0}, TypeError, "name it in `metric`"),
+        (
+            {"sample_inputs": lambda self, shape, *_: torch.tensor(np.random.rand(*shape, 1))},
+            RuntimeError,
+            "global random state",
+        ),
         ({"x": None}, TypeError, "must declare `x`"),
         ({"g": lambda self, x, latents: x[..., 0]}, ValueError, r"y has shape \[16, 5\]"),
         ({"g": lambda self, x, latents: x.log()}, ValueError, "NaN"),
@@ -170,6 +179,26 @@ def test_options_cannot_drift_from_the_task():
     with pytest.raises(AttributeError, match=r"replace\(noise="):
         task.noise = 0.5
     assert task.replace(noise=0.5).options == {**task.options, "noise": 0.5}
+
+
+def test_options_are_not_shared_with_the_caller():
+    sizes = [3, 3]
+    task = classification(factor_sizes=sizes)
+    sizes.append(3)
+    assert task.options["factor_sizes"] == [3, 3]
+
+
+def test_a_task_may_be_a_frozen_dataclass():
+    @dataclass(frozen=True)
+    class Scaled(Shift):
+        scale: float = 1.0
+
+        def sample_inputs(self, shape, latents, draw):
+            return self.scale * draw.normal(shape, 1)
+
+    assert torch.equal(
+        Scaled().replace(scale=2).sample(4, seed=0).x, 2 * Shift().sample(4, seed=0).x
+    )
 
 
 @every_task

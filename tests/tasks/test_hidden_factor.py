@@ -104,8 +104,8 @@ def test_one_hot_items_spell_their_factors():
 
 def test_the_code_is_one_to_one_and_not_linear_in_the_one_hots():
     values = torch.cartesian_prod(*map(torch.arange, (3, 4, 3)))[None]
-    codes = classification().render(values)[0]
-    one_hots = classification(items="one_hot").render(values)[0]
+    codes = classification().render(values, None)[0]
+    one_hots = classification(items="one_hot").render(values, None)[0]
     assert torch.pdist(codes).min() > 1
     assert (one_hots @ torch.linalg.pinv(one_hots) @ codes - codes).std() > 0.2 * codes.std()
 
@@ -113,7 +113,7 @@ def test_the_code_is_one_to_one_and_not_linear_in_the_one_hots():
 def test_the_code_and_the_split_never_change():
     """Saved models rebuild their task from its options, and must find the same items."""
     task = classification()
-    code = task.render(torch.tensor([[[2, 1, 0]]]))[0, 0, :3]
+    code = task.render(torch.tensor([[[2, 1, 0]]]), None)[0, 0, :3]
     assert code.tolist() == pytest.approx([-0.6497, -1.5224, -0.5507], abs=1e-4)
     held_out = sorted("".join(map(str, item)) for item in items_of(task, "test"))
     assert held_out == ["011", "021", "032", "102", "130", "200", "212", "220"]

@@ -111,6 +111,7 @@ def test_a_finished_run_is_not_trained_again(tmp_path):
     ("change", "difference"),
     [
         ({"seed": 1}, "seed was 0, and is now 1"),
+        ({"precision": "bf16"}, "precision was fp32"),
         ({"lr": 0.1}, "lr was 0.002"),
         ({"steps": 10}, "steps was 12"),
         ({"model": tiny("gpt2", n_layers=1)}, "n_layers was 2"),
@@ -127,6 +128,25 @@ def test_a_different_run_is_refused_until_told(change, difference, tmp_path):
     run = train(tmp_path, overwrite=True, **change)
     assert fl.load(tmp_path).fingerprint() == run.model.fingerprint() != kept
     assert 3 not in run.snapshots
+
+
+def test_weights_trained_further_are_not_rolled_back(tmp_path):
+    model = train(None, train(tmp_path).model, seed=1).model
+    with pytest.raises(FileExistsError, match="other weights"):
+        train(tmp_path, model)
+
+
+def test_an_ablated_run_is_another_run(tmp_path):
+    train(tmp_path)
+    model = tiny("gpt2")
+    with model.ablate_attention(), pytest.raises(FileExistsError, match="ablation was None"):
+        train(tmp_path, model)
+
+
+def test_snapshots_that_were_not_kept_get_a_warning(tmp_path):
+    train(tmp_path)
+    with pytest.warns(UserWarning, match=r"past steps \[7\]"):
+        train(tmp_path, keep=[5, 7])
 
 
 def test_schedules_that_are_code_are_told_apart(tmp_path):
