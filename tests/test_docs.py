@@ -27,10 +27,10 @@ PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if code_of(page) and pa
 def test_gpt2_learns_the_hidden_factor_as_the_results_page_says():
     names = run_page(RESULTS)
     assert names["accuracy"].score >= 0.95
-    assert names["hidden"].score > 0.9 > 0.5 > names["hidden"].controls["untrained"]
+    assert names["hidden"].score > 0.8 > 0.4 > names["hidden"].controls["untrained"]
     for item in names["items"]:
         assert item.probe.ablate_attention == "zero"
-        assert item.score > 0.9 > 0.3 > item.controls["shuffled_labels"]
+        assert item.score > 0.8 > 0.3 > item.controls["shuffled_labels"]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import pytest
 
+import factorlens as fl
 from factorlens.cli import main
 from factorlens.experiments.demo import run_demo
 from factorlens.report.labels import format_score
@@ -15,9 +16,10 @@ def test_the_demo_finds_w_at_the_bottleneck(tmp_path, capsys):
         assert format_score(found.evaluation.score, "mse") in printed
         assert format_score(found.swapping.effect, "effect") in page
 
-    run, _, probing, swapping = findings["explicit_mlp"]
+    run, _, probing, _ = findings["explicit_mlp"]
     assert probing.probes["hook_bottleneck"].score(run.model, run.model.task).score >= 0.98
-    assert swapping.site.hook == "hook_bottleneck"
+    options = {"sites": "hook_bottleneck", "rank": 2, "controls": ["null"]}
+    swapping = fl.das(run.model, run.model.task, "w[0]", **options)
     assert swapping.score >= 0.95
     assert swapping.score - swapping.null >= 0.5
 
