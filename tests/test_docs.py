@@ -28,6 +28,7 @@ def test_gpt2_learns_the_hidden_factor_as_the_results_page_says():
     names = run_page(RESULTS)
     assert names["accuracy"].score >= 0.95
     assert names["hidden"].score > 0.8 > 0.4 > names["hidden"].controls["untrained"]
+    assert names["swap"].score > names["swap"].null + 0.3
     for item in names["items"]:
         assert item.probe.ablate_attention == "zero"
         assert item.score > 0.8 > 0.3 > item.controls["shuffled_labels"]

@@ -64,7 +64,10 @@ def rebuild_task(record: TaskRecord) -> Task:
     elif record.unsaved_options:
         reason = f"has options that a file cannot hold ({', '.join(record.unsaved_options)})"
     else:
-        return make_task(record.name, **_from_json(record.options))
+        try:
+            return make_task(record.name, **_from_json(record.options))
+        except (TypeError, ValueError) as error:
+            reason = f"rejects its saved options {record.options} ({error})"
     raise ValueError(
         f"The saved task {record.class_name} {reason}. Build it yourself and pass it as task=."
     )

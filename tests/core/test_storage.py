@@ -105,6 +105,7 @@ def test_a_changed_weight_is_noticed(saved):
         (lambda m: m["model"]["config"].pop("d_model"), "damaged.*d_model"),
         (lambda m: m["model"]["config"].update(n_layers=3), "damaged"),
         (lambda m: m["model"]["task"].pop("options"), "damaged.*options"),
+        (lambda m: m["model"]["task"]["options"].update(noise=None), "rejects its saved options"),
         (lambda m: m["tensors"].update(sha256="../other"), "damaged.*checksum"),
     ],
 )
