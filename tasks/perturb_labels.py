@@ -1,0 +1,118 @@
+"""Perturbation labels in their several spellings, as conditions."""
+
+import hashlib
+import re
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+LABEL_COLUMNS = ("guide_ids", "condition", "perturbation", "arm")
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "none", "null"})
+_CONTROLS = frozenset({"ctrl", "control", "ntc", "non-targeting", "non_targeting"})
+_GUIDE_NUMBER = re.compile(r"(g|sg|guide)?\d+", re.IGNORECASE)
+
+
+class Conditions(NamedTuple):
+    """Each condition's targets (the control has none), and each cell's condition or -1."""
+
+    targets: tuple[tuple[str, ...], ...]
+    of_cell: Int[np.ndarray, " cells"]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple("+".join(targets) or "control" for targets in self.targets)
+
+
+def find_label_column(names: Sequence[str], column: str | None, where: str) -> int:
+    wanted = LABEL_COLUMNS if column is None else (column.casefold(),)
+    found = [index for index, name in enumerate(names) if name.casefold() in wanted]
+    if len(found) > 1 and column in names:
+        return names.index(column)
+    if len(found) > 1:
+        raise ValueError(
+            f"{where} has several columns that may name the perturbation: "
+            f"{[names[index] for index in found]}. Choose one with column=."
+        )
+    if not found:
+        raise ValueError(
+            f"{where} has no column called {' or '.join(wanted)}. Its first columns are "
+            f"{list(names[:12])}. Name the one that holds the perturbation with column=."
+        )
+    return found[0]
+
+
+def parse_conditions(labels: Sequence[str], column: str, control: str | None) -> Conditions:
+    """Neither the order of cells, nor that of a pair, nor letter case changes the numbering."""
+    distinct = sorted(set(labels))
+    controls = _CONTROLS if control is None else {control.strip().casefold()}
+    # An underscore joins a pair only where nothing else does, because names may hold one.
+    joint = "[+,]" if any(re.search("[+,]", label) for label in distinct) else "_"
+    parts = {label: _targets(label, joint, controls) for label in distinct}
+    if control is None and column.casefold() == "guide_ids" and () not in parts.values():
+        parts.update({label: () for label in distinct if not label.strip()})  # CPA's control
+    if () not in parts.values():
+        if control is not None:
+            raise ValueError(f"No cell is labelled {control!r}. Labels include {distinct[:8]}.")
+        warnings.warn(
+            f"No label in {column!r} is a known name of a control, so every condition may be held "
+            "out. If there is a control, name it with control=.",
+            stacklevel=2,
+        )
+    every_name = {name for names in parts.values() for name in names or ()}
+    spelling = {name.casefold(): name for name in sorted(every_name, reverse=True)}
+    keys = {
+        label: tuple(sorted({name.casefold() for name in names}))
+        for label, names in parts.items()
+        if names is not None
+    }
+    numbers = {key: number for number, key in enumerate(sorted(set(keys.values())))}
+    of_cell = np.array([numbers[keys[label]] if label in keys else -1 for label in labels])
+    if n_missing := int((of_cell < 0).sum()):
+        warnings.warn(
+            f"{n_missing} cells have no label in {column!r} and are left out. If an empty label "
+            "means the control, pass control=''.",
+            stacklevel=2,
+        )
+    return Conditions(tuple(tuple(spelling[name] for name in key) for key in numbers), of_cell)
+
+
+def choose_held_out(
+    conditions: Conditions, share: float, seed: int
+) -> Bool[np.ndarray, " conditions"]:
+    """Pairs if there are enough, or else single perturbations. Never the control."""
+    targets, names = conditions.targets, conditions.names
+    perturbed = [index for index, each in enumerate(targets) if each]
+    count = max(1, int(share * len(perturbed) + 0.5))
+    if count > len(perturbed) or count == len(targets):
+        raise ValueError(
+            f"With held_out={share}, the conditions {list(names)} cannot fill both a training and "
+            "a test split. Lower held_out, or check that column= names the perturbation."
+        )
+    pairs = [index for index in perturbed if len(targets[index]) > 1]
+    singles = [index for index in perturbed if len(targets[index]) == 1]
+    candidates = next(group for group in (pairs, singles, perturbed) if len(group) >= count)
+
+    # Saved models depend on this rule. A hash, unlike a generator, is the same in every version.
+    def rank(index: int) -> bytes:
+        return hashlib.sha256(f"{seed}/{names[index].casefold()}".encode()).digest()
+
+    return np.isin(np.arange(len(targets)), sorted(candidates, key=rank)[:count])
+
+
+def _targets(label: str, joint: str, controls: frozenset[str] | set[str]) -> tuple[str, ...] | None:
+    """The targeted genes, or None for a cell with no label."""
+    whole = label.strip().casefold()
+    if whole in controls:
+        return ()
+    if whole in MISSING:
+        return None
+    names = [name.strip() for name in re.split(joint, label)]
+    if joint == "_" and any(_GUIDE_NUMBER.fullmatch(name) for name in names[1:]):
+        raise ValueError(
+            f"The label {label!r} seems to name a guide and not a pair of genes, so one "
+            "perturbation could be in two splits. Remove the guide numbers from the labels."
+        )
+    return tuple(name for name in names if name and name.casefold() not in controls)
