@@ -63,7 +63,7 @@ class GeneExpression(fl.Task):
         column: The column that names each cell's perturbation, if it has an unusual name.
         control: The control's label, if it is an unusual one.
         not_genes: A table's further columns of numbers that are not genes.
-        fingerprint: Refuse data that gives other genes or another split than the task that had
+        fingerprint: Refuse data that gives other genes, cells or splits than the task that had
             this among its `options`. Saved models use it.
     """
 
@@ -285,7 +285,8 @@ class GeneExpression(fl.Task):
         of_cell = self._conditions.of_cell
         names = (self.genes, self.training_conditions, self.held_out_conditions)
         sizes = np.bincount(of_cell[of_cell >= 0]).tolist()
-        record = json.dumps([names, sizes, self._expression.scale], ensure_ascii=False)
+        contents = int(self._expression.hashes[of_cell >= 0].sum())
+        record = json.dumps([names, sizes, contents, self._expression.scale], ensure_ascii=False)
         return hashlib.sha256(record.casefold().encode()).hexdigest()[:16]
 
     def _warn_of_small_conditions(self, n_context: int) -> None:

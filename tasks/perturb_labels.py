@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from jaxtyping import Bool, Int
 
 LABEL_COLUMNS = ("guide_ids", "condition", "perturbation", "arm")
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "none", "null"})
-_CONTROLS = frozenset({"ctrl", "control", "ntc", "non-targeting", "non_targeting"})
+_CONTROLS = r"ctrl|control|ntc|non[-_ ]?targeting|negctrl\d*"
 _GUIDE_NUMBER = re.compile(r"(g|sg|guide)?\d+", re.IGNORECASE)
 
 
@@ -46,8 +47,12 @@ def find_label_column(names: Sequence[str], column: str | None, where: str) -> i
 
 def parse_conditions(labels: Sequence[str], column: str, control: str | None) -> Conditions:
     """Neither the order of cells, nor that of a pair, nor letter case changes the numbering."""
+    labels = [unicodedata.normalize("NFKC", label) for label in labels]
     distinct = sorted(set(labels))
-    controls = _CONTROLS if control is None else {control.strip().casefold()}
+    if all(label.strip().casefold() in MISSING for label in distinct):
+        raise ValueError(f"The column {column!r} holds no labels. Name another with column=.")
+    named = None if control is None else re.escape(unicodedata.normalize("NFKC", control).strip())
+    controls = re.compile(_CONTROLS if named is None else named, re.IGNORECASE)
     # An underscore joins a pair only where nothing else does, because names may hold one.
     joint = "[+,]" if any(re.search("[+,]", label) for label in distinct) else "_"
     parts = {label: _targets(label, joint, controls) for label in distinct}
@@ -102,12 +107,11 @@ def choose_held_out(
     return np.isin(np.arange(len(targets)), sorted(candidates, key=rank)[:count])
 
 
-def _targets(label: str, joint: str, controls: frozenset[str] | set[str]) -> tuple[str, ...] | None:
+def _targets(label: str, joint: str, controls: re.Pattern[str]) -> tuple[str, ...] | None:
     """The targeted genes, or None for a cell with no label."""
-    whole = label.strip().casefold()
-    if whole in controls:
+    if controls.fullmatch(label.strip()):
         return ()
-    if whole in MISSING:
+    if label.strip().casefold() in MISSING:
         return None
     names = [name.strip() for name in re.split(joint, label)]
     if joint == "_" and any(_GUIDE_NUMBER.fullmatch(name) for name in names[1:]):
@@ -115,4 +119,4 @@ def _targets(label: str, joint: str, controls: frozenset[str] | set[str]) -> tup
             f"The label {label!r} seems to name a guide and not a pair of genes, so one "
             "perturbation could be in two splits. Remove the guide numbers from the labels."
         )
-    return tuple(name for name in names if name and name.casefold() not in controls)
+    return tuple(name for name in names if name and not controls.fullmatch(name))

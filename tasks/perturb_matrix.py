@@ -31,6 +31,7 @@ class Expression(NamedTuple):
     columns: Int[np.ndarray, " stored"]
     values: Float[np.ndarray, " stored"]
     shuffled: Int[np.ndarray, " cells"]  # the rows, in a random order that their contents fix
+    hashes: Int[np.ndarray, " cells"]  # of each row as it was read
     scale: str
     mean: float
     std: float
@@ -67,6 +68,7 @@ def extract_expression(
         columns=matrix.indices.astype(np.int16 if len(kept) < 2**15 else np.int32),
         values=matrix.data,
         shuffled=np.lexsort((hashes,) if factors is None else (factors, hashes)),
+        hashes=hashes,
         scale=scale,
         # Rounded, because a saved model must find the same units on any machine.
         mean=float(f"{mean[kept].mean():.3g}"),

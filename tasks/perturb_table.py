@@ -25,8 +25,11 @@ _VALUES_A_BLOCK = 500_000
 _TOTALS = ("totalumi", "totalumis", "totalcounts", "ncounts", "ncountrna", "numi", "librarysize")
 _ANNOTATIONS = re.compile(
     r"|x|unnamed\d+|index|id|cell|cellid|(cell)?barcode|gemgroup|batch|lane|sample|replicate|"
-    r"ngenes.*|nfeature.*|nperts|umicount|readcount|coverage|(percent|pct).*|leiden|louvain|cluster"
+    r"ngenes.*|nfeature.*|nperts|umicount|readcount|coverage|leiden|louvain|cluster|"
+    r"percent.*|pct(counts.*|mt|mito|ribo)"  # PCTP is a gene
 )
+
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 
 _Row = tuple[int, list[str]]  # with its line number
 
@@ -79,7 +82,10 @@ def _read(rows: Iterator[_Row], path: Path, column: str | None, not_genes: Seque
 
     labels, pieces, totals = [], [], []
     for block in itertools.chain([first], blocks):
-        labels += [row[label] for _, row in block]
+        for line, row in block:
+            if row[label].strip(" :").casefold() in _SUMMARIES:
+                raise ValueError(f"Line {line} of {path} is a summary and no cell. Remove it.")
+            labels.append(row[label])
         pieces.append(sparse.csr_matrix(_numbers(block, genes, header, path)))
         if total is not None:
             totals.append(_numbers(block, [total], header, path)[:, 0])
