@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from factorlens.core.site import Site
     from factorlens.core.task import Task
     from factorlens.core.variables import Categorical, Continuous, Opaque
+    from factorlens.experiments.diagnose import Diagnosis, diagnose
+    from factorlens.experiments.reproduce import StudyResult, reproduce
+    from factorlens.experiments.sweep import SweepResult, sweep
     from factorlens.loading import load
     from factorlens.models.base import HookedModel
     from factorlens.models.catalog import make_model
@@ -52,6 +55,9 @@ _NAMES_BY_MODULE = {
     "core.site": ["Site"],
     "core.task": ["Task"],
     "core.variables": ["Categorical", "Continuous", "Opaque"],
+    "experiments.diagnose": ["Diagnosis", "diagnose"],
+    "experiments.reproduce": ["StudyResult", "reproduce"],
+    "experiments.sweep": ["SweepResult", "sweep"],
     "loading": ["load"],
     "models.base": ["HookedModel"],
     "models.catalog": ["make_model"],
@@ -64,6 +70,7 @@ __all__ = [
     "ContextLength",
     "Continuous",
     "DASResult",
+    "Diagnosis",
     "Draw",
     "Episodes",
     "EvaluationResult",
@@ -77,11 +84,14 @@ __all__ = [
     "Result",
     "Run",
     "Site",
+    "StudyResult",
     "Subspace",
+    "SweepResult",
     "Task",
     "TrainingSettings",
     "das",
     "das_tensors",
+    "diagnose",
     "evaluate",
     "list_tasks",
     "load",
@@ -89,6 +99,8 @@ __all__ = [
     "make_task",
     "probe",
     "probe_tensors",
+    "reproduce",
+    "sweep",
     "train",
 ]
 

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -12,19 +13,42 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        # Imported here, so that --help does not wait for torch.
-        from factorlens.experiments.demo import run_demo
-
-        run_demo(
-            arguments.out, steps=arguments.steps, seed=arguments.seed, overwrite=arguments.overwrite
-        )
+        return _demo(arguments) if arguments.command == "demo" else _reproduce(arguments)
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
         return _INTERRUPTED
     except (OSError, ValueError, FloatingPointError) as error:
         print(f"factorlens: {str(error).replace('overwrite=True', '--overwrite')}", file=sys.stderr)
         return 1
+
+
+# The commands import what they need, so that --help does not wait for torch.
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    from factorlens.experiments.demo import run_demo
+
+    run_demo(
+        arguments.out, steps=arguments.steps, seed=arguments.seed, overwrite=arguments.overwrite
+    )
     return 0
+
+
+def _reproduce(arguments: argparse.Namespace) -> int:
+    from factorlens.experiments.reproduce import reproduce
+
+    if arguments.name is None:
+        print("\n".join(f"{name:<12}{title}" for name, title in reproduce().items()))
+        return 0
+    options = {name: value for name, value in vars(arguments).items() if name != "command"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\d+ of \d+ results are missing")
+        result = reproduce(**options)
+    print(result)
+    for (task, error), rows in result.failures.groupby(["task", "error"], sort=False):
+        models = ", ".join(rows["model"].unique())
+        print(f"factorlens: no result for {models} on {task}: {error}", file=sys.stderr)
+    return 1 if len(result.failures) else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,4 +70,32 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--steps", type=int, default=1500, help="training steps for each model")
     demo.add_argument("--seed", type=int, default=0, help="seed for weights, data and analyses")
     demo.add_argument("--overwrite", action="store_true", help="start again instead of resuming")
+
+    summary = "rerun a paper's experiments, and write tables, figures and a report"
+    study = commands.add_parser(
+        "reproduce",
+        help=summary,
+        description=f"{summary.capitalize()}. Finished runs are kept, shared and resumed.",
+    )
+    study.add_argument("name", nargs="?", help="the study; without it, the studies are listed")
+    study.add_argument(
+        "--preset",
+        choices=("cpu", "paper"),
+        default="cpu",
+        help="small models (the default), or the published sizes",
+    )
+    study.add_argument("--seeds", type=int, metavar="N", help="seeds for every model")
+    study.add_argument(
+        "--out",
+        type=Path,
+        default=Path("factorlens-studies"),
+        metavar="DIR",
+        help="folder for the runs and reports (default: %(default)s)",
+    )
+    study.add_argument(
+        "--task", action="append", dest="tasks", metavar="NAME", help="only this task; repeatable"
+    )
+    study.add_argument("--data", type=Path, metavar="FILE", help="local gene expression data")
+    study.add_argument("--steps", type=int, metavar="N", help="training steps, for a quick trial")
+    study.add_argument("--workers", type=int, metavar="N", help="the most processes at once")
     return parser

@@ -36,6 +36,8 @@ def load(path: storage.PathLike, *, task: Task | None = None) -> Any:
                 "from fl.Run.load(path).model."
             )
         return run.model
+    if kind == "job":
+        raise ValueError(f"{path} is a sweep's record of a job. Call sweep again to get its table.")
     record, tensors = storage.load(path, kind)
     with storage.interpreting(path):
         if kind == "result":

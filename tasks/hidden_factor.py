@@ -137,7 +137,7 @@ class HiddenFactor(fl.Task):
         return dict(zip(self.factors, x.unbind(-1), strict=True))
 
     def extras(
-        self, x: FactorValues, latents: fl.Latents, draw: fl.Draw
+        self, x: FactorValues, n_query: int, latents: fl.Latents, draw: fl.Draw
     ) -> dict[str, Float[Tensor, " batch"]]:
         # The posterior needs the prior of the split and step that an episode came from.
         return {"fixed_fraction": torch.full((len(x),), self._fixed_share(draw), device=x.device)}

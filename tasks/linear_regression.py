@@ -1,15 +1,13 @@
 """Bayesian linear regression, from Mittal et al."""
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 import factorlens as fl
 
-_OOD_SCALE = 3.0
+from .normal_inputs import PAPER_CONTEXT, Inputs, Regression, Values
 
 
-class LinearRegression(fl.Task):
+class LinearRegression(Regression):
     """y = w·x + noise, with x and w standard normal. In the `ood` split, queries are tripled.
 
     Args:
@@ -19,7 +17,6 @@ class LinearRegression(fl.Task):
         n_context: The context length, or the shortest and the longest.
     """
 
-    has_ood_split = True
     reference_name = "ridge"
 
     def __init__(
@@ -28,40 +25,19 @@ class LinearRegression(fl.Task):
         dim: int = 1,
         bias: bool = False,
         noise: float = 0.1,
-        n_context: fl.ContextLength = (16, 128),
+        n_context: fl.ContextLength = PAPER_CONTEXT,
     ) -> None:
-        if dim < 1:
-            raise ValueError(f"dim must be at least 1, got {dim}.")
-        if not 0 <= noise < float("inf"):
-            raise ValueError(f"noise is a standard deviation and must be 0 or more, got {noise}.")
-        self.dim, self.bias, self.noise, self.n_context = dim, bias, noise, n_context
+        super().__init__(dim, noise, n_context)
+        self.bias = bias
         self.latents = {"w": fl.Continuous(dim), **({"b": fl.Continuous()} if bias else {})}
-        self.x = fl.Continuous(dim)
-        self.y = fl.Continuous(1)
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
         w = draw.normal(batch, self.dim)
         return {"w": w, "b": draw.normal(batch)} if self.bias else {"w": w}
 
-    def sample_inputs(
-        self, shape: tuple[int, int], latents: fl.Latents, draw: fl.Draw
-    ) -> Float[Tensor, "batch n dim"]:
-        return draw.normal(*shape, self.dim)
-
-    def sample_queries(
-        self, shape: tuple[int, int], latents: fl.Latents, draw: fl.Draw
-    ) -> Float[Tensor, "batch n dim"]:
-        x = self.sample_inputs(shape, latents, draw)
-        return _OOD_SCALE * x if draw.split == "ood" else x
-
-    def g(self, x: Float[Tensor, "batch n dim"], latents: fl.Latents) -> Float[Tensor, "batch n 1"]:
+    def g(self, x: Inputs, latents: fl.Latents) -> Values:
         y = x @ latents["w"][:, :, None]
         return y + latents["b"][:, None, None] if self.bias else y
-
-    def sample_outputs(
-        self, x: Float[Tensor, "batch n dim"], latents: fl.Latents, draw: fl.Draw
-    ) -> Float[Tensor, "batch n 1"]:
-        return self.g(x, latents) + self.noise * draw.normal(*x.shape[:2], 1)
 
     def posterior(self, episodes: fl.Episodes) -> fl.Latents:
         """The posterior mean: ridge regression with the noise variance as its penalty."""
@@ -75,8 +51,5 @@ class LinearRegression(fl.Task):
         mean = mean.to(episodes.x_context)
         return {"w": mean[:, :-1], "b": mean[:, -1]} if self.bias else {"w": mean}
 
-    def reference(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query 1"]:
+    def reference(self, episodes: fl.Episodes) -> Values:
         return self.g(episodes.x_query, self.posterior(episodes))
-
-    def context_free(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query 1"]:
-        return self.reference(episodes.without_context())

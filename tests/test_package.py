@@ -54,7 +54,10 @@ def test_tasks_use_only_the_public_api():
 
 
 def test_whatever_is_imported_is_declared():
-    declared = {re.match(r"[\w-]+", line)[0] for line in PROJECT["project"]["dependencies"]}
+    extras = PROJECT["project"]["optional-dependencies"]
+    for_users = [line for extra, lines in extras.items() if extra != "dev" for line in lines]
+    lines = PROJECT["project"]["dependencies"] + for_users
+    declared = {re.match(r"[\w-]+", line)[0] for line in lines}
     files = [*(ROOT / "factorlens").rglob("*.py"), *(ROOT / "tasks").glob("*.py")]
     imported = {name.partition(".")[0] for file in files for name in imports(file)}
     providers = packages_distributions()

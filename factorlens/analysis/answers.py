@@ -31,7 +31,7 @@ def standard_score(
 ) -> Float[Tensor, "batch n_query"]:
     """A squared error or a correctness, so that its direction and best value are known."""
     if has_own_metric(task):
-        return task.y.score(answers, episodes.y_query)
+        return Task.score(task, answers, episodes)
     return task.score(answers, episodes)
 
 
@@ -44,6 +44,7 @@ def outcome_of(
             f"Answers to {type(task).__name__} need shape {list(shape)}, with logits for class "
             f"labels, but got {list(answers.shape)}. Check its reference and context_free."
         )
+    scored = task.scored_outputs(episodes)
     return Outcome(
         task.y,
         answers.flatten(0, 1),
@@ -53,6 +54,7 @@ def outcome_of(
         unchanged=None
         if unchanged is None
         else standard_score(task, unchanged, episodes).flatten(),
+        scored=None if scored is None else scored[:, episodes.n_context :].flatten(0, 1),
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from factorlens.core.checks import check_name
@@ -34,6 +34,7 @@ class Outcome:
         scores: Each prediction's squared error or correctness.
         groups: Rows with the same number depend on each other, and are resampled together.
         unchanged: For an intervention, the scores without it.
+        scored: If only some components of each prediction count, which ones.
     """
 
     variable: Variable
@@ -42,6 +43,7 @@ class Outcome:
     scores: Float[Tensor, " n"]
     groups: Int[Tensor, " n"]
     unchanged: Float[Tensor, " n"] | None = None
+    scored: Bool[Tensor, "n width"] | None = None
 
 
 # A named metric is a function of the means of some terms, so that resampling is one product.
@@ -56,15 +58,37 @@ def _mean_of(values: Float[Tensor, "n ..."]) -> Formula:
 def _r2(outcome: Outcome) -> Formula:
     """The mean over components, as in scikit-learn, leaving out those that never vary."""
     targets = outcome.variable.encode(outcome.targets).double()
+    if outcome.scored is not None:
+        return _pooled_r2(outcome, targets, outcome.scored)
     varies = (targets != targets[0]).any(0)
     errors = (outcome.predictions.double() - targets)[:, varies]
     centred = (targets - targets.mean(0))[:, varies]
+    return torch.cat([errors.square(), centred, centred.square()], dim=-1), _r2_of_moments
 
-    def combine(means: Float[Tensor, "... terms"]) -> Float[Tensor, "..."]:
-        squared_error, first, second = means.tensor_split(3, dim=-1)
-        return (1 - squared_error / (second - first.square())).mean(-1)
 
-    return torch.cat([errors.square(), centred, centred.square()], dim=-1), combine
+def _pooled_r2(
+    outcome: Outcome, targets: Float[Tensor, "n width"], scored: Bool[Tensor, "n width"]
+) -> Formula:
+    """All scored values as one sample, which is how Mittal et al. score masked genes."""
+    centred = targets - targets[scored].mean()
+    moments = [(outcome.predictions - targets).square(), centred, centred.square()]
+    return torch.stack([_scored_mean(each, scored) for each in moments], dim=-1), _r2_of_moments
+
+
+def _r2_of_moments(means: Float[Tensor, "... terms"]) -> Float[Tensor, "..."]:
+    squared_error, first, second = means.tensor_split(3, dim=-1)
+    return (1 - squared_error / (second - first.square())).mean(-1)
+
+
+def _scored_mean(
+    values: Float[Tensor, "n width"], scored: Bool[Tensor, "n width"] | None
+) -> Float[Tensor, " n"]:
+    return values.mean(-1) if scored is None else values.where(scored, 0).sum(-1) / scored.sum(-1)
+
+
+def _mae(outcome: Outcome) -> Formula:
+    errors = (outcome.predictions - outcome.variable.encode(outcome.targets)).abs()
+    return _mean_of(_scored_mean(errors, outcome.scored))
 
 
 def _gain_towards(best: float) -> Callable[[Outcome], Formula]:
@@ -82,7 +106,7 @@ _FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
     "mse": lambda outcome: _mean_of(outcome.scores),
     "accuracy": lambda outcome: _mean_of(outcome.scores),
     "iia": lambda outcome: _mean_of(outcome.scores),
-    "mae": lambda o: _mean_of((o.predictions - o.variable.encode(o.targets)).abs()),
+    "mae": _mae,
     "cross_entropy": lambda o: _mean_of(o.variable.loss(o.predictions, o.targets)),
     "r2": _r2,
     "adjusted_iia": _gain_towards(1.0),
@@ -149,6 +173,11 @@ def _ask(
 ) -> Formula | Callable[[Int[Tensor, " n"]], Float[Tensor, ""]]:
     """A user's metric: as a mean if it scores each row, and otherwise as a function of rows."""
     predictions = outcome.variable.unflatten(outcome.predictions)
+    if outcome.scored is not None:
+        raise ValueError(
+            "This task scores only some of its outputs, and a metric function would count them "
+            "all. Use a named metric, or score model.predict(episodes) with task.scored_outputs."
+        )
     arguments = (predictions, outcome.targets)
     names = _parameter_names(function)
     if names[:1] == ["y_true"]:  # scikit-learn's order, which would silently change an R²

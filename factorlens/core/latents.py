@@ -1,10 +1,10 @@
 """Names such as `"w"` and `"w[0]"`, and swapping what they name between episodes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxtyping import Shaped
+from jaxtyping import Bool, Shaped
 from torch import Tensor
 
 from factorlens.core.checks import unknown_name
@@ -12,6 +12,7 @@ from factorlens.core.variables import Opaque, Variable
 
 Latents = Mapping[str, Shaped[Tensor, "batch ..."]]
 
+_MOST_REDRAWS = 2000
 _INDEXED = re.compile(r"(?P<name>.+?)\[(?P<index>\s*-?\d+\s*(,\s*-?\d+\s*)*)\]")
 
 
@@ -78,3 +79,21 @@ def swap(parts: Sequence[Part], base: Latents, source: Latents) -> Latents:
     for part in parts:
         part.select(swapped[part.name]).copy_(part.select(source[part.name]))
     return swapped
+
+
+def redraw_until(
+    sample: Callable[[], Latents],
+    accept: Callable[[Latents], Bool[Tensor, " batch"] | None],
+    failure: str,
+) -> Latents:
+    """Rejection sampling, episode by episode. Where `accept` gives `None`, all are accepted."""
+    latents = sample()
+    for _ in range(_MOST_REDRAWS):
+        kept = accept(latents)
+        if kept is None or kept.all():
+            return latents
+        latents = {
+            name: latents[name].where(kept.reshape(-1, *[1] * (fresh.ndim - 1)), fresh)
+            for name, fresh in sample().items()
+        }
+    raise ValueError(failure)

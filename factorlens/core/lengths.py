@@ -1,11 +1,12 @@
 """Context lengths, which are a number or a range."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from factorlens.core.checks import check_count
 
 ContextLength = int | range | Sequence[int]
+Curriculum = Callable[[int], ContextLength]
 
 
 class LengthRange(NamedTuple):

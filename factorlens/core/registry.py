@@ -1,6 +1,7 @@
 """Tasks by name, found through the `factorlens.tasks` entry points."""
 
 import numbers
+import os
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ class TaskRecord(NamedTuple):
     class_name: str
     options: dict[str, Any]
     unsaved_options: list[str]
+    pool: dict[str, int] | None = None
 
 
 def list_tasks() -> list[str]:
@@ -52,7 +54,8 @@ def describe_task(task: Task) -> dict[str, Any]:
         except TypeError:
             unsaved.append(option)
     names = (point.name for point in entry_points(group=GROUP) if _names_class(point, type(task)))
-    return TaskRecord(next(names, None), type(task).__name__, options, unsaved)._asdict()
+    pool = None if task._pool is None else {"size": task._pool.size, "seed": task._pool.seed}
+    return TaskRecord(next(names, None), type(task).__name__, options, unsaved, pool)._asdict()
 
 
 def rebuild_task(record: TaskRecord) -> Task:
@@ -65,8 +68,9 @@ def rebuild_task(record: TaskRecord) -> Task:
         reason = f"has options that a file cannot hold ({', '.join(record.unsaved_options)})"
     else:
         try:
-            return make_task(record.name, **_from_json(record.options))
-        except (TypeError, ValueError) as error:
+            task = make_task(record.name, **_from_json(record.options))
+            return task if record.pool is None else task.with_latent_pool(**record.pool)
+        except (TypeError, ValueError, OSError) as error:
             reason = f"rejects its saved options {record.options} ({error})"
     raise ValueError(
         f"The saved task {record.class_name} {reason}. Build it yourself and pass it as task=."
@@ -78,11 +82,14 @@ def differences(record: TaskRecord, task: Task) -> list[str]:
     now = TaskRecord(**describe_task(task))
     if now.class_name != record.class_name:
         return [f"the class was {record.class_name}, and is now {now.class_name}"]
-    return [
+    changes = [
         f"{name} was {value!r}, and is now {task.options[name]!r}"
         for name, value in record.options.items()
         if name in task.options and now.options.get(name) != value
     ]
+    if now.pool != record.pool:
+        changes.append(f"the latent pool was {record.pool}, and is now {now.pool}")
+    return changes
 
 
 def _names_class(point: EntryPoint, task_class: type) -> bool:
@@ -98,6 +105,8 @@ def _to_json(value: object) -> Any:
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, range):
         return {_RANGE: [value.start, value.stop, value.step]}
     if isinstance(value, list | tuple):

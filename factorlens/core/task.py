@@ -1,23 +1,28 @@
 """The description of a task, from which episodes and counterfactual pairs follow."""
 
+import copy
 import secrets
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.configured import Configured
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents, parts_to_swap, swap
+from factorlens.core.latents import Latents, parts_to_swap, redraw_until, swap
 from factorlens.core.lengths import ContextLength, length_range
+from factorlens.core.pool import LatentPool
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.task_checks import check_declaration, check_shapes, check_trials
-from factorlens.core.variables import Categorical, Opaque, Variable
+from factorlens.core.variables import Categorical, Continuous, Opaque, Variable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 SPLITS = ("train", "validation", "test", "ood")
 
@@ -60,6 +65,7 @@ class Task(Configured):
             correctness, such as over unmasked outputs only, say `"mse"` or `"accuracy"`, and DAS
             uses it too. Under any other name it is only what `evaluate` reports by default.
         training: The settings that `train` starts from.
+        training_queries: Queries a training episode. By default as many as context examples.
         reference_name: What tables and plots call `reference`.
         why_no_g: For a task with no usable `g`, the reason. DAS refuses with it.
         why_no_latents: For a task with no finite latent, the reason. Analyses of a latent refuse
@@ -76,11 +82,13 @@ class Task(Configured):
     fit_split: str = "train"
     metric: str | None = None
     training: TrainingSettings = TrainingSettings()
+    training_queries: int | None = None
     reference_name: str = "reference"
     why_no_g: str | None = None
     why_no_latents: str | None = None
 
     _sampling_checked = False
+    _pool: LatentPool | None = None
 
     # What a subclass writes
 
@@ -123,9 +131,39 @@ class Task(Configured):
         """The value of each of `factors`, for the drawn inputs."""
         return {}
 
-    def extras(self, x: Items, latents: Latents, draw: Draw) -> Mapping[str, Any]:
-        """The contents of `Episodes.extras`."""
+    def extras(self, x: Items, n_query: int, latents: Latents, draw: Draw) -> Mapping[str, Any]:
+        """The contents of `Episodes.extras`. The last `n_query` inputs are the queries."""
         return {}
+
+    def in_split(self, latents: Latents, split: str) -> Bool[Tensor, " batch"] | None:
+        """For a task that holds some latents out, which of these belong to the split.
+
+        Counterfactuals use it, so that swapping one latent does not leave the split.
+        """
+        return None
+
+    def decode(
+        self, x: Shaped[Tensor, "batch n ..."], latents: Latents
+    ) -> Float[Tensor, "batch n d_out"]:
+        """A differentiable g in the form of predictions, for the `known_decoder` model.
+
+        It gets the inputs as the model sees them, and categorical latents as probabilities on a
+        last axis. By default it is `g`, where y and every latent are continuous.
+        """
+        continuous = all(isinstance(each, Continuous) for each in (self.y, *self.latents.values()))
+        if not continuous or type(self).render is not Task.render:
+            raise NotImplementedError(f"{type(self).__name__} does not define decode(x, latents)")
+        return self.y.encode(self.g(x, latents))
+
+    def scored_outputs(self, episodes: Episodes) -> Bool[Tensor, "batch n_items d_out"] | None:
+        """If only some components of a continuous y count in losses and scores, which ones."""
+        return None
+
+    def draw_episode(self, episode: Episodes, ax: "Axes") -> None:
+        """How `plot` shows one episode, which is on the CPU."""
+        from factorlens.core.episode_plot import draw_examples  # matplotlib is slow to import
+
+        draw_examples(self.x, self.y, episode, ax)
 
     def posterior(self, episodes: Episodes) -> Latents:
         """Exact posterior means, or class probabilities on a last axis, of any of the latents."""
@@ -143,13 +181,13 @@ class Task(Configured):
         self, predictions: Float[Tensor, "batch n d_out"], episodes: Episodes
     ) -> Float[Tensor, ""]:
         """The training loss, for predictions of the last `n` examples."""
-        return self.y.loss(predictions, episodes.y[:, -predictions.shape[1] :]).mean()
+        return self._over_scored(self.y.loss, predictions, episodes).mean()
 
     def score(
         self, predictions: Float[Tensor, "batch n_query d_out"], episodes: Episodes
     ) -> Float[Tensor, "batch n_query"]:
         """For each query, the squared error or whether the class is right. See `metric`."""
-        return self.y.score(predictions, episodes.y_query)
+        return self._over_scored(self.y.score, predictions, episodes)
 
     @property
     def allows_bf16(self) -> bool:
@@ -187,7 +225,7 @@ class Task(Configured):
         draw, sizes = self._begin(
             n_episodes, n_context, n_query, split, seed, generator, device, step
         )
-        latents = self.sample_latents(n_episodes, draw)
+        latents = self._draw_latents(n_episodes, draw)
         x, y = self.sample_examples(*sizes, latents, draw)
         return self._assemble(sizes, latents, x, y, draw)
 
@@ -219,8 +257,12 @@ class Task(Configured):
         check_name("value of differ", differ, ("one", "all"))
         parts = parts_to_swap(latent, self.latents, self.swap_together)
         draw, sizes = self._begin(n_pairs, n_context, n_query, split, seed, generator, device, None)
-        base_latents = self.sample_latents(n_pairs, draw)
-        other_latents = self.sample_latents(n_pairs, draw)
+        base_latents = self._draw_latents(n_pairs, draw)
+        other_latents = redraw_until(
+            lambda: self._draw_latents(n_pairs, draw),
+            lambda other: self._belongs(swap(parts, base_latents, other), split),
+            f"Swapping {latent!r} keeps leaving the {split} split of {self}. Use split='train'.",
+        )
         target_latents = swap(parts, base_latents, other_latents)
         length = sizes[1]
 
@@ -238,6 +280,79 @@ class Task(Configured):
         source_latents = target_latents if differ == "one" else other_latents
         source = episodes(source_latents, draw, queries if same_query else None)
         return Counterfactuals(base, source, target)
+
+    def with_latent_pool(self, size: int, *, seed: int = 0) -> Self:
+        """The same task with only `size` latents in its `train` split.
+
+        Evaluating on `"train"` then gives fresh examples of seen latents. The other splits never
+        have a latent of the pool. Latents are drawn independently, so discrete ones may repeat.
+        """
+        if reason := self.why_no_g or self.why_no_latents:
+            raise ValueError(f"{type(self).__name__} can have no latent pool: {reason}.")
+        draw = Draw(seeded_generator(seed, "latent pool"), "train")
+        latents = self.sample_latents(check_count("The pool's size", size), draw)
+        pooled = copy.copy(self)
+        vars(pooled)["_pool"] = LatentPool(latents, int(size), int(seed))
+        return pooled
+
+    def replace(self, **options: Any) -> Self:
+        """A new task with some options changed, and a latent pool if this one has one."""
+        task, pool = super().replace(**options), self._pool
+        return task if pool is None else task.with_latent_pool(pool.size, seed=pool.seed)
+
+    def plot(self, episodes: Episodes, ax: "Axes | None" = None) -> "Axes":
+        """Draw the first of these episodes."""
+        from factorlens.core.episode_plot import prepare_axes
+
+        ax = prepare_axes(ax, height=3.6)
+        self.draw_episode(episodes[0].to("cpu"), ax)
+        return ax
+
+    def __repr__(self) -> str:
+        pool = self._pool
+        suffix = "" if pool is None else f".with_latent_pool({pool.size}, seed={pool.seed})"
+        return super().__repr__() + suffix
+
+    def _sample_with_answers(
+        self, batch: int, n_context: int, n_query: int, split: str, seed: int
+    ) -> tuple[Episodes, Outputs]:
+        """Episodes, and `g` at their queries, which needs the inputs as they were drawn."""
+        draw, sizes = self._begin(batch, n_context, n_query, split, seed, None, None, None)
+        latents = self._draw_latents(batch, draw)
+        x, y = self.sample_examples(*sizes, latents, draw)
+        return self._assemble(sizes, latents, x, y, draw), self.g(x[:, n_context:], latents)
+
+    def _over_scored(
+        self,
+        measure: Callable[[Tensor, Tensor], Tensor],
+        predictions: Float[Tensor, "batch n d_out"],
+        episodes: Episodes,
+    ) -> Float[Tensor, "batch n"]:
+        """A mean over the components of the last `n` outputs, leaving out the unscored ones."""
+        last = slice(-predictions.shape[1], None)
+        targets, scored = episodes.y[:, last], self.scored_outputs(episodes)
+        if scored is None:
+            return measure(predictions, targets)
+        without_errors = predictions.where(scored[:, last], self.y.encode(targets))
+        return measure(without_errors, targets) / scored[:, last].float().mean(-1)
+
+    def _draw_latents(self, batch: int, draw: Draw) -> Latents:
+        if self._pool is None:
+            return self.sample_latents(batch, draw)
+        if draw.split == "train":
+            return self._pool.sample(batch, draw)
+        return redraw_until(
+            lambda: self.sample_latents(batch, draw),
+            self._pool.lacks,
+            f"The pool of {self} holds nearly every latent, so none is unseen. Make it smaller.",
+        )
+
+    def _belongs(self, latents: Latents, split: str) -> Bool[Tensor, " batch"] | None:
+        # A pool is seldom closed under swaps, so training pairs may leave it.
+        own = self.in_split(latents, split)
+        if self._pool is None or split == "train":
+            return own
+        return self._pool.lacks(latents) & (True if own is None else own)
 
     def _begin(
         self,
@@ -293,7 +408,7 @@ class Task(Configured):
             y_query=y[:, n_context:],
             latents=dict(latents),
             factors=dict(factors),
-            extras=dict(self.extras(x, latents, draw)),
+            extras=dict(self.extras(x, n_query, latents, draw)),
         )
 
     def _check_declaration(self) -> None:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from factorlens.core.checks import check_count, check_finite
+from factorlens.core.checks import check_count, check_finite, check_positive
 
 
 def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -60,6 +60,14 @@ class Variable(ABC):
     def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
         """Raise unless the variable can take these values. It waits for the device."""
 
+    def to_standard(self, encoded: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead width"]:
+        """An encoding in the units that models work in."""
+        return encoded
+
+    def from_standard(self, outputs: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead width"]:
+        """A model's outputs in the variable's own units."""
+        return outputs
+
     def check_shape(self, what: str, values: object, lead: Sequence[int]) -> None:
         if not isinstance(values, Tensor):
             raise TypeError(f"{what} must be a torch tensor, got {type(values).__name__}.")
@@ -76,14 +84,43 @@ class Variable(ABC):
         return values.reshape(*values.shape[: values.ndim - len(self.shape)], self.size)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Continuous(Variable):
-    """Real numbers. `Continuous(3)` is a vector of three, and `Continuous()` a scalar."""
+    """Real numbers. `Continuous(3)` is a vector of three, and `Continuous()` a scalar.
 
+    For values far from the unit range, give their rough `mean` and `std`. Models and losses then
+    work on standardised values, while episodes, predictions and scores keep the real units.
+    """
+
+    mean: float
+    std: float
     metric: ClassVar[str] = "mse"
 
-    def __init__(self, shape: int | Sequence[int] = ()) -> None:
+    def __init__(
+        self, shape: int | Sequence[int] = (), *, mean: float = 0.0, std: float = 1.0
+    ) -> None:
+        if not math.isfinite(mean):
+            raise ValueError(f"mean must be finite, got {mean}.")
         object.__setattr__(self, "shape", _as_shape(shape))
+        object.__setattr__(self, "mean", float(mean))
+        object.__setattr__(self, "std", check_positive("std", std))
+
+    def __repr__(self) -> str:
+        units = "" if self._is_standard else f", mean={self.mean}, std={self.std}"
+        return f"Continuous(shape={self.shape}{units})"
+
+    @property
+    def _is_standard(self) -> bool:
+        return (self.mean, self.std) == (0, 1)
+
+    def to_standard(self, encoded: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead width"]:
+        return encoded if self._is_standard else (encoded - self.mean) / self.std
+
+    def from_standard(self, outputs: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead width"]:
+        if self._is_standard:
+            return outputs
+        precise = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        return precise * self.std + self.mean
 
     @property
     def width(self) -> int:
@@ -99,13 +136,13 @@ class Continuous(Variable):
     def loss(
         self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
     ) -> Float[Tensor, "*lead"]:
-        self.check_shape("The target", values, predictions.shape[:-1])
-        return (predictions - self.encode(values)).square().mean(-1)
+        return self.score(predictions, values) / self.std**2
 
     def score(
         self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
     ) -> Float[Tensor, "*lead"]:
-        return self.loss(predictions, values)
+        self.check_shape("The target", values, predictions.shape[:-1])
+        return (predictions - self.encode(values)).square().mean(-1)
 
     def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
         check_finite(what, values)
@@ -186,5 +223,5 @@ def variable_from_json(record: Mapping[str, Any]) -> Variable:
     if record["kind"] == "categorical":
         return Categorical(record["n_classes"], record["shape"])
     if record["kind"] == "continuous":
-        return Continuous(record["shape"])
+        return Continuous(record["shape"], mean=record.get("mean", 0), std=record.get("std", 1))
     raise ValueError(f"unknown kind of variable {record['kind']!r}")

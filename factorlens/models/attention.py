@@ -40,10 +40,14 @@ class Attention(nn.Module):
         self.hook_z = HookPoint()  # [batch, pos, head, d_head]
         self.hook_result = HookPoint()  # [batch, pos, head, d_model]
 
-    def forward(self, x: Residual, mask: Mask) -> Residual:
+    def forward(self, x: Residual, mask: Mask, first: int = 0) -> Residual:
+        """The output at the positions from `first` on."""
         if self.ablation is not None:
-            return torch.zeros_like(x) if self.ablation == "zero" else x
-        z = through(self.hook_z, self._mix(*self._project(x), mask))
+            return (torch.zeros_like(x) if self.ablation == "zero" else x)[:, first:]
+        q, k, v = self._project(x)
+        if first:
+            q, mask = q[:, first:], None if mask is None else mask[first:]
+        z = through(self.hook_z, self._mix(q, k, v, mask))
         if is_observed(self.hook_result):
             by_head = einsum(z, self.W_O, "b p head d, head d m -> b p head m")
             result: Float[Tensor, "batch pos head d_model"] = self.hook_result(by_head)

@@ -17,13 +17,14 @@ from factorlens.core.randomness import seeded_generator
 from factorlens.core.registry import describe_task
 from factorlens.core.site import Site
 from factorlens.core.task import Task
-from factorlens.core.variables import variable_to_json
+from factorlens.core.variables import Variable, variable_to_json
 from factorlens.models.attention import Attention, Mask
 from factorlens.models.blocks import make_blocks
 from factorlens.models.config import ModelConfig
 from factorlens.models.hooked import LensModule
 from factorlens.models.layers import Embed, LayerNorm, Residual
 from factorlens.models.lens import HookPoint
+from factorlens.models.observers import is_observed
 from factorlens.models.tokens import N_FLAGS, Layout, Tokenizer, Tokens
 
 Predictions = Float[Tensor, "batch prediction d_out"]
@@ -54,10 +55,11 @@ class HookedModel(LensModule):
     def __init__(self, cfg: ModelConfig, task: Task) -> None:
         super().__init__()
         self.cfg, self.task = cfg, task
-        self._tokenizer = Tokenizer(task.x, task.y, interleaved=self.causal)
+        self._tokenizer = Tokenizer(task.x, task.y, self.causal, self._latents_told())
+        self._ablation: str | None = None
         self._running_layout: Layout | None = None
         generator = seeded_generator(cfg.seed, "weights")
-        self.embed = Embed(N_FLAGS, (task.x, task.y), cfg.d_model, generator)
+        self.embed = Embed(N_FLAGS, self._tokenizer.variables, cfg.d_model, generator)
         self.hook_embed = HookPoint()
         self.blocks = make_blocks(cfg.n_layers, cfg, generator)
         self.ln_final = LayerNorm(cfg)
@@ -75,9 +77,26 @@ class HookedModel(LensModule):
     def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
         return PositionAxis(layout.roles, layout.items)
 
-    def _transform(self, resid: Residual, mask: Mask) -> Residual:
-        normalized: Residual = self.ln_final(self.blocks(resid, mask))
-        return normalized
+    def _latents_told(self) -> Mapping[str, Variable]:
+        """The latents that are part of the model's input."""
+        return {}
+
+    def _check_latents(self, task: Task) -> None:
+        """Raise if the model is built around latents that this task lacks."""
+
+    def _training_pass(self, episodes: Episodes) -> tuple[Predictions, Float[Tensor, ""] | float]:
+        """The predictions, and whatever the model adds to the task's loss."""
+        return self(episodes, check_values=False), 0.0
+
+    def _transform(self, resid: Residual, mask: Mask, first: int = 0) -> Residual:
+        """The final residual stream at the positions from `first` on."""
+        unread = 0
+        if first and not is_observed(
+            self.blocks, *self.blocks[-1].modules(), *self.ln_final.modules()
+        ):
+            unread = first  # nothing would see the last block's other positions
+        normalized: Residual = self.ln_final(self.blocks(resid, mask, unread))
+        return normalized[:, first - unread :]
 
     def forward(self, input: Episodes | Tokens, *, check_values: bool = True) -> Predictions:
         """Predictions with the queries last: values, or logits for class labels.
@@ -99,7 +118,8 @@ class HookedModel(LensModule):
             raise ValueError("The input has no query. Sample with n_query=1 or more.")
         outer, self._running_layout = self._running_layout, layout  # a hook may call the model
         try:
-            return self._compute(tokens.to(self.embed.W_E), layout)
+            outputs = self._compute(tokens.to(self.embed.W_E), layout)
+            return self._tokenizer.y.from_standard(outputs)
         finally:
             self._running_layout = outer
 
@@ -176,9 +196,10 @@ class HookedModel(LensModule):
     @property
     def ablation(self) -> str | None:
         """The mode of the `ablate_attention` in force, if any."""
-        return next(part.ablation for part in self.modules() if isinstance(part, Attention))
+        return self._ablation
 
     def _set_ablation(self, mode: str | None) -> None:
+        self._ablation = mode
         for part in self.modules():
             if isinstance(part, Attention):
                 part.ablation = mode

@@ -24,9 +24,11 @@ class Block(nn.Module):
             self.hook_mlp_out = HookPoint()
         self.hook_resid_post = HookPoint()
 
-    def forward(self, resid: Residual, mask: Mask) -> Residual:
+    def forward(self, resid: Residual, mask: Mask, first: int = 0) -> Residual:
+        """The residual stream at the positions from `first` on."""
         resid = self.hook_resid_pre(resid)
-        resid = resid + self.hook_attn_out(self.attn(self.ln1(resid), mask))
+        attended = self.hook_attn_out(self.attn(self.ln1(resid), mask, first))
+        resid = (resid[:, first:] if first else resid) + attended
         if not self.attn_only:
             resid = self.hook_resid_mid(resid)
             resid = resid + self.hook_mlp_out(self.mlp(self.ln2(resid)))
@@ -35,9 +37,10 @@ class Block(nn.Module):
 
 
 class Blocks(nn.ModuleList):
-    def forward(self, resid: Residual, mask: Mask) -> Residual:
-        for block in self:
-            resid = block(resid, mask)
+    def forward(self, resid: Residual, mask: Mask, first: int = 0) -> Residual:
+        """The last block computes only the positions from `first` on."""
+        for number, block in enumerate(self, start=1):
+            resid = block(resid, mask, first if number == len(self) else 0)
         return resid
 
 

@@ -14,10 +14,17 @@ from factorlens.models.base import HookedModel
 from factorlens.models.explicit import ExplicitMLPModel, ExplicitTransformerModel
 from factorlens.models.gpt2 import GPT2Model
 from factorlens.models.implicit import ImplicitModel
+from factorlens.models.known_decoder import KnownDecoderModel
 
 KINDS: dict[str, type[HookedModel]] = {
     model.kind: model
-    for model in (ImplicitModel, ExplicitMLPModel, ExplicitTransformerModel, GPT2Model)
+    for model in (
+        ImplicitModel,
+        ExplicitMLPModel,
+        ExplicitTransformerModel,
+        KnownDecoderModel,
+        GPT2Model,
+    )
 }
 
 
@@ -27,11 +34,13 @@ def make_model(
     """Build an untrained model for a task, on the CPU and in eval mode.
 
     Args:
-        kind: `"implicit"`, `"explicit_mlp"`, `"explicit_transformer"` or `"gpt2"`.
+        kind: `"implicit"`, `"explicit_mlp"`, `"explicit_transformer"`, `"known_decoder"` or
+            `"gpt2"`.
         task: It fixes the model's inputs and outputs.
         size: `"small"` trains in minutes on a laptop, and `"paper"` is the published size.
         seed: Fixes the initial weights.
-        **overrides: Any field of the configuration, such as `n_layers` or `attn_only`.
+        **overrides: Any field of the configuration, such as `n_layers` or `attn_only`. Models
+            with a bottleneck also have `known_latent` and `auxiliary_weight`.
     """
     check_name("model", kind, KINDS)
     check_task(task)

@@ -46,13 +46,18 @@ class ModelConfig:
     n_key_value_heads: ClassVar[None] = None
 
     def __post_init__(self) -> None:
-        for name in ("n_layers", "d_model", "n_heads", "d_head", "d_mlp"):
+        check_count("n_layers", self.n_layers, at_least=self._fewest_layers)
+        for name in ("d_model", "n_heads", "d_head", "d_mlp"):
             check_count(name, getattr(self, name))
         if self.max_context is not None:
             check_count("max_context", self.max_context, at_least=0)
         check_count("seed", self.seed, at_least=0)
         check_name("act_fn", self.act_fn, ACTIVATIONS)
         check_positive("eps", self.eps)
+
+    @property
+    def _fewest_layers(self) -> int:
+        return 1
 
     @classmethod
     def field_names(cls) -> list[str]:

@@ -1,5 +1,6 @@
 """Mittal et al.'s explicit models: all that a query learns of the context passes one vector."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -7,28 +8,57 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from factorlens.core.checks import check_count
+from factorlens.core.checks import check_count, check_positive
+from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import NO_ITEM
 from factorlens.core.site import Site
+from factorlens.core.task import Task
 from factorlens.core.variables import Variable
 from factorlens.models.base import HookedModel, PositionAxis, Predictions
 from factorlens.models.blocks import make_blocks
 from factorlens.models.config import ModelConfig
+from factorlens.models.latent_head import LatentHead, declared_latents
 from factorlens.models.layers import Embed, HiddenLayer, LayerNorm, Unembed
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import through
-from factorlens.models.tokens import UNLABELLED_FLAG, Layout, Tokens
+from factorlens.models.tokens import N_FLAGS, UNLABELLED_FLAG, Layout, Tokens
 
 Bottleneck = Float[Tensor, "batch 1 d_model"]
 Queries = Float[Tensor, "batch feature n_query"]
 
-_SMALL_ENCODER = {"n_layers": 2, "d_model": 64, "n_heads": 4, "d_mlp": 128}
-_PAPER_ENCODER = {"n_layers": 4, "d_model": 256, "n_heads": 4, "d_mlp": 512}
+SMALL_ENCODER = {"n_layers": 2, "d_model": 64, "n_heads": 4, "d_mlp": 128}
+PAPER_ENCODER = {"n_layers": 4, "d_model": 256, "n_heads": 4, "d_mlp": 512}
 
 
 @dataclass(kw_only=True)
-class ExplicitConfig(ModelConfig):
-    """An explicit model's configuration.
+class BottleneckConfig(ModelConfig):
+    """What any model with a bottleneck can be told about the latents.
+
+    Attributes:
+        known_latent: The bottleneck is a linear map of the true latents, and there is no encoder.
+        auxiliary_weight: The weight of a loss for predicting the latents linearly from the
+            bottleneck. Mittal et al. use 1.
+    """
+
+    known_latent: bool = False
+    auxiliary_weight: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.known_latent, bool):
+            raise TypeError(f"known_latent must be True or False, got {self.known_latent!r}.")
+        if self.known_latent:
+            self.n_layers = 0
+        super().__post_init__()
+        check_positive("auxiliary_weight", self.auxiliary_weight, or_zero=True)
+
+    @property
+    def _fewest_layers(self) -> int:
+        return 0 if self.known_latent else 1
+
+
+@dataclass(kw_only=True)
+class ExplicitConfig(BottleneckConfig):
+    """The configuration of an explicit model that learns its predictor.
 
     Attributes:
         predictor_layers: The predictor's blocks, or its hidden layers if it is an MLP.
@@ -102,7 +132,8 @@ class TransformerPredictor(nn.Module):
 class ExplicitModel(HookedModel):
     """`blocks` encode the context and a readout token, whose output is the bottleneck."""
 
-    predictor_reads_bottleneck_as_token: ClassVar[bool]
+    predictor_reads_bottleneck_as_token: ClassVar[bool] = False
+    cfg: BottleneckConfig
 
     def _make_predictor(self, x: Variable, d_out: int, generator: torch.Generator) -> nn.Module:
         raise NotImplementedError
@@ -110,16 +141,47 @@ class ExplicitModel(HookedModel):
     def _add_parts(self, generator: torch.Generator) -> None:
         self.hook_bottleneck = HookPoint()  # [batch, 1, d_model]
         self.predictor = self._make_predictor(self.task.x, self.task.y.width, generator)
+        if self.cfg.auxiliary_weight:
+            latents = declared_latents(self.task, "auxiliary_weight", skip_opaque=True)
+            self.auxiliary = LatentHead(self.cfg.d_model, latents, generator)
+
+    def _latents_told(self) -> Mapping[str, Variable]:
+        return declared_latents(self.task, "known_latent") if self.cfg.known_latent else {}
+
+    def _check_latents(self, task: Task) -> None:
+        has_head = any(isinstance(part, LatentHead) for part in self.modules())
+        if (has_head or self.cfg.known_latent) and task.latents != self.task.latents:
+            raise ValueError(
+                f"The model is built around the latents {self.task.latents}, but {task} has "
+                f"{task.latents}. Make the model for this task."
+            )
+
+    def _training_pass(self, episodes: Episodes) -> tuple[Predictions, Float[Tensor, ""] | float]:
+        if not self.cfg.auxiliary_weight:
+            return super()._training_pass(episodes)
+        kept: list[Bottleneck] = []
+        with self.hook_bottleneck.register_forward_hook(lambda *seen: kept.append(seen[-1])):
+            predictions = super()._training_pass(episodes)[0]
+        loss = self.auxiliary.loss(kept[-1], episodes.latents)
+        return predictions, self.cfg.auxiliary_weight * loss
 
     def _compute(self, tokens: Tokens, layout: Layout) -> Predictions:
         context, queries = tokens.split([layout.first_query, layout.n_query], dim=-1)
-        # A blank query: its flag's embedding is the learned readout token.
-        readout = torch.zeros_like(queries[:, :, :1])
+        # A query without its x: its flag's embedding is the learned readout token.
+        readout = queries[:, :, :1].clone()
+        readout[:, : N_FLAGS + self._tokenizer.x.width + self._tokenizer.y.width] = 0
         readout[:, UNLABELLED_FLAG] = 1
         embedded = self.hook_embed(self.embed(torch.cat([context, readout], dim=-1)))
-        bottleneck = through(self.hook_bottleneck, self._transform(embedded, None)[:, -1:])
+        if self.cfg.known_latent:
+            summary = embedded[:, -1:]
+        else:
+            summary = self._transform(embedded, None, layout.first_query)
+        bottleneck = through(self.hook_bottleneck, summary)
         flag_and_x = queries.narrow(1, UNLABELLED_FLAG, 1 + self._tokenizer.x.width)
-        predictions: Predictions = self.predictor(bottleneck, flag_and_x)
+        return self._predict(bottleneck, flag_and_x)
+
+    def _predict(self, bottleneck: Bottleneck, queries: Queries) -> Predictions:
+        predictions: Predictions = self.predictor(bottleneck, queries)
         return predictions
 
     def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
@@ -141,10 +203,9 @@ class ExplicitModel(HookedModel):
 class ExplicitMLPModel(ExplicitModel):
     kind = "explicit_mlp"
     config_class = ExplicitMLPConfig
-    predictor_reads_bottleneck_as_token = False
     sizes: ClassVar[dict[str, dict[str, Any]]] = {
-        "small": {**_SMALL_ENCODER, "predictor_layers": 3, "d_predictor": 128},
-        "paper": {**_PAPER_ENCODER, "predictor_layers": 3, "d_predictor": 512},
+        "small": {**SMALL_ENCODER, "predictor_layers": 3, "d_predictor": 128},
+        "paper": {**PAPER_ENCODER, "predictor_layers": 3, "d_predictor": 512},
     }
     cfg: ExplicitMLPConfig
 
@@ -157,8 +218,8 @@ class ExplicitTransformerModel(ExplicitModel):
     config_class = ExplicitConfig
     predictor_reads_bottleneck_as_token = True
     sizes: ClassVar[dict[str, dict[str, Any]]] = {
-        "small": {**_SMALL_ENCODER, "predictor_layers": 2},
-        "paper": {**_PAPER_ENCODER, "predictor_layers": 4},
+        "small": {**SMALL_ENCODER, "predictor_layers": 2},
+        "paper": {**PAPER_ENCODER, "predictor_layers": 4},
     }
     cfg: ExplicitConfig
 

@@ -24,6 +24,6 @@ class ImplicitModel(HookedModel):
     def _compute(self, tokens: Tokens, layout: Layout) -> Predictions:
         is_context = layout.positions(tokens.device) < layout.first_query
         mask = is_context.expand(layout.n_tokens, -1)
-        resid = self._transform(self.hook_embed(self.embed(tokens)), mask)
-        predictions: Predictions = self.unembed(resid[:, layout.first_query :])
+        resid = self._transform(self.hook_embed(self.embed(tokens)), mask, layout.first_query)
+        predictions: Predictions = self.unembed(resid)
         return predictions

@@ -3,18 +3,21 @@
 Tokens are `[batch, feature, pos]`, because TransformerLens's patching helpers take the last axis
 for the positions. The features are two role flags (has a label, has none), then x and y as their
 variables encode them, with zeros for whatever a token does not carry. A causal model's query looks
-like any other x token, so that what it learns at each position holds for a query there.
+like any other x token, so that what it learns at each position holds for a query there. Only
+for a model that is told the latents, every token ends with them.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from factorlens.core.checks import check_finite
 from factorlens.core.episodes import Episodes
+from factorlens.core.latents import Latents
 from factorlens.core.variables import Variable
 
 Tokens = Float[Tensor, "batch feature pos"]
@@ -72,10 +75,15 @@ class Tokenizer:
     x: Variable
     y: Variable
     interleaved: bool
+    latents: Mapping[str, Variable]
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [self.x, self.y, *self.latents.values()]
 
     @property
     def n_features(self) -> int:
-        return N_FLAGS + self.x.width + self.y.width
+        return N_FLAGS + sum(variable.width for variable in self.variables)
 
     def layout(self, episodes: Episodes) -> Layout:
         return Layout(episodes.n_context, episodes.n_query, self.interleaved)
@@ -86,12 +94,25 @@ class Tokenizer:
             variable.check_shape(f"episodes.{name}", values, values.shape[:2])
             if check_values:
                 variable.check_values(f"episodes.{name}", values)
-        x = F.pad(self.x.encode(episodes.x_context), (0, self.y.width))
-        y = F.pad(self.y.encode(episodes.y_context), (self.x.width, 0))
+        x = F.pad(_features(self.x, episodes.x_context), (0, self.y.width))
+        y = F.pad(_features(self.y, episodes.y_context), (self.x.width, 0))
         context = torch.stack([x, y], dim=2).flatten(1, 2) if self.interleaved else x + y
-        queries = F.pad(self.x.encode(episodes.x_query), (0, self.y.width))
+        queries = F.pad(_features(self.x, episodes.x_query), (0, self.y.width))
         flags = self.layout(episodes).flags(episodes.device).expand(len(episodes), -1, -1)
-        return torch.cat([flags, torch.cat([context, queries], dim=1).mT], dim=1)
+        told = self._latent_features(episodes.latents, len(episodes), check_values)
+        told = [each[:, :, None].expand(-1, -1, flags.shape[-1]) for each in told]
+        return torch.cat([flags, torch.cat([context, queries], dim=1).mT, *told], dim=1)
+
+    def _latent_features(
+        self, latents: Latents, batch: int, check_values: bool
+    ) -> list[Float[Tensor, "batch width"]]:
+        for name, variable in self.latents.items():
+            if name not in latents:
+                raise ValueError(f"This model is told the latents, but the episodes lack {name!r}.")
+            variable.check_shape(f"episodes.latents[{name!r}]", latents[name], (batch,))
+            if check_values:
+                variable.check_values(f"episodes.latents[{name!r}]", latents[name])
+        return [_features(variable, latents[name]) for name, variable in self.latents.items()]
 
     def read_layout(self, tokens: Tokens) -> Layout:
         """The layout that a tensor's flags spell, after checking the tensor."""
@@ -112,3 +133,7 @@ class Tokenizer:
                 "Make tokens with model.to_tokens(episodes), and leave the flags as they are."
             )
         return layout
+
+
+def _features(variable: Variable, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:
+    return variable.to_standard(variable.encode(values))

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from factorlens.core.storage import write_file
+from factorlens.report.labels import literal
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Panel:
     title: str
     draw: Callable[[Axes], object]
     table: pd.DataFrame | None = None
+    height: float = 3.6
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,18 @@ def table_html(caption: str, table: pd.DataFrame) -> str:
     return _templates().get_template("table.html").render(caption=caption, table=table)
 
 
-def _picture(panel: Panel) -> str:
-    figure = Figure(figsize=(5.6, 3.6), layout="constrained")
+def panel_png(panel: Panel, *, titled: bool = False) -> bytes:
+    figure = Figure(figsize=(5.6, panel.height), layout="constrained")
+    if titled:
+        figure.suptitle(literal(panel.title))
     panel.draw(figure.subplots())
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=160, metadata={"Software": None})
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return png.getvalue()
+
+
+def _picture(panel: Panel) -> str:
+    return "data:image/png;base64," + base64.b64encode(panel_png(panel)).decode()
 
 
 @cache

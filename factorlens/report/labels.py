@@ -12,12 +12,21 @@ _METRICS = {
     "mae": "MAE",
     "r2": "R²",
     "accuracy": "Accuracy",
+    "candidate_accuracy": "Accuracy among the candidates",
     "cross_entropy": "Cross-entropy",
     "iia": "IIA",
     "adjusted_iia": "Adjusted IIA",
     "error_removed": "Share of error removed",
 }
-_AT_MOST_ONE = ("r2", "accuracy", "iia", "adjusted_iia", "error_removed", "effect")
+_AT_MOST_ONE = (
+    "r2",
+    "accuracy",
+    "candidate_accuracy",
+    "iia",
+    "adjusted_iia",
+    "error_removed",
+    "effect",
+)
 
 
 def metric_label(metric: str) -> str:
@@ -39,3 +48,8 @@ def format_score(score: float | None, metric: str) -> str:
 
 def format_interval(low: float, high: float, metric: str) -> str:
     return f"{format_score(low, metric)} to {format_score(high, metric)}"
+
+
+def literal(text: str) -> str:
+    """Matplotlib would typeset whatever stands between dollar signs."""
+    return text.replace("$", r"\$")

@@ -1,6 +1,7 @@
 """The episodes of each training step, as a pure function of the seed and the step."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -39,7 +40,7 @@ class Batches:
     task: Task
     fixed: int | Episodes | None
     batch_size: int
-    lengths: LengthRange
+    lengths: LengthRange | Sequence[LengthRange]  # one for all steps, or one for each
     n_query: int | None  # None: as many as context examples
     seed: int
 
@@ -56,7 +57,8 @@ class Batches:
         if self.fixed is not None:
             number = int(self._epochs.rows_at(step))
             size = min(size, self.fixed - number * size)
-        n_context = self.lengths.pick(derive_seed(self.seed, "length", number))
+        lengths = self.lengths if isinstance(self.lengths, LengthRange) else self.lengths[step]
+        n_context = lengths.pick(derive_seed(self.seed, "length", number))
         return self.task.sample(
             size,
             n_context=n_context,

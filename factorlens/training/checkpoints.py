@@ -13,6 +13,7 @@ import torch
 
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
+from factorlens.core.lengths import LengthRange
 from factorlens.core.registry import describe_task
 from factorlens.models.base import HookedModel
 from factorlens.training.batches import Batches
@@ -93,11 +94,14 @@ def _identity(model: HookedModel, loop: Loop, batches: Batches) -> dict[str, Any
     fixed: object = batches.fixed
     if isinstance(fixed, Episodes):
         fixed = storage.checksum({"x": fixed.x, "y": fixed.y})
+    lengths: object = batches.lengths
+    if not isinstance(lengths, LengthRange):
+        lengths = f"curriculum {storage.checksum({'lengths': torch.tensor(lengths)})[:16]}"
     identity = {
         "model": {**model.describe(), "task": describe_task(batches.task)},
         "settings": asdict(loop.settings),
         "seed": batches.seed,
-        "n_context": batches.lengths,
+        "n_context": lengths,
         "n_query": batches.n_query,
         "episodes": fixed,
         "ablation": model.ablation,

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import ContextLength, length_range
+from factorlens.core.lengths import ContextLength, Curriculum, LengthRange, length_range
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
@@ -55,7 +55,7 @@ def train(
     *,
     steps: int | None = None,
     seed: int = 0,
-    n_context: ContextLength | None = None,
+    n_context: ContextLength | Curriculum | None = None,
     n_query: int | None = None,
     episodes: int | Episodes | None = None,
     epochs: int | None = None,
@@ -77,8 +77,9 @@ def train(
         steps: The number of updates. By default, the task's.
         seed: Fixes the episodes and their order.
         n_context: A length, or a range from which each step draws one. By default, the task's.
+            For a curriculum, a function from the step, counted from 0, to either.
         n_query: Queries an episode. By default one for a causal model, which learns from every
-            context example too, and otherwise as many as there are context examples.
+            context example too, and otherwise the task's `training_queries`.
         episodes: A fixed set to go over in epochs, or the size of one to draw. Without it,
             every step has fresh episodes.
         epochs: Passes over the fixed set, in place of `steps`.
@@ -111,8 +112,8 @@ def train(
     def loss_at(step: int) -> Float[Tensor, ""]:
         batch = batches.at(step, chosen_device)
         with torch.autocast(chosen_device.type, torch.bfloat16, enabled=precision == "bf16"):
-            predictions = model(batch, check_values=False)
-        return task.loss(predictions.to(model.cfg.dtype), batch)
+            predictions, auxiliary_loss = model._training_pass(batch)
+        return task.loss(predictions.to(model.cfg.dtype), batch) + auxiliary_loss
 
     # The blocks have no dropout or batch statistics, so eval mode trains them the same.
     loop = Loop(model.to(chosen_device).eval(), loss_at, resolved)
@@ -159,6 +160,7 @@ def _check_pairing(model: HookedModel, task: Task) -> None:
             f"The model maps {model.task.x} to {model.task.y}, but {task} maps {task.x} to "
             f"{task.y}. Make the model for this task."
         )
+    model._check_latents(task)
 
 
 def _resolve_settings(
@@ -189,7 +191,7 @@ def _plan_batches(
     task: Task,
     settings: TrainingSettings,
     episodes: int | Episodes | None,
-    n_context: ContextLength | None,
+    n_context: ContextLength | Curriculum | None,
     n_query: int | None,
     seed: int,
 ) -> Batches:
@@ -199,13 +201,17 @@ def _plan_batches(
         task.x.check_values("episodes.x", episodes.x)
         task.y.check_values("episodes.y", episodes.y)
         n_context, n_query = episodes.n_context, episodes.n_query
-    lengths = length_range(task.n_context if n_context is None else n_context)
-    for length in lengths:
+    lengths: LengthRange | list[LengthRange]
+    if callable(n_context):
+        lengths = [length_range(n_context(step)) for step in range(settings.steps)]
+    else:
+        lengths = length_range(task.n_context if n_context is None else n_context)
+    for length in torch.tensor(lengths).unique().tolist():
         model.check_context(length)
     if n_query is not None:
         check_count("n_query", n_query)
-    elif model.causal:
-        n_query = 1
+    else:
+        n_query = 1 if model.causal else task.training_queries
     return Batches(task, episodes, settings.batch_size, lengths, n_query, seed)
 
 

@@ -1,0 +1,136 @@
+"""Telling one job of a sweep from another, in this process and in any later one."""
+
+import hashlib
+import inspect
+import numbers
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from factorlens.core import storage
+from factorlens.core.protocol import Model
+from factorlens.core.task import Task
+
+_LONGEST_LABEL = 80
+
+
+def describe(value: object, *, _within: tuple[int, ...] = ()) -> Any:
+    """A JSON form that differs wherever two values would give different results.
+
+    A function counts by its code, its defaults, and the plain values that it reads.
+    """
+    if id(value) in _within:
+        return "itself"
+
+    def inner(part: object) -> Any:
+        return describe(part, _within=(*_within, id(value)))
+
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, np.generic):
+        return inner(value.item())
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, range | bytes | torch.device | torch.dtype):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return {"set": sorted(storage.to_json({"": inner(item)}) for item in value)}
+    if isinstance(value, Mapping):
+        return {str(key): inner(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return {"array": storage.checksum({"": torch.as_tensor(value)})}
+    if isinstance(value, Task):
+        pool = value._pool and [value._pool.size, value._pool.seed]
+        return {"task": type(value).__qualname__, "options": inner(value.options), "pool": pool}
+    if isinstance(value, Model):
+        return {"model": type(value).__qualname__, "weights": value.fingerprint()}
+    if isinstance(value, partial):
+        return {"partial": inner([value.func, value.args, value.keywords])}
+    if isinstance(value, FunctionType):
+        return {"function": value.__qualname__, "code": digest(_function_parts(value, inner))}
+    if isinstance(value, type) or inspect.isbuiltin(value):
+        return {"name": f"{value.__module__}.{value.__qualname__}"}
+    if is_dataclass(value):
+        parts = {item.name: getattr(value, item.name) for item in fields(value) if item.compare}
+        return {"class": type(value).__qualname__, "fields": inner(parts)}
+    raise TypeError(
+        f"A sweep cannot tell one {type(value).__name__} from another, so it would not know which "
+        "jobs are finished. Put a name or a path in the grid, and build the object in the function."
+    )
+
+
+def function_identity(function: object) -> Any:
+    """The name of a sweep's function, and any arguments bound to it. Its code may change."""
+    if isinstance(function, partial):
+        return [function_identity(function.func), describe([function.args, function.keywords])]
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def code_fingerprint(function: object, values: Sequence[object]) -> str:
+    """Of the function and of the classes of unregistered tasks, to notice that they changed."""
+    while isinstance(function, partial):
+        function = function.func
+    classes = [type(value) for value in values if isinstance(value, Task)]
+    parts: list[object] = [function if isinstance(function, FunctionType) else None]
+    for task_class in classes:
+        if not task_class.__module__.startswith("factorlens"):
+            members = (item for item in vars(task_class).items() if not item[0].startswith("_"))
+            parts += [_described_or_skipped(describe, member) for member in sorted(members)]
+    return digest(parts)
+
+
+def folder_name(function: object, point: Mapping[str, object]) -> str:
+    """Readable at its start, and unique by its end."""
+    words = [
+        f"seed{value}" if name == "seed" else _short(value) for name, value in sorted(point.items())
+    ]
+    label = re.sub(r"[^A-Za-z0-9_.]+", "-", "-".join(words))[:_LONGEST_LABEL].strip("-.")
+    return f"{label or 'job'}-{digest([function_identity(function), point])}"
+
+
+def _short(value: object) -> str:
+    if isinstance(value, str | numbers.Real) or type(value).__str__ is not object.__str__:
+        return str(value)
+    return type(value).__name__ if isinstance(value, Task) else ""
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(storage.to_json({"": describe(value)}).encode()).hexdigest()[:12]
+
+
+def _function_parts(function: FunctionType, inner: Any) -> list[Any]:
+    codes = _code_objects(function.__code__)
+    names = [name for code in codes for name in code.co_names]
+    read = [function.__globals__.get(name) for name in names]
+    constants = [each for code in codes for each in code.co_consts if not inspect.iscode(each)]
+    values = [*constants, function.__defaults__, function.__kwdefaults__]
+    values += [each for each in read if isinstance(each, numbers.Real | str | tuple)]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that is not assigned yet
+            values.append(cell.cell_contents)
+    described = [_described_or_skipped(inner, each) for each in values]
+    return [[code.co_code.hex() for code in codes], names, described]
+
+
+def _code_objects(code: CodeType) -> list[CodeType]:
+    nested = (each for each in code.co_consts if inspect.iscode(each))
+    return [code, *(inner for each in nested for inner in _code_objects(each))]
+
+
+def _described_or_skipped(function: Any, value: object) -> Any:
+    try:
+        return function(value)
+    except TypeError:
+        return None

@@ -1,0 +1,97 @@
+"""One job of a sweep, and the folder that records how it ended."""
+
+import inspect
+import numbers
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from factorlens.analysis.result import Result
+from factorlens.core import storage
+from factorlens.experiments.job_keys import describe
+
+Measures = dict[str, float | str | None]
+
+ERROR_COLUMN = "error"
+
+
+@dataclass(frozen=True)
+class Job:
+    """The function's own files go in `folder`, and our record in a folder inside it."""
+
+    function: Callable[..., Any]
+    point: Mapping[str, Any]
+    folder: Path
+    code: str
+
+    @property
+    def _record_folder(self) -> Path:
+        return self.folder / "finished"
+
+    @property
+    def _error_file(self) -> Path:
+        return self.folder / "error.txt"
+
+    def record(self) -> dict[str, Any] | None:
+        """Its `measures`, and the `code` that made them, if it has finished."""
+        if not (self._record_folder / storage.MANIFEST).is_file():
+            return None
+        record = storage.load(self._record_folder, "job").record
+        with storage.interpreting(self._record_folder):
+            return {"measures": dict(record["measures"]), "code": record["code"]}
+
+    def run(self) -> str | None:
+        """Finish it, or return what went wrong."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # A worker may have outlived an earlier sweep that was killed.
+            with FileLock(self.folder / "job.lock"):
+                if self.record() is None:
+                    self._finish()
+        except (Exception, SystemExit) as error:
+            return self.fail(f"{type(error).__name__}: {error}", traceback.format_exc())
+        return None
+
+    def fail(self, message: str, details: str = "") -> str:
+        try:
+            storage.write_file(self._error_file, (details or message).encode(errors="replace"))
+        except OSError as error:
+            return f"{message} ({error.strerror})"
+        return message
+
+    def _finish(self) -> None:
+        wants_folder = "out" in inspect.signature(self.function).parameters
+        returned = self.function(**self.point, **({"out": self.folder} if wants_folder else {}))
+        measures = _as_measures(returned)
+        if taken := measures.keys() & {*self.point, ERROR_COLUMN}:
+            raise ValueError(f"The function returned {min(taken)!r}, a column already. Rename it.")
+        record = {"point": describe(self.point), "code": self.code, "measures": measures}
+        storage.save(self._record_folder, "job", record, {}, overwrite=True)
+        self._error_file.unlink(missing_ok=True)
+
+
+def _as_measures(returned: object) -> Measures:
+    if isinstance(returned, Result):
+        returned = {"score": returned.score, **returned.controls}
+    elif not isinstance(returned, Mapping):
+        returned = {} if returned is None else {"score": returned}
+    measures: Measures = {}
+    for name, value in returned.items():
+        if isinstance(value, Result):
+            measures |= {f"{name}_{control}": score for control, score in value.controls.items()}
+            value = value.score
+        if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0:
+            value = value.item()
+        if not isinstance(value, numbers.Real | str | None):
+            raise TypeError(
+                f"The function returned a {type(value).__name__} as {name!r}. Return a number, a "
+                "result, or a dict of numbers, texts and results. Save anything else under out."
+            )
+        measures[str(name)] = float(value) if isinstance(value, numbers.Real) else value
+    return measures

@@ -1,0 +1,227 @@
+"""The experiments of Mittal et al.: what each figure compares, claims and found."""
+
+from collections.abc import Sequence
+
+from factorlens.experiments.mittal_presets import PRESETS
+from factorlens.experiments.study import (
+    IN_DISTRIBUTION,
+    Claim,
+    Comparison,
+    Figure,
+    Paper,
+    Rule,
+    Variant,
+)
+
+_VARIANTS = {
+    "implicit": Variant("implicit", {}),
+    "explicit_mlp": Variant("explicit_mlp", {}),
+    "explicit_transformer": Variant("explicit_transformer", {}),
+    "known_decoder": Variant("known_decoder", {}),
+    "known_latent_mlp": Variant("explicit_mlp", {"known_latent": True}),
+    "known_latent_transformer": Variant("explicit_transformer", {"known_latent": True}),
+    "auxiliary_transformer": Variant("explicit_transformer", {"auxiliary_weight": 1.0}),
+}
+_MAIN = ("implicit", "explicit_mlp", "explicit_transformer")
+_EXPLICIT = _MAIN[1:]
+_WITH_DECODER = (*_MAIN, "known_decoder")
+_TOLD = ("known_latent_mlp", "known_latent_transformer", "auxiliary_transformer")
+_SPLITS = (IN_DISTRIBUTION, "ood")
+_LOW_DIMENSIONAL = ("linear_regression", "sinusoid")
+_PARAMETRIC = (*_LOW_DIMENSIONAL, "mlp_regression", "hodgkin_huxley")
+_CLASSIFICATION = ("linear_classification", "mlp_classification", "alchemy")
+_RAVENS = ("raven_authors", "raven")
+_ALCHEMY_LATENTS = ("graph", "potion_map", "stone_map")
+_PROBED = {
+    "linear_regression": ("w", "b"),
+    "sinusoid": ("amplitudes",),
+    "hodgkin_huxley": ("g_na", "g_k"),
+    "linear_classification": ("w",),
+    "alchemy": _ALCHEMY_LATENTS,
+    "raven_authors": ("rules",),
+}
+
+# The paper states its claims in words. Each rule is one that its own figures pass.
+_SIMILAR_ERROR = Rule(
+    "the better explicit model's MSE is within a factor of 3 of the implicit model's",
+    lambda implicit, *explicit: implicit / 3 < min(explicit) < 3 * implicit,
+)
+_SIMILAR_SCORE = Rule("all are within 0.03", lambda *scores: max(scores) - min(scores) < 0.03)
+_FIRST_LOWEST = Rule("the first is lowest", lambda first, *others: first < min(others))
+_FIRST_HIGHEST = Rule("the first is highest", lambda first, *others: first > max(others))
+_TENFOLD = Rule("the first is at most a tenth of the second", lambda new, old: new <= old / 10)
+_NO_CURE = Rule("the first is over a third of the second", lambda new, old: new > old / 3)
+_DECODABLE = Rule("the better is at least 0.8", lambda *scores: max(scores) >= 0.8)
+_BOTTLENECK_AHEAD = Rule(
+    "the better bottleneck leads the implicit model's best layer by 0.3",
+    lambda implicit, *explicit: max(explicit) >= implicit + 0.3,
+)
+
+
+def _scores(settings: Sequence[str], models: Sequence[str]) -> list[Comparison]:
+    return [Comparison(setting, models, _SPLITS) for setting in settings]
+
+
+def _claims(
+    text: str, settings: Sequence[str], targets: Sequence[str], models: Sequence[str], rule: Rule
+) -> list[Claim]:
+    return [Claim(text, each, target, models, rule) for each in settings for target in targets]
+
+
+_FIGURES = {
+    "2a": Figure(
+        "Regression",
+        "evaluate",
+        "Implicit and explicit models, on queries like the context's and on tripled ones.",
+        _scores((*_PARAMETRIC, "gaussian_process"), _MAIN),
+        [
+            *_claims("The models perform similarly", _PARAMETRIC, _SPLITS, _MAIN, _SIMILAR_ERROR),
+            *_claims(
+                "The implicit model is better without a finite latent",
+                ["gaussian_process"],
+                _SPLITS,
+                _MAIN,
+                _FIRST_LOWEST,
+            ),
+        ],
+    ),
+    "2b": Figure(
+        "Classification",
+        "evaluate",
+        "Out of distribution, queries are tripled, or Alchemy's environments are held out.",
+        _scores(_CLASSIFICATION, _MAIN),
+        [
+            *_claims(
+                "The implicit model is better", _CLASSIFICATION[:2], _SPLITS, _MAIN, _FIRST_HIGHEST
+            ),
+            *_claims("The implicit model is better", ["alchemy"], ["ood"], _MAIN, _FIRST_HIGHEST),
+        ],
+    ),
+    "2c": Figure(
+        "Raven's matrices and gene expression",
+        "evaluate",
+        "Out of distribution, rule combinations and perturbations are held out. The distractors of "
+        "raven_authors give much of the answer away, and those of raven do not.",
+        _scores((*_RAVENS, "gene_expression"), _MAIN),
+        _claims(
+            "The models do not differ",
+            (*_RAVENS, "gene_expression"),
+            ["ood"],
+            _MAIN,
+            _SIMILAR_SCORE,
+        ),
+    ),
+    "3a": Figure(
+        "Known decoder",
+        "evaluate",
+        "The task's own g takes the place of the learned predictor.",
+        _scores((*_LOW_DIMENSIONAL, *_RAVENS), _WITH_DECODER),
+        [
+            *_claims(
+                "A known decoder generalises far better",
+                _LOW_DIMENSIONAL,
+                ["ood"],
+                ("known_decoder", "explicit_mlp"),
+                _TENFOLD,
+            ),
+            *_claims(
+                "A known decoder generalises better",
+                _RAVENS,
+                ["ood"],
+                ("known_decoder", *_MAIN),
+                _FIRST_HIGHEST,
+            ),
+        ],
+    ),
+    "3b": Figure(
+        "Known latent",
+        "evaluate",
+        "The true latent takes the place of the encoder, or is the target of an auxiliary loss.",
+        _scores(_LOW_DIMENSIONAL, (*_EXPLICIT, *_TOLD)),
+        [
+            claim
+            for text, told, plain in (
+                ("A known latent does not help", "known_latent_mlp", "explicit_mlp"),
+                (
+                    "A known latent does not help",
+                    "known_latent_transformer",
+                    "explicit_transformer",
+                ),
+                (
+                    "An auxiliary loss does not help",
+                    "auxiliary_transformer",
+                    "explicit_transformer",
+                ),
+            )
+            for claim in _claims(text, _LOW_DIMENSIONAL, ["ood"], (told, plain), _NO_CURE)
+        ],
+    ),
+    "3c": Figure(
+        "Decoding the latent",
+        "probe",
+        "A linear probe on the bottleneck, or on the implicit model's best layer at the query. "
+        "Compare each with its untrained control.",
+        [Comparison(setting, _MAIN, latents) for setting, latents in _PROBED.items()],
+        [
+            claim
+            for setting, latents in _PROBED.items()
+            for claim in _claims(
+                "The latent can be read from the bottleneck",
+                [setting],
+                latents,
+                _EXPLICIT,
+                _DECODABLE,
+            )
+        ],
+    ),
+    "3d": Figure(
+        "Intervening on the latent",
+        "das",
+        "DAS at rank 10 on the bottleneck, or on each of the implicit model's layers. As in the "
+        "paper, base and source differ in one latent and share their queries, so a late layer can "
+        "carry the answer instead of the latent. The null has shuffled sources, the ceiling is "
+        "the model on a true counterfactual, and isolation has sources that differ in all latents.",
+        [Comparison("alchemy", _MAIN, _ALCHEMY_LATENTS)],
+        _claims(
+            "The bottleneck has a subspace for the latent",
+            ["alchemy"],
+            _ALCHEMY_LATENTS[:2],
+            _MAIN,
+            _BOTTLENECK_AHEAD,
+        ),
+    ),
+}
+
+# Means of the authors' result files, in the order of _WITH_DECODER.
+_PUBLISHED = {
+    ("linear_regression", "evaluate", IN_DISTRIBUTION): (0.0107, 0.0111, 0.0111, 0.0108),
+    ("linear_regression", "evaluate", "ood"): (0.359, 0.186, 0.429, 0.013),
+    ("sinusoid", "evaluate", IN_DISTRIBUTION): (0.0003, 0.0015, 0.0006, 0.0003),
+    ("sinusoid", "evaluate", "ood"): (0.155, 0.453, 0.189, 0.0012),
+    ("mlp_regression", "evaluate", IN_DISTRIBUTION): (0.27, 1.0, 0.76),
+    ("mlp_regression", "evaluate", "ood"): (53, 79, 67),
+    ("gaussian_process", "evaluate", IN_DISTRIBUTION): (0.010, 0.036, 0.026),
+    ("gaussian_process", "evaluate", "ood"): (0.147, 0.213, 0.174),
+    ("hodgkin_huxley", "evaluate", IN_DISTRIBUTION): (133, 60, 182),
+    ("hodgkin_huxley", "evaluate", "ood"): (454, 19330, 292),
+    ("mlp_classification", "evaluate", IN_DISTRIBUTION): (0.922, 0.859, 0.882),
+    ("mlp_classification", "evaluate", "ood"): (0.841, 0.754, 0.787),
+    ("alchemy", "evaluate", "ood"): (0.9998, 0.9979, 0.9969),
+    ("raven_authors", "evaluate", "ood"): (0.979, 0.979, 0.984, 0.993),
+    ("gene_expression", "evaluate", "ood"): (0.818, 0.819, 0.817),
+    ("alchemy", "das", "graph"): (-0.02, 0.42, 0.89),
+    ("alchemy", "das", "potion_map"): (0.05, 0.69, 0.95),
+    ("alchemy", "das", "stone_map"): (0.75, 0.17, 0.19),
+}
+
+MITTAL = Paper(
+    title="Mittal et al., Explicit Knowledge Factorization Meets In-Context Learning",
+    caveat="Our blocks are pre-norm, and the authors' are post-norm.",
+    variants=_VARIANTS,
+    presets=PRESETS,
+    figures=_FIGURES,
+    published={
+        key: dict(zip(_WITH_DECODER, map(float, scores), strict=False))
+        for key, scores in _PUBLISHED.items()
+    },
+)

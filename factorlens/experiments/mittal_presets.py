@@ -1,0 +1,78 @@
+"""The tasks, sizes and training of the studies of Mittal et al.
+
+Tasks have the settings of the authors' code, since those produced the published figures.
+"""
+
+import math
+from dataclasses import replace
+
+from factorlens.experiments.study import Options, Setting
+
+_SYNTHETIC: dict[str, Options] = {
+    "linear_regression": {"bias": True},
+    "sinusoid": {"frequencies": (3.7882, 1.3966, 2.0153), "angular": True},
+    "mlp_regression": {"dim": 2},
+    "gaussian_process": {},
+    "hodgkin_huxley": {},
+    "linear_classification": {"temperature": 0.1 / math.sqrt(2)},
+    "mlp_classification": {"dim": 2, "n_classes": 10, "temperature": 0.1},
+}
+_EVALUATE = {"n_query": 8, "n_episodes": 2048}
+_DAS = {"rank": 10, "same_query": True, "n_query": 8, "n_episodes": 8192, "steps": 1000}
+_ANALYSES: dict[str, Options] = {"evaluate": _EVALUATE, "das": _DAS}
+_HEADLINE_SEEDS = 3
+
+
+def _cpu() -> dict[str, Setting]:
+    def small(task: str, options: Options, seeds: int = 1, **training: object) -> Setting:
+        training = {"optimizer": "muon", "lr": 5e-3, "batch_size": 32, "n_query": 16} | training
+        return Setting(task, options, {"size": "small"}, training, seeds, analyses=_ANALYSES)
+
+    def synthetic(task: str, steps: int, seeds: int = 1) -> Setting:
+        options = {**_SYNTHETIC[task], "n_context": 32}
+        once = {"seeds": 1}
+        by_model = {"known_latent_transformer": once, "auxiliary_transformer": once}
+        return replace(small(task, options, seeds, steps=steps), by_model=by_model)
+
+    puzzles: Options = {"steps": 2500, "batch_size": 256, "n_query": 4}
+    genes = small("gene_expression", {"data": "causalhg"}, steps=2000, lr=2e-3)
+    return {
+        "linear_regression": synthetic("linear_regression", 2000, _HEADLINE_SEEDS),
+        "sinusoid": synthetic("sinusoid", 3000, _HEADLINE_SEEDS),
+        "mlp_regression": synthetic("mlp_regression", 3000),
+        "gaussian_process": synthetic("gaussian_process", 3000),
+        "hodgkin_huxley": synthetic("hodgkin_huxley", 3000),
+        "linear_classification": synthetic("linear_classification", 2000),
+        "mlp_classification": synthetic("mlp_classification", 3000),
+        "alchemy": small("alchemy", {}, steps=10000),
+        "raven_authors": small("raven", {"distractors": "authors"}, **puzzles),
+        "raven": small("raven", {}, **puzzles),
+        "gene_expression": replace(
+            genes, analyses={"evaluate": {"n_query": 16, "n_episodes": 8192, "metric": "r2"}}
+        ),
+    }
+
+
+def _paper() -> dict[str, Setting]:
+    adam = {"lr": 1e-4, "batch_size": 128, "schedule": "constant", "warmup_steps": 0}
+    adam |= {"optimizer": "adamw", "betas": (0.9, 0.999), "weight_decay": 0, "clip_norm": None}
+
+    def full(task: str, options: Options, steps: int) -> Setting:
+        training = {**adam, "steps": steps}
+        return Setting(
+            task, options, {"size": "paper"}, training, _HEADLINE_SEEDS, analyses=_ANALYSES
+        )
+
+    # The paper gives no number of steps, and the last four are ours.
+    return {task: full(task, options, 7000) for task, options in _SYNTHETIC.items()} | {
+        "alchemy": full("alchemy", {}, 100_000),
+        "raven_authors": full("raven", {"distractors": "authors"}, 50_000),
+        "raven": full("raven", {}, 50_000),
+        "gene_expression": replace(
+            full("gene_expression", {"data": "cpa"}, 20_000),
+            analyses={"evaluate": {"n_query": 16, "n_episodes": 256, "metric": "r2"}},
+        ),
+    }
+
+
+PRESETS = {"cpu": _cpu(), "paper": _paper()}

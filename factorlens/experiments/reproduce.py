@@ -1,0 +1,276 @@
+"""Rerunning a paper's experiments."""
+
+import os
+import shlex
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+import pandas as pd
+
+from factorlens.core.checks import check_count, check_name
+from factorlens.core.storage import PathLike, write_file
+from factorlens.experiments.claims import judge_claims
+from factorlens.experiments.mittal import MITTAL
+from factorlens.experiments.study import (
+    IN_DISTRIBUTION,
+    Figure,
+    Paper,
+    Recipe,
+    Setting,
+    measure_job,
+    train_job,
+)
+from factorlens.experiments.study_report import write_study
+from factorlens.experiments.sweep import mean_and_interval, sweep
+from factorlens.report.html import table_html
+from factorlens.report.tables import text_table
+
+_PAPERS = {"mittal": MITTAL}
+_MEASURES = ("metric", "score", "low", "high", "context_free")
+
+
+class _Run(NamedTuple):
+    task: str
+    model: str
+    seed: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StudyResult:
+    """The result of `reproduce`. The three tables are also beside the report, as CSV files.
+
+    Attributes:
+        table: A row for each task, model, seed and measurement, with its score and controls, or
+            with an `error`. `low` and `high` cover the sampling of episodes.
+        summary: The scores' means, with 95% intervals across seeds.
+        claims: Each claim of the paper, with the published figures, ours, and whether it `"held"`,
+            `"did not hold"` or was `"not tested"`.
+        report: The HTML page.
+    """
+
+    table: pd.DataFrame
+    summary: pd.DataFrame
+    claims: pd.DataFrame
+    report: Path
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """The rows of `table` that have no result."""
+        return self.table[self.table["error"].notna()]
+
+    def _readable(self) -> pd.DataFrame:
+        return self.claims[["claim", "figure", "task", "target", "published", "ours", "outcome"]]
+
+    def __repr__(self) -> str:
+        return f"{text_table(self._readable())}\n\nReport: {self.report}"
+
+    def _repr_html_(self) -> str:
+        return table_html(f"Report: {self.report}", self._readable())
+
+
+@overload
+def reproduce(name: None = None) -> dict[str, str]: ...
+
+
+@overload
+def reproduce(
+    name: str,
+    *,
+    preset: str = ...,
+    seeds: int | None = ...,
+    out: PathLike = ...,
+    tasks: str | Iterable[str] | None = ...,
+    data: PathLike | None = ...,
+    steps: int | None = ...,
+    workers: int | None = ...,
+    progress: bool = ...,
+) -> StudyResult: ...
+
+
+def reproduce(
+    name: str | None = None,
+    *,
+    preset: str = "cpu",
+    seeds: int | None = None,
+    out: PathLike = "factorlens-studies",
+    tasks: str | Iterable[str] | None = None,
+    data: PathLike | None = None,
+    steps: int | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> StudyResult | dict[str, str]:
+    """Run a study, or with no name list the studies. It uses a GPU if there is one.
+
+    Args:
+        name: One figure, such as `"mittal-2a"`, or all of a paper's, such as `"mittal"`.
+        preset: `"cpu"` has small models and short contexts, and `"paper"` the published sizes.
+        seeds: The number of seeds for every model. By default the preset's.
+        out: The folder. Studies that use the same one share their runs, and resume them.
+        tasks: Only these of the study's tasks.
+        data: A local file for the task with real data, in place of its download.
+        steps: Train every model for this many steps, and fit subspaces for at most as many.
+        workers: As in `sweep`.
+        progress: Show progress bars.
+    """
+    studies = _studies()
+    if name is None:
+        return {
+            study: " ".join(f.title for f in figures.values()) if len(figures) == 1 else paper.title
+            for study, (paper, figures) in studies.items()
+        }
+    check_name("study", name, studies)
+    paper, figures = studies[name]
+    check_name("preset", preset, paper.presets)
+    chosen = _choose_tasks(figures, tasks)
+    settings = {task: _adjust(paper.presets[preset][task], data, steps) for task in chosen}
+    if seeds is not None:
+        check_count("seeds", seeds)
+    measurements = _measurements(figures, settings, seeds)
+    recipes = {run: _recipe(paper, settings[run.task], run.model, steps) for run in measurements}
+
+    root = Path(out).expanduser()
+    jobs = {"out": root / "jobs", "workers": workers, "progress": progress}
+    table = _run(recipes, measurements, settings, jobs)
+    claims, summary = judge_claims(paper, figures, table), _summarise(table)
+    folder = root / "-".join([name, preset, *([] if steps is None else [f"{steps}-steps"])])
+    if tasks is not None:  # a part of a study must not replace the report of the whole
+        folder = folder / "+".join(chosen)
+    for stem, frame in (("table", table), ("summary", summary), ("claims", claims)):
+        write_file(folder / f"{stem}.csv", frame.to_csv(index=False).encode())
+    options = {"--preset": preset, "--seeds": seeds, "--steps": steps, "--data": data}
+    command = ["factorlens", "reproduce", name]
+    command += [str(word) for pair in options.items() if pair[1] is not None for word in pair]
+    command += [word for task in chosen if tasks is not None for word in ("--task", task)]
+    footer = f"factorlens {version('factorlens-icl')}. To make this page: {shlex.join(command)}"
+    write_study(folder, paper, figures, table, claims, settings=_listed(recipes), footer=footer)
+    result = StudyResult(table, summary, claims, folder / "report.html")
+    if len(failed := result.failures):
+        first = failed.iloc[0]
+        warnings.warn(
+            f"{len(failed)} of {len(table)} results are missing; see .failures or the report. The "
+            f"first is for {first['model']} on {first['task']}: {first['error']}",
+            stacklevel=2,
+        )
+    return result
+
+
+def _studies() -> dict[str, tuple[Paper, Mapping[str, Figure]]]:
+    studies: dict[str, tuple[Paper, Mapping[str, Figure]]] = {}
+    for name, paper in _PAPERS.items():
+        studies[name] = paper, paper.figures
+        studies |= {f"{name}-{n}": (paper, {n: figure}) for n, figure in paper.figures.items()}
+    return studies
+
+
+def _choose_tasks(figures: Mapping[str, Figure], tasks: str | Iterable[str] | None) -> list[str]:
+    offered = list(dict.fromkeys(c.setting for each in figures.values() for c in each.comparisons))
+    wanted = offered if tasks is None else [tasks] if isinstance(tasks, str) else list(tasks)
+    if not wanted:
+        raise ValueError("tasks is empty. Name at least one, or leave it out.")
+    for task in wanted:
+        check_name("task of this study", task, offered)
+    return [task for task in offered if task in wanted]
+
+
+def _adjust(setting: Setting, data: PathLike | None, steps: int | None) -> Setting:
+    if data is not None and "data" in setting.task_options:
+        if not (file := Path(data).expanduser()).is_file():
+            raise FileNotFoundError(f"There is no data file {file}.")
+        task_options = {**setting.task_options, "data": os.fspath(file.resolve())}
+        setting = replace(setting, task_options=task_options)
+    if steps is not None and "das" in setting.analyses:
+        das = dict(setting.analyses["das"])
+        das["steps"] = min(das["steps"], check_count("steps", steps))
+        setting = replace(setting, analyses={**setting.analyses, "das": das})
+    return setting
+
+
+def _measurements(
+    figures: Mapping[str, Figure], settings: Mapping[str, Setting], seeds: int | None
+) -> dict[_Run, list[tuple[str, str]]]:
+    """The analyses and targets of each run. Every claim needs to know if its models learned."""
+    wanted: dict[_Run, list[tuple[str, str]]] = {}
+    for figure in figures.values():
+        for task, models, targets in figure.comparisons:
+            for model in models if task in settings else ():
+                usual = settings[task].by_model.get(model, {}).get("seeds", settings[task].seeds)
+                for seed in range(seeds or usual):
+                    own = wanted.setdefault(
+                        _Run(task, model, seed), [("evaluate", IN_DISTRIBUTION)]
+                    )
+                    own += [each for t in targets if (each := (figure.analysis, t)) not in own]
+    return wanted
+
+
+def _recipe(paper: Paper, setting: Setting, model: str, steps: int | None) -> Recipe:
+    kind, variant_options = paper.variants[model]
+    own = setting.by_model.get(model, {})
+    training = {**setting.training, **own.get("training", {})}
+    if steps is not None:
+        training["steps"] = check_count("steps", steps)
+    options = {**setting.model_options, **own.get("model_options", {}), **variant_options}
+    return Recipe(setting.task, setting.task_options, kind, options, training)
+
+
+def _run(
+    recipes: Mapping[_Run, Recipe],
+    measurements: Mapping[_Run, list[tuple[str, str]]],
+    settings: Mapping[str, Setting],
+    jobs: Mapping[str, Any],
+) -> pd.DataFrame:
+    # The longest runs go first, so that no worker is left alone with one at the end.
+    runs = sorted(recipes, key=lambda run: -recipes[run].training["steps"])
+    wanted = [(run, *each) for run, own in measurements.items() for each in own]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\d+ of \d+ jobs failed")  # the study has its own
+        points = [{"recipe": recipes[run], "seed": run.seed} for run in runs]
+        trained = sweep(train_job, points, **jobs).table.set_axis(runs)
+        failed = {run: e for run, e in zip(runs, trained["error"], strict=True) if pd.notna(e)}
+        possible = [index for index, (run, *_) in enumerate(wanted) if run not in failed]
+        points = [
+            {"recipe": recipes[run], "seed": run.seed, "analysis": analysis, "target": target}
+            | {"options": settings[run.task].analyses.get(analysis, {})}
+            for run, analysis, target in (wanted[index] for index in possible)
+        ]
+        measured = pd.DataFrame(columns=["error"])
+        if points:
+            measured = sweep(measure_job, points, **jobs).table.drop(columns=list(points[0]))
+    table = pd.DataFrame(
+        [(*run, analysis, target) for run, analysis, target in wanted],
+        columns=[*_Run._fields, "analysis", "target"],
+    )
+    results = measured.drop(columns="error").set_axis(possible)
+    table = table.join(results.reindex(columns=list(dict.fromkeys([*_MEASURES, *results]))))
+    errors = dict(zip(possible, measured["error"], strict=True))
+    listed = [failed.get(run) or errors[index] for index, (run, *_) in enumerate(wanted)]
+    return table.assign(error=pd.Series(listed, dtype="string"))
+
+
+def _summarise(table: pd.DataFrame) -> pd.DataFrame:
+    keys = ["task", "model", "analysis", "target", "metric"]
+    rows = [
+        (*key, *mean_and_interval(each["score"])) for key, each in table.groupby(keys, sort=False)
+    ]
+    return pd.DataFrame(rows, columns=[*keys, "mean", "low", "high", "n_seeds"])
+
+
+def _listed(recipes: Mapping[_Run, Recipe]) -> pd.DataFrame:
+    def text(options: Mapping[str, Any]) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+    rows = [
+        (
+            run.task,
+            text(each.task_options),
+            run.model,
+            text(each.model_options),
+            text(each.training),
+        )
+        for run, each in recipes.items()
+        if run.seed == 0
+    ]
+    return pd.DataFrame(rows, columns=["Task", "Its options", "Model", "Its size", "Training"])

@@ -1,0 +1,152 @@
+"""What a study is made of, and the jobs that carry it out."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from factorlens.analysis.das import das
+from factorlens.analysis.evaluate import evaluate
+from factorlens.analysis.probe import probe
+from factorlens.analysis.result import Result
+from factorlens.core.registry import make_task
+from factorlens.experiments.job_keys import digest
+from factorlens.loading import load
+from factorlens.models.catalog import make_model
+from factorlens.report.labels import MODEL_ROW
+from factorlens.training.hardware import pick_device
+from factorlens.training.train import train
+
+Options = Mapping[str, Any]
+
+IN_DISTRIBUTION = "validation"
+"""Fresh episodes of the training distribution, in every task. No study selects anything on it."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a trained model, apart from its seed. Studies share runs by it."""
+
+    task: str
+    task_options: Options
+    kind: str
+    model_options: Options
+    training: Options
+
+    def __str__(self) -> str:
+        return f"{self.task}-{self.kind}"
+
+    def folder(self, job_folder: Path, seed: int) -> Path:
+        """Beside the jobs, and found from them, so that the whole output can be moved."""
+        return job_folder.parents[1] / "runs" / f"{self}-seed{seed}-{digest(self)}"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One task as a preset trains and measures it.
+
+    Attributes:
+        task: Its registered name.
+        seeds: How many seeds it gets, unless the user says.
+        by_model: Changes for single models, to `model_options`, `training` or `seeds`.
+        analyses: Options for `evaluate`, `probe` and `das`.
+    """
+
+    task: str
+    task_options: Options
+    model_options: Options
+    training: Options
+    seeds: int
+    by_model: Mapping[str, Options] = field(default_factory=dict)
+    analyses: Mapping[str, Options] = field(default_factory=dict)
+
+
+class Variant(NamedTuple):
+    kind: str
+    options: Options
+
+
+class Comparison(NamedTuple):
+    """Some models on one setting. A target is a split for `evaluate`, and otherwise a latent."""
+
+    setting: str
+    models: Sequence[str]
+    targets: Sequence[str]
+
+
+class Rule(NamedTuple):
+    """When a claim holds, as words and as a test of the models' scores in the claim's order."""
+
+    text: str
+    holds: Callable[..., bool]
+
+
+class Claim(NamedTuple):
+    text: str
+    setting: str
+    target: str
+    models: Sequence[str]
+    rule: Rule
+
+
+class Figure(NamedTuple):
+    title: str
+    analysis: str
+    text: str
+    comparisons: Sequence[Comparison]
+    claims: Sequence[Claim]
+
+
+class Paper(NamedTuple):
+    """A paper's experiments.
+
+    Attributes:
+        caveat: How our models differ from the published ones.
+        presets: The settings by name, for each preset.
+        published: Each model's published score, by setting, analysis and target.
+    """
+
+    title: str
+    caveat: str
+    variants: Mapping[str, Variant]
+    presets: Mapping[str, Mapping[str, Setting]]
+    figures: Mapping[str, Figure]
+    published: Mapping[tuple[str, str, str], Mapping[str, float]]
+
+
+def train_job(*, recipe: Recipe, seed: int, out: Path) -> dict[str, Any]:
+    task = make_task(recipe.task, **recipe.task_options)
+    model = make_model(recipe.kind, task, seed=seed, **recipe.model_options)
+    folder, start = recipe.folder(out, seed), time.monotonic()
+    run = train(model, task, seed=seed, out=folder, progress=False, **recipe.training)
+    return {
+        "steps": run.settings.steps,
+        "minutes": (time.monotonic() - start) / 60,
+        "device": model.device.type,
+    }
+
+
+def measure_job(
+    *, recipe: Recipe, seed: int, analysis: str, target: str, options: Options, out: Path
+) -> dict[str, Any]:
+    task = make_task(recipe.task, **recipe.task_options)
+    model = load(recipe.folder(out, seed), task=task).to(pick_device(None))
+    result: Result
+    if analysis == "evaluate":
+        result = evaluate(model, task, split=target, context_lengths=[], seed=seed, **options)
+    else:
+        sites = "hook_bottleneck" if "hook_bottleneck" in model.hook_dict else None
+        analyse = probe if analysis == "probe" else das
+        result = analyse(model, task, target, sites=sites, seed=seed, **options)
+    rows = result.to_frame()
+    swept = rows[(rows["control"] == MODEL_ROW) & rows["layer"].notna()]
+    return {
+        "metric": result.metric,
+        "score": result.score,
+        **dict(zip(("low", "high"), result.interval, strict=True)),
+        **result.controls,
+        **({"effect": getattr(result, "effect", None)} if analysis == "das" else {}),
+        **({} if result.site is None else {"site": result.site.hook}),
+        **{f"layer_{row.layer}": row.score for row in swept.itertuples()},
+    }

@@ -1,0 +1,107 @@
+"""A study's figures and page."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from factorlens.core.storage import write_file
+from factorlens.experiments.claims import select
+from factorlens.experiments.study import IN_DISTRIBUTION, Comparison, Figure, Paper
+from factorlens.experiments.sweep import mean_and_interval
+from factorlens.report.comparisons import plot_comparison
+from factorlens.report.html import Panel, Section, panel_png, write_report
+from factorlens.report.labels import format_interval, format_score
+
+_TARGETS = {IN_DISTRIBUTION: "in distribution", "ood": "out of distribution"}
+_SHARED_BASELINES = ("reference", "context_free", "bayes")
+_OWN_CONTROLS = ("untrained", "null", "ceiling", "isolation")
+
+
+def write_study(
+    folder: Path,
+    paper: Paper,
+    figures: Mapping[str, Figure],
+    table: pd.DataFrame,
+    claims: pd.DataFrame,
+    *,
+    settings: pd.DataFrame,
+    footer: str,
+) -> None:
+    counts = claims["outcome"].value_counts()
+    tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+    sections = [Section("Summary", f"Of {len(claims)} claims, {tally}. {paper.caveat}")]
+    failed = table[table["error"].notna()]
+    if len(failed):
+        text = "These have no result. Run the same command again to retry them."
+        errors = failed[["task", "model", "seed", "error"]].drop_duplicates()
+        sections.append(Section("Failed jobs", text, table=errors))
+    for number, figure in figures.items():
+        panels = []
+        for comparison in figure.comparisons:
+            for target in comparison.targets:
+                if panel := _panel(paper, figure.analysis, comparison, target, table):
+                    name = f"{number}-{comparison.setting}-{target}.png"
+                    write_file(folder / "figures" / name, panel_png(panel, titled=True))
+                    panels.append(panel)
+        own_claims = claims[claims["figure"] == number]
+        if len(own_claims) or panels:
+            title = f"Figure {number}: {figure.title}"
+            sections.append(Section(title, figure.text, panels, _readable_claims(own_claims)))
+    text = "Options that are not listed have their defaults."
+    sections.append(Section("Settings", text, table=settings))
+    write_report(folder / "report.html", paper.title, sections, footer)
+
+
+def _readable_claims(claims: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "Claim": claims["claim"],
+            "On": claims["task"] + ", " + claims["target"].replace(_TARGETS),
+            "Models": claims["models"],
+            "Published": claims["published"],
+            "Ours": claims["ours"],
+            "Outcome": claims["outcome"] + ": " + claims["reason"],
+        }
+    )
+
+
+def _panel(
+    paper: Paper, analysis: str, comparison: Comparison, target: str, table: pd.DataFrame
+) -> Panel | None:
+    rows = select(table, comparison.setting, analysis, target).dropna(axis=1, how="all")
+    if rows.empty or (rows := rows[rows["model"].isin(comparison.models)]).empty:
+        return None
+    metric = rows["metric"].iloc[0]
+    by_model = {m: rows[rows["model"] == m] for m in comparison.models if m in set(rows["model"])}
+    scores = {model: each["score"].tolist() for model, each in by_model.items()}
+    marks = {"published": paper.published.get((comparison.setting, analysis, target), {})}
+    for control in rows.filter(_OWN_CONTROLS):
+        marks[str(control)] = {model: each[control].mean() for model, each in by_model.items()}
+    if analysis == "das":  # its context-free score depends on the model
+        lines = {}
+    else:
+        lines = {str(name): rows[name].mean() for name in rows.filter(_SHARED_BASELINES)}
+    layers = [name for name in rows.columns if name.startswith("layer_")]
+    columns = [*rows.filter([*_SHARED_BASELINES, *_OWN_CONTROLS, "effect"]), *layers]
+    return Panel(
+        f"{comparison.setting}, {_TARGETS.get(target, target)}",
+        lambda ax: plot_comparison(scores, metric, lines=lines, marks=marks, ax=ax),
+        _numbers(by_model, metric, list(map(str, columns))),
+        height=1.4 + 0.35 * len(scores),
+    )
+
+
+def _numbers(
+    by_model: Mapping[str, pd.DataFrame], metric: str, others: Sequence[str]
+) -> pd.DataFrame:
+    records = []
+    for model, rows in by_model.items():
+        mean, low, high, n_seeds = mean_and_interval(rows["score"])
+        record = {"": model, "mean": format_score(mean, metric), "seeds": n_seeds}
+        record["95% over seeds"] = format_interval(low, high, metric) if n_seeds > 1 else ""
+        for name in others:
+            value = rows[name].mean()
+            record[name.replace("_", " ")] = "" if pd.isna(value) else format_score(value, metric)
+        records.append(record)
+    return pd.DataFrame(records)

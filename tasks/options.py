@@ -1,0 +1,31 @@
+"""Checks on the options of the built-in tasks."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+
+def check_count(name: str, value: int, *, at_least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, got {value!r}.")
+    if value < at_least:
+        raise ValueError(f"{name} must be at least {at_least}, got {value}.")
+    return int(value)
+
+
+def check_positive(name: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be finite and above 0, got {value}.")
+    return float(value)
+
+
+def check_noise(name: str, value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} is a standard deviation and must be 0 or more, got {value}.")
+    return float(value)
+
+
+def check_choice(name: str, value: str, known: Collection[str]) -> str:
+    if value not in known:
+        raise ValueError(f"Unknown {name} {value!r}. Known: {', '.join(known)}.")
+    return value
