@@ -7,11 +7,15 @@ theme:
 nav:
   - Overview: index.md
   - tasks.md
+  - built-in-tasks.md
+  - genes.md
   - models.md
   - training.md
   - analyses.md
+  - experiments.md
   - files.md
   - results.md
+  - mittal.md
   - api.md
 markdown_extensions:
   - pymdownx.highlight

@@ -172,8 +172,8 @@ class Alchemy(fl.Task):
         """The same without a context. The likeliest answer is always that nothing happens."""
         distinct, inverse = episodes.x_query.flatten(0, 1).unique(dim=0, return_inverse=True)
         x, y = distinct[None], distinct[None, :, :4]
-        answers: Tensor = self.reference(fl.Episodes(x[:, :0], y[:, :0], x, y))[0]
-        return answers[inverse].unflatten(0, episodes.x_query.shape[:2])
+        answers = self.reference(fl.Episodes(x[:, :0], y[:, :0], x, y))[0]
+        return answers[inverse].reshape(len(episodes), episodes.n_query, -1)
 
     def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
         """A table of stones against potions, with the resulting stone where it is another."""

@@ -107,10 +107,8 @@ class Raven(fl.Task):
         return F.l1_loss(self.y.to_standard(predictions), self.y.to_standard(truth))
 
     def score(self, predictions: Cells, episodes: fl.Episodes) -> Float[Tensor, "batch n_query"]:
-        distances: Tensor = (
-            (episodes.extras["candidates"] - predictions[:, :, None]).square().sum(-1)
-        )
-        return (distances.argmin(-1) == episodes.extras["answer"]).float()
+        distances = (episodes.extras["candidates"] - predictions[:, :, None]).square().sum(-1)
+        return torch.eq(distances.argmin(-1), episodes.extras["answer"]).float()
 
     def posterior(self, episodes: fl.Episodes) -> fl.Latents:
         """Exact. No row fits two rules, so one row is enough to know them."""

@@ -38,7 +38,11 @@ def test_gpt2_learns_the_hidden_factor_as_the_results_page_says():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert isinstance(run_page(page)["model"], fl.Model)
+    names = run_page(page)
+    if page.name == "experiments.md":
+        assert names["result"].failures.empty
+    else:
+        assert isinstance(names["model"], fl.Model)
 
 
 def test_every_public_name_is_on_the_api_page():

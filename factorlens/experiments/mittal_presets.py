@@ -18,7 +18,7 @@ _SYNTHETIC: dict[str, Options] = {
     "mlp_classification": {"dim": 2, "n_classes": 10, "temperature": 0.1},
 }
 _EVALUATE = {"n_query": 8, "n_episodes": 2048}
-_DAS = {"rank": 10, "same_query": True, "n_query": 8, "n_episodes": 8192, "steps": 1000}
+_DAS = {"rank": 10, "same_query": True, "n_query": 8, "n_episodes": 4096, "steps": 600}
 _ANALYSES: dict[str, Options] = {"evaluate": _EVALUATE, "das": _DAS}
 _HEADLINE_SEEDS = 3
 
@@ -44,7 +44,21 @@ def _cpu() -> dict[str, Setting]:
         "hodgkin_huxley": synthetic("hodgkin_huxley", 3000),
         "linear_classification": synthetic("linear_classification", 2000),
         "mlp_classification": synthetic("mlp_classification", 3000),
-        "alchemy": small("alchemy", {}, steps=10000),
+        "alchemy": replace(
+            small("alchemy", {}, steps=5000, batch_size=64, n_query=32, lr=1e-2, weight_decay=0.1),
+            # At width 64 the graph takes up some 20 directions, and rank 10 cannot hold it.
+            model_options={"size": "small", "d_model": 24, "d_head": 8, "d_mlp": 128},
+            by_model={
+                "explicit_transformer": {
+                    "training": {"steps": 9000, "lr": 2e-2},
+                    "seeds": _HEADLINE_SEEDS,
+                },
+                "explicit_mlp": {
+                    "training": {"steps": 7000},
+                    "model_options": {"d_predictor": 192},
+                },
+            },
+        ),
         "raven_authors": small("raven", {"distractors": "authors"}, **puzzles),
         "raven": small("raven", {}, **puzzles),
         "gene_expression": replace(

@@ -209,3 +209,24 @@ def test_bad_options_are_named_before_any_update(options, message):
     with pytest.raises(ValueError, match=message):
         train(model, **options)
     assert model.fingerprint() == tiny("gpt2").fingerprint()
+
+
+def test_a_curriculum_sets_each_steps_context_length(tmp_path):
+    model, lengths = tiny("implicit"), []
+    model.add_hook("hook_embed", lambda value, hook: lengths.append(value.shape[1] - 1))
+    options = {"steps": 30, "n_query": 1, "batch_size": 2, "out": tmp_path, "progress": False}
+    fl.train(
+        model, regression(), n_context=lambda step: step + 1 if step < 4 else (7, 9), **options
+    )
+    assert lengths[:4] == [1, 2, 3, 4]
+    assert set(lengths[4:]) == {7, 8, 9}
+    with pytest.raises(FileExistsError, match="n_context was curriculum"):
+        fl.train(tiny("implicit"), regression(), n_context=lambda step: step + 1, **options)
+
+
+def test_a_curriculum_that_outgrows_the_model_fails_before_training():
+    model = tiny("gpt2")
+    before = model.fingerprint()
+    with pytest.raises(ValueError, match="too long: 7"):
+        fl.train(model, regression(), steps=8, n_context=lambda step: step)
+    assert model.fingerprint() == before

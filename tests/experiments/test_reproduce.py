@@ -1,0 +1,156 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import factorlens as fl
+from factorlens import cli
+from factorlens.experiments import reproduce as studies
+from factorlens.experiments.claims import judge_claims
+from factorlens.experiments.mittal import MITTAL
+from helpers import ROOT
+
+FIGURES = ["2a", "2b", "2c", "3a", "3b", "3c", "3d"]
+PAPER_RUNS = {
+    (comparison.setting, model)
+    for figure in MITTAL.figures.values()
+    for comparison in figure.comparisons
+    for model in comparison.models
+}
+
+
+@pytest.fixture
+def cells(tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).poisson(4.0, (660, 6)), columns=list("ABCDEF"))
+    table["perturbation"] = ["control", *(f"KO{number}" for number in range(10))] * 60
+    table.to_csv(tmp_path / "cells.csv", index=False)
+    return tmp_path / "cells.csv"
+
+
+@pytest.fixture(autouse=True)
+def _few_episodes(monkeypatch):
+    measure = studies.measure_job
+
+    def measure_job(*, options, out, **others):
+        return measure(options={**options, "n_episodes": 32}, out=out, **others)
+
+    monkeypatch.setattr(studies, "measure_job", measure_job)
+
+
+def run(name, out, **options):
+    return fl.reproduce(name, **{"steps": 2, "seeds": 1, "workers": 0, "out": out} | options)
+
+
+def test_with_no_name_the_studies_are_listed(capsys):
+    assert list(fl.reproduce()) == ["mittal", *(f"mittal-{number}" for number in FIGURES)]
+    assert cli.main(["reproduce"]) == 0
+    assert "mittal-3a   Known decoder" in capsys.readouterr().out
+
+
+def test_the_published_figures_pass_every_rule_that_we_judge_ours_by():
+    judged = 0
+    for figure in MITTAL.figures.values():
+        for claim in figure.claims:
+            published = MITTAL.published.get((claim.setting, figure.analysis, claim.target), {})
+            if published.keys() >= set(claim.models):
+                assert claim.rule.holds(*(published[model] for model in claim.models)), claim
+                judged += 1
+    assert judged >= 20
+
+
+@pytest.mark.parametrize(
+    ("decoder_error", "mlp_upper_end", "outcome"),
+    [
+        (0.05, 0.1, "held"),
+        (0.2, 0.1, "did not hold"),
+        (0.05, 2.1, "not tested"),
+        (None, 0.1, "not tested"),
+    ],
+)
+def test_a_claim_is_judged_only_if_its_models_beat_the_context_free_baseline(
+    decoder_error, mlp_upper_end, outcome
+):
+    rows = [
+        ("known_decoder", "validation", 0.01, 0.02),
+        ("explicit_mlp", "validation", 0.05, mlp_upper_end),
+        ("known_decoder", "ood", decoder_error, None),
+        ("explicit_mlp", "ood", 1.0, None),
+    ]
+    table = pd.DataFrame(rows, columns=["model", "target", "score", "high"]).assign(
+        task="linear_regression", analysis="evaluate", metric="mse", low=0.0, context_free=2.0
+    )
+    (claim,) = judge_claims(MITTAL, {"3a": MITTAL.figures["3a"]}, table).itertuples()
+    assert (claim.outcome, claim.published) == (outcome, "0.013 / 0.186")
+
+
+@pytest.mark.slow
+def test_studies_share_their_runs_and_write_tables_figures_and_a_report(tmp_path):
+    first = run("mittal-2a", tmp_path, tasks="linear_regression")
+    written = {file: file.stat().st_mtime_ns for file in tmp_path.glob("runs/*/factorlens.json")}
+    second = run("mittal-3a", tmp_path, tasks="linear_regression")
+    assert (len(written), len(list(tmp_path.glob("runs/*")))) == (3, 4)
+    assert all(file.stat().st_mtime_ns == time for file, time in written.items())
+    assert first.table["score"].tolist() == second.table["score"][:6].tolist()
+
+    model = fl.load(next(tmp_path.glob("runs/*known_decoder*")))
+    direct = fl.evaluate(model.to("cpu"), model.task, split="ood", n_episodes=32, n_query=8)
+    assert second.table["score"].iloc[-1] == pytest.approx(direct.score, rel=1e-4)
+    assert set(second.claims["outcome"]) == {"not tested"}
+    folder = second.report.parent
+    assert pd.read_csv(folder / "table.csv")["score"].tolist() == pytest.approx(
+        second.table["score"]
+    )
+    assert len(list(folder.glob("figures/*.png"))) == second.report.read_text().count("<img") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [("mittal-3b", "sinusoid"), ("mittal-3c", "raven_authors"), ("mittal-3d", "alchemy")],
+)
+def test_each_kind_of_study_runs(name, task, tmp_path):
+    result = run(name, tmp_path, tasks=task)
+    assert result.failures.empty
+    if name == "mittal-3d":
+        implicit = result.table.query("model == 'implicit' and analysis == 'das'")
+        assert {"null", "ceiling", "isolation", "layer_0", "layer_3"} <= set(implicit)
+
+
+@pytest.mark.slow
+def test_the_command_uses_local_data_and_reports_data_that_it_cannot_read(cells, tmp_path, capsys):
+    command = ["reproduce", "mittal-2c", "--task", "gene_expression", "--steps", "2"]
+    command += ["--workers", "0", "--out", str(tmp_path), "--data"]
+    assert cli.main([*command, str(cells)]) == 0
+    (tmp_path / "<b>.csv").write_text("a,b\n1,2\n")
+    assert cli.main([*command, str(tmp_path / "<b>.csv")]) == 1
+    assert "no result for implicit" in capsys.readouterr().err
+    page = next(tmp_path.rglob("report.html")).read_text()
+    assert "Failed jobs" in page
+    assert "<b>" not in page
+    assert cli.main([*command, str(tmp_path / "absent.csv")]) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", list(MITTAL.presets["paper"]))
+def test_the_paper_preset_has_the_papers_sizes_and_trains(setting, cells, tmp_path):
+    adjusted = studies._adjust(MITTAL.presets["paper"][setting], cells, None)
+    for model in sorted(model for task, model in PAPER_RUNS if task == setting):
+        recipe = studies._recipe(MITTAL, adjusted, model, None)
+        task = fl.make_task(recipe.task, **recipe.task_options)
+        built = fl.make_model(recipe.kind, task, **recipe.model_options)
+        layers = 8 if model == "implicit" else 0 if "known_latent" in model else 4
+        assert (built.cfg.n_layers, built.cfg.d_model, built.cfg.d_mlp) == (layers, 256, 512)
+        assert (recipe.training["lr"], recipe.training["batch_size"]) == (1e-4, 128)
+        run = fl.train(
+            built, task, progress=False, **{**recipe.training, "steps": 2, "batch_size": 2}
+        )
+        assert run.settings.optimizer == "adamw"
+        assert run.settings.weight_decay == 0
+        assert np.isfinite(run.history["loss"]).all()
+
+
+def test_the_docs_list_every_claim():
+    page = (ROOT / "docs" / "mittal.md").read_text(encoding="utf-8")
+    outcomes = [
+        line for line in page.splitlines() if line.endswith(("held |", "hold** |", "tested |"))
+    ]
+    assert len(outcomes) == sum(len(figure.claims) for figure in MITTAL.figures.values())

@@ -1,0 +1,166 @@
+"""What every registered task promises."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import factorlens as fl
+from helpers import KINDS, SET_KINDS, same_episodes, tiny
+
+# The splits whose latents or items no training episode may have.
+HELD_OUT = {
+    "alchemy": ("test", "ood"),
+    "gene_expression": ("test", "ood"),
+    "hidden_factor": ("test",),
+    "raven": ("test", "ood"),
+}
+DECODABLE = ("linear_classification", "linear_regression", "raven", "sinusoid")
+OPAQUE = ("gaussian_process", "mlp_classification", "mlp_regression")
+
+
+@pytest.fixture(scope="module")
+def make(tmp_path_factory):
+    cells = tmp_path_factory.mktemp("genes") / "cells.csv"
+    counts = np.random.default_rng(0).poisson(4.0, (330, 6))
+    table = pd.DataFrame(counts, columns=[f"GENE{number}" for number in range(6)])
+    table["perturbation"] = ["control", *(f"KO{number}" for number in range(10))] * 30
+    table.to_csv(cells, index=False)
+    options = {"gene_expression": {"data": cells}}
+    return cache(lambda name: fl.make_task(name, n_context=6, **options.get(name, {})))
+
+
+@pytest.fixture(params=fl.list_tasks())
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def task(make, name):
+    return make(name)
+
+
+def splits(task):
+    return ["train", "validation", "test", *(["ood"] if task.has_ood_split else [])]
+
+
+def test_the_ten_tasks_of_mittal_et_al_have_an_ood_split(make):
+    assert sum(make(name).has_ood_split for name in fl.list_tasks()) == 10
+
+
+def test_a_seed_fixes_the_episodes_and_global_state_is_untouched(task):
+    before = torch.get_rng_state(), np.random.get_state()[1].copy()
+    for split in splits(task):
+        first, again, other = (task.sample(8, n_query=3, split=split, seed=s) for s in (0, 0, 1))
+        assert same_episodes(first, again)
+        assert all(torch.equal(first.extras[key], again.extras[key]) for key in first.extras)
+        assert not same_episodes(first, other)
+    assert torch.equal(before[0], torch.get_rng_state())
+    assert (before[1] == np.random.get_state()[1]).all()
+
+
+def test_splits_are_disjoint_where_promised(task, name):
+    def identities(split):
+        episodes = task.sample(3000, split=split, seed=0)
+        values = episodes.factors if name == "hidden_factor" else episodes.latents
+        lead = 2 if name == "hidden_factor" else 1
+        columns = [
+            v.flatten(0, lead - 1).reshape(v.shape[:lead].numel(), -1) for v in values.values()
+        ]
+        return set(map(tuple, torch.cat(columns, dim=1).tolist()))
+
+    if name in HELD_OUT:
+        trained_on = identities("train") | identities("validation")
+        assert all(trained_on.isdisjoint(identities(split)) for split in HELD_OUT[name])
+    else:  # the context is as ever, and the queries reach three times as far
+        usual, shifted = (task.sample(3000, split=split, seed=0) for split in ("test", "ood"))
+        assert shifted.x_context.std() == pytest.approx(usual.x_context.std().item(), rel=0.1)
+        assert shifted.x_query.std() == pytest.approx(3 * usual.x_query.std().item(), rel=0.1)
+
+
+def test_a_counterfactual_that_changes_nothing_returns_the_base(task, monkeypatch):
+    if task.why_no_g:
+        with pytest.raises(ValueError, match=task.why_no_g):
+            task.counterfactuals(4, next(iter(task.latents)))
+        return
+    latents = task.sample(16, split="test", seed=0).latents
+    changed = task.counterfactuals(16, next(iter(task.latents)), n_query=3, seed=0)
+    assert not torch.equal(changed.base.y, changed.target.y)
+    monkeypatch.setattr(task, "sample_latents", lambda batch, draw: latents)
+    for latent in task.latents:
+        base, _, target = task.counterfactuals(16, latent, n_query=3, seed=0)
+        assert same_episodes(base, target)
+        assert all(torch.equal(base.extras[key], target.extras[key]) for key in base.extras)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in KINDS),
+        ("known_decoder", {}),
+        ("explicit_mlp", {"known_latent": True}),
+        ("explicit_transformer", {"auxiliary_weight": 1.0}),
+    ],
+)
+def test_every_trainable_model_takes_a_step_or_says_why_not(task, name, kind, options):
+    lacks_latents = name in OPAQUE and options and (name, kind) != (OPAQUE[0], SET_KINDS[2])
+    if lacks_latents or (kind == "known_decoder" and name not in DECODABLE):
+        with pytest.raises(ValueError, match=r"opaque|differentiable"):
+            tiny(kind, task, **options)
+        return
+    model = tiny(kind, task, **options)
+    before = model.fingerprint()
+    run = fl.train(model, task, steps=1, batch_size=4, device="cpu", progress=False)
+    assert np.isfinite(run.history["loss"]).all()
+    assert model.fingerprint() != before
+
+
+def test_the_reference_is_scored_at_every_length_and_a_saved_model_finds_its_task(task, tmp_path):
+    model = tiny("gpt2", task)
+    options = {"n_episodes": 32, "n_query": 2, "context_lengths": [0, 1]}
+    frame = fl.evaluate(model, task, **options).to_frame()
+    assert set(frame["control"]) == {"model", "reference", "context_free"}
+    assert np.isfinite(frame["score"]).all()
+    model.save(tmp_path)
+    loaded = fl.load(tmp_path)
+    assert same_episodes(*(each.sample(8, split="test", seed=0) for each in (task, loaded.task)))
+
+
+def test_an_episode_can_be_plotted(task):
+    for n_context in (0, 6):
+        ax = task.plot(task.sample(2, n_context=n_context, n_query=2, seed=0))
+        ax.figure.canvas.draw()
+        assert ax.has_data() or ax.texts
+
+
+def test_a_latent_pool_holds_the_training_latents_and_no_test_latent(task):
+    if task.why_no_g:
+        with pytest.raises(ValueError, match="no latent pool"):
+            task.with_latent_pool(5)
+        return
+
+    def latents(split, seed):
+        drawn = task.with_latent_pool(5).sample(200, split=split, seed=seed).latents.values()
+        return set(map(tuple, torch.cat([v.reshape(200, -1) for v in drawn], dim=1).tolist()))
+
+    seen = latents("train", 0)
+    assert 1 < len(seen) <= 5
+    assert latents("train", 1) == seen
+    assert seen.isdisjoint(latents("test", 0) | latents("validation", 0))
+
+
+@pytest.mark.gpu
+def test_a_gpu_draws_like_the_cpu_and_trains(task, name):
+    on_gpu = task.sample(2048, n_query=2, split="test", seed=0, device="cuda")
+    on_cpu = task.sample(2048, n_query=2, split="test", seed=0)
+    assert on_gpu.y.float().std().item() == pytest.approx(on_cpu.y.float().std().item(), rel=0.15)
+    there, here = task.reference(on_gpu[:64]), task.reference(on_gpu[:64].to("cpu"))
+    torch.testing.assert_close(there.cpu(), here, atol=1e-3, rtol=1e-3)
+    for kind in (*KINDS, *(["known_decoder"] if name in DECODABLE else [])):
+        model = tiny(kind, task)
+        fl.train(model, task, steps=2, batch_size=8, progress=False)
+        assert model.device.type == "cuda"
+        answers = model.predict(on_cpu[:64]).cpu()
+        torch.testing.assert_close(answers, model.cpu().predict(on_cpu[:64]), atol=1e-3, rtol=1e-3)
