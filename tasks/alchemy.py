@@ -65,6 +65,8 @@ class Alchemy(fl.Task):
 
     Args:
         held_out: How many of the 167,424 environments training never sees.
+        seen_queries: Draw queries from all 48 transitions, those of the context too, as the
+            paper's DAS does.
         n_context: The context length, or the shortest and the longest. At most 47.
     """
 
@@ -74,10 +76,16 @@ class Alchemy(fl.Task):
     training = fl.TrainingSettings(steps=4000, optimizer="muon", lr=5e-3, weight_decay=0.1)
     training_queries = 24
 
-    def __init__(self, *, held_out: int = 100_000, n_context: fl.ContextLength = 40) -> None:
+    def __init__(
+        self,
+        *,
+        held_out: int = 100_000,
+        seen_queries: bool = False,
+        n_context: fl.ContextLength = 40,
+    ) -> None:
         if check_count("held_out", held_out) >= _N_ENVIRONMENTS:
             raise ValueError(f"held_out must be below {_N_ENVIRONMENTS:,}, got {held_out}.")
-        self.held_out, self.n_context = held_out, n_context
+        self.held_out, self.seen_queries, self.n_context = held_out, seen_queries, n_context
         self.latents = {name: fl.Categorical(size) for name, size in _SIZES.items()}
         self.x = fl.Categorical(N_POTIONS, shape=5)
         self.y = fl.Categorical(4, shape=4)
@@ -117,9 +125,10 @@ class Alchemy(fl.Task):
             )
         order = draw.uniform(batch, _N_TRANSITIONS).argsort(dim=-1)
         is_training = draw.step is not None and draw.split == "train"
-        n_offered = _N_TRANSITIONS - (0 if is_training else n_context)
+        n_offered = _N_TRANSITIONS - (0 if is_training or self.seen_queries else n_context)
         from_the_end = -1 - torch.arange(n_query, device=draw.device) % n_offered
-        x = _trials(torch.cat([order[:, :n_context], order[:, from_the_end]], dim=1), latents)
+        offered = draw.uniform(order.shape).argsort(dim=-1) if self.seen_queries else order
+        x = _trials(torch.cat([order[:, :n_context], offered[:, from_the_end]], dim=1), latents)
         return x, self.g(x, latents)
 
     def g(self, x: Trials, latents: fl.Latents) -> Stones:

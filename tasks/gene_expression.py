@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import numbers
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -15,6 +14,7 @@ from torch import Tensor
 import factorlens as fl
 
 from .imputation import LowRankGaussian
+from .options import check_choice, check_count
 from .perturb_labels import Conditions, choose_held_out, parse_conditions
 from .perturb_matrix import extract_expression
 from .perturb_seq import locate, open_screen
@@ -89,13 +89,13 @@ class GeneExpression(fl.Task):
         fingerprint: str | None = None,
     ) -> None:
         longest = max(n_context) if isinstance(n_context, Sequence) else n_context
-        _check_whole("n_genes", n_genes, at_least=2)
-        _check_whole("n_context", longest, at_least=0)
-        _check_whole("split_seed", split_seed, at_least=0)
+        check_count("n_genes", n_genes, at_least=2)
+        check_count("n_context", longest, at_least=0)
+        check_count("split_seed", split_seed, at_least=0)
         if not 0 < held_out < 1:
             raise ValueError(f"held_out must be above 0 and below 1, got {held_out}.")
-        if scale not in (None, "counts", "log"):
-            raise ValueError(f"Unknown scale {scale!r}. Known: counts, log.")
+        if scale is not None:
+            check_choice("scale", scale, ("counts", "log"))
         self.n_context, self._data = n_context, locate(data)
         not_genes = [not_genes] if isinstance(not_genes, str) else not_genes
 
@@ -324,11 +324,6 @@ def _make_splits(
         "test": test,
         "ood": test,
     }
-
-
-def _check_whole(name: str, value: object, *, at_least: int) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < at_least:
-        raise ValueError(f"{name} must be a whole number of at least {at_least}, got {value!r}.")
 
 
 def _literal(name: str) -> str:

@@ -123,6 +123,16 @@ class Raven(fl.Task):
     def reference(self, episodes: fl.Episodes) -> Cells:
         return self.decode(episodes.x_query, self.posterior(episodes))
 
+    def context_free(self, episodes: fl.Episodes) -> Cells:
+        """Each attribute's likeliest third cell, given only the first two of its row."""
+        tables, device = _rules(torch.device("cpu")), episodes.device
+        chances = torch.zeros(HIGHEST + 1, HIGHEST + 1, HIGHEST + 1)
+        for rule, decoys in enumerate(tables.decoys.tolist()):
+            for other in decoys if self.distractors == "paired" else [rule]:
+                a, b = tables.starts[rule, other, : tables.n_starts[rule, other]].T
+                chances[a, b, tables.third[rule, a, b]] += 1 / len(a)
+        return chances.argmax(-1).to(device)[episodes.x_query.long().unbind(2)].float()
+
     def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
         """The matrix, and under it the first query's candidates."""
         n_rows = episode.n_context + 1

@@ -97,7 +97,7 @@ def evaluate(
                 n_context=length,
                 n_query=n_query,
                 split=split,
-                seed=derive_seed(seed, "evaluate", length),
+                seed=episodes_seed(seed, length),
             )
             answers = {
                 MODEL_ROW: predict(model, task, episodes),
@@ -121,3 +121,7 @@ def evaluate(
         metric=str(task.metric) if by_task else metric_name(reported),
         _rows=tuple(rows),
     )
+
+
+def episodes_seed(seed: int, n_context: int) -> int:
+    return derive_seed(seed, "evaluate", n_context)

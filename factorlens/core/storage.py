@@ -110,6 +110,13 @@ def saved_kind(path: PathLike) -> str:
     return _read_manifest(Path(path).expanduser())[0]
 
 
+def tensors_checksum(path: PathLike) -> str:
+    """What a saved folder records, without reading its tensors."""
+    manifest = _read_manifest(Path(path).expanduser())[1]
+    with interpreting(path):
+        return str(manifest["tensors"]["sha256"])
+
+
 def load(path: PathLike, kind: str) -> Saved:
     folder = Path(path).expanduser()
     found, manifest = _read_manifest(folder)

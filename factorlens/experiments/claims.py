@@ -1,11 +1,15 @@
 """Whether a study's scores bear a paper's claims out."""
 
 from collections.abc import Iterable, Mapping
+from itertools import product
 
 import pandas as pd
 
 from factorlens.experiments.study import IN_DISTRIBUTION, Claim, Figure, Paper
 from factorlens.report.labels import format_score
+
+TOO_CLOSE = "too close to call"
+"""The outcome depends on where in the seeds' intervals the scores lie."""
 
 CLAIM_COLUMNS = (
     *("figure", "claim", "task", "target", "models", "metric"),
@@ -43,7 +47,9 @@ def _judge(
         outcome = "not tested"
         reason = f"the context-free baseline is not beaten by {', '.join(unlearned)}"
     else:
-        outcome = "held" if claim.rule.holds(*means) else "did not hold"
+        ends = rows.groupby("model").agg({"low": "min", "high": "max"}).loc[list(claim.models)]
+        found = {claim.rule.holds(*scores) for scores in (means, *product(*ends.to_numpy()))}
+        outcome = TOO_CLOSE if len(found) > 1 else "held" if found.pop() else "did not hold"
         reason = f"it holds if {claim.rule.text}"
     published = paper.published.get((claim.setting, analysis, claim.target), {})
     return (

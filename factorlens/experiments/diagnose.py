@@ -1,5 +1,6 @@
 """Does an explicit model fail at inferring the latent, or at using it?"""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +12,12 @@ from matplotlib.axes import Axes
 
 from factorlens.analysis.activations import usual_length
 from factorlens.analysis.answers import standard_score
-from factorlens.analysis.evaluate import evaluate
+from factorlens.analysis.evaluate import episodes_seed, evaluate
 from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.lengths import length_range
 from factorlens.core.storage import PathLike
 from factorlens.core.task import SPLITS, Task, check_task
-from factorlens.experiments.sweep import mean_and_interval, sweep
+from factorlens.experiments.sweep import ChangedCodeWarning, mean_and_interval, sweep
 from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
 from factorlens.models.latent_head import UnavailableVariantError
@@ -44,7 +45,7 @@ class Diagnosis:
         fails_at_using: Whether much of it is left when the latent is given.
         verdict: The findings in a few sentences.
         split: The data that the scores are on.
-        metric: `"mse"` or `"accuracy"`.
+        metric: `"mse"`, or the name of an accuracy.
         table: A row for each seed, with the score of each variant and baseline.
         unavailable: The variants that the task does not allow, with the reasons.
     """
@@ -104,7 +105,8 @@ def diagnose(
         kind: `"explicit_mlp"` or `"explicit_transformer"`.
         split: The episodes to score on. By default `"ood"` if there are any, or else `"test"`.
         seeds: The number of seeds.
-        tolerance: The model fails if its error exceeds the best by more than this share of it.
+        tolerance: The model fails if its error exceeds the best by more than this share of it, or
+            of the way from it to the context-free error.
         model_options: Options of `make_model`, such as `size`.
         out: A folder that keeps the runs, and resumes them.
         workers: As in `sweep`.
@@ -112,7 +114,9 @@ def diagnose(
         **training: Options of `train`, such as `steps`.
     """
     check_name("explicit model", kind, _KINDS)
-    split = split or ("ood" if check_task(task).has_ood_split else "test")
+    if reason := check_task(task).why_no_g:
+        raise ValueError(f"diagnose needs {type(task).__name__}'s g, but {reason}.")
+    split = split or ("ood" if task.has_ood_split else "test")
     check_name("split", split, SPLITS)
     check_positive("tolerance", tolerance, or_zero=True)
     options = dict(model_options or {})
@@ -143,7 +147,13 @@ def diagnose(
         n_context=n_context,
     )
     grid = {"variant": variants, "seed": range(check_count("seeds", seeds))}
-    swept = sweep(job, grid, out=out, workers=workers, progress=progress)
+    with warnings.catch_warnings(action="error", category=ChangedCodeWarning):
+        try:
+            swept = sweep(job, grid, out=out, workers=workers, progress=progress)
+        except ChangedCodeWarning:
+            raise FileExistsError(
+                f"{out} holds runs from before the task's code changed. Choose another folder."
+            ) from None
     if len(failed := swept.failures):
         raise RuntimeError(f"The {failed['variant'].iloc[0]} run failed. {failed['error'].iloc[0]}")
     scores = swept.table.pivot_table(index="seed", columns="variant", values="score")[variants]
@@ -157,17 +167,13 @@ def judge(
 ) -> Diagnosis:
     """The findings that a table of scores supports."""
     errors = table if metric == "mse" else 1 - table
-    floor = errors["true_latent"] if "true_latent" in errors else 0 * errors["model"]
-    # A classical baseline may be worse than a model that only has to infer.
-    best = (
-        errors.filter(["reference", "known_decoder"]).min(axis=1)
-        if "reference" in errors
-        else floor
-    )
-    excess = errors["model"] - best
-    negligible = _NEGLIGIBLE * (errors["context_free"] - best)
-    fails = _agreed((excess > tolerance * best) & (excess > negligible))
-    left_when_told = errors["known_latent"] - floor
+    # A classical baseline may be worse than a model that only has to infer, or than no context.
+    rivals = ["reference", "known_decoder", "context_free"]
+    best = errors.filter(rivals if "reference" in errors else ["true_latent"]).min(axis=1)
+    excess, attainable = errors["model"] - best, errors["context_free"] - best
+    is_large = (excess > tolerance * best) | (excess > tolerance * attainable)
+    fails = _agreed(is_large & (excess > _NEGLIGIBLE * attainable))
+    left_when_told = errors["known_latent"] - errors["true_latent"]
     left_with_decoder = (
         errors["known_decoder"] - best if "known_decoder" in errors else excess - left_when_told
     )
@@ -209,7 +215,7 @@ def _finding(fails: bool | None, inferring: bool | None, using: bool | None) -> 
 
 def _metric(task: Task) -> str:
     """A task's own score counts only if its direction is known."""
-    return task.metric if task.metric in ("mse", "accuracy") else task.y.metric
+    return task.metric if task.metric and task.metric.endswith("accuracy") else task.y.metric
 
 
 def _make_variant(
@@ -252,7 +258,9 @@ def _train_and_score(
         seed=seed,
     )
     scores = {"score": result.score, **result.controls}
-    if variant == "model" and not task.why_no_g:
-        episodes, answers = task._sample_with_answers(_N_EPISODES, n_context, _N_QUERY, split, seed)
-        scores["true_latent"] = float(standard_score(task, task.y.encode(answers), episodes).mean())
+    if variant == "model":
+        same = episodes_seed(seed, n_context)
+        episodes, answers = task._sample_with_answers(_N_EPISODES, n_context, _N_QUERY, split, same)
+        score = task.score if result.metric == task.metric else partial(standard_score, task)
+        scores["true_latent"] = float(score(task.y.encode(answers), episodes).mean())
     return scores

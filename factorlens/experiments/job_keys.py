@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from factorlens.core import storage
-from factorlens.core.protocol import Model
 from factorlens.core.task import Task
+from factorlens.models.base import HookedModel
 
 _LONGEST_LABEL = 80
 
@@ -25,7 +25,7 @@ _LONGEST_LABEL = 80
 def describe(value: object, *, _within: tuple[int, ...] = ()) -> Any:
     """A JSON form that differs wherever two values would give different results.
 
-    A function counts by its code, its defaults, and the plain values that it reads.
+    A function counts by its code, its defaults, and the values and neighbours that it reads.
     """
     if id(value) in _within:
         return "itself"
@@ -52,10 +52,10 @@ def describe(value: object, *, _within: tuple[int, ...] = ()) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray):
         return {"array": storage.checksum({"": torch.as_tensor(value)})}
     if isinstance(value, Task):
-        pool = value._pool and [value._pool.size, value._pool.seed]
-        return {"task": type(value).__qualname__, "options": inner(value.options), "pool": pool}
-    if isinstance(value, Model):
-        return {"model": type(value).__qualname__, "weights": value.fingerprint()}
+        return _describe_task(value, inner)
+    if isinstance(value, HookedModel):
+        parts = [value.kind, value.cfg.to_dict(), value.task, value.ablation, value.fingerprint()]
+        return {"model": inner(parts)}
     if isinstance(value, partial):
         return {"partial": inner([value.func, value.args, value.keywords])}
     if isinstance(value, FunctionType):
@@ -63,8 +63,8 @@ def describe(value: object, *, _within: tuple[int, ...] = ()) -> Any:
     if isinstance(value, type) or inspect.isbuiltin(value):
         return {"name": f"{value.__module__}.{value.__qualname__}"}
     if is_dataclass(value):
-        parts = {item.name: getattr(value, item.name) for item in fields(value) if item.compare}
-        return {"class": type(value).__qualname__, "fields": inner(parts)}
+        state = {item.name: getattr(value, item.name) for item in fields(value) if item.compare}
+        return {"class": type(value).__qualname__, "fields": inner(state)}
     raise TypeError(
         f"A sweep cannot tell one {type(value).__name__} from another, so it would not know which "
         "jobs are finished. Put a name or a path in the grid, and build the object in the function."
@@ -75,20 +75,33 @@ def function_identity(function: object) -> Any:
     """The name of a sweep's function, and any arguments bound to it. Its code may change."""
     if isinstance(function, partial):
         return [function_identity(function.func), describe([function.args, function.keywords])]
-    return getattr(function, "__qualname__", type(function).__qualname__)
+    if isinstance(function, FunctionType | type) or inspect.isbuiltin(function):
+        return function.__qualname__
+    owner = function.__self__ if inspect.ismethod(function) else function
+    state = owner if isinstance(owner, Task | type) or is_dataclass(owner) else vars(owner)
+    return [getattr(function, "__qualname__", type(owner).__qualname__), describe(state)]
 
 
 def code_fingerprint(function: object, values: Sequence[object]) -> str:
-    """Of the function and of the classes of unregistered tasks, to notice that they changed."""
+    """Of the function and of the classes of users' tasks, to notice that they changed."""
+    values = list(values)
     while isinstance(function, partial):
+        values += [*function.args, *function.keywords.values()]
         function = function.func
-    classes = [type(value) for value in values if isinstance(value, Task)]
-    parts: list[object] = [function if isinstance(function, FunctionType) else None]
-    for task_class in classes:
-        if not task_class.__module__.startswith("factorlens"):
-            members = (item for item in vars(task_class).items() if not item[0].startswith("_"))
-            parts += [_described_or_skipped(describe, member) for member in sorted(members)]
-    return digest(parts)
+    is_plain = isinstance(function, FunctionType)
+    if not is_plain:
+        values.append(function.__self__ if inspect.ismethod(function) else function)
+    owners = [each for each in values if isinstance(each, Task)] + values[-1:] * (not is_plain)
+    members = [
+        (name, _unwrapped(member))
+        for owner in owners
+        for each in type(owner).__mro__
+        if not each.__module__.startswith(("factorlens", "builtins"))
+        for name, member in sorted(vars(each).items())
+        if not name.startswith("__") or isinstance(member, FunctionType)
+    ]
+    described = [_described_or_skipped(describe, member) for member in members]
+    return digest([function if is_plain else None, [each for each in described if each]])
 
 
 def folder_name(function: object, point: Mapping[str, object]) -> str:
@@ -110,13 +123,33 @@ def digest(value: object) -> str:
     return hashlib.sha256(storage.to_json({"": describe(value)}).encode()).hexdigest()[:12]
 
 
+def _describe_task(task: Task, inner: Any) -> dict[str, Any]:
+    options = task.options
+    if options.get("fingerprint"):  # it stands for data that has no description of its own
+        options = {name: _described_or_skipped(inner, value) for name, value in options.items()}
+    # The order within an option, such as that of named factors, can change the episodes.
+    orders = [list(map(str, value)) for value in options.values() if isinstance(value, Mapping)]
+    pool = task._pool and [task._pool.size, task._pool.seed]
+    return {"task": type(task).__qualname__, "options": inner([options, orders, pool])}
+
+
+def _unwrapped(member: object) -> object:
+    if isinstance(member, property):
+        return member.fget
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
+
+
 def _function_parts(function: FunctionType, inner: Any) -> list[Any]:
     codes = _code_objects(function.__code__)
     names = [name for code in codes for name in code.co_names]
     read = [function.__globals__.get(name) for name in names]
     constants = [each for code in codes for each in code.co_consts if not inspect.iscode(each)]
     values = [*constants, function.__defaults__, function.__kwdefaults__]
-    values += [each for each in read if isinstance(each, numbers.Real | str | tuple)]
+    values += [
+        each
+        for each in read
+        if not isinstance(each, FunctionType) or each.__module__ == function.__module__
+    ]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that is not assigned yet
             values.append(cell.cell_contents)

@@ -101,7 +101,8 @@ _FIGURES = {
         "Raven's matrices and gene expression",
         "evaluate",
         "Out of distribution, rule combinations and perturbations are held out. The distractors of "
-        "raven_authors give much of the answer away, and those of raven do not.",
+        "raven_authors give much of the answer away, and those of raven do not. The published gene "
+        "scores are on 5,000 genes and held-out pairs, and say nothing about other data.",
         _scores((*_RAVENS, "gene_expression"), _MAIN),
         _claims(
             "The models do not differ",
@@ -178,9 +179,10 @@ _FIGURES = {
         "Intervening on the latent",
         "das",
         "DAS at rank 10 on the bottleneck, or on each of the implicit model's layers. As in the "
-        "paper, base and source differ in one latent and share their queries, so a late layer can "
-        "carry the answer instead of the latent. The null has shuffled sources, the ceiling is "
-        "the model on a true counterfactual, and isolation has sources that differ in all latents.",
+        "paper, base and source differ in one latent and share their queries, which may stand in "
+        "either context, so a late layer can carry the answer instead of the latent. The null has "
+        "shuffled sources, the ceiling is the model on a true counterfactual, and isolation has "
+        "sources that differ in all latents.",
         [Comparison("alchemy", _MAIN, _ALCHEMY_LATENTS)],
         _claims(
             "The bottleneck has a subspace for the latent",

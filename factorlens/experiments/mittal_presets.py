@@ -18,7 +18,15 @@ _SYNTHETIC: dict[str, Options] = {
     "mlp_classification": {"dim": 2, "n_classes": 10, "temperature": 0.1},
 }
 _EVALUATE = {"n_query": 8, "n_episodes": 2048}
-_DAS = {"rank": 10, "same_query": True, "n_query": 8, "n_episodes": 4096, "steps": 600}
+_DAS: dict[str, object] = {
+    "rank": 10,
+    "same_query": True,
+    "n_query": 12,
+    "n_episodes": 4096,
+    "steps": 400,
+}
+_DAS["task_options"] = {"seen_queries": True}  # the paper asks every possible query
+_DAS["controls"] = ("null", "ceiling", "isolation", "random_subspace")
 _ANALYSES: dict[str, Options] = {"evaluate": _EVALUATE, "das": _DAS}
 _HEADLINE_SEEDS = 3
 
@@ -50,7 +58,7 @@ def _cpu() -> dict[str, Setting]:
             model_options={"size": "small", "d_model": 24, "d_head": 8, "d_mlp": 128},
             by_model={
                 "explicit_transformer": {
-                    "training": {"steps": 9000, "lr": 2e-2},
+                    "training": {"steps": 9000, "warmup_steps": 900, "weight_decay": 0.16},
                     "seeds": _HEADLINE_SEEDS,
                 },
                 "explicit_mlp": {

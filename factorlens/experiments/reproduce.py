@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -12,8 +13,10 @@ from typing import Any, NamedTuple, overload
 import pandas as pd
 
 from factorlens.core.checks import check_count, check_name
-from factorlens.core.storage import PathLike, write_file
+from factorlens.core.registry import make_task
+from factorlens.core.storage import MANIFEST, PathLike, tensors_checksum, write_file
 from factorlens.experiments.claims import judge_claims
+from factorlens.experiments.job_keys import folder_name
 from factorlens.experiments.mittal import MITTAL
 from factorlens.experiments.study import (
     IN_DISTRIBUTION,
@@ -48,7 +51,7 @@ class StudyResult:
             with an `error`. `low` and `high` cover the sampling of episodes.
         summary: The scores' means, with 95% intervals across seeds.
         claims: Each claim of the paper, with the published figures, ours, and whether it `"held"`,
-            `"did not hold"` or was `"not tested"`.
+            `"did not hold"`, was `"too close to call"` or was `"not tested"`.
         report: The HTML page.
     """
 
@@ -136,7 +139,8 @@ def reproduce(
     jobs = {"out": root / "jobs", "workers": workers, "progress": progress}
     table = _run(recipes, measurements, settings, jobs)
     claims, summary = judge_claims(paper, figures, table), _summarise(table)
-    folder = root / "-".join([name, preset, *([] if steps is None else [f"{steps}-steps"])])
+    changed = [f"{n}-{unit}" for unit, n in (("seeds", seeds), ("steps", steps)) if n is not None]
+    folder = root / "-".join([name, preset, *changed])
     if tasks is not None:  # a part of a study must not replace the report of the whole
         folder = folder / "+".join(chosen)
     for stem, frame in (("table", table), ("summary", summary), ("claims", claims)):
@@ -181,7 +185,9 @@ def _adjust(setting: Setting, data: PathLike | None, steps: int | None) -> Setti
         if not (file := Path(data).expanduser()).is_file():
             raise FileNotFoundError(f"There is no data file {file}.")
         task_options = {**setting.task_options, "data": os.fspath(file.resolve())}
-        setting = replace(setting, task_options=task_options)
+        # With its fingerprint, a changed file gets runs of its own.
+        fingerprint = make_task(setting.task, **task_options).options["fingerprint"]
+        setting = replace(setting, task_options={**task_options, "fingerprint": fingerprint})
     if steps is not None and "das" in setting.analyses:
         das = dict(setting.analyses["das"])
         das["steps"] = min(das["steps"], check_count("steps", steps))
@@ -227,13 +233,17 @@ def _run(
     wanted = [(run, *each) for run, own in measurements.items() for each in own]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\d+ of \d+ jobs failed")  # the study has its own
-        points = [{"recipe": recipes[run], "seed": run.seed} for run in runs]
+        points: list[dict[str, Any]] = [{"recipe": recipes[run], "seed": run.seed} for run in runs]
+        for point in points:  # a run that was deleted is not finished
+            if not (point["recipe"].folder(jobs["out"], point["seed"]) / MANIFEST).is_file():
+                shutil.rmtree(jobs["out"] / folder_name(train_job, point), ignore_errors=True)
         trained = sweep(train_job, points, **jobs).table.set_axis(runs)
         failed = {run: e for run, e in zip(runs, trained["error"], strict=True) if pd.notna(e)}
         possible = [index for index, (run, *_) in enumerate(wanted) if run not in failed]
         points = [
             {"recipe": recipes[run], "seed": run.seed, "analysis": analysis, "target": target}
             | {"options": settings[run.task].analyses.get(analysis, {})}
+            | {"weights": tensors_checksum(recipes[run].folder(jobs["out"], run.seed))}
             for run, analysis, target in (wanted[index] for index in possible)
         ]
         measured = pd.DataFrame(columns=["error"])

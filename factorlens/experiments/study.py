@@ -37,9 +37,9 @@ class Recipe:
     def __str__(self) -> str:
         return f"{self.task}-{self.kind}"
 
-    def folder(self, job_folder: Path, seed: int) -> Path:
+    def folder(self, jobs_folder: Path, seed: int) -> Path:
         """Beside the jobs, and found from them, so that the whole output can be moved."""
-        return job_folder.parents[1] / "runs" / f"{self}-seed{seed}-{digest(self)}"
+        return jobs_folder.parent / "runs" / f"{self}-seed{seed}-{digest(self)}"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Setting:
         task: Its registered name.
         seeds: How many seeds it gets, unless the user says.
         by_model: Changes for single models, to `model_options`, `training` or `seeds`.
-        analyses: Options for `evaluate`, `probe` and `das`.
+        analyses: Options for `evaluate`, `probe` and `das`, with any changes to the task under
+            `task_options`.
     """
 
     task: str
@@ -118,7 +119,7 @@ class Paper(NamedTuple):
 def train_job(*, recipe: Recipe, seed: int, out: Path) -> dict[str, Any]:
     task = make_task(recipe.task, **recipe.task_options)
     model = make_model(recipe.kind, task, seed=seed, **recipe.model_options)
-    folder, start = recipe.folder(out, seed), time.monotonic()
+    folder, start = recipe.folder(out.parent, seed), time.monotonic()
     run = train(model, task, seed=seed, out=folder, progress=False, **recipe.training)
     return {
         "steps": run.settings.steps,
@@ -128,10 +129,21 @@ def train_job(*, recipe: Recipe, seed: int, out: Path) -> dict[str, Any]:
 
 
 def measure_job(
-    *, recipe: Recipe, seed: int, analysis: str, target: str, options: Options, out: Path
+    *,
+    recipe: Recipe,
+    seed: int,
+    analysis: str,
+    target: str,
+    options: Options,
+    weights: str,
+    out: Path,
 ) -> dict[str, Any]:
+    """`weights` is the run's checksum, so that a model that is trained anew is measured anew."""
     task = make_task(recipe.task, **recipe.task_options)
-    model = load(recipe.folder(out, seed), task=task).to(pick_device(None))
+    model = load(recipe.folder(out.parent, seed), task=task).to(pick_device(None))
+    options = dict(options)
+    if changes := options.pop("task_options", None):
+        task = task.replace(**changes)
     result: Result
     if analysis == "evaluate":
         result = evaluate(model, task, split=target, context_lengths=[], seed=seed, **options)

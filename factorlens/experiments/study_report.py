@@ -61,6 +61,7 @@ def _readable_claims(claims: pd.DataFrame) -> pd.DataFrame:
             "Models": claims["models"],
             "Published": claims["published"],
             "Ours": claims["ours"],
+            "Seeds": claims["seeds"],
             "Outcome": claims["outcome"] + ": " + claims["reason"],
         }
     )

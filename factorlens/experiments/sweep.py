@@ -33,6 +33,10 @@ Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 _SUMMARY_COLUMNS = ("measure", "mean", "low", "high", "n_seeds")
 
 
+class ChangedCodeWarning(UserWarning):
+    """Finished jobs were made by other code."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class SweepResult:
     """The result of `sweep`.
@@ -181,8 +185,10 @@ def _warn_of_changed_code(
     older = [job for job in jobs if (record := records[job.folder]) and record["code"] != job.code]
     if older:
         warnings.warn(
-            f"The function or a task's class has changed since {len(older)} of the jobs in {out} "
-            "finished, and their results are kept. To run them again, choose another folder.",
+            f"The function, a value that it reads or a task's class has changed since {len(older)} "
+            f"of the jobs in {out} finished, and their results are kept. To run them again, choose "
+            "another folder.",
+            ChangedCodeWarning,
             stacklevel=3,
         )
 

@@ -74,3 +74,18 @@ def test_a_task_with_opaque_latents_is_refused_and_a_failed_run_is_an_error():
 
     with pytest.raises(RuntimeError, match="non-finite"), pytest.warns(UserWarning, match="failed"):
         fl.diagnose(Broken(), steps=2, model_options=TINY, **QUICK)
+
+
+def test_a_model_no_better_than_ignoring_the_context_fails_however_little_the_context_tells():
+    scores = {"reference": 0.45, "context_free": 0.505, "true_latent": 0.0}
+    assert findings(model=0.507, known_decoder=0.5, known_latent=0.0, **scores)[0] is True
+
+
+def test_runs_of_a_task_whose_code_has_changed_are_refused(tmp_path):
+    def diagnose(g):
+        task = type("Mine", (Rotate,), {"g": g})()
+        return fl.diagnose(task, steps=1, model_options=TINY, out=tmp_path, **QUICK)
+
+    diagnose(lambda self, x, latents: x % 3)
+    with pytest.raises(FileExistsError, match="code changed"):
+        diagnose(lambda self, x, latents: x % 2)

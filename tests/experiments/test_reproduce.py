@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -64,6 +66,7 @@ def test_the_published_figures_pass_every_rule_that_we_judge_ours_by():
         (0.2, 0.1, "did not hold"),
         (0.05, 2.1, "not tested"),
         (None, 0.1, "not tested"),
+        (0.1, 0.1, "too close to call"),
     ],
 )
 def test_a_claim_is_judged_only_if_its_models_beat_the_context_free_baseline(
@@ -72,11 +75,15 @@ def test_a_claim_is_judged_only_if_its_models_beat_the_context_free_baseline(
     rows = [
         ("known_decoder", "validation", 0.01, 0.02),
         ("explicit_mlp", "validation", 0.05, mlp_upper_end),
-        ("known_decoder", "ood", decoder_error, None),
-        ("explicit_mlp", "ood", 1.0, None),
+        ("known_decoder", "ood", decoder_error, decoder_error and decoder_error + 0.01),
+        ("explicit_mlp", "ood", 1.0, 1.01),
     ]
     table = pd.DataFrame(rows, columns=["model", "target", "score", "high"]).assign(
-        task="linear_regression", analysis="evaluate", metric="mse", low=0.0, context_free=2.0
+        task="linear_regression",
+        analysis="evaluate",
+        metric="mse",
+        low=lambda t: t["score"] - 0.01,
+        context_free=2.0,
     )
     (claim,) = judge_claims(MITTAL, {"3a": MITTAL.figures["3a"]}, table).itertuples()
     assert (claim.outcome, claim.published) == (outcome, "0.013 / 0.186")
@@ -94,6 +101,9 @@ def test_studies_share_their_runs_and_write_tables_figures_and_a_report(tmp_path
     model = fl.load(next(tmp_path.glob("runs/*known_decoder*")))
     direct = fl.evaluate(model.to("cpu"), model.task, split="ood", n_episodes=32, n_query=8)
     assert second.table["score"].iloc[-1] == pytest.approx(direct.score, rel=1e-4)
+    shutil.rmtree(next(tmp_path.glob("runs/*known_decoder*")))
+    assert run("mittal-3a", tmp_path, tasks="linear_regression").table.equals(second.table)
+    assert len(list(tmp_path.glob("runs/*"))) == 4
     assert set(second.claims["outcome"]) == {"not tested"}
     folder = second.report.parent
     assert pd.read_csv(folder / "table.csv")["score"].tolist() == pytest.approx(
@@ -120,12 +130,12 @@ def test_the_command_uses_local_data_and_reports_data_that_it_cannot_read(cells,
     command = ["reproduce", "mittal-2c", "--task", "gene_expression", "--steps", "2"]
     command += ["--workers", "0", "--out", str(tmp_path), "--data"]
     assert cli.main([*command, str(cells)]) == 0
+    cells.write_text(cells.read_text().replace("4,", "5,"))
+    assert cli.main([*command, str(cells)]) == 0
+    assert len(list(tmp_path.glob("runs/*"))) == 6
     (tmp_path / "<b>.csv").write_text("a,b\n1,2\n")
     assert cli.main([*command, str(tmp_path / "<b>.csv")]) == 1
-    assert "no result for implicit" in capsys.readouterr().err
-    page = next(tmp_path.rglob("report.html")).read_text()
-    assert "Failed jobs" in page
-    assert "<b>" not in page
+    assert "column" in capsys.readouterr().err
     assert cli.main([*command, str(tmp_path / "absent.csv")]) == 1
 
 
@@ -148,9 +158,26 @@ def test_the_paper_preset_has_the_papers_sizes_and_trains(setting, cells, tmp_pa
         assert np.isfinite(run.history["loss"]).all()
 
 
+def test_a_failed_run_is_reported_and_the_rest_is_still_written(tmp_path, monkeypatch, capsys):
+    def train_job(*, recipe, seed, out, real=studies.train_job):
+        if recipe.kind == "implicit":
+            raise RuntimeError("no <b>luck</b>")
+        return real(recipe=recipe, seed=seed, out=out)
+
+    monkeypatch.setattr(studies, "train_job", train_job)
+    command = ["reproduce", "mittal-2a", "--task", "mlp_regression", "--steps", "2"]
+    assert cli.main([*command, "--workers", "0", "--out", str(tmp_path)]) == 1
+    assert "no result for implicit" in capsys.readouterr().err
+    page = next(tmp_path.rglob("report.html")).read_text(encoding="utf-8")
+    assert "no &lt;b&gt;luck" in page
+    assert page.count("<img") == 2
+
+
 def test_the_docs_list_every_claim():
     page = (ROOT / "docs" / "mittal.md").read_text(encoding="utf-8")
     outcomes = [
-        line for line in page.splitlines() if line.endswith(("held |", "hold** |", "tested |"))
+        line
+        for line in page.splitlines()
+        if line.endswith(("held |", "hold** |", "tested |", "call |"))
     ]
     assert len(outcomes) == sum(len(figure.claims) for figure in MITTAL.figures.values())

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from functools import partial
 
 import pandas as pd
@@ -11,7 +12,7 @@ import torch
 from scipy import stats
 
 import factorlens as fl
-from helpers import regression, run_python, tiny
+from helpers import Shift, regression, run_python, tiny
 
 sweep = partial(fl.sweep, workers=0, progress=False)
 
@@ -183,3 +184,42 @@ fl.sweep(job, {"seed": range(3)}, out=sys.argv[1], workers=1)
     with pytest.raises(ProcessLookupError):
         os.kill(int(started[0].read_text()), 0)
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_objects_that_differ_are_different_jobs(tmp_path):
+    class Experiment:
+        def __init__(self, lr):
+            self.lr = lr
+
+        def __call__(self, value):
+            return self.lr
+
+    for function in (Experiment(1), Experiment(2), Experiment(3).__call__, Experiment(4).__call__):
+        assert sweep(function, {"value": 0}, out=tmp_path).table["score"][0] == function(0)
+    models = [tiny("implicit", act_fn=name) for name in ("relu", "gelu")]
+    sizes = ({"a": 3, "b": 5}, {"b": 5, "a": 3})
+    tasks = [fl.make_task("hidden_factor", factor_sizes=each) for each in sizes]
+    assert len(sweep(Experiment(1), {"value": [*models, *tasks]}).summary) == 4
+
+
+CONFIG = {"lr": 1}
+
+
+def test_a_changed_global_or_task_class_gives_a_warning(tmp_path, monkeypatch):
+    def make_task(version):
+        class Base(Shift):
+            __init__ = [lambda self: None, lambda self: vars(self).update(k=10)][version]
+
+        return type("Mine", (Base,), {})()
+
+    def job(task):
+        return CONFIG["lr"]
+
+    sweep(job, {"task": make_task(0)}, out=tmp_path)
+    with warnings.catch_warnings(action="error"):
+        sweep(job, {"task": make_task(0)}, out=tmp_path)
+    with pytest.warns(UserWarning, match="has changed"):
+        sweep(job, {"task": make_task(1)}, out=tmp_path)
+    monkeypatch.setitem(CONFIG, "lr", 2)
+    with pytest.warns(UserWarning, match="has changed"):
+        sweep(job, {"task": make_task(0)}, out=tmp_path)

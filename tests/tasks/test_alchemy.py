@@ -126,3 +126,10 @@ def test_bad_requests_say_what_is_wrong():
     )
     with pytest.raises(ValueError, match="No environment explains"):
         TASK.posterior(mixed)
+
+
+def test_with_seen_queries_every_transition_is_asked():
+    episodes = TASK.replace(seen_queries=True).sample(200, n_query=48, split="test", seed=0)
+    assert all(len(queries.unique(dim=0)) == 48 for queries in episodes.x_query)
+    seen = (episodes.x_query[:, :4, None] == episodes.x_context[:, None]).all(-1).any(-1)
+    assert seen.float().mean() == pytest.approx(40 / 48, abs=0.04)

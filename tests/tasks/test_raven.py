@@ -107,3 +107,15 @@ def test_the_nearest_candidate_is_the_one_chosen():
     for number in range(8):
         score = task.score(episodes.extras["candidates"][:, :, number] + 0.2, episodes)
         assert torch.equal(score.bool(), episodes.extras["answer"] == number)
+
+
+def test_the_context_free_answer_is_as_good_as_the_commonest_third_cell():
+    task = fl.make_task("raven", distractors="authors")
+    seen, episodes = task.sample(100_000, n_context=0, seed=0), task.sample(4000, seed=1)
+    cells = (*seen.x_query.long().unbind(2), seen.y_query.long())
+    counts = torch.zeros(40, 40, 40).index_put_(cells, torch.tensor(1.0), accumulate=True)
+    commonest = counts.argmax(-1)[episodes.x_query.long().unbind(2)].float()
+    ours, counted = (
+        task.score(a, episodes).mean() for a in (task.context_free(episodes), commonest)
+    )
+    assert ours > counted - 0.02 > 0.25
