@@ -42,10 +42,15 @@ def _judge(
     means, seeds = (each.reindex(list(claim.models)) for each in (scores.mean(), scores.count()))
     metric = str(rows["metric"].iloc[0]) if len(rows) else ""
     if missing := list(means.index[means.isna()]):
-        outcome, reason = "not tested", f"there is no result for {', '.join(missing)}"
+        outcome, reason = (
+            "not tested",
+            f"there is no result for {', '.join(missing)} on {claim.setting}",
+        )
     elif unlearned := _not_learned(claim, table):
         outcome = "not tested"
-        reason = f"the context-free baseline is not beaten by {', '.join(unlearned)}"
+        reason = (
+            f"the context-free baseline on {claim.setting} is not beaten by {', '.join(unlearned)}"
+        )
     else:
         ends = rows.groupby("model").agg({"low": "min", "high": "max"}).loc[list(claim.models)]
         found = {claim.rule.holds(*scores) for scores in (means, *product(*ends.to_numpy()))}

@@ -218,7 +218,9 @@ _PUBLISHED = {
 
 MITTAL = Paper(
     title="Mittal et al., Explicit Knowledge Factorization Meets In-Context Learning",
-    caveat="Our blocks are pre-norm, and the authors' are post-norm.",
+    caveat="Our blocks are pre-norm, and the authors' are post-norm. The cpu preset also has far "
+    "smaller models, shorter contexts and another optimiser, so compare its orderings and not its "
+    "values. Scores on validation data are in distribution.",
     variants=_VARIANTS,
     presets=PRESETS,
     figures=_FIGURES,

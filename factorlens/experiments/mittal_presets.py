@@ -42,7 +42,11 @@ def _cpu() -> dict[str, Setting]:
         by_model = {"known_latent_transformer": once, "auxiliary_transformer": once}
         return replace(small(task, options, seeds, steps=steps), by_model=by_model)
 
-    puzzles: Options = {"steps": 2500, "batch_size": 256, "n_query": 4}
+    puzzles: Options = {"steps": 2500, "n_query": 4}
+    # At width 64 the graph takes up some 20 directions, which rank 10 cannot hold. The MLP
+    # predictor keeps that width, because at 24 it stays on its plateau.
+    narrow = {"d_model": 24, "d_head": 8, "d_mlp": 128}
+    longer = {"steps": 9000, "warmup_steps": 900, "n_query": 32}
     genes = small("gene_expression", {"data": "causalhg"}, steps=2000, lr=2e-3)
     return {
         "linear_regression": synthetic("linear_regression", 2000, _HEADLINE_SEEDS),
@@ -53,22 +57,18 @@ def _cpu() -> dict[str, Setting]:
         "linear_classification": synthetic("linear_classification", 2000),
         "mlp_classification": synthetic("mlp_classification", 3000),
         "alchemy": replace(
-            small("alchemy", {}, steps=5000, batch_size=64, n_query=32, lr=1e-2, weight_decay=0.1),
-            # At width 64 the graph takes up some 20 directions, and rank 10 cannot hold it.
-            model_options={"size": "small", "d_model": 24, "d_head": 8, "d_mlp": 128},
+            small("alchemy", {}, steps=4000, batch_size=64, n_query=24, weight_decay=0.1),
             by_model={
+                "implicit": {"model_options": narrow, "training": {"steps": 3000}},
                 "explicit_transformer": {
-                    "training": {"steps": 9000, "warmup_steps": 900, "weight_decay": 0.16},
+                    "model_options": narrow,
+                    "training": longer | {"lr": 1e-2, "weight_decay": 0.16},
                     "seeds": _HEADLINE_SEEDS,
-                },
-                "explicit_mlp": {
-                    "training": {"steps": 7000},
-                    "model_options": {"d_predictor": 192},
                 },
             },
         ),
-        "raven_authors": small("raven", {"distractors": "authors"}, **puzzles),
-        "raven": small("raven", {}, **puzzles),
+        "raven_authors": small("raven", {"distractors": "authors"}, **puzzles, batch_size=128),
+        "raven": small("raven", {}, **puzzles, batch_size=256),
         "gene_expression": replace(
             genes, analyses={"evaluate": {"n_query": 16, "n_episodes": 8192, "metric": "r2"}}
         ),

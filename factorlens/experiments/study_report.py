@@ -45,9 +45,13 @@ def write_study(
                     write_file(folder / "figures" / name, panel_png(panel, titled=True))
                     panels.append(panel)
         own_claims = claims[claims["figure"] == number]
+        reasons = own_claims.drop_duplicates(["claim", "reason"])
+        rules = "".join(f" {row.claim}: {row.reason}." for row in reasons.itertuples())
         if len(own_claims) or panels:
             title = f"Figure {number}: {figure.title}"
-            sections.append(Section(title, figure.text, panels, _readable_claims(own_claims)))
+            sections.append(
+                Section(title, figure.text + rules, panels, _readable_claims(own_claims))
+            )
     text = "Options that are not listed have their defaults."
     sections.append(Section("Settings", text, table=settings))
     write_report(folder / "report.html", paper.title, sections, footer)
@@ -57,12 +61,12 @@ def _readable_claims(claims: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "Claim": claims["claim"],
-            "On": claims["task"] + ", " + claims["target"].replace(_TARGETS),
+            "On": claims["task"] + ", " + claims["target"],
+            "Outcome": claims["outcome"],
             "Models": claims["models"],
             "Published": claims["published"],
             "Ours": claims["ours"],
             "Seeds": claims["seeds"],
-            "Outcome": claims["outcome"] + ": " + claims["reason"],
         }
     )
 

@@ -125,6 +125,8 @@ def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterat
     for name in {**saved, **current}:
         before, now = saved.get(name), current.get(name)
         if isinstance(before, dict) and isinstance(now, dict):
+            if name == "options":  # a task may gain one; the data's signature tells if it matters
+                now = {option: value for option, value in now.items() if option in before}
             yield from _differences(before, now)
         elif before != now:
             yield f"{name} was {before}, and is now {now}"

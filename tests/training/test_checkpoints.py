@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import factorlens as fl
-from helpers import ROOT, classification, regression, run_python, scrambled, tiny
+from helpers import ROOT, Shift, classification, regression, run_python, scrambled, tiny
 
 OPTIONS = {
     "steps": 12,
@@ -163,3 +163,15 @@ def test_a_saved_model_is_not_taken_for_a_run(tmp_path):
     tiny("gpt2").save(tmp_path)
     with pytest.raises(FileExistsError, match="a saved model"):
         train(tmp_path)
+
+
+def test_a_run_resumes_after_its_task_gains_an_option_that_changes_no_episode(tmp_path):
+    def train(task):
+        return fl.train(tiny("implicit", task), task, steps=2, out=tmp_path, progress=False)
+
+    def with_option(self, *, added=False):
+        pass
+
+    first = train(type("Mine", (Shift,), {"__init__": lambda self: None})())
+    second = train(type("Mine", (Shift,), {"__init__": with_option})())
+    assert first.model.fingerprint() == second.model.fingerprint()
