@@ -195,7 +195,7 @@ _FIGURES = {
 }
 
 # Means of the authors' result files, in the order of _WITH_DECODER.
-_PUBLISHED = {
+_MEANS = {
     ("linear_regression", "evaluate", IN_DISTRIBUTION): (0.0107, 0.0111, 0.0111, 0.0108),
     ("linear_regression", "evaluate", "ood"): (0.359, 0.186, 0.429, 0.013),
     ("sinusoid", "evaluate", IN_DISTRIBUTION): (0.0003, 0.0015, 0.0006, 0.0003),
@@ -216,6 +216,12 @@ _PUBLISHED = {
     ("alchemy", "das", "stone_map"): (0.75, 0.17, 0.19),
 }
 
+_PUBLISHED = {
+    key: dict(zip(_WITH_DECODER, map(float, scores), strict=False))
+    for key, scores in _MEANS.items()
+}
+_PUBLISHED["sinusoid", "evaluate", "ood"] |= dict.fromkeys(_TOLD[1:], 0.164)
+
 MITTAL = Paper(
     title="Mittal et al., Explicit Knowledge Factorization Meets In-Context Learning",
     caveat="Our blocks are pre-norm, and the authors' are post-norm. The cpu preset also has far "
@@ -224,8 +230,5 @@ MITTAL = Paper(
     variants=_VARIANTS,
     presets=PRESETS,
     figures=_FIGURES,
-    published={
-        key: dict(zip(_WITH_DECODER, map(float, scores), strict=False))
-        for key, scores in _PUBLISHED.items()
-    },
+    published=_PUBLISHED,
 )

@@ -55,7 +55,7 @@ def plot_comparison(
     for index, (name, value) in enumerate(lines.items()):
         if is_log and value < min(shown) / 1000:
             # An exact predictor's error is rounding noise, and would squeeze the rest together.
-            ax.plot([], [], " ", label=f"{_name(name)}: {value:.0e}")
+            ax.plot([], [], " ", label=f"{_name(name)}: {value:.1g}")
         else:
             dashes = ("--", ":", "-.")[index % 3]
             ax.axvline(value, color="0.35", linestyle=dashes, linewidth=1, label=_name(name))
