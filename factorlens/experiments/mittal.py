@@ -185,7 +185,7 @@ _FIGURES = {
         "sources that differ in all latents.",
         [Comparison("alchemy", _MAIN, _ALCHEMY_LATENTS)],
         _claims(
-            "The bottleneck has a subspace for the latent",
+            "Interventions work best at the bottleneck",
             ["alchemy"],
             _ALCHEMY_LATENTS[:2],
             _MAIN,
