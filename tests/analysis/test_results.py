@@ -141,5 +141,8 @@ def test_a_new_process_gives_the_same_numbers(tmp_path):
     patched = model.run_with_hooks(base, fwd_hooks=hooks)
     child = run_python(RELOAD, tmp_path)
     assert child.returncode == 0, child.stderr
-    expected = [model(base).tolist(), patched.tolist(), readings[0].tolist(), found.score]
+    score = found.subspace.score(model, model.task, n_episodes=16).score
+    # The sweep hooked the last block too, which then computed every position and rounded otherwise.
+    assert score == pytest.approx(found.score, abs=1e-7)
+    expected = [model(base).tolist(), patched.tolist(), readings[0].tolist(), score]
     assert json.loads(child.stdout) == expected
