@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from factorlens.analysis.fitted_probe import Probe, ProbeResult
     from factorlens.analysis.probe import probe, probe_tensors
     from factorlens.analysis.result import Result
+    from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
     from factorlens.analysis.subspace import Subspace
+    from factorlens.analysis.tracking import plot_scores, track_scores
     from factorlens.core.episodes import Episodes
     from factorlens.core.latents import Latents
     from factorlens.core.lengths import ContextLength
@@ -27,12 +29,14 @@ if TYPE_CHECKING:
     from factorlens.core.site import Site
     from factorlens.core.task import Task
     from factorlens.core.variables import Categorical, Continuous, Opaque
+    from factorlens.experiments.construction_check import ConstructionCheck, check_construction
     from factorlens.experiments.diagnose import Diagnosis, diagnose
     from factorlens.experiments.reproduce import StudyResult, reproduce
     from factorlens.experiments.sweep import SweepResult, sweep
     from factorlens.loading import load
     from factorlens.models.base import HookedModel
     from factorlens.models.catalog import make_model
+    from factorlens.training.minimize import minimize
     from factorlens.training.run import Run
     from factorlens.training.train import Progress, train
 
@@ -44,7 +48,9 @@ _NAMES_BY_MODULE = {
     "analysis.fitted_probe": ["Probe", "ProbeResult"],
     "analysis.probe": ["probe", "probe_tensors"],
     "analysis.result": ["Result"],
+    "analysis.scores": ["icl_score", "in_context_score", "in_weights_score"],
     "analysis.subspace": ["Subspace"],
+    "analysis.tracking": ["plot_scores", "track_scores"],
     "core.episodes": ["Episodes"],
     "core.latents": ["Latents"],
     "core.lengths": ["ContextLength"],
@@ -55,18 +61,21 @@ _NAMES_BY_MODULE = {
     "core.site": ["Site"],
     "core.task": ["Task"],
     "core.variables": ["Categorical", "Continuous", "Opaque"],
+    "experiments.construction_check": ["ConstructionCheck", "check_construction"],
     "experiments.diagnose": ["Diagnosis", "diagnose"],
     "experiments.reproduce": ["StudyResult", "reproduce"],
     "experiments.sweep": ["SweepResult", "sweep"],
     "loading": ["load"],
     "models.base": ["HookedModel"],
     "models.catalog": ["make_model"],
+    "training.minimize": ["minimize"],
     "training.run": ["Run"],
     "training.train": ["Progress", "train"],
 }
 
 __all__ = [
     "Categorical",
+    "ConstructionCheck",
     "ContextLength",
     "Continuous",
     "DASResult",
@@ -89,18 +98,25 @@ __all__ = [
     "SweepResult",
     "Task",
     "TrainingSettings",
+    "check_construction",
     "das",
     "das_tensors",
     "diagnose",
     "evaluate",
+    "icl_score",
+    "in_context_score",
+    "in_weights_score",
     "list_tasks",
     "load",
     "make_model",
     "make_task",
+    "minimize",
+    "plot_scores",
     "probe",
     "probe_tensors",
     "reproduce",
     "sweep",
+    "track_scores",
     "train",
 ]
 

@@ -19,12 +19,12 @@ def regression(**options):
 
 
 def classification(**options):
-    defaults = {"factor_sizes": (3, 4, 3), "n_context": 5}
+    defaults = {"factor_sizes": (3, 4, 3), "items": "code", "n_context": 5}
     return fl.make_task("hidden_factor", **{**defaults, **options})
 
 
 def tiny(kind, task=None, **overrides):
-    sizes = {"n_layers": 2, "d_model": 16, "n_heads": 2}
+    sizes = {"n_layers": 2, "d_model": 16} | ({} if kind == "lstm" else {"n_heads": 2})
     return fl.make_model(kind, task or regression(), **{**sizes, **overrides})
 
 
@@ -47,6 +47,18 @@ def same_episodes(first, second):
         ours, theirs = getattr(first, group), getattr(second, group)
         fields += [(ours[name], theirs[name]) for name in ours]
     return all(torch.equal(*pair) for pair in fields)
+
+
+def write_treebank(folder):
+    """Made-up reviews in the treebank's format. Each has a word that gives its rating away."""
+    words = ["awful", "dull", "plain", "nice", "superb"]
+    for number, (name, count) in enumerate([("train", 60), ("dev", 20), ("test", 20)]):
+        trees = [
+            f"({n % 5} ({n % 5} {words[n % 5]}) (2 (2 w{n % 20}) (2 w{(n + number + 1) % 20})))"
+            for n in range(count)
+        ]
+        (folder / f"{name}.txt").write_text("\n".join(trees) + "\n")
+    return folder
 
 
 def run_python(code, *arguments, **options):

@@ -7,9 +7,11 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NamedTuple
 
 from factorlens.core.checks import check_name
+from factorlens.core.storage import Tensors
 from factorlens.core.task import Task
 
 GROUP = "factorlens.tasks"
+TASK_TENSORS = "task/"
 _RANGE = "$range"
 
 
@@ -56,6 +58,11 @@ def describe_task(task: Task) -> dict[str, Any]:
     names = (point.name for point in entry_points(group=GROUP) if _names_class(point, type(task)))
     pool = None if task._pool is None else {"size": task._pool.size, "seed": task._pool.seed}
     return TaskRecord(next(names, None), type(task).__name__, options, unsaved, pool)._asdict()
+
+
+def task_tensors(task: Task) -> Tensors:
+    """What the task has fitted, under the names that it has in a model's file."""
+    return {TASK_TENSORS + name: tensor for name, tensor in task.fitted_tensors().items()}
 
 
 def rebuild_task(record: TaskRecord) -> Task:

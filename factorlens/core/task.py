@@ -177,6 +177,14 @@ class Task(Configured):
         """The best answer that ignores the context. Without it, analyses fit one."""
         return None
 
+    def fitted_tensors(self) -> Mapping[str, Tensor]:
+        """What the task has fitted and could not fit again exactly. It is saved with models."""
+        return {}
+
+    def with_fitted_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
+        """This task as it was when `fitted_tensors` gave these. `load` calls it."""
+        return self
+
     def loss(
         self, predictions: Float[Tensor, "batch n d_out"], episodes: Episodes
     ) -> Float[Tensor, ""]:

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from einops import einsum, rearrange
 from jaxtyping import Bool, Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from factorlens.models.config import ModelConfig
-from factorlens.models.layers import Residual, fan_in_weight, random_weight, zero_bias
+from factorlens.models.layers import Mixer, Residual, fan_in_weight, random_weight, zero_bias
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import is_observed, through
 
@@ -17,11 +17,10 @@ Mask = Bool[Tensor, "dest src"] | None
 PerHead = Float[Tensor, "batch pos head d_head"]
 
 
-class Attention(nn.Module):
+class Attention(Mixer):
     def __init__(self, cfg: ModelConfig, generator: torch.Generator) -> None:
         super().__init__()
         self.cfg = cfg
-        self.ablation: str | None = None
         heads, d_model, d_head = cfg.n_heads, cfg.d_model, cfg.d_head
         # Scores start with unit variance. Flatter attention takes longer to find the labels.
         self.W_Q = random_weight(generator, heads, d_model, d_head, std=d_model**-0.5)
@@ -63,10 +62,14 @@ class Attention(nn.Module):
     def _mix(self, q: PerHead, k: PerHead, v: PerHead, mask: Mask) -> PerHead:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         fused_is_slower = q.device.type == "cpu" and q.dtype == torch.bfloat16
-        if not (fused_is_slower or is_observed(self.hook_attn_scores, self.hook_pattern)):
+        softmax = self.cfg.softmax
+        if softmax and not (
+            fused_is_slower or is_observed(self.hook_attn_scores, self.hook_pattern)
+        ):
             return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
-        scores = (q * self.cfg.d_head**-0.5) @ k.mT
+        scores = (q * self.cfg.d_head**-0.5 if softmax else q) @ k.mT
         if mask is not None:
-            scores = scores.masked_fill(~mask, float("-inf"))
-        pattern = through(self.hook_pattern, self.hook_attn_scores(scores).softmax(-1))
+            scores = scores.masked_fill(~mask, float("-inf") if softmax else 0.0)
+        scores = self.hook_attn_scores(scores)
+        pattern = through(self.hook_pattern, scores.softmax(-1) if softmax else scores)
         return (pattern @ v).transpose(1, 2)

@@ -7,22 +7,22 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from factorlens.core import storage
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES, Location, NoSuchRoleError
 from factorlens.core.randomness import seeded_generator
-from factorlens.core.registry import describe_task
+from factorlens.core.registry import describe_task, task_tensors
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Variable, variable_to_json
-from factorlens.models.attention import Attention, Mask
+from factorlens.models.attention import Mask
 from factorlens.models.blocks import make_blocks
 from factorlens.models.config import ModelConfig
 from factorlens.models.hooked import LensModule
-from factorlens.models.layers import Embed, LayerNorm, Residual
+from factorlens.models.layers import Embed, Mixer, Residual, make_norm
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import is_observed
 from factorlens.models.tokens import N_FLAGS, Layout, Tokenizer, Tokens
@@ -55,17 +55,20 @@ class HookedModel(LensModule):
     def __init__(self, cfg: ModelConfig, task: Task) -> None:
         super().__init__()
         self.cfg, self.task = cfg, task
-        self._tokenizer = Tokenizer(task.x, task.y, self.causal, self._latents_told())
+        self._tokenizer = Tokenizer(self._x_read(), task.y, self.causal, self._latents_told())
         self._ablation: str | None = None
         self._running_layout: Layout | None = None
         generator = seeded_generator(cfg.seed, "weights")
         self.embed = Embed(N_FLAGS, self._tokenizer.variables, cfg.d_model, generator)
         self.hook_embed = HookPoint()
-        self.blocks = make_blocks(cfg.n_layers, cfg, generator)
-        self.ln_final = LayerNorm(cfg)
+        self.blocks = self._make_blocks(generator)
+        self.ln_final = make_norm(cfg)
         self._add_parts(generator)
         self.setup()
         self.eval()
+
+    def _make_blocks(self, generator: torch.Generator) -> nn.ModuleList:
+        return make_blocks(self.cfg.n_layers, self.cfg, generator)
 
     def _add_parts(self, generator: torch.Generator) -> None:
         """Add the architecture's own modules."""
@@ -76,6 +79,13 @@ class HookedModel(LensModule):
 
     def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
         return PositionAxis(layout.roles, layout.items)
+
+    def _x_read(self) -> Variable:
+        """What a token holds of its item."""
+        return self.task.x
+
+    def _encode(self, episodes: Episodes, *, check_values: bool) -> Tokens:
+        return self._tokenizer.encode(episodes, check_values=check_values)
 
     def _latents_told(self) -> Mapping[str, Variable]:
         """The latents that are part of the model's input."""
@@ -107,7 +117,7 @@ class HookedModel(LensModule):
                 wait for the device, so training turns it off.
         """
         if isinstance(input, Episodes):
-            tokens = self._tokenizer.encode(input, check_values=check_values)
+            tokens = self._encode(input, check_values=check_values)
             layout = self._tokenizer.layout(input)
         elif isinstance(input, Tensor):
             tokens, layout = input, self._tokenizer.read_layout(input)
@@ -138,7 +148,7 @@ class HookedModel(LensModule):
 
     def to_tokens(self, episodes: Episodes) -> Tokens:
         """One float tensor that marks each token's role and holds no query label."""
-        return self._tokenizer.encode(episodes, check_values=True).to(self.embed.W_E)
+        return self._encode(episodes, check_values=True).to(self.embed.W_E)
 
     def predict(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
         """The predictions for the queries alone."""
@@ -183,7 +193,8 @@ class HookedModel(LensModule):
 
         Args:
             mode: With `"zero"` attention outputs nothing. With `"identity"` it passes its
-                normalised input through, as in the code of Fu et al.
+                normalised input through, as in the code of Fu et al. In an LSTM, both start
+                every token from an empty state.
         """
         check_name("ablation mode", mode, ABLATION_MODES)
         before = self.ablation
@@ -201,7 +212,7 @@ class HookedModel(LensModule):
     def _set_ablation(self, mode: str | None) -> None:
         self._ablation = mode
         for part in self.modules():
-            if isinstance(part, Attention):
+            if isinstance(part, Mixer):
                 part.ablation = mode
 
     def untrained(self, seed: int) -> Self:
@@ -219,11 +230,12 @@ class HookedModel(LensModule):
         return {
             "kind": self.kind,
             "config": self.cfg.to_dict(),
-            "x": variable_to_json(self._tokenizer.x),
+            "x": variable_to_json(self.task.x),
             "y": variable_to_json(self._tokenizer.y),
             "task": describe_task(self.task),
         }
 
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         """Write a folder that `fl.load` opens."""
-        storage.save(path, "model", self.describe(), self.state_dict(), overwrite=overwrite)
+        tensors = {**self.state_dict(), **task_tensors(self.task)}
+        storage.save(path, "model", self.describe(), tensors, overwrite=overwrite)

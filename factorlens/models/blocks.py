@@ -5,7 +5,7 @@ from torch import nn
 
 from factorlens.models.attention import Attention, Mask
 from factorlens.models.config import ModelConfig
-from factorlens.models.layers import MLP, LayerNorm, Residual
+from factorlens.models.layers import MLP, Residual, make_norm
 from factorlens.models.lens import HookPoint
 
 
@@ -14,12 +14,12 @@ class Block(nn.Module):
         super().__init__()
         self.attn_only = cfg.attn_only
         self.hook_resid_pre = HookPoint()
-        self.ln1 = LayerNorm(cfg)
+        self.ln1 = make_norm(cfg)
         self.attn = Attention(cfg, generator)
         self.hook_attn_out = HookPoint()
         if not cfg.attn_only:
             self.hook_resid_mid = HookPoint()
-            self.ln2 = LayerNorm(cfg)
+            self.ln2 = make_norm(cfg)
             self.mlp = MLP(cfg, generator)
             self.hook_mlp_out = HookPoint()
         self.hook_resid_post = HookPoint()

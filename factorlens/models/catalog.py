@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from factorlens.core import storage
-from factorlens.core.checks import check_count, check_name
-from factorlens.core.lengths import length_range
-from factorlens.core.registry import TaskRecord, differences, rebuild_task
+from factorlens.core.checks import check_name
+from factorlens.core.registry import TASK_TENSORS, TaskRecord, differences, rebuild_task
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
 from factorlens.models.base import HookedModel
+from factorlens.models.constructed import ConstructedModel
 from factorlens.models.explicit import ExplicitMLPModel, ExplicitTransformerModel
 from factorlens.models.gpt2 import GPT2Model
 from factorlens.models.implicit import ImplicitModel
 from factorlens.models.known_decoder import KnownDecoderModel
+from factorlens.models.lstm import LSTMModel
 
 KINDS: dict[str, type[HookedModel]] = {
     model.kind: model
@@ -24,6 +25,8 @@ KINDS: dict[str, type[HookedModel]] = {
         ExplicitTransformerModel,
         KnownDecoderModel,
         GPT2Model,
+        LSTMModel,
+        ConstructedModel,
     )
 }
 
@@ -34,13 +37,14 @@ def make_model(
     """Build an untrained model for a task, on the CPU and in eval mode.
 
     Args:
-        kind: `"implicit"`, `"explicit_mlp"`, `"explicit_transformer"`, `"known_decoder"` or
-            `"gpt2"`.
+        kind: `"implicit"`, `"explicit_mlp"`, `"explicit_transformer"`, `"known_decoder"`,
+            `"gpt2"`, `"lstm"`, or `"constructed"`, whose weights are set by hand.
         task: It fixes the model's inputs and outputs.
         size: `"small"` trains in minutes on a laptop, and `"paper"` is the published size.
         seed: Fixes the initial weights.
         **overrides: Any field of the configuration, such as `n_layers` or `attn_only`. Models
-            with a bottleneck also have `known_latent` and `auxiliary_weight`.
+            with a bottleneck also have `known_latent` and `auxiliary_weight`, and causal ones
+            `auxiliary_weight` and `auxiliary_targets`.
     """
     check_name("model", kind, KINDS)
     check_task(task)
@@ -48,18 +52,9 @@ def make_model(
     check_name("size", size, architecture.sizes)
     for name in overrides:
         check_name(f"{kind} option", name, architecture.config_class.field_names())
-    preset = architecture.sizes[size]
-    fields = {**preset, "seed": seed, **overrides}
-    d_model, n_heads = (check_count(name, fields[name]) for name in ("d_model", "n_heads"))
-    if "d_head" not in fields and d_model % n_heads:
-        raise ValueError(
-            f"d_model={d_model} is not a multiple of n_heads={n_heads}. Change one, or set d_head."
-        )
-    fields.setdefault("d_head", d_model // n_heads)
-    fields["d_mlp"] = overrides.get("d_mlp", d_model * preset["d_mlp"] // preset["d_model"])
-    if architecture.causal and fields.get("max_context") is None:
-        fields["max_context"] = length_range(task.n_context).longest
-    return architecture(architecture.config_class(**fields), task)
+    config_class = architecture.config_class
+    fields = config_class.fill_in(task, architecture.sizes[size], {"seed": seed, **overrides})
+    return architecture(config_class(**fields), task)
 
 
 def load_model(path: storage.PathLike, task: Task | None = None) -> HookedModel:
@@ -89,6 +84,9 @@ def restore_model(
             "data may not be held out any more.",
             stacklevel=4,
         )
+    if fitted := storage.under(weights, TASK_TENSORS):
+        task = task.with_fitted_tensors(fitted)
+    weights = {name: each for name, each in weights.items() if not name.startswith(TASK_TENSORS)}
     with storage.interpreting(path):
         model = KINDS[kind](KINDS[kind].config_class(**record["config"]), task)
         model.to(weights["embed.W_E"].dtype).load_state_dict(weights)

@@ -1,11 +1,13 @@
 """What a model is made of, under HookedTransformerConfig's names."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 import torch
 
 from factorlens.core.checks import check_count, check_name, check_positive
+from factorlens.core.task import Task
 
 ACTIVATIONS = ("relu", "gelu", "gelu_new")
 
@@ -42,8 +44,10 @@ class ModelConfig:
     use_attn_result: bool = field(default=False, init=False)
     device: str = field(default="cpu", init=False)
     dtype: torch.dtype = field(default=torch.float32, init=False)
-    normalization_type: ClassVar[str] = "LN"
+    normalization_type: ClassVar[str | None] = "LN"
     n_key_value_heads: ClassVar[None] = None
+
+    softmax: ClassVar[bool] = True  # without it, attention weighs by the unscaled scores
 
     def __post_init__(self) -> None:
         check_count("n_layers", self.n_layers, at_least=self._fewest_layers)
@@ -58,6 +62,22 @@ class ModelConfig:
     @property
     def _fewest_layers(self) -> int:
         return 1
+
+    @classmethod
+    def fill_in(
+        cls, task: Task, preset: Mapping[str, Any], overrides: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """A size's fields with the user's changes, and those that follow from them."""
+        chosen = {**preset, **overrides}
+        d_model, n_heads = (check_count(name, chosen[name]) for name in ("d_model", "n_heads"))
+        if "d_head" not in chosen and d_model % n_heads:
+            raise ValueError(
+                f"d_model={d_model} is not a multiple of n_heads={n_heads}. Change one, or set "
+                "d_head."
+            )
+        chosen.setdefault("d_head", d_model // n_heads)
+        chosen["d_mlp"] = overrides.get("d_mlp", d_model * preset["d_mlp"] // preset["d_model"])
+        return chosen
 
     @classmethod
     def field_names(cls) -> list[str]:

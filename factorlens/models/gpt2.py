@@ -1,20 +1,22 @@
 """Fu et al.'s model: GPT-2 over x₁, y₁, x₂, y₂, …"""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
 from factorlens.core.checks import check_positive
-from factorlens.models.base import HookedModel, Predictions
-from factorlens.models.config import ModelConfig
-from factorlens.models.layers import PosEmbed, Unembed
+from factorlens.core.lengths import length_range
+from factorlens.core.task import Task
+from factorlens.models.causal import CausalConfig, CausalModel, causal_mask
+from factorlens.models.layers import PosEmbed, Residual
 from factorlens.models.lens import HookPoint
 from factorlens.models.tokens import Layout, Tokens
 
 
 @dataclass(kw_only=True)
-class GPT2Config(ModelConfig):
+class GPT2Config(CausalConfig):
     """Here `max_context` sizes the position table, and defaults to the task's longest context.
 
     Attributes:
@@ -34,12 +36,17 @@ class GPT2Config(ModelConfig):
     def n_ctx(self) -> int:
         return 2 * self.max_context + 1
 
+    @classmethod
+    def fill_in(
+        cls, task: Task, preset: Mapping[str, Any], overrides: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return with_max_context(task, super().fill_in(task, preset, overrides))
 
-class GPT2Model(HookedModel):
-    """Causal, with learned positions. Every query stands directly after the context."""
+
+class GPT2Model(CausalModel):
+    """Causal, with learned positions."""
 
     kind = "gpt2"
-    causal = True
     config_class = GPT2Config
     sizes: ClassVar[dict[str, dict[str, Any]]] = {
         "small": {"n_layers": 4, "d_model": 64, "n_heads": 4, "d_mlp": 128, "pos_init_std": 0.5},
@@ -51,15 +58,18 @@ class GPT2Model(HookedModel):
         cfg = self.cfg
         self.pos_embed = PosEmbed(cfg.n_ctx, cfg.d_model, cfg.pos_init_std, generator)
         self.hook_pos_embed = HookPoint()
-        self.unembed = Unembed(cfg.d_model, self.task.y.width, generator)
+        super()._add_parts(generator)
 
-    def _compute(self, tokens: Tokens, layout: Layout) -> Predictions:
-        src, first_query = layout.positions(tokens.device), layout.first_query
-        dest = src[:, None]
-        mask = (src == dest) | ((src < dest) & (src < first_query))
+    def _final_states(self, tokens: Tokens, layout: Layout) -> Residual:
+        places = layout.positions(tokens.device).clamp(max=layout.first_query)
         embedded = self.hook_embed(self.embed(tokens))
-        positions = self.hook_pos_embed(self.pos_embed(src.clamp(max=first_query), len(tokens)))
-        resid = self._transform(embedded + positions, mask)
-        at_inputs = torch.cat([resid[:, :first_query:2], resid[:, first_query:]], dim=1)
-        predictions: Predictions = self.unembed(at_inputs)
-        return predictions
+        positions = self.hook_pos_embed(self.pos_embed(places, len(tokens)))
+        return self._transform(embedded + positions, causal_mask(layout, tokens.device))
+
+
+def with_max_context(task: Task, fields: Mapping[str, Any]) -> dict[str, Any]:
+    given = fields.get("max_context")
+    return {
+        **fields,
+        "max_context": length_range(task.n_context).longest if given is None else given,
+    }

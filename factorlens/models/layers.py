@@ -1,4 +1,4 @@
-"""Layers that act on each token alone, with HookedTransformer's names and shapes."""
+"""Layers other than attention, with HookedTransformer's names and shapes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,6 +35,12 @@ def fan_in_weight(generator: torch.Generator, *shape: int, fan_in: int) -> nn.Pa
 
 def zero_bias(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
+
+
+class Mixer(nn.Module):
+    """A layer through which tokens reach each other, unless it is ablated."""
+
+    ablation: str | None = None
 
 
 class Embed(nn.Module):
@@ -90,6 +96,10 @@ class LayerNorm(nn.Module):
         x = x - x.mean(-1, keepdim=True)
         scale = through(self.hook_scale, (x.square().mean(-1, keepdim=True) + self.eps).sqrt())
         return through(self.hook_normalized, x / scale) * self.w + self.b
+
+
+def make_norm(cfg: ModelConfig) -> nn.Module:
+    return nn.Identity() if cfg.normalization_type is None else LayerNorm(cfg)
 
 
 class HiddenLayer(nn.Module):

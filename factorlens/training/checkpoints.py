@@ -14,7 +14,7 @@ import torch
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import LengthRange
-from factorlens.core.registry import describe_task
+from factorlens.core.registry import describe_task, task_tensors
 from factorlens.models.base import HookedModel
 from factorlens.training.batches import Batches
 from factorlens.training.loop import Loop
@@ -33,6 +33,7 @@ class Checkpoints:
         self._start = model.fingerprint()
         self._identity = {**_identity(model, loop, batches), "precision": precision}
         self._data_signature = _data_signature(batches, loop.settings.steps)
+        self._task_tensors = task_tensors(batches.task)
 
     def open(self, *, overwrite: bool) -> list[dict[str, Any]]:
         """Resume the folder's run if it is this one. Returns the callbacks' metrics so far."""
@@ -53,7 +54,8 @@ class Checkpoints:
             "data_signature": self._data_signature,
             "metrics": metrics,
         }
-        storage.save(self.folder, "run", record, self.loop.state(), overwrite=True)
+        tensors = {**self.loop.state(), **self._task_tensors}
+        storage.save(self.folder, "run", record, tensors, overwrite=True)
         if self.loop.step == self.loop.settings.steps:
             _run_of_model.pop(self.model, None)
 

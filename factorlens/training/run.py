@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from factorlens.core import storage
+from factorlens.core.registry import TASK_TENSORS
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.task import Task
 from factorlens.models.base import HookedModel
@@ -80,7 +81,9 @@ class Run:
             settings = TrainingSettings(**{**saved, "betas": tuple(saved["betas"])})
             history = history_table(tensors["losses"].tolist(), record["metrics"], settings)
             precision = record["identity"]["precision"]
-        model = restore_model(path, described, storage.under(tensors, "weights/"), task)
+        fitted = {name: each for name, each in tensors.items() if name.startswith(TASK_TENSORS)}
+        weights = {**storage.under(tensors, "weights/"), **fitted}
+        model = restore_model(path, described, weights, task)
         snapshots = Snapshots(model.task, Path(path).expanduser())
         return cls(model, history, snapshots, settings, precision)
 
