@@ -29,3 +29,9 @@ def check_choice(name: str, value: str, known: Collection[str]) -> str:
     if value not in known:
         raise ValueError(f"Unknown {name} {value!r}. Known: {', '.join(known)}.")
     return value
+
+
+def check_share(name: str, share: float) -> float:
+    if not 0 <= share <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {share}.")
+    return float(share)

@@ -79,7 +79,10 @@ def test_values_that_differ_are_different_jobs(tmp_path):
 
     values = [
         *(regression(), regression(noise=0.2), regression().with_latent_pool(4)),
-        *(fl.make_task("hidden_factor", fixed_fraction=schedule(n)) for n in (10, 20)),
+        *(
+            fl.make_task("hidden_factor", items="code", fixed_fraction=schedule(n))
+            for n in (10, 20)
+        ),
         *(tiny("implicit", seed=seed) for seed in (0, 1)),
         *(torch.zeros(2), torch.ones(2), (1, 2), {"a": 1}, {"a": 2}, "1", 1, True, None),
     ]
@@ -198,7 +201,7 @@ def test_objects_that_differ_are_different_jobs(tmp_path):
         assert sweep(function, {"value": 0}, out=tmp_path).table["score"][0] == function(0)
     models = [tiny("implicit", act_fn=name) for name in ("relu", "gelu")]
     sizes = ({"a": 3, "b": 5}, {"b": 5, "a": 3})
-    tasks = [fl.make_task("hidden_factor", factor_sizes=each) for each in sizes]
+    tasks = [fl.make_task("hidden_factor", items="code", factor_sizes=each) for each in sizes]
     assert len(sweep(Experiment(1), {"value": [*models, *tasks]}).summary) == 4
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from helpers import KINDS, SET_KINDS, same_episodes, tiny
+from helpers import KINDS, SET_KINDS, same_episodes, tiny, write_treebank
 
 # The splits whose latents or items no training episode may have.
 HELD_OUT = {
@@ -16,6 +16,7 @@ HELD_OUT = {
     "gene_expression": ("test", "ood"),
     "hidden_factor": ("test",),
     "raven": ("test", "ood"),
+    "sst": ("test",),
 }
 DECODABLE = ("linear_classification", "linear_regression", "raven", "sinusoid")
 OPAQUE = ("gaussian_process", "mlp_classification", "mlp_regression")
@@ -28,7 +29,11 @@ def make(tmp_path_factory):
     table = pd.DataFrame(counts, columns=[f"GENE{number}" for number in range(6)])
     table["perturbation"] = ["control", *(f"KO{number}" for number in range(10))] * 30
     table.to_csv(cells, index=False)
-    options = {"gene_expression": {"data": cells}}
+    options = {
+        "gene_expression": {"data": cells},
+        "hidden_factor": {"items": "code"},
+        "sst": {"data": write_treebank(tmp_path_factory.mktemp("trees"))},
+    }
     return cache(lambda name: fl.make_task(name, n_context=6, **options.get(name, {})))
 
 
@@ -64,11 +69,9 @@ def test_a_seed_fixes_the_episodes_and_global_state_is_untouched(task):
 def test_splits_are_disjoint_where_promised(task, name):
     def identities(split):
         episodes = task.sample(3000, split=split, seed=0)
-        values = episodes.factors if name == "hidden_factor" else episodes.latents
-        lead = 2 if name == "hidden_factor" else 1
-        columns = [
-            v.flatten(0, lead - 1).reshape(v.shape[:lead].numel(), -1) for v in values.values()
-        ]
+        if name in ("hidden_factor", "sst"):  # they hold out items
+            return set(map(tuple, episodes.x.flatten(0, 1).tolist()))
+        columns = [values.reshape(len(values), -1) for values in episodes.latents.values()]
         return set(map(tuple, torch.cat(columns, dim=1).tolist()))
 
     if name in HELD_OUT:
@@ -99,6 +102,7 @@ def test_a_counterfactual_that_changes_nothing_returns_the_base(task, monkeypatc
     ("kind", "options"),
     [
         *((kind, {}) for kind in KINDS),
+        ("lstm", {}),
         ("known_decoder", {}),
         ("explicit_mlp", {"known_latent": True}),
         ("explicit_transformer", {"auxiliary_weight": 1.0}),
@@ -158,7 +162,7 @@ def test_a_gpu_draws_like_the_cpu_and_trains(task, name):
     assert on_gpu.y.float().std().item() == pytest.approx(on_cpu.y.float().std().item(), rel=0.15)
     there, here = task.reference(on_gpu[:64]), task.reference(on_gpu[:64].to("cpu"))
     torch.testing.assert_close(there.cpu(), here, atol=1e-3, rtol=1e-3)
-    for kind in (*KINDS, *(["known_decoder"] if name in DECODABLE else [])):
+    for kind in (*KINDS, "lstm", *(["known_decoder"] if name in DECODABLE else [])):
         model = tiny(kind, task)
         fl.train(model, task, steps=2, batch_size=8, progress=False)
         assert model.device.type == "cuda"

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import factorlens as fl
-from helpers import classification
+from helpers import classification, tiny
 
 sizes = st.lists(st.integers(2, 4), min_size=2, max_size=3)
 
@@ -79,6 +79,15 @@ def test_the_fixed_share_can_follow_the_step():
         task.sample(4)
 
 
+def test_a_switch_is_an_option_that_a_saved_model_keeps(tmp_path):
+    task = classification(factor_sizes=(8, 8), fixed_fraction=1, fixed_until=10)
+    tiny("gpt2", task).save(tmp_path)
+    task = fl.load(tmp_path).task
+    assert [share_fixed(task.sample(50, step=step, seed=0)) for step in (9, 10)] == [1, 0]
+    with pytest.raises(ValueError, match="step="):
+        task.sample(4)
+
+
 def test_test_items_are_new_and_balanced():
     task = classification(factor_sizes=(5, 5, 5))
     train, test = items_of(task, "train"), items_of(task, "test")
@@ -90,7 +99,7 @@ def test_test_items_are_new_and_balanced():
 
 
 def test_the_default_has_the_factors_of_3d_shapes_with_disjoint_items():
-    task = fl.make_task("hidden_factor")
+    task = fl.make_task("hidden_factor", items="code")
     assert [factor.n_classes for factor in task.factors.values()] == [10, 10, 10, 8, 4, 15]
     assert not items_of(task, "train") & items_of(task, "test")
 
@@ -121,7 +130,16 @@ def test_the_code_and_the_split_never_change():
 
 @pytest.mark.parametrize(
     "options",
-    [{"factor_sizes": (5,)}, {"items": "image"}, {"fixed_fraction": 2}, {"held_out": 1}],
+    [
+        {"factor_sizes": (5,)},
+        {"factor_sizes": (5, 20), "items": "rendered"},
+        {"items": "image"},
+        {"data": "3dshapes.h5"},
+        {"factor_table": {}},
+        {"fixed_fraction": 2},
+        {"fixed_until": -1},
+        {"held_out": 1},
+    ],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -1,0 +1,98 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import factorlens as fl
+from helpers import same_episodes, tiny
+
+COLOURS, SIZES = ["red", "green", "blue"] * 20, [10, 9] * 30
+TABLE = pd.DataFrame({"colour": COLOURS, "size": SIZES})
+VECTORS = 50 + 10 * np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
+
+
+def own(items=VECTORS, table=TABLE, **options):
+    return fl.make_task("hidden_factor", items=items, factor_table=table, n_context=5, **options)
+
+
+@pytest.fixture
+def files(tmp_path):
+    np.save(tmp_path / "items.npy", VECTORS)
+    TABLE.to_csv(tmp_path / "table.csv", index=False)
+    return tmp_path / "items.npy", tmp_path / "table.csv"
+
+
+def test_each_embedding_comes_with_its_own_row_of_the_table():
+    task = own()
+    assert task.factor_values == {"colour": ("blue", "green", "red"), "size": (9, 10)}
+    episodes = task.sample(8, seed=0)
+    rows = torch.cdist(episodes.x.flatten(0, 1), torch.from_numpy(VECTORS)).argmin(-1)
+    assert np.array_equal(VECTORS[rows], episodes.x.flatten(0, 1))
+    for name, values in task.factor_values.items():
+        named = [values[code] for code in episodes.factors[name].flatten()]
+        assert named == TABLE[name][rows.numpy()].tolist()
+    assert (task.x.mean, task.x.std) == pytest.approx((50, 10), rel=0.1)
+
+
+def test_copies_of_an_item_stay_in_one_split():
+    task = own(np.concatenate([VECTORS, VECTORS]), pd.concat([TABLE, TABLE], ignore_index=True))
+    train, test = (
+        set(map(tuple, task.sample(500, split=split, seed=0).x.flatten(0, 1).tolist()))
+        for split in ("train", "test")
+    )
+    assert (len(train), len(test), train & test) == (48, 12, set())
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(",", "\t") + "\n\n",
+        lambda text: text.replace(",", " ; ").replace("10", "10.0", 3),
+    ],
+)
+def test_files_and_other_spellings_give_the_same_task(files, rewrite):
+    files[1].write_text(rewrite(files[1].read_text()), encoding="utf-8", newline="")
+    given = own(torch.from_numpy(VECTORS), {"colour": COLOURS, "size": torch.tensor(SIZES)})
+    assert own(*files).options["fingerprint"] == given.options["fingerprint"]
+
+
+def test_a_saved_model_finds_its_files_and_notices_a_change(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    task = own("items.npy", "table.csv")
+    tiny("gpt2", task).save(tmp_path / "model")
+    monkeypatch.chdir(tmp_path.parent)
+    assert same_episodes(task.sample(4, seed=0), fl.load(tmp_path / "model").task.sample(4, seed=0))
+    np.save(files[0], VECTORS[::-1])
+    with pytest.raises(ValueError, match="differ from when the task was saved"):
+        fl.load(tmp_path / "model")
+    assert fl.load(tmp_path / "model", task=task).task is task
+
+
+@pytest.mark.parametrize(
+    ("items", "table", "message"),
+    [
+        (VECTORS[:59], TABLE, "59 embeddings, but factor_table has 60"),
+        (VECTORS[:, 0], TABLE, r"shape \[n_items, d\]"),
+        (np.where(VECTORS > 70, np.nan, VECTORS), TABLE, "NaN"),
+        (VECTORS * 0, TABLE, "are equal"),
+        (VECTORS, None, "need a factor_table"),
+        (VECTORS, TABLE.sample(frac=1, random_state=0), "out of order"),
+        (VECTORS, TABLE.assign(id=range(60)), "'id' has 60 values"),
+        (VECTORS, TABLE.assign(size=[None, *SIZES[1:]]), "no value for item 0"),
+        (VECTORS, TABLE.assign(colour=["Red", *COLOURS[1:]]), "only in case"),
+        (VECTORS, TABLE.rename(columns={"size": "factor"}), "cannot be named 'factor'"),
+    ],
+)
+def test_bad_input_is_named(items, table, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        own(items, table)
+
+
+def test_a_pickled_or_cut_file_is_refused(files):
+    files[0].write_bytes(files[0].read_bytes()[:-8])
+    with pytest.raises(ValueError, match=r"not a whole \.npy"):
+        own(*files)
+    np.save(files[0], np.array([{}], dtype=object))
+    with pytest.raises(ValueError, match=r"not a whole \.npy"):
+        own(*files)
