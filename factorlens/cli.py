@@ -95,7 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     study.add_argument(
         "--task", action="append", dest="tasks", metavar="NAME", help="only this task; repeatable"
     )
-    study.add_argument("--data", type=Path, metavar="FILE", help="local gene expression data")
+    study.add_argument(
+        "--data", type=Path, metavar="PATH", help="a local copy of the study's data set"
+    )
     study.add_argument("--steps", type=int, metavar="N", help="training steps, for a quick trial")
     study.add_argument("--workers", type=int, metavar="N", help="the most processes at once")
     return parser

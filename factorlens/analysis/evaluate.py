@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+import torch
 from matplotlib.axes import Axes
 
 from factorlens.analysis.activations import borrowed, predict, usual_length
 from factorlens.analysis.answers import Answers, ContextFree, has_own_metric, outcome_of
 from factorlens.analysis.metrics import Estimate, Metric, choose_metric, measure, metric_name
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
-from factorlens.core.checks import check_count
+from factorlens.core.checks import check_count, check_positive
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import derive_seed
+from factorlens.core.randomness import Draw, derive_seed, seeded_generator
 from factorlens.core.task import Task, check_task
+from factorlens.core.variables import Categorical
 from factorlens.report.labels import MODEL_ROW
 from factorlens.report.plots import plot_curves
 
@@ -50,6 +52,7 @@ def evaluate(
     context_lengths: Iterable[int] | None = None,
     n_episodes: int = 2048,
     n_query: int = 1,
+    flip_labels: float = 0.0,
     metric: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
@@ -65,6 +68,9 @@ def evaluate(
             `n_context` if that is given, and otherwise up to the task's longest context.
         n_episodes: Episodes at each length.
         n_query: Queries an episode.
+        flip_labels: The share of each context's class labels to replace with another class, at
+            random. The right answers stay, so a model that ignores the context loses nothing. The
+            reference is left out, because it takes every label to be true.
         metric: `"mse"` (the default), `"mae"` or `"r2"`; for classes, `"accuracy"` (the default)
             or `"cross_entropy"`; or a function of `(predictions, targets)`.
         controls: `False`, or some of `"reference"` and `"context_free"`.
@@ -81,6 +87,8 @@ def evaluate(
         "reference": task.reference,
         "context_free": ContextFree(task, headline, seed),
     }
+    if _check_flipping(task, flip_labels):
+        del baselines["reference"]
     chosen = choose_controls(controls, list(baselines))
 
     def estimate(answers: Answers, episodes: Episodes) -> Estimate:
@@ -99,6 +107,8 @@ def evaluate(
                 split=split,
                 seed=episodes_seed(seed, length),
             )
+            if flip_labels:
+                episodes = _flipped(task, episodes, flip_labels, seed)
             answers = {
                 MODEL_ROW: predict(model, task, episodes),
                 **{name: baselines[name](episodes) for name in chosen},
@@ -116,11 +126,31 @@ def evaluate(
             ]
     return EvaluationResult(
         analysis="evaluate",
-        target="y",
+        target=f"y with {100 * flip_labels:g}% of the labels flipped" if flip_labels else "y",
         split=split,
         metric=str(task.metric) if by_task else metric_name(reported),
         _rows=tuple(rows),
     )
+
+
+def _check_flipping(task: Task, share: float) -> bool:
+    if check_positive("flip_labels", share, or_zero=True) > 1:
+        raise ValueError(f"flip_labels is a share, from 0 to 1. Got {share}.")
+    if share and not isinstance(task.y, Categorical):
+        raise ValueError(f"flip_labels needs class labels, but this task's y is {task.y}.")
+    return share > 0
+
+
+def _flipped(task: Task, episodes: Episodes, share: float, seed: int) -> Episodes:
+    assert isinstance(task.y, Categorical)
+    labels, n_classes = episodes.y_context, task.y.n_classes
+    draw = Draw(seeded_generator(seed, "flip", episodes.n_context), "test")
+    # Rounded up or down at random, so that the share holds on average in short contexts too.
+    counts = (share * episodes.n_context + draw.uniform(len(labels), 1).double()).floor()
+    chosen = draw.uniform(labels.shape[:2]).argsort(dim=1) < counts
+    others = (labels + 1 + draw.integers(n_classes - 1, labels.shape)) % n_classes
+    chosen = chosen.reshape(*chosen.shape, *[1] * len(task.y.shape))
+    return replace(episodes, y_context=torch.where(chosen, others, labels))
 
 
 def episodes_seed(seed: int, n_context: int) -> int:

@@ -1,7 +1,7 @@
 """A fitted probe, and the result that holds it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,14 +9,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from factorlens.analysis.activations import Activation, Hook, borrowed, read, usual_length
+from factorlens.analysis.activations import Activation, Hook, borrowed, collect, read, usual_length
 from factorlens.analysis.fitted import BySite, Fitted, pack_all, unpack_all
 from factorlens.analysis.metrics import Metric, choose_metric, measure, metric_name
-from factorlens.analysis.probe_data import ProbeData, Target
+from factorlens.analysis.probe_data import ALL_FACTORS, ProbeData, Target
 from factorlens.analysis.readout import Readout, constant_answer, sample_outcome
 from factorlens.analysis.result import Result, Row
 from factorlens.analysis.splitting import is_test_item, scoring_request, share_items
 from factorlens.core import storage
+from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.task import Task
 from factorlens.core.variables import variable_from_json, variable_to_json
@@ -72,6 +73,33 @@ class Probe(Fitted):
             readings.append(self(read(model, site, activation)))
 
         return site.hook, record
+
+    def reader(
+        self, model: Model, *, allow_other_model: bool = False
+    ) -> Callable[[Episodes], Int[Tensor, "batch n_items n_factors"]]:
+        """For the probe of `in_weights_score`, a function from episodes to the factors it reads.
+
+        As `make_model`'s `reader=`, it puts the constructed model on a learned representation.
+        """
+        site, length = self._site_in(model, allow_other_model), self.n_context
+        ablation = self.ablate_attention
+        if self.target != ALL_FACTORS or ablation is None or site.position != "x" or not length:
+            raise ValueError(
+                "A reader needs a probe of all item factors at the x tokens, with attention "
+                "ablated. Use fl.in_weights_score(model, task).probe."
+            )
+
+        def read_factors(episodes: Episodes) -> Int[Tensor, "batch n_items n_factors"]:
+            # Ablated tokens do not interact, so items can stand at the positions the probe knows.
+            items = episodes.x.flatten(0, 1)
+            rows = torch.arange(-(-len(items) // length) * length).reshape(-1, length) % len(items)
+            x, y = items[rows], episodes.y_query.new_zeros(*rows.shape, *episodes.y.shape[2:])
+            with borrowed(model), model.ablate_attention(ablation):
+                vectors = collect(model, Episodes(x, y, x[:, :1], y[:, :1]), [site])[site]
+            values = self(vectors.flatten(0, 1)[: len(items)]).argmax(-1)
+            return values.reshape(len(episodes), -1, values.shape[-1])
+
+        return read_factors
 
     def score(
         self,

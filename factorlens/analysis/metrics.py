@@ -33,7 +33,7 @@ class Outcome:
     Attributes:
         scores: Each prediction's squared error or correctness.
         groups: Rows with the same number depend on each other, and are resampled together.
-        unchanged: For an intervention, the scores without it.
+        unchanged: For an intervention or a context, the scores without it.
         scored: If only some components of each prediction count, which ones.
     """
 
@@ -102,6 +102,11 @@ def _gain_towards(best: float) -> Callable[[Outcome], Formula]:
     return formula
 
 
+def _gain(outcome: Outcome) -> Float[Tensor, " n"]:
+    assert outcome.unchanged is not None
+    return outcome.scores - outcome.unchanged
+
+
 _FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
     "mse": lambda outcome: _mean_of(outcome.scores),
     "accuracy": lambda outcome: _mean_of(outcome.scores),
@@ -111,6 +116,8 @@ _FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
     "r2": _r2,
     "adjusted_iia": _gain_towards(1.0),
     "error_removed": _gain_towards(0.0),
+    "accuracy_gain": lambda outcome: _mean_of(_gain(outcome)),
+    "mse_drop": lambda outcome: _mean_of(-_gain(outcome)),
 }
 
 # For continuous and for categorical targets. The first of each is the default.

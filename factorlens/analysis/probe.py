@@ -120,8 +120,9 @@ def probe(
     Args:
         model: The model.
         task: The task.
-        target: A latent (`"w"`), a component (`"w[0]"`), an item factor, or a function from
-            episodes to one row each. A function's floats are regressed and its integers classified.
+        target: A latent (`"w"`), a component (`"w[0]"`), an item factor, `"factors"` for all of
+            those, or a function from episodes to one row each. A function's floats are regressed
+            and its integers classified.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
             layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
         ablate_attention: `True` or `"zero"` removes attention's output. `"identity"` passes its
@@ -188,7 +189,7 @@ def probe(
 
         def control(name: str) -> Row | None:
             if name == "bayes":
-                posterior = None if part is None else data.test.posterior(part)
+                posterior = None if part is None or trial.per_item else data.test.posterior(part)
                 if posterior is None:
                     return None
                 row = prober.score(name, posterior[samples.test.groups], samples.test)

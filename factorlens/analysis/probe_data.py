@@ -20,6 +20,9 @@ from factorlens.core.variables import Categorical, Opaque
 
 Target = str | Callable[[Episodes], Shaped[Tensor, "batch ..."]]
 
+ALL_FACTORS = "factors"
+"""The target that stands for every item factor at once."""
+
 
 def ablation_mode(ablate_attention: bool | str) -> str | None:
     return "zero" if ablate_attention is True else ablate_attention or None
@@ -29,6 +32,8 @@ def find_target(task: Task, target: Target) -> Part | None:
     """The latent or item factor that a target names, or `None` for a function."""
     if callable(target):
         return None
+    if target == ALL_FACTORS and target not in {**task.latents, **task.factors}:
+        return Part(ALL_FACTORS, (), _joint_variable(task))
     if task.why_no_latents and str(target).partition("[")[0] not in task.factors:
         raise ValueError(f"{type(task).__name__} has no latent to probe: {task.why_no_latents}.")
     part = find_part("latent or item factor", target, {**task.latents, **task.factors})
@@ -38,6 +43,16 @@ def find_target(task: Task, target: Target) -> Part | None:
             "Probe a function of the episodes instead."
         )
     return part
+
+
+def _joint_variable(task: Task) -> Categorical:
+    factors = task.factors.values()
+    if not factors or not all(isinstance(each, Categorical) and not each.shape for each in factors):
+        raise ValueError(
+            f"This needs item factors that are each one class, but {type(task).__name__} has "
+            f"{dict(task.factors) or 'none'}. Declare them in the task's `factors`."
+        )
+    return Categorical(max(each.width for each in factors), len(factors))
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,9 @@ class ProbeData:
             return cls(task, episodes, labels, per_item=False)
         if part.name in task.factors:
             return cls(task, episodes, part.select(episodes.factors[part.name], n_lead=2), True)
+        if part.name not in task.latents:
+            labels = torch.stack([episodes.factors[name] for name in task.factors], dim=-1)
+            return cls(task, episodes, labels, per_item=True)
         return cls(task, episodes, part.select(episodes.latents[part.name]), per_item=False)
 
     def activations(

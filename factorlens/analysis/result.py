@@ -66,7 +66,7 @@ class Result:
     """A score with its interval and controls.
 
     Attributes:
-        analysis: `"evaluate"`, `"probe"` or `"das"`.
+        analysis: `"evaluate"`, `"probe"`, `"das"` or `"icl_score"`.
         target: What was predicted, decoded or swapped.
         split: The data that the scores are on.
         metric: The name of what the scores measure.

@@ -16,6 +16,13 @@ CLAIM_COLUMNS = (
     *("published", "ours", "seeds", "outcome", "reason"),
 )
 
+_ESTIMATE = ("score", "low", "high")
+_STATISTICS = {
+    "change": "change over training",
+    "mean": "mean over training",
+    "trend": "last layer less first",
+}
+
 
 def judge_claims(paper: Paper, figures: Mapping[str, Figure], table: pd.DataFrame) -> pd.DataFrame:
     """A row for each claim about a task of the table."""
@@ -38,7 +45,10 @@ def _judge(
     paper: Paper, number: str, analysis: str, claim: Claim, table: pd.DataFrame
 ) -> tuple[object, ...]:
     rows = select(table, claim.setting, analysis, claim.target)
-    scores = rows.groupby("model")["score"]
+    if claim.statistic != "score":
+        own = [claim.statistic, f"{claim.statistic}_low", f"{claim.statistic}_high"]
+        rows = rows.assign(**dict(zip(_ESTIMATE, map(rows.get, own), strict=True)))
+    scores = rows.astype({"score": float}).groupby("model")["score"]
     means, seeds = (each.reindex(list(claim.models)) for each in (scores.mean(), scores.count()))
     metric = str(rows["metric"].iloc[0]) if len(rows) else ""
     if missing := list(means.index[means.isna()]):
@@ -46,7 +56,7 @@ def _judge(
             "not tested",
             f"there is no result for {', '.join(missing)} on {claim.setting}",
         )
-    elif unlearned := _not_learned(claim, table):
+    elif claim.needs_learning and (unlearned := _not_learned(claim, table)):
         outcome = "not tested"
         reason = (
             f"the context-free baseline on {claim.setting} is not beaten by {', '.join(unlearned)}"
@@ -57,8 +67,11 @@ def _judge(
         outcome = TOO_CLOSE if len(found) > 1 else "held" if found.pop() else "did not hold"
         reason = f"it holds if {claim.rule.text}"
     published = paper.published.get((claim.setting, analysis, claim.target), {})
+    target = claim.target
+    if claim.statistic != "score":
+        published, target = {}, f"{target}, {_STATISTICS[claim.statistic]}"
     return (
-        *(number, claim.text, claim.setting, claim.target, " / ".join(claim.models), metric),
+        *(number, claim.text, claim.setting, target, " / ".join(claim.models), metric),
         _listed(f"{published[model]:g}" if model in published else "" for model in claim.models),
         _listed(format_score(mean, metric) if pd.notna(mean) else "" for mean in means),
         " / ".join(str(count) for count in seeds.fillna(0).astype(int)),

@@ -1,10 +1,11 @@
 """Rerunning a paper's experiments."""
 
+import math
 import os
 import shlex
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +17,8 @@ from factorlens.core.checks import check_count, check_name
 from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, PathLike, tensors_checksum, write_file
 from factorlens.experiments.claims import judge_claims
-from factorlens.experiments.job_keys import folder_name
+from factorlens.experiments.fu import FU
+from factorlens.experiments.job_keys import digest, folder_name
 from factorlens.experiments.mittal import MITTAL
 from factorlens.experiments.study import (
     IN_DISTRIBUTION,
@@ -32,7 +34,7 @@ from factorlens.experiments.sweep import mean_and_interval, sweep
 from factorlens.report.html import table_html
 from factorlens.report.tables import text_table
 
-_PAPERS = {"mittal": MITTAL}
+_PAPERS = {"mittal": MITTAL, "fu": FU}
 _MEASURES = ("metric", "score", "low", "high", "context_free")
 
 
@@ -109,12 +111,12 @@ def reproduce(
     """Run a study, or with no name list the studies. It uses a GPU if there is one.
 
     Args:
-        name: One figure, such as `"mittal-2a"`, or all of a paper's, such as `"mittal"`.
+        name: One figure, such as `"mittal-2a"`, or all of a paper's: `"mittal"` or `"fu"`.
         preset: `"cpu"` has small models and short contexts, and `"paper"` the published sizes.
         seeds: The number of seeds for every model. By default the preset's.
         out: The folder. Studies that use the same one share their runs, and resume them.
         tasks: Only these of the study's tasks.
-        data: A local file for the task with real data, in place of its download.
+        data: A local copy for the task with real data, in place of its download.
         steps: Train every model for this many steps, and fit subspaces for at most as many.
         workers: As in `sweep`.
         progress: Show progress bars.
@@ -129,6 +131,9 @@ def reproduce(
     paper, figures = studies[name]
     check_name("preset", preset, paper.presets)
     chosen = _choose_tasks(figures, tasks)
+    with_data = [task for task in chosen if "data" in paper.presets[preset][task].task_options]
+    if data is not None and len(with_data) > 1:
+        raise ValueError(f"data could be for any of {with_data}. Run those tasks one at a time.")
     settings = {task: _adjust(paper.presets[preset][task], data, steps) for task in chosen}
     if seeds is not None:
         check_count("seeds", seeds)
@@ -182,7 +187,7 @@ def _choose_tasks(figures: Mapping[str, Figure], tasks: str | Iterable[str] | No
 
 def _adjust(setting: Setting, data: PathLike | None, steps: int | None) -> Setting:
     if data is not None and "data" in setting.task_options:
-        if not (file := Path(data).expanduser()).is_file():
+        if not (file := Path(data).expanduser()).exists():
             raise FileNotFoundError(f"There is no data file {file}.")
         task_options = {**setting.task_options, "data": os.fspath(file.resolve())}
         # With its fingerprint, a changed file gets runs of its own.
@@ -213,13 +218,19 @@ def _measurements(
 
 
 def _recipe(paper: Paper, setting: Setting, model: str, steps: int | None) -> Recipe:
-    kind, variant_options = paper.variants[model]
+    variant = paper.variants[model]
     own = setting.by_model.get(model, {})
     training = {**setting.training, **own.get("training", {})}
     if steps is not None:
         training["steps"] = check_count("steps", steps)
-    options = {**setting.model_options, **own.get("model_options", {}), **variant_options}
-    return Recipe(setting.task, setting.task_options, kind, options, training)
+    if setting.snapshots:
+        training["keep"] = math.ceil(training["steps"] / setting.snapshots)
+    options = {**setting.model_options, **own.get("model_options", {}), **variant.options}
+    task_options = dict(setting.task_options)
+    if variant.task_options:
+        task_options |= variant.task_options(training["steps"])
+    training = training if variant.trained else {}
+    return Recipe(setting.task, task_options, variant.kind, options, training)
 
 
 def _run(
@@ -229,7 +240,7 @@ def _run(
     jobs: Mapping[str, Any],
 ) -> pd.DataFrame:
     # The longest runs go first, so that no worker is left alone with one at the end.
-    runs = sorted(recipes, key=lambda run: -recipes[run].training["steps"])
+    runs = sorted(recipes, key=lambda run: -recipes[run].training.get("steps", 0))
     wanted = [(run, *each) for run, own in measurements.items() for each in own]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\d+ of \d+ jobs failed")  # the study has its own
@@ -237,7 +248,7 @@ def _run(
         for point in points:  # a run that was deleted is not finished
             if not (point["recipe"].folder(jobs["out"], point["seed"]) / MANIFEST).is_file():
                 shutil.rmtree(jobs["out"] / folder_name(train_job, point), ignore_errors=True)
-        trained = sweep(train_job, points, **jobs).table.set_axis(runs)
+        trained = _sweep(train_job, points, jobs).set_axis(runs)
         failed = {run: e for run, e in zip(runs, trained["error"], strict=True) if pd.notna(e)}
         possible = [index for index, (run, *_) in enumerate(wanted) if run not in failed]
         points = [
@@ -248,7 +259,7 @@ def _run(
         ]
         measured = pd.DataFrame(columns=["error"])
         if points:
-            measured = sweep(measure_job, points, **jobs).table.drop(columns=list(points[0]))
+            measured = _sweep(measure_job, points, jobs).drop(columns=list(points[0]))
     table = pd.DataFrame(
         [(*run, analysis, target) for run, analysis, target in wanted],
         columns=[*_Run._fields, "analysis", "target"],
@@ -258,6 +269,15 @@ def _run(
     errors = dict(zip(possible, measured["error"], strict=True))
     listed = [failed.get(run) or errors[index] for index, (run, *_) in enumerate(wanted)]
     return table.assign(error=pd.Series(listed, dtype="string"))
+
+
+def _sweep(
+    job: Callable[..., Any], points: list[dict[str, Any]], options: Mapping[str, Any]
+) -> pd.DataFrame:
+    """A row for each point. Two may be equal: in a very short run, two switches are one."""
+    keys = [digest(point) for point in points]
+    distinct = dict(zip(keys, points, strict=True))
+    return sweep(job, list(distinct.values()), **options).table.set_axis(list(distinct)).loc[keys]
 
 
 def _summarise(table: pd.DataFrame) -> pd.DataFrame:

@@ -10,11 +10,12 @@ from factorlens.analysis.das import das
 from factorlens.analysis.evaluate import evaluate
 from factorlens.analysis.probe import probe
 from factorlens.analysis.result import Result
+from factorlens.analysis.tracking import by_layer
 from factorlens.core.registry import make_task
 from factorlens.experiments.job_keys import digest
+from factorlens.experiments.score_curves import measure_scores
 from factorlens.loading import load
 from factorlens.models.catalog import make_model
-from factorlens.report.labels import MODEL_ROW
 from factorlens.training.hardware import pick_device
 from factorlens.training.train import train
 
@@ -52,6 +53,7 @@ class Setting:
         by_model: Changes for single models, to `model_options`, `training` or `seeds`.
         analyses: Options for `evaluate`, `probe` and `das`, with any changes to the task under
             `task_options`.
+        snapshots: How many to keep after the first, evenly spaced, for scores over time.
     """
 
     task: str
@@ -61,15 +63,20 @@ class Setting:
     seeds: int
     by_model: Mapping[str, Options] = field(default_factory=dict)
     analyses: Mapping[str, Options] = field(default_factory=dict)
+    snapshots: int = 0
 
 
 class Variant(NamedTuple):
+    """A model. `task_options` gives its changes to the task, for a run of so many steps."""
+
     kind: str
     options: Options
+    task_options: Callable[[int], Options] | None = None
+    trained: bool = True
 
 
 class Comparison(NamedTuple):
-    """Some models on one setting. A target is a split for `evaluate`, and otherwise a latent."""
+    """Some models on one setting. A target is a split, a latent or a score, by the analysis."""
 
     setting: str
     models: Sequence[str]
@@ -84,19 +91,32 @@ class Rule(NamedTuple):
 
 
 class Claim(NamedTuple):
+    """One of a paper's statements.
+
+    Attributes:
+        statistic: The table's column that the rule is about. Another than `score` has its interval
+            under `<statistic>_low` and `<statistic>_high`.
+        needs_learning: Whether it goes untested unless its models beat the context-free baseline.
+    """
+
     text: str
     setting: str
     target: str
     models: Sequence[str]
     rule: Rule
+    statistic: str = "score"
+    needs_learning: bool = True
 
 
 class Figure(NamedTuple):
+    """With `along`, it has curves: over each `"step"`, `"layer"` or number of `"examples"`."""
+
     title: str
     analysis: str
     text: str
     comparisons: Sequence[Comparison]
     claims: Sequence[Claim]
+    along: str | None = None
 
 
 class Paper(NamedTuple):
@@ -120,6 +140,9 @@ def train_job(*, recipe: Recipe, seed: int, out: Path) -> dict[str, Any]:
     task = make_task(recipe.task, **recipe.task_options)
     model = make_model(recipe.kind, task, seed=seed, **recipe.model_options)
     folder, start = recipe.folder(out.parent, seed), time.monotonic()
+    if not recipe.training:
+        model.save(folder, overwrite=True)
+        return {}
     run = train(model, task, seed=seed, out=folder, progress=False, **recipe.training)
     return {
         "steps": run.settings.steps,
@@ -140,19 +163,21 @@ def measure_job(
 ) -> dict[str, Any]:
     """`weights` is the run's checksum, so that a model that is trained anew is measured anew."""
     task = make_task(recipe.task, **recipe.task_options)
-    model = load(recipe.folder(out.parent, seed), task=task).to(pick_device(None))
-    options = dict(options)
+    folder = recipe.folder(out.parent, seed)
+    model = load(folder, task=task).to(pick_device(None))
+    task, options = model.task, dict(options)  # it has the run's own image encoder
     if changes := options.pop("task_options", None):
         task = task.replace(**changes)
     result: Result
-    if analysis == "evaluate":
+    further: dict[str, float] = {}
+    if analysis == "scores":
+        result, further = measure_scores(model, task, target, folder, seed)
+    elif analysis == "evaluate":
         result = evaluate(model, task, split=target, context_lengths=[], seed=seed, **options)
     else:
         sites = "hook_bottleneck" if "hook_bottleneck" in model.hook_dict else None
         analyse = probe if analysis == "probe" else das
         result = analyse(model, task, target, sites=sites, seed=seed, **options)
-    rows = result.to_frame()
-    swept = rows[(rows["control"] == MODEL_ROW) & rows["layer"].notna()]
     return {
         "metric": result.metric,
         "score": result.score,
@@ -160,5 +185,6 @@ def measure_job(
         **result.controls,
         **({"effect": getattr(result, "effect", None)} if analysis == "das" else {}),
         **({} if result.site is None else {"site": result.site.hook}),
-        **{f"layer_{row.layer}": row.score for row in swept.itertuples()},
+        **{f"layer_{layer}": score for layer, score in by_layer(result).items()},
+        **further,
     }

@@ -7,15 +7,20 @@ import pandas as pd
 
 from factorlens.core.storage import write_file
 from factorlens.experiments.claims import select
+from factorlens.experiments.score_curves import ON_FIXED
 from factorlens.experiments.study import IN_DISTRIBUTION, Comparison, Figure, Paper
 from factorlens.experiments.sweep import mean_and_interval
 from factorlens.report.comparisons import plot_comparison
+from factorlens.report.curves import plot_lines
 from factorlens.report.html import Panel, Section, panel_png, write_report
-from factorlens.report.labels import format_interval, format_score
+from factorlens.report.labels import SCORE_NAMES, format_interval, format_score
 
 _TARGETS = {IN_DISTRIBUTION: "in distribution", "ood": "out of distribution"}
 _SHARED_BASELINES = ("reference", "context_free", "bayes")
 _OWN_CONTROLS = ("untrained", "null", "ceiling", "isolation")
+_CURVE_CONTROLS = {"reference": "Bayes", "bayes": "Bayes", "raw_input": "raw input"}
+_AXES = {"step": "Step", "layer": "Layer", "examples": "Examples seen"}
+_SCORES = {**SCORE_NAMES, ON_FIXED: "In-context learning score on D_fix", "accuracy": "Accuracy"}
 
 
 def write_study(
@@ -40,7 +45,7 @@ def write_study(
         panels = []
         for comparison in figure.comparisons:
             for target in comparison.targets:
-                if panel := _panel(paper, figure.analysis, comparison, target, table):
+                if panel := _panel(paper, figure, comparison, target, table):
                     name = f"{number}-{comparison.setting}-{target}.png"
                     write_file(folder / "figures" / name, panel_png(panel, titled=True))
                     panels.append(panel)
@@ -72,13 +77,16 @@ def _readable_claims(claims: pd.DataFrame) -> pd.DataFrame:
 
 
 def _panel(
-    paper: Paper, analysis: str, comparison: Comparison, target: str, table: pd.DataFrame
+    paper: Paper, figure: Figure, comparison: Comparison, target: str, table: pd.DataFrame
 ) -> Panel | None:
+    analysis = figure.analysis
     rows = select(table, comparison.setting, analysis, target).dropna(axis=1, how="all")
     if rows.empty or (rows := rows[rows["model"].isin(comparison.models)]).empty:
         return None
     metric = rows["metric"].iloc[0]
     by_model = {m: rows[rows["model"] == m] for m in comparison.models if m in set(rows["model"])}
+    if figure.along:
+        return _curves_panel(by_model, figure.along, comparison.setting, target, metric)
     scores = {model: each["score"].tolist() for model, each in by_model.items()}
     marks = {"published": paper.published.get((comparison.setting, analysis, target), {})}
     for control in rows.filter(_OWN_CONTROLS):
@@ -94,6 +102,35 @@ def _panel(
         lambda ax: plot_comparison(scores, metric, lines=lines, marks=marks, ax=ax),
         _numbers(by_model, metric, list(map(str, columns))),
         height=1.4 + 0.35 * len(scores),
+    )
+
+
+def _curves_panel(
+    by_model: Mapping[str, pd.DataFrame], along: str, setting: str, target: str, metric: str
+) -> Panel:
+    def curves(rows: pd.DataFrame, prefix: str) -> list["pd.Series[float]"]:
+        points = rows.filter(regex=rf"^{prefix}_\d+$").dropna(axis=1, how="all").astype(float)
+        points = points.rename(columns=lambda name: int(name.rpartition("_")[2])).sort_index(axis=1)
+        return [points.iloc[row] for row in range(len(points))]
+
+    everything = pd.concat(by_model.values())
+    lines = {model: curves(rows, along) for model, rows in by_model.items()}
+    guides = {
+        name: pd.concat(found, axis=1).mean(axis=1)
+        for name in ("Bayes", "formula")
+        if len((found := curves(everything, f"{name}_{along}"))[0])
+    }
+    controls = list(map(str, everything.filter(list(_CURVE_CONTROLS))))
+    extent = next(iter(lines.values()))[0].index
+    for control in controls if along != "examples" else ():
+        guides[_CURVE_CONTROLS[control]] = pd.Series(everything[control].mean(), extent)
+    switches = {m: r["switch"].mean() for m, r in by_model.items() if "switch" in r}
+    events = {m: step for m, step in switches.items() if pd.notna(step) and along == "step"}
+    name = _SCORES.get(target, target)
+    return Panel(
+        f"{setting}: {name}",
+        lambda ax: plot_lines(lines, _AXES[along], name, guides=guides, events=events, ax=ax),
+        _numbers(by_model, metric, controls),
     )
 
 

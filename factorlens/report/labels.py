@@ -7,6 +7,12 @@ import pandas as pd
 MODEL_ROW = "model"
 """The `control` of a row that is no control."""
 
+SCORE_NAMES = {
+    "in_weights": "In-weights score",
+    "in_context": "In-context component score",
+    "icl": "In-context learning score",
+}
+
 _METRICS = {
     "mse": "MSE",
     "mae": "MAE",
@@ -17,6 +23,8 @@ _METRICS = {
     "iia": "IIA",
     "adjusted_iia": "Adjusted IIA",
     "error_removed": "Share of error removed",
+    "accuracy_gain": "Accuracy gained from the context",
+    "mse_drop": "MSE removed by the context",
 }
 _AT_MOST_ONE = (
     "r2",
@@ -26,6 +34,7 @@ _AT_MOST_ONE = (
     "adjusted_iia",
     "error_removed",
     "effect",
+    "accuracy_gain",
 )
 
 

@@ -12,7 +12,7 @@ from factorlens.report.labels import MODEL_ROW, format_score, literal, metric_la
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
 BLUE, _LIGHT_BLUE, GREY = "#0072B2", "#9CCBE8", "#9A9A9A"
-LINE_COLOURS = (BLUE, "#D55E00", "#009E73", "#CC79A7")
+LINE_COLOURS = (BLUE, "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MOST_TICKS = 10
 
 

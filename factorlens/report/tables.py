@@ -10,6 +10,13 @@ from factorlens.report.labels import (
     row_label,
 )
 
+_RAW_METRICS = {
+    "adjusted_iia": "iia",
+    "error_removed": "mse",
+    "accuracy_gain": "accuracy",
+    "mse_drop": "mse",
+}
+
 
 def readable_table(table: pd.DataFrame) -> pd.DataFrame:
     """The swept sites and the controls of one result, formatted."""
@@ -25,7 +32,7 @@ def readable_table(table: pd.DataFrame) -> pd.DataFrame:
         metric_label(metric): [format_score(score, metric) for score in table["score"]],
         "95% interval": [format_interval(low, high, metric) for low, high in ends],
     }
-    if unadjusted := {"adjusted_iia": "iia", "error_removed": "mse"}.get(metric):
+    if unadjusted := _RAW_METRICS.get(metric):
         raw_scores = [format_score(raw, unadjusted) for raw in table["raw"]]
         columns[f"Raw {metric_label(unadjusted)}"] = raw_scores
     return pd.DataFrame(columns)

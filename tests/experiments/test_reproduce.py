@@ -43,7 +43,9 @@ def run(name, out, **options):
 
 
 def test_with_no_name_the_studies_are_listed(capsys):
-    assert list(fl.reproduce()) == ["mittal", *(f"mittal-{number}" for number in FIGURES)]
+    mittal = ["mittal", *(f"mittal-{number}" for number in FIGURES)]
+    fu = ["fu", *(f"fu-{number}" for number in ("1", "4", "5a", "5b", "6", "7", "10b", "10c"))]
+    assert list(fl.reproduce()) == mittal + fu
     assert cli.main(["reproduce"]) == 0
     assert "mittal-3a   Known decoder" in capsys.readouterr().out
 
@@ -173,11 +175,14 @@ def test_a_failed_run_is_reported_and_the_rest_is_still_written(tmp_path, monkey
     assert page.count("<img") == 2
 
 
-def test_the_docs_list_every_claim():
-    page = (ROOT / "docs" / "mittal.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("name", studies._PAPERS)
+def test_the_docs_list_every_claim(name):
+    page = (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
     outcomes = [
         line
         for line in page.splitlines()
         if line.endswith(("held |", "hold** |", "tested |", "call |"))
     ]
-    assert len(outcomes) == sum(len(figure.claims) for figure in MITTAL.figures.values())
+    assert len(outcomes) == sum(
+        len(figure.claims) for figure in studies._PAPERS[name].figures.values()
+    )
