@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int, UInt8
 from torch import Tensor
@@ -43,7 +44,8 @@ _RENDERED_TOGETHER = 32  # so that the floats stay in the processor's cache
 
 def check_items(items: Int[Tensor, " n"]) -> Int[Tensor, " n"]:
     """Row numbers of the data set, as int64 on the CPU."""
-    items = torch.as_tensor(items, device="cpu")
+    # The copy is for reversed and read-only arrays, which torch does not take.
+    items = (items if isinstance(items, Tensor) else torch.from_numpy(np.array(items))).cpu()
     if items.ndim != 1:
         raise ValueError(f"items must be 1-D, got shape {list(items.shape)}.")
     if len(items) and (items.is_floating_point() or items.dtype == torch.bool):

@@ -19,7 +19,8 @@ _FORMAT = "1"
 def read_cached(name: str) -> dict[str, Tensor] | None:
     """The tensors, or `None` if the file is missing, damaged or in another format."""
     with suppress(OSError, SafetensorError, TypeError), safe_open(_path(name), "pt") as file:
-        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        # Without the copy, they would map the file and follow any change to it.
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         if file.metadata() == _metadata(tensors):
             return tensors
     return None

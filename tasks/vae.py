@@ -1,7 +1,8 @@
 """A small convolutional VAE, which turns images into vectors without seeing any label."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from jaxtyping import Float
@@ -67,7 +68,7 @@ class Encoder(nn.Module):
 
 class _ToGrid(nn.Module):
     def forward(self, features: Float[Tensor, "n features"]) -> Float[Tensor, "n 64 4 4"]:
-        return features.unflatten(1, _GRID).contiguous(memory_format=torch.channels_last)
+        return features.view(-1, *_GRID).contiguous(memory_format=torch.channels_last)
 
 
 class _VAE(nn.Module):
@@ -115,8 +116,7 @@ def train_encoder(images: Images, *, dim: int, steps: int, seed: int) -> dict[st
         return loss
 
     settings = fl.TrainingSettings(steps=steps, batch_size=BATCH_SIZE, lr=_LR)
-    repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
-    with repeatable, torch.autocast(device.type, enabled=False):
+    with _repeatable_convolutions(), torch.autocast(device.type, enabled=False):
         fl.minimize(vae, loss_at, settings, progress="Training the image encoder, once")
 
     encoder = vae.encoder.cpu()
@@ -155,6 +155,18 @@ def load_encoder(weights: Mapping[str, Tensor]) -> Encoder:
     return encoder.requires_grad_(False)
 
 
+@contextmanager
+def _repeatable_convolutions() -> Iterator[None]:
+    """`cudnn.flags` would do, but it raises once a user has set `fp32_precision`."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+
+
 def _initial_vae(dim: int, generator: torch.Generator) -> _VAE:
     with torch.device("meta"):  # where torch's own initialisation draws no global random numbers
         vae = _VAE(dim)
@@ -186,7 +198,10 @@ def _weighted(errors: Float[Tensor, "n 48 16 16"]) -> Float[Tensor, "n 16 16 48"
 
 
 def _patches(images: Images) -> Float[Tensor, "n 48 16 16"]:
-    """From -1 to 1. The channels stay last in memory, which convolutions run fastest on."""
+    """Squares of 4 by 4 pixels, from -1 to 1.
+
+    The channels stay last in memory, which convolutions run fastest on.
+    """
     side = SIZE // _PATCH
     patches = images.reshape(-1, side, _PATCH, side, 3 * _PATCH).transpose(2, 3).flatten(3)
     return patches.float().div_(127.5).sub_(1).permute(0, 3, 1, 2)

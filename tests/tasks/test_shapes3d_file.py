@@ -1,0 +1,159 @@
+import hashlib
+import itertools
+import shutil
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+from factorlens_tasks import shapes3d_file
+from factorlens_tasks.image_embeddings import Shapes3DFile, embed, encoder_weights
+
+HUES = np.arange(10) / 10
+VALUES = (HUES, HUES, HUES, np.linspace(0.75, 1.25, 8), range(4), np.linspace(-30, 30, 15))
+WRITTEN = [0, 7, 14_999, 15_000, 15_001, 479_999]
+
+
+@pytest.fixture(autouse=True)
+def _no_download(monkeypatch):
+    monkeypatch.setattr(shapes3d_file, "fetch", lambda _: pytest.fail("a download began"))
+
+
+@pytest.fixture(scope="module")
+def labels():
+    return np.array(list(itertools.product(*VALUES)))
+
+
+def write(path, labels, *, shape=(480_000, 64, 64, 3), dtype="uint8", rows=()):
+    with h5py.File(path, "w") as file:
+        images = file.create_dataset(
+            "images", shape, dtype, chunks=(15_000, 4, 4, 1), compression="gzip"
+        )
+        for row in rows:
+            images[row, 4:8, 8:16] = expected(row)[4:8, 8:16]
+        if labels is not None:
+            file["labels"] = labels
+    return path
+
+
+def expected(row):
+    """Black but for one patch, so that most chunks need not be written."""
+    image = np.zeros((64, 64, 3), np.uint8)
+    if row in WRITTEN:
+        image[4:8, 8:16] = np.random.default_rng(row).integers(256, size=(4, 8, 3))
+    return image
+
+
+@pytest.fixture(scope="module")
+def good(tmp_path_factory, labels):
+    return write(tmp_path_factory.mktemp("shapes") / "3dshapes.h5", labels, rows=WRITTEN)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    spans, read = [], h5py.Dataset.__getitem__
+
+    def spy(self, rows):
+        if self.name == "/images":
+            spans.append((rows.start // 15_000, (rows.stop - 1) // 15_000))
+        return read(self, rows)
+
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", spy)
+    return spans
+
+
+def test_rows_come_in_the_order_asked_and_each_block_is_read_once(good, reads):
+    rows = [479_999, 15_000, 7, 14_999, 7, 200_000, 0, 15_001]
+    images = Shapes3DFile(str(good)).images(torch.tensor(rows))
+    np.testing.assert_array_equal(images, np.stack([expected(row) for row in rows]))
+    assert reads == [(0, 0), (1, 1), (13, 13), (31, 31)]
+
+
+def test_the_file_goes_through_the_encoder(good):
+    source = Shapes3DFile(good)
+    weights = encoder_weights(source, torch.tensor([0, 7, 8]), dim=4, steps=2, seed=0)
+    marked, black, also_black = embed(source, weights, torch.tensor([15_000, 9, 300_000]))
+    torch.testing.assert_close(black, also_black)
+    assert not torch.allclose(marked, black)
+
+
+def test_without_a_path_the_checksummed_download_is_read_but_only_for_pixels(good, monkeypatch):
+    source, asked = Shapes3DFile(None), []
+    assert source.identity.startswith("sha256:0a0f6ed98baff276")
+    monkeypatch.setattr(shapes3d_file, "fetch", lambda download: asked.append(download) or good)
+    np.testing.assert_array_equal(source.images([7])[0], expected(7))
+    assert [download.checksum for download in asked] == [source.identity]
+
+
+def test_a_copy_has_the_same_identity_until_it_is_edited(good, tmp_path):
+    copy = Shapes3DFile(shutil.copy(good, tmp_path))
+    checksum = f"sha256:{hashlib.sha256(good.read_bytes()).hexdigest()}"
+    assert copy.identity == Shapes3DFile(good).identity == checksum
+    with h5py.File(copy.path, "r+") as file:
+        file["images"][100_000, 0, 0, 0] = 1
+    assert copy.identity != checksum
+
+
+def swap_rows(labels):
+    labels[[300_000, 300_001]] = labels[[300_001, 300_000]]
+    return labels
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (swap_rows, "C order.*orientation is -25.7143 in row 300000, where -30 belongs"),
+        (lambda labels: labels[::-1], "C order.*floor_hue is 0.9 in row 0"),
+        (lambda labels: labels[:, [1, 0, 2, 3, 4, 5]], "C order.*floor_hue is 0.1 in row 4800"),
+        (lambda labels: labels[:, [0, 1, 2, 4, 3, 5]], "scale takes 4 values, not 8"),
+        (lambda labels: np.where(labels == 30, np.nan, labels), "orientation holds NaN"),
+        (lambda labels: labels[:1000], r"'labels' has shape \(1000, 6\)"),
+        (lambda labels: np.zeros(labels.shape, "S1"), "'labels' numbers"),
+        (lambda labels: None, "no data set 'labels'"),
+    ],
+)
+def test_labels_that_do_not_follow_the_row_number_are_refused(tmp_path, labels, spoil, message):
+    with pytest.raises(ValueError, match=message):
+        Shapes3DFile(write(tmp_path / "bad.h5", spoil(labels.copy()))).images([0])
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [({"shape": (480_000, 32, 32, 3)}, "'images' has shape"), ({"dtype": "f4"}, "must be uint8")],
+)
+def test_images_of_another_layout_are_refused(tmp_path, labels, layout, message):
+    with pytest.raises(ValueError, match=message):
+        Shapes3DFile(write(tmp_path / "bad.h5", labels, **layout)).images([0])
+
+
+@pytest.mark.parametrize("damage", ["empty", "web page", "cut short", "bad chunk"])
+def test_a_damaged_file_is_named(good, tmp_path, damage):
+    content = good.read_bytes()
+    with h5py.File(good) as file:
+        start = file["images"].id.get_chunk_info(0).byte_offset
+    (path := tmp_path / "damaged.h5").write_bytes(
+        {
+            "empty": b"",
+            "web page": b"<html>Not found</html>",
+            "cut short": content[: len(content) // 2],
+            "bad chunk": content[:start] + bytes(20) + content[start + 20 :],
+        }[damage]
+    )
+    with pytest.raises(OSError, match=r"Could not read .*damaged\.h5"):
+        Shapes3DFile(path).images([0])
+
+
+@pytest.mark.parametrize("name", ["missing.h5", "."])
+def test_a_wrong_path_is_reported_on_first_use(tmp_path, name):
+    source = Shapes3DFile(tmp_path / name)
+    for use in (lambda: source.identity, lambda: source.images([0])):
+        with pytest.raises(FileNotFoundError, match="data="):
+            use()
+
+
+def test_without_h5py_the_extra_is_named_before_any_download(monkeypatch):
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    with pytest.raises(ImportError, match=r"factorlens-icl\[shapes3d\]"):
+        Shapes3DFile(None).images([0])
