@@ -61,6 +61,8 @@ def _judge(
         reason = (
             f"the context-free baseline on {claim.setting} is not beaten by {', '.join(unlearned)}"
         )
+    elif claim.rule.rise and (start := _start(rows, claim)) > 1 - claim.rule.rise:
+        outcome, reason = "not tested", f"the score starts at {start:.3f}, with no room to rise"
     else:
         ends = rows.groupby("model").agg({"low": "min", "high": "max"}).loc[list(claim.models)]
         found = {claim.rule.holds(*scores) for scores in (means, *product(*ends.to_numpy()))}
@@ -78,6 +80,10 @@ def _judge(
         outcome,
         reason,
     )
+
+
+def _start(rows: pd.DataFrame, claim: Claim) -> float:
+    return float(rows["step_0"][rows["model"].isin(claim.models)].mean())
 
 
 def _not_learned(claim: Claim, table: pd.DataFrame) -> list[str]:

@@ -15,7 +15,8 @@ _FAR_AHEAD = Rule("the first is at least 0.5 above the second", lambda a, b: a >
 _AHEAD = Rule("the first is at least 0.05 above the second", lambda a, b: a >= b + 0.05)
 _ABOVE = Rule("the first is above the second", lambda a, b: a > b)
 _NOT_BELOW = Rule("the first is not below the second", lambda a, b: a >= b)
-_RISES = Rule("the score rises by at least 0.05", lambda change: change >= 0.05)
+_RISES = Rule("the score rises by at least 0.05", lambda change: change >= 0.05, rise=0.05)
+_FALLS = Rule("the score ends below its first value", lambda change: change < 0)
 _STAYS = Rule("the score rises by less than 0.05", lambda change: change < 0.05)
 _CLOSE = Rule("they are within 0.05 of each other", lambda a, b: abs(a - b) <= 0.05)
 _EMERGES = Rule(
@@ -65,16 +66,22 @@ _FIGURES = {
     "4": Figure(
         "The three scores under the four schedules",
         "scores",
-        "All are scored on random mappings. The probes are at their best layer, and the dashed "
-        "line marks the switch.",
+        "All are scored on random mappings. The in-weights probe is at block 2, as the authors have "
+        "it, and the other at its best layer. The dashed line marks the switch.",
         [Comparison("images", [_RND, _FIX, _SWITCH, _BOTH], _THREE_SCORES)],
         [
-            _claim("D_rnd leaves the in-weights score", "in_weights", [_RND], _STAYS, "change"),
+            _claim("D_rnd lowers the in-weights score", "in_weights", [_RND], _FALLS, "change"),
             _claim("D_rnd raises the in-context component", "in_context", [_RND], _RISES, "change"),
             _claim("D_rnd raises in-context learning", "icl", [_RND], _RISES, "change"),
             _claim("D_fix raises the in-weights score", "in_weights", [_FIX], _RISES, "change"),
-            _claim("D_fix leaves the in-context component", "in_context", [_FIX], _STAYS, "change"),
-            _claim("D_fix leaves in-context learning", "icl", [_FIX], _STAYS, "change"),
+            _claim(
+                "D_fix does not raise the in-context component",
+                "in_context",
+                [_FIX],
+                _STAYS,
+                "change",
+            ),
+            _claim("D_fix does not raise in-context learning", "icl", [_FIX], _STAYS, "change"),
             _claim(
                 "Starting on D_fix speeds up the in-context component",
                 *("in_context", [_SWITCH, _RND], _AHEAD, "mean"),

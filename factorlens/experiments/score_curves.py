@@ -16,8 +16,9 @@ from factorlens.models.base import HookedModel
 from factorlens.report.labels import MODEL_ROW
 from factorlens.training.run import Snapshots
 
+_AUTHORS_SITE = "blocks.2.hook_resid_post"
 _SCORES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "in_weights": (in_weights_score, {"n_episodes": 256}),
+    "in_weights": (in_weights_score, {"n_episodes": 256, "sites": _AUTHORS_SITE}),
     "in_context": (in_context_score, {"n_episodes": 2048}),
     "icl": (icl_score, {"n_episodes": 4096}),
 }
@@ -47,8 +48,11 @@ def measure_scores(
     columns |= _statistic(
         "mean", np.mean([(r.score, r.low, r.high) for r in rows], axis=0).tolist()
     )
-    if by_layer(final):
-        layers = [row for row in final._rows if row.control == MODEL_ROW]
+    if by_layer(swept := final):
+        if "sites" in options:
+            swept = score(model, task, controls=False, seed=seed, **options | {"sites": None})
+        layers = [row for row in swept._rows if row.control == MODEL_ROW]
+        columns |= {f"layer_{layer}": each for layer, each in by_layer(swept).items()}
         columns |= _statistic("trend", _difference(layers[-1], layers[0]))
     if (switch := task.options.get("fixed_until")) is not None:
         columns["switch"] = switch

@@ -84,10 +84,14 @@ class Comparison(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """When a claim holds, as words and as a test of the models' scores in the claim's order."""
+    """When a claim holds, as words and as a test of the models' scores in the claim's order.
+
+    A rule about a `rise` cannot be tested on a score that starts within that much of 1.
+    """
 
     text: str
     holds: Callable[..., bool]
+    rise: float = 0.0
 
 
 class Claim(NamedTuple):

@@ -19,8 +19,8 @@ def quick(monkeypatch):
     for name in ("images", "code"):
         setting = replace(FU.presets["cpu"][name], task_options=options)
         monkeypatch.setitem(FU.presets["cpu"], name, setting)
-    for name, (score, _) in score_curves._SCORES.items():
-        monkeypatch.setitem(score_curves._SCORES, name, (score, {"n_episodes": 64}))
+    for name, (score, own) in score_curves._SCORES.items():
+        monkeypatch.setitem(score_curves._SCORES, name, (score, own | {"n_episodes": 64}))
 
 
 @pytest.mark.slow
@@ -43,15 +43,16 @@ def test_every_study_runs_on_shared_runs(quick, tmp_path):
 
 
 def test_a_claim_about_a_change_is_judged_on_that_change():
-    def outcomes(change):
+    def outcomes(change, start=0.5):
         row = {"task": "images", "model": "D_fix", "analysis": "scores", "target": "in_weights"}
-        row |= {"metric": "accuracy", "score": 0.9, "low": 0.89, "high": 0.91}
+        row |= {"metric": "accuracy", "step_0": start, "score": 0.9, "low": 0.89, "high": 0.91}
         row |= {"change": change, "change_low": change - 0.01, "change_high": change + 0.01}
         claims = judge_claims(FU, {"4": FU.figures["4"]}, pd.DataFrame([row]))
         return claims["outcome"][claims["outcome"] != "not tested"].tolist()
 
     found = [outcomes(change) for change in (0.2, 0.05, 0.0)]
     assert found == [["held"], ["too close to call"], ["did not hold"]]
+    assert outcomes(0.0, start=0.99) == []
 
 
 def test_the_schedules_are_the_papers():
