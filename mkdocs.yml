@@ -9,13 +9,17 @@ nav:
   - tasks.md
   - built-in-tasks.md
   - genes.md
+  - hidden-factor.md
   - models.md
   - training.md
   - analyses.md
+  - scores.md
+  - construction.md
   - experiments.md
   - files.md
   - results.md
   - mittal.md
+  - fu.md
   - api.md
 markdown_extensions:
   - pymdownx.highlight

@@ -57,7 +57,8 @@ class SST(MappedLabels):
         vocabulary: The word of each component of x.
     """
 
-    training = fl.TrainingSettings(steps=4000, batch_size=64, schedule="constant")
+    # After that, a small model learns the training reviews by heart.
+    training = fl.TrainingSettings(steps=1000, batch_size=64, schedule="constant")
     reference_name = "Bayes, told the sentiments"
 
     def __init__(

@@ -52,7 +52,7 @@ def _cpu() -> dict[str, Setting]:
     return {
         "images": small("hidden_factor", {**shrunk, "items": "rendered"}, by_model, 4000),
         "code": small("hidden_factor", {**shrunk, "items": "code"}, by_model, 4000),
-        "sst": small("sst", {"data": None}, {}, 4000),
+        "sst": small("sst", {"data": None}, {}, 1000),
     }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from factorlens.analysis.activations import usual_length
 from factorlens.analysis.evaluate import evaluate
 from factorlens.analysis.result import Result, Row
 from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
@@ -17,8 +18,9 @@ from factorlens.report.labels import MODEL_ROW
 from factorlens.training.run import Snapshots
 
 _AUTHORS_SITE = "blocks.2.hook_resid_post"
+_PROBED_ITEMS = 5120
 _SCORES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "in_weights": (in_weights_score, {"n_episodes": 256, "sites": _AUTHORS_SITE}),
+    "in_weights": (in_weights_score, {"sites": _AUTHORS_SITE}),
     "in_context": (in_context_score, {"n_episodes": 2048}),
     "icl": (icl_score, {"n_episodes": 4096}),
 }
@@ -36,6 +38,7 @@ def measure_scores(
     if target == ON_FIXED:
         task, target = task.replace(test_fixed_fraction=1), "icl"
     score, options = _SCORES[target]
+    options = {"n_episodes": _PROBED_ITEMS // usual_length(task, None)} | options
     *earlier, last = snapshots = Snapshots(model.task, folder)
     results: dict[int, Result] = {
         step: score(snapshots[step].to(model.device), task, controls=False, seed=seed, **options)
