@@ -1,6 +1,8 @@
 """The items of `hidden_factor`: how they are split and drawn, and the two synthetic kinds."""
 
+import itertools
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -131,7 +133,20 @@ def split_items(
         # The square spreads pairs of values too. Whole numbers keep ties exact on any machine.
         crowding += shared * sum(sizes) ** 2 + shared**2
         crowding[taken] = np.inf
+    _warn_of_twins(values[np.isinf(crowding)])
     return order[np.isfinite(crowding)], order[np.isinf(crowding)]
+
+
+def _warn_of_twins(test_values: Numbers) -> None:
+    for first, second in itertools.combinations(test_values.T, 2):
+        if len({*zip(first, second, strict=True)}) == len({*first}) == len({*second}):
+            warnings.warn(
+                f"On the {len(test_values)} held-out items, two factors group the items alike, so no "
+                "test context can tell which is hidden, and copying answers most queries. Use more "
+                "factors or values, a larger held_out, or split='validation'.",
+                stacklevel=2,
+            )
+            return
 
 
 def _make_code(sizes: tuple[int, ...], code_dim: int, seed: int) -> _Code:

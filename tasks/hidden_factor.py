@@ -120,7 +120,12 @@ class HiddenFactor(MappedLabels):
         return dict(self._items.factor_values)
 
     def replace(self, **options: Any) -> Self:
-        task = super().replace(**{**self._paths, "fingerprint": None, **options})
+        kept: dict[str, Any] = {**self._paths, "fingerprint": None}
+        if isinstance(options.get("items"), str) and options["items"] in _IMAGES + _SYNTHETIC:
+            kept |= {"factor_table": None} | (
+                {} if options["items"] == "shapes3d" else {"data": None}
+            )
+        task = super().replace(**{**kept, **options})
         if isinstance(self._items, ImageItems) and isinstance(task._items, ImageItems):
             task._items = task._items.inheriting_from(self._items)
         return task
@@ -154,7 +159,7 @@ class HiddenFactor(MappedLabels):
             return self
         warnings.warn(
             "This model was trained through a VAE that this machine's cache does not hold. "
-            "model.task has that VAE, and model.task.replace(...) keeps it. Use those: a task from "
+            "model.task has that VAE, and its copies with the same split keep it. Use those: a task from "
             "make_task would embed the images differently, and the model would fail on it.",
             stacklevel=5,
         )

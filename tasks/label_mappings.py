@@ -52,7 +52,7 @@ class MappedLabels(fl.Task):
         self.latents = {"mapping": fl.Categorical(self.n_labels, shape=self.n_labels)}
         if len(factor_sizes) > 1:
             self.latents = {"factor": fl.Categorical(len(factor_sizes)), **self.latents}
-            self.swap_together = (("factor", "mapping"),)
+        self.swap_together = (tuple(self.latents),)  # one entry of a permutation cannot change
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
         factor = draw.integers(len(self.factor_sizes), batch)
@@ -137,7 +137,7 @@ class MappedLabels(fl.Task):
         if step is None and (callable(share) or self.fixed_until is not None):
             raise ValueError(
                 "The share of fixed mappings depends on the training step, so the train split "
-                "needs one. Pass step= to sample, or use split='validation'."
+                "needs one. Pass step= to sample. For a latent pool, give the task a constant share."
             )
         if step is not None and self.fixed_until is not None and step >= self.fixed_until:
             return 0.0

@@ -21,6 +21,7 @@ from .factor_items import Items, Numbers, numbered, pick, split_items
 from .label_mappings import DrawnItems
 
 _MOST_VALUES = 256  # a mapping has a label for each, and the posterior their square
+_STRAY_TEXT = 0.1  # a smaller share of texts among numbers is taken for a mistake
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")
 
 
@@ -134,7 +135,7 @@ def _read_table(given: Any) -> pd.DataFrame:
     if not names or max(names.values()) > 1 or "" in names:
         raise ValueError(
             f"factor_table needs a distinct name for each column, got {list(table.columns)}. "
-            "Write it without an index column."
+            "Its first row must be those names, with no title, index column or empty column."
         )
     return table
 
@@ -142,7 +143,7 @@ def _read_table(given: Any) -> pd.DataFrame:
 def _read_file(path: Path) -> pd.DataFrame:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = [line for line in file if line.strip()]
+            lines = [line for line in file if line.strip(",;\t \r\n")]
         separator = max(",\t;", key="".join(lines[:1]).count)
         rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     except (UnicodeDecodeError, csv.Error) as error:
@@ -159,14 +160,25 @@ def _read_file(path: Path) -> pd.DataFrame:
 
 def _encode(name: str, column: "pd.Series[Any]") -> tuple[Numbers, tuple[Any, ...]]:
     """Each row's value as a number from 0, and the values in that order."""
-    text = column.astype(str).str.strip()
+    text = column.astype(str).str.strip().str.normalize("NFC")
     if (missing := column.isna() | text.str.casefold().isin(_MISSING)).any():
+        item = missing.to_numpy().argmax()
         raise ValueError(
-            f"The factor {name!r} has no value for item {missing.to_numpy().argmax()}. Give it "
-            "one, or remove the item."
+            f"The factor {name!r} has no value for item {item}: it is {column.iloc[item]!r}. Give it "
+            "another, or remove the item."
         )
     numbers = pd.to_numeric(text, errors="coerce")
+    if 0 < numbers.isna().mean() < _STRAY_TEXT:
+        raise ValueError(
+            f"The factor {name!r} is numbers, apart from {text[numbers.isna()].iloc[0]!r}. Correct "
+            "that, or give every value a name."
+        )
     codes, values = pd.factorize(text if numbers.isna().any() else numbers, sort=True)
+    written = text.str.replace(r"\.0+$", "", regex=True).groupby(codes).unique()
+    if merged := [list(each) for each in written if len(each) > 1]:
+        raise ValueError(
+            f"The factor {name!r} writes one number as {merged[0]}. Use one, or names."
+        )
     if not 2 <= len(values) <= min(_MOST_VALUES, len(column) // 2):
         raise ValueError(
             f"The column {name!r} has {len(values)} values for {len(column)} items. A factor needs "

@@ -90,14 +90,17 @@ class Probe(Fitted):
             )
 
         def read_factors(episodes: Episodes) -> Int[Tensor, "batch n_items n_factors"]:
+            self._site_in(model, allow_other_model)  # it may have been trained further
             # Ablated tokens do not interact, so items can stand at the positions the probe knows.
-            items = episodes.x.flatten(0, 1)
-            rows = torch.arange(-(-len(items) // length) * length).reshape(-1, length) % len(items)
-            x, y = items[rows], episodes.y_query.new_zeros(*rows.shape, *episodes.y.shape[2:])
+            n_items = episodes.n_context + episodes.n_query
+            places = torch.arange(-(-n_items // length) * length).reshape(-1, length) % n_items
+            x = episodes.x[:, places].flatten(0, 1)
+            y = episodes.y_query.new_zeros(*x.shape[:2], *episodes.y_query.shape[2:])
             with borrowed(model), model.ablate_attention(ablation):
                 vectors = collect(model, Episodes(x, y, x[:, :1], y[:, :1]), [site])[site]
-            values = self(vectors.flatten(0, 1)[: len(items)]).argmax(-1)
-            return values.reshape(len(episodes), -1, values.shape[-1])
+            return self(vectors.reshape(len(episodes), -1, vectors.shape[-1])[:, :n_items]).argmax(
+                -1
+            )
 
         return read_factors
 

@@ -58,8 +58,8 @@ def parts_to_swap(
         return [part]
     if part.index:
         raise ValueError(
-            f"{text!r} cannot be swapped alone, because {list(group)} only swap whole and "
-            f"together. Name {part.name!r} instead."
+            f"{text!r} cannot be swapped alone, because {list(group)} only swap as a "
+            f"whole. Name {part.name!r} instead."
         )
     return [Part(name, (), declared[name]) for name in group]
 

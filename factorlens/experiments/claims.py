@@ -20,6 +20,7 @@ _ESTIMATE = ("score", "low", "high")
 _STATISTICS = {
     "change": "change over training",
     "mean": "mean over training",
+    "accuracy": "accuracy with the context",
     "trend": "last layer less first",
 }
 

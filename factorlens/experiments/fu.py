@@ -8,10 +8,15 @@ from factorlens.experiments.score_curves import ON_FIXED
 from factorlens.experiments.study import Claim, Comparison, Figure, Paper, Rule
 
 _RND, _FIX, _BOTH, _LSTM = "D_rnd", "D_fix", "D_fix∧rnd", "lstm, D_fix"
+_RIVAL = "gpt2, D_fix"
 _EARLIEST, _, _SWITCH = SWITCHES
 _THREE_SCORES = ("in_weights", "in_context", "icl")
 
 _FAR_AHEAD = Rule("the first is at least 0.5 above the second", lambda a, b: a >= b + 0.5)
+_SOLVES = Rule(
+    "the first is at least 0.9, and at least 0.5 above the second",
+    lambda a, b: a >= max(0.9, b + 0.5),
+)
 _AHEAD = Rule("the first is at least 0.05 above the second", lambda a, b: a >= b + 0.05)
 _ABOVE = Rule("the first is above the second", lambda a, b: a > b)
 _NOT_BELOW = Rule("the first is not below the second", lambda a, b: a >= b)
@@ -23,7 +28,7 @@ _EMERGES = Rule(
     "the first is at least 0.25 and the second below 0.1", lambda a, b: a >= 0.25 > 0.1 > b
 )
 _SAME_TREND = Rule(
-    "both move the same way from the first layer to the last, or end within 0.05 of each other",
+    "their changes from the first layer to the last have one sign, or differ by at most 0.05",
     lambda a, b: a * b > 0 or abs(a - b) <= 0.05,
 )
 
@@ -59,6 +64,17 @@ _FIGURES = {
                 _claim("D_fix∧rnd far outdoes D_rnd", "icl", [_BOTH, _RND], _FAR_AHEAD, on=items)
                 for items in ("images", "code")
             ),
+            *(
+                _claim(
+                    "Only D_fix∧rnd solves the task",
+                    "icl",
+                    [_BOTH, _RND],
+                    _SOLVES,
+                    "accuracy",
+                    items,
+                )
+                for items in ("images", "code")
+            ),
             _emergence("small"),
         ],
         along="step",
@@ -66,8 +82,8 @@ _FIGURES = {
     "4": Figure(
         "The three scores under the four schedules",
         "scores",
-        "All are scored on random mappings. The in-weights probe is at block 2, as the authors have "
-        "it, and the other at its best layer. The dashed line marks the switch.",
+        "All are scored on random mappings. The in-weights probe is the authors', at block 2, "
+        "and the other is at its best layer. The dashed line marks the switch.",
         [Comparison("images", [_RND, _FIX, _SWITCH, _BOTH], _THREE_SCORES)],
         [
             _claim("D_rnd lowers the in-weights score", "in_weights", [_RND], _FALLS, "change"),
@@ -147,10 +163,10 @@ _FIGURES = {
         "An LSTM against the transformer",
         "scores",
         "Both are trained and scored with the fixed mapping.",
-        [Comparison("images", [_FIX, _LSTM], [ON_FIXED])],
+        [Comparison("images", [_RIVAL, _LSTM], [ON_FIXED])],
         [
-            _claim("The transformer learns sooner", ON_FIXED, [_FIX, _LSTM], _ABOVE, "mean"),
-            _claim("The LSTM can end up as good", ON_FIXED, [_LSTM, _FIX], _NOT_BELOW),
+            _claim("The transformer learns sooner", ON_FIXED, [_RIVAL, _LSTM], _ABOVE, "mean"),
+            _claim("The LSTM can end up as good", ON_FIXED, [_LSTM, _RIVAL], _NOT_BELOW),
         ],
         along="step",
     ),

@@ -26,6 +26,7 @@ VARIANTS = {
     **{name: Variant("gpt2", {}, _switching(share)) for name, share in SWITCHES.items()},
     **{f"{size}, D_rnd": Variant("gpt2", {}, _constant(0)) for size in SMALLER},
     **{f"{size}, D_fix∧rnd": Variant("gpt2", {}, _constant(0.5)) for size in SMALLER},
+    "gpt2, D_fix": Variant("gpt2", {}, _constant(1)),
     "lstm, D_fix": Variant("lstm", {}, _constant(1)),
     "constructed": Variant("constructed", {}, trained=False),
 }
@@ -61,6 +62,7 @@ def _paper() -> dict[str, Setting]:
     adam |= {"optimizer": "adamw", "betas": (0.9, 0.999), "weight_decay": 0, "clip_norm": None}
     # The paper gives no sizes for its smaller models, so these are ours.
     by_model = _by_model(small=(6, 64), tiny=(3, 32))
+    by_model["gpt2, D_fix"] = {"model_options": {"n_layers": 6}}  # as deep as the LSTM
 
     def full(task: str, options: Options, episodes: int) -> Setting:
         training = {**adam, "episodes": episodes, "steps": 60 * -(-episodes // 128)}  # 60 epochs

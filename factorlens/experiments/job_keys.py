@@ -130,7 +130,9 @@ def _describe_task(task: Task, inner: Any) -> dict[str, Any]:
     # The order within an option, such as that of named factors, can change the episodes.
     orders = [list(map(str, value)) for value in options.values() if isinstance(value, Mapping)]
     pool = task._pool and [task._pool.size, task._pool.seed]
-    return {"task": type(task).__qualname__, "options": inner([options, orders, pool])}
+    described = {"task": type(task).__qualname__, "options": inner([options, orders, pool])}
+    fitted = task.fitted_tensors()
+    return described | ({"fitted": storage.checksum(fitted)} if fitted else {})
 
 
 def _unwrapped(member: object) -> object:

@@ -132,6 +132,8 @@ def reproduce(
     check_name("preset", preset, paper.presets)
     chosen = _choose_tasks(figures, tasks)
     with_data = [task for task in chosen if "data" in paper.presets[preset][task].task_options]
+    if data is not None and not with_data:
+        raise ValueError(f"The {preset} preset of {name} reads no data on {chosen}. Leave it out.")
     if data is not None and len(with_data) > 1:
         raise ValueError(f"data could be for any of {with_data}. Run those tasks one at a time.")
     settings = {task: _adjust(paper.presets[preset][task], data, steps) for task in chosen}

@@ -17,10 +17,10 @@ from factorlens.models.base import HookedModel
 from factorlens.report.labels import MODEL_ROW
 from factorlens.training.run import Snapshots
 
-_AUTHORS_SITE = "blocks.2.hook_resid_post"
+_AUTHORS_PROBE = {"sites": "blocks.2.hook_resid_post", "ablate_attention": "identity"}
 _PROBED_ITEMS = 5120
 _SCORES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "in_weights": (in_weights_score, {"sites": _AUTHORS_SITE}),
+    "in_weights": (in_weights_score, _AUTHORS_PROBE),
     "in_context": (in_context_score, {"n_episodes": 2048}),
     "icl": (icl_score, {"n_episodes": 4096}),
 }
@@ -57,6 +57,9 @@ def measure_scores(
         layers = [row for row in swept._rows if row.control == MODEL_ROW]
         columns |= {f"layer_{layer}": each for layer, each in by_layer(swept).items()}
         columns |= _statistic("trend", _difference(layers[-1], layers[0]))
+    if target == "icl":  # on the same episodes
+        answered = evaluate(model, task, context_lengths=[], controls=False, seed=seed, **options)
+        columns |= _statistic("accuracy", [answered.score, *answered.interval])
     if (switch := task.options.get("fixed_until")) is not None:
         columns["switch"] = switch
     return final, columns

@@ -99,6 +99,10 @@ class ConstructedModel(GPT2Model):
             told = self._one_hots(self._values(episodes, check_values)).to(episodes.device)
             n = episodes.n_context
             episodes = replace(episodes, x_context=told[:, :n], x_query=told[:, n:])
+        elif check_values and ((episodes.x != 0) & (episodes.x != 1)).any():
+            raise ValueError(
+                "This model was made for one-hot items, and these are not. Make it for their task."
+            )
         return super()._encode(episodes, check_values=check_values)
 
     def _values(self, episodes: Episodes, check_values: bool) -> dict[str, Int[Tensor, "batch n"]]:

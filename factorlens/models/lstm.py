@@ -60,8 +60,9 @@ class LSTMLayer(Mixer):
         n_context = first_query if self.ablation is None else 0
         hidden = cell = x.new_zeros(len(x), 1, x.shape[-1])
         outputs, gates, cells = [], [], []
-        # cuDNN has no backward pass in eval mode, which is the mode that `train` uses.
-        if n_context and not (is_observed(self.hook_cell) or x.is_cuda):
+        # cuDNN has no backward pass in eval mode, which `train` uses, and oneDNN may lack bfloat16.
+        can_fuse = x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        if n_context and can_fuse and not is_observed(self.hook_cell):
             context, (hidden, cell) = self.lstm(x[:, :n_context])
             outputs, hidden, cell = [context], hidden.transpose(0, 1), cell.transpose(0, 1)
             x, n_context = x[:, n_context:], 0

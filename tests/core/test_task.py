@@ -119,7 +119,7 @@ def test_queries_come_from_the_counterfactual_sequence():
 def test_latents_that_swap_together_do():
     _, source, target = classification().counterfactuals(32, "factor", differ="all", seed=0)
     assert torch.equal(source.latents["mapping"], target.latents["mapping"])
-    with pytest.raises(ValueError, match="only swap whole and together"):
+    with pytest.raises(ValueError, match="only swap as a whole"):
         classification().counterfactuals(4, "mapping[0]")
 
 

@@ -100,6 +100,15 @@ def test_accuracy_falls_with_the_in_weights_component():
     assert checks[0].factors_read > checks[1].factors_read > checks[2].factors_read
 
 
+def test_a_reader_ignores_the_batch_and_refuses_a_model_that_has_changed():
+    learned, episodes = tiny("gpt2", TASK, d_model=4), TASK.sample(5, n_query=2, seed=0)
+    read = fl.in_weights_score(learned, TASK, n_episodes=32, controls=False).probe.reader(learned)
+    assert read(episodes).tolist() == [read(one)[0].tolist() for one in episodes]
+    fl.train(learned, TASK, steps=1, progress=False)
+    with pytest.raises(ValueError, match="other weights"):
+        read(episodes)
+
+
 def test_it_is_plotted_and_refuses_other_models():
     check = fl.check_construction(fl.make_model("constructed", TASK), TASK, n_episodes=32)
     assert check.curves["accuracy_formula"].isna().all()

@@ -84,7 +84,9 @@ def test_the_paper_preset_has_the_papers_sizes_and_trains(model, layers):
     assert np.isfinite(run.history["loss"]).all()
 
 
-def test_one_data_path_for_two_data_sets_is_refused(tmp_path):
+def test_a_data_path_for_no_data_set_or_for_two_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="reads no data"):
+        fl.reproduce("fu-6", data=tmp_path, out=tmp_path)
     with pytest.raises(ValueError, match="one at a time"):
         fl.reproduce("fu", preset="paper", data=tmp_path, out=tmp_path)
 

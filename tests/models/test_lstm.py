@@ -77,6 +77,15 @@ def test_it_learns_a_regression_in_context():
     assert result.score < 0.3 * result.context_free
 
 
+def test_it_trains_in_bfloat16():
+    task = classification()
+    losses = [
+        fl.train(tiny("lstm", task), task, steps=2, precision=each, progress=False).history["loss"]
+        for each in ("bf16", "fp32")
+    ]
+    assert losses[0].tolist() == pytest.approx(losses[1].tolist(), rel=0.02)
+
+
 def test_a_transformers_options_are_refused():
     with pytest.raises(ValueError, match="lstm option 'n_heads'"):
         fl.make_model("lstm", regression(), n_heads=2)

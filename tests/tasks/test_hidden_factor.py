@@ -27,6 +27,7 @@ def share_fixed(episodes):
     return float((mapping == torch.arange(mapping.shape[1])).all(-1).float().mean())
 
 
+@pytest.mark.filterwarnings("ignore:On the .* held-out items")
 @given(sizes, st.integers(0, 100))
 def test_labels_permute_the_hidden_factors_own_values(factor_sizes, seed):
     episodes = classification(factor_sizes=factor_sizes).sample(8, seed=seed)
@@ -37,6 +38,7 @@ def test_labels_permute_the_hidden_factors_own_values(factor_sizes, seed):
         assert torch.equal(one.y, mapping[one.factors[f"factor_{factor}"]])
 
 
+@pytest.mark.filterwarnings("ignore:On the .* held-out items")
 @given(sizes, st.integers(0, 5), st.sampled_from([0, 0.3, 1]), st.integers(0, 100))
 def test_the_posterior_equals_a_sum_over_every_hypothesis(factor_sizes, n_context, fixed, seed):
     task = classification(factor_sizes=factor_sizes, fixed_fraction=fixed, n_context=n_context)
@@ -96,6 +98,11 @@ def test_test_items_are_new_and_balanced():
     for column in torch.tensor(list(test)).T:
         assert column.bincount().tolist() == [5] * 5
     assert len(items_of(task.replace(held_out=0), "test")) == 125
+
+
+def test_a_test_split_that_cannot_tell_two_factors_apart_gives_a_warning():
+    with pytest.warns(UserWarning, match="group the items alike"):
+        classification(factor_sizes=(5, 5), item_seed=7).sample(1)
 
 
 def test_the_default_has_the_factors_of_3d_shapes_with_disjoint_items():

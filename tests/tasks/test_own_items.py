@@ -47,7 +47,7 @@ def test_copies_of_an_item_stay_in_one_split():
     "rewrite",
     [
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
-        lambda text: text.replace(",", "\t") + "\n\n",
+        lambda text: text.replace(",", "\t") + "\t\n\n",
         lambda text: text.replace(",", " ; ").replace("10", "10.0", 3),
     ],
 )
@@ -81,6 +81,8 @@ def test_a_saved_model_finds_its_files_and_notices_a_change(files, tmp_path, mon
         (VECTORS, TABLE.assign(id=range(60)), "'id' has 60 values"),
         (VECTORS, TABLE.assign(size=[None, *SIZES[1:]]), "no value for item 0"),
         (VECTORS, TABLE.assign(colour=["Red", *COLOURS[1:]]), "only in case"),
+        (VECTORS, TABLE.assign(size=["#DIV/0!", *SIZES[1:]]), "apart from '#DIV/0!'"),
+        (VECTORS, TABLE.assign(size=["1.1", "1.10", "2"] * 20), "writes one number as"),
         (VECTORS, TABLE.rename(columns={"size": "factor"}), "cannot be named 'factor'"),
     ],
 )

@@ -77,6 +77,11 @@ def test_the_bayes_answer_knows_the_mapping_once_two_sentiments_were_seen(trees)
     assert set(chance[seen == 1].round(decimals=3).tolist()) == {0.5, 1.0}
 
 
+def test_one_entry_of_the_mapping_cannot_be_swapped(trees):
+    with pytest.raises(ValueError, match="cannot be swapped alone"):
+        fl.make_task("sst", data=trees).counterfactuals(4, "mapping[0]")
+
+
 def test_a_saved_model_notices_other_reviews(trees, tmp_path):
     tiny("gpt2", fl.make_task("sst", data=trees)).save(tmp_path / "model")
     (trees / "dev.txt").write_text("(0 (0 awful) (2 $x$))\n")
