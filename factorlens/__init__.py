@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from factorlens.analysis.audit import audit
+    from factorlens.analysis.audit_result import Audit
     from factorlens.analysis.das import das
     from factorlens.analysis.das_result import DASResult
     from factorlens.analysis.das_tensors import das_tensors
     from factorlens.analysis.evaluate import EvaluationResult, evaluate
     from factorlens.analysis.fitted_probe import Probe, ProbeResult
+    from factorlens.analysis.intervention_result import InterventionResult
+    from factorlens.analysis.patch import patch
     from factorlens.analysis.probe import probe, probe_tensors
     from factorlens.analysis.result import Result
     from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
     from factorlens.analysis.subspace import Subspace
     from factorlens.analysis.tracking import plot_scores, track_scores
+    from factorlens.analysis.verdict import Verdict
     from factorlens.core.episodes import Episodes
     from factorlens.core.latents import Latents
     from factorlens.core.lengths import ContextLength
@@ -36,21 +41,27 @@ if TYPE_CHECKING:
     from factorlens.loading import load
     from factorlens.models.base import HookedModel
     from factorlens.models.catalog import make_model
+    from factorlens.models.wrapping import wrap
     from factorlens.training.minimize import minimize
     from factorlens.training.run import Run
     from factorlens.training.train import Progress, train
 
 _NAMES_BY_MODULE = {
+    "analysis.audit": ["audit"],
+    "analysis.audit_result": ["Audit"],
     "analysis.das": ["das"],
     "analysis.das_result": ["DASResult"],
     "analysis.das_tensors": ["das_tensors"],
     "analysis.evaluate": ["EvaluationResult", "evaluate"],
     "analysis.fitted_probe": ["Probe", "ProbeResult"],
+    "analysis.intervention_result": ["InterventionResult"],
+    "analysis.patch": ["patch"],
     "analysis.probe": ["probe", "probe_tensors"],
     "analysis.result": ["Result"],
     "analysis.scores": ["icl_score", "in_context_score", "in_weights_score"],
     "analysis.subspace": ["Subspace"],
     "analysis.tracking": ["plot_scores", "track_scores"],
+    "analysis.verdict": ["Verdict"],
     "core.episodes": ["Episodes"],
     "core.latents": ["Latents"],
     "core.lengths": ["ContextLength"],
@@ -68,12 +79,14 @@ _NAMES_BY_MODULE = {
     "loading": ["load"],
     "models.base": ["HookedModel"],
     "models.catalog": ["make_model"],
+    "models.wrapping": ["wrap"],
     "training.minimize": ["minimize"],
     "training.run": ["Run"],
     "training.train": ["Progress", "train"],
 }
 
 __all__ = [
+    "Audit",
     "Categorical",
     "ConstructionCheck",
     "ContextLength",
@@ -84,6 +97,7 @@ __all__ = [
     "Episodes",
     "EvaluationResult",
     "HookedModel",
+    "InterventionResult",
     "Latents",
     "Model",
     "Opaque",
@@ -98,6 +112,8 @@ __all__ = [
     "SweepResult",
     "Task",
     "TrainingSettings",
+    "Verdict",
+    "audit",
     "check_construction",
     "das",
     "das_tensors",
@@ -111,6 +127,7 @@ __all__ = [
     "make_model",
     "make_task",
     "minimize",
+    "patch",
     "plot_scores",
     "probe",
     "probe_tensors",
@@ -118,6 +135,7 @@ __all__ = [
     "sweep",
     "track_scores",
     "train",
+    "wrap",
 ]
 
 if not TYPE_CHECKING:  # a type checker should still report mistyped names

@@ -1,0 +1,74 @@
+"""Episodes whose latents are chosen, not drawn."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from factorlens.analysis.splitting import Request
+from factorlens.core.episodes import Episodes
+from factorlens.core.latents import Latents
+from factorlens.core.randomness import Draw, derive_seed
+from factorlens.core.task import Items, Task
+
+
+class Redirection(NamedTuple):
+    """Episodes to intervene on, and the same queries under the latents that are wanted."""
+
+    base: Episodes
+    target: Episodes
+
+
+def check_has_g(task: Task, analysis: str) -> None:
+    if reason := task.why_no_g or task.why_no_latents:
+        raise ValueError(
+            f"{analysis} scores against g(x, latents), which {type(task).__name__} cannot give: "
+            f"{reason}."
+        )
+
+
+def draw_latents(task: Task, request: Request, purpose: str) -> Latents:
+    return task._draw_latents(request.n_episodes, _stream(task, request, None, purpose))
+
+
+def episodes_with(task: Task, latents: Latents, request: Request, n_context: int) -> Episodes:
+    """One episode for each row of the latents."""
+    draw, sizes = _stream(task, request, n_context, "sources"), (_count(latents), n_context, 1)
+    return task._assemble(sizes, latents, *task.sample_examples(*sizes, latents, draw), draw)
+
+
+def redirect(
+    task: Task, request: Request, n_context: int, change: Callable[[Latents], Latents]
+) -> Redirection:
+    """As in `Task.counterfactuals`, the queries are drawn under the changed latents."""
+    latents = draw_latents(task, request, "base")
+    wanted, sizes = change(latents), (request.n_episodes, n_context, 1)
+    draw = _stream(task, request, n_context, "examples")
+
+    def episodes(latents: Latents, queries: Items) -> Episodes:
+        stream = draw.copy()  # both replay one stream, so that only the latents set them apart
+        x, y = task.sample_examples(*sizes, latents, stream)
+        x = torch.cat([x[:, :n_context], queries], dim=1)
+        y = torch.cat([y[:, :n_context], task.g(queries, latents)], dim=1)
+        return task._assemble(sizes, latents, x, y, stream)
+
+    queries = task.sample_examples(*sizes, wanted, draw.copy())[0][:, n_context:]
+    return Redirection(episodes(latents, queries), episodes(wanted, queries))
+
+
+def latent_ids(latents: Latents) -> Int[Tensor, " batch"]:
+    """One number for each distinct setting of all the latents."""
+    flat = [value.reshape(len(value), -1).double() for value in latents.values()]
+    ids: Int[Tensor, " batch"] = torch.cat(flat, dim=1).unique(dim=0, return_inverse=True)[1]
+    return ids
+
+
+def _count(latents: Latents) -> int:
+    return len(next(iter(latents.values())))
+
+
+def _stream(task: Task, request: Request, n_context: int | None, purpose: str) -> Draw:
+    seed = derive_seed(request.seed, purpose)
+    return task._begin(request.n_episodes, n_context, 1, request.split, seed, None, None, None)[0]
