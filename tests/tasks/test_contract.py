@@ -74,7 +74,9 @@ def test_splits_are_disjoint_where_promised(task, name):
         columns = [values.reshape(len(values), -1) for values in episodes.latents.values()]
         return set(map(tuple, torch.cat(columns, dim=1).tolist()))
 
-    if name in HELD_OUT:
+    if name == "word_relation":  # it holds nothing out
+        assert identities("train") == identities("test")
+    elif name in HELD_OUT:
         trained_on = identities("train") | identities("validation")
         assert all(trained_on.isdisjoint(identities(split)) for split in HELD_OUT[name])
     else:  # the context is as ever, and the queries reach three times as far
@@ -139,18 +141,20 @@ def test_an_episode_can_be_plotted(task):
         assert ax.has_data() or ax.texts
 
 
-def test_a_latent_pool_holds_the_training_latents_and_no_test_latent(task):
+def test_a_latent_pool_holds_the_training_latents_and_no_test_latent(task, name):
     if task.why_no_g:
         with pytest.raises(ValueError, match="no latent pool"):
             task.with_latent_pool(5)
         return
 
+    size = 3 if name == "word_relation" else 5  # more would hold all three relations
+
     def latents(split, seed):
-        drawn = task.with_latent_pool(5).sample(200, split=split, seed=seed).latents.values()
+        drawn = task.with_latent_pool(size).sample(200, split=split, seed=seed).latents.values()
         return set(map(tuple, torch.cat([v.reshape(200, -1) for v in drawn], dim=1).tolist()))
 
     seen = latents("train", 0)
-    assert 1 < len(seen) <= 5
+    assert 1 < len(seen) <= size
     assert latents("train", 1) == seen
     assert seen.isdisjoint(latents("test", 0) | latents("validation", 0))
 

@@ -1,0 +1,81 @@
+"""What we rely on in someone else's TransformerLens model, and where a bridge differs."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from factorlens.models.lens import HookPoint
+
+_PAIRWISE = ("hook_pattern", "hook_attn_scores")
+_BLOCK = re.compile(r"(?:\w+\.)*\w*blocks\.\d+\.")
+# Hooks are removed by level. The user's count up from 1, and the analyses' from a million.
+_private_levels = itertools.count(2**40)
+
+
+def is_bridge(model: nn.Module) -> bool:
+    return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
+
+
+def named_points(model: Any) -> Mapping[str, HookPoint]:
+    """Under a bridge, one point may have several names, of which `point.name` is only one."""
+    points: Mapping[str, HookPoint] = model.hook_dict
+    return points
+
+
+def hook_points(model: nn.Module) -> list[HookPoint]:
+    return list(dict.fromkeys(named_points(model).values()))
+
+
+def all_modules(model: Any) -> Iterator[nn.Module]:
+    """A bridge's own `modules` misses parts of the model inside it, such as a dropout."""
+    inner = model.original_model.modules() if is_bridge(model) else ()
+    return iter(dict.fromkeys([*model.modules(), *inner]))
+
+
+def block_prefixes(names: Iterable[str]) -> list[str]:
+    """Such as `"blocks.0."`, in the model's order."""
+    return list(dict.fromkeys(match[0] for match in map(_BLOCK.match, names) if match))
+
+
+def has_token_axis(point: HookPoint) -> bool:
+    """Whether the point's value is `[batch, pos, ...]`, as far as the model says."""
+    return (
+        not str(point.name).endswith(_PAIRWISE)
+        and getattr(point, "pos_dim", None) in (None, 1)
+        and not getattr(point, "tokens_flattened", False)
+    )
+
+
+class _Alias:
+    """A hook point under the name that was asked for, so that `cache[hook.name]` works."""
+
+    def __init__(self, name: str, point: HookPoint) -> None:
+        self.name, self._point = name, point
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._point, attribute)
+
+
+@contextmanager
+def attached(
+    model: nn.Module, hooks: Iterable[tuple[str, Callable[..., Any]]]
+) -> Iterator[set[str]]:
+    """Add hooks after the user's and remove only these. It gives the names of those that ran."""
+    level, points, ran = next(_private_levels), named_points(model), set[str]()
+
+    def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(value: Tensor, hook: HookPoint) -> Any:
+            ran.add(name)
+            return function(value, hook=hook if hook.name == name else _Alias(name, hook))
+
+        return call
+
+    with ExitStack() as stack:
+        for name, function in hooks:
+            points[name].add_hook(named(name, function), level=level)
+            stack.callback(points[name].remove_hooks, "fwd", level=level)
+        yield ran

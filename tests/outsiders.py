@@ -1,0 +1,140 @@
+"""Tiny random models of the kinds that users wrap. None needs the network."""
+
+import pytest
+import torch
+import transformer_lens
+from torch import nn
+
+import factorlens as fl
+from factorlens.models.lens import HookedRootModule, HookPoint
+from helpers import scrambled
+
+# With the tokenizer below, a form's first token is its own, and most have several.
+VERBS = [
+    ("go", "went", "trundling"),
+    ("be", "was", "existing"),
+    ("understand", "knew", "comprehending"),
+    ("quiz", "asked", "interrogating"),
+    ("zigzag", "veered", "lurching"),
+    ("hop", "jumped", "skipping"),
+    ("mix", "fused", "joining"),
+    ("run", "dashed", "pacing"),
+]
+TEMPLATE = " {x}: {y}\n"
+BOS = "<|endoftext|>"
+
+
+def relation(**options):
+    return fl.make_task("word_relation", **{"verbs": VERBS, "n_context": 3, **options})
+
+
+class Regressor(HookedRootModule):
+    """A user's own model: x and y take turns, and each token adds the mean of those so far."""
+
+    def __init__(self, mixes=True):
+        super().__init__()
+        self.embed, self.dropout, self.out = nn.Linear(2, 8), nn.Dropout(0.5), nn.Linear(8, 1)
+        self.blocks = nn.ModuleList([_Block(mixes), _Block(mixes)])
+        self.setup()
+
+    def forward(self, x, y):
+        resid = self.dropout(self.embed(torch.stack([x, y.expand_as(x)], dim=2).flatten(1, 2)))
+        for block in self.blocks:
+            resid = block(resid)
+        return self.out(resid)
+
+
+class _Block(nn.Module):
+    def __init__(self, hooks_attention):
+        super().__init__()
+        self.ln1, self.value = nn.LayerNorm(8), nn.Linear(8, 8)
+        self.hook_attn_out = HookPoint() if hooks_attention else nn.Identity()
+        self.hook_unused, self.hook_resid_post = HookPoint(), HookPoint()
+
+    def forward(self, resid):
+        counts = torch.arange(1, resid.shape[1] + 1)[:, None]
+        mixed = self.value(self.ln1(resid)).cumsum(1) / counts
+        return self.hook_resid_post(resid + self.hook_attn_out(mixed))
+
+
+def seeded(build, *arguments, **options):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return build(*arguments, **options)
+
+
+def make_tokenizer():
+    """Byte-level BPE, as GPT-2's is. It merges a space with the two letters after it."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    pairs = sorted({form[:2] for forms in VERBS for form in forms} | {"ba", "ok"})
+    merges = [("Ġ", letter) for letter in sorted({pair[0] for pair in pairs})]
+    merges += [("Ġ" + pair[0], pair[1]) for pair in pairs]
+    words = [BOS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, merges))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token=BOS, eos_token=BOS)
+
+
+def needs_hooked_transformer():
+    if transformer_lens_version() >= 4:
+        pytest.skip("TransformerLens 4 has no HookedTransformer; .ci/older-lens runs this")
+
+
+def transformer_lens_version():
+    from importlib.metadata import version
+
+    return int(version("transformer-lens").split(".")[0])
+
+
+def language_model(kind, folder):
+    """A `"hooked_transformer"`, or a bridge to a Hugging Face `"gpt2"` or `"llama"`."""
+    import transformers
+
+    tokenizer = make_tokenizer()
+    if kind == "hooked_transformer":
+        needs_hooked_transformer()
+        sizes = {"n_layers": 2, "d_model": 16, "d_head": 8, "n_ctx": 256, "d_vocab": len(tokenizer)}
+        model = seeded(
+            transformer_lens.HookedTransformer, {**sizes, "act_fn": "gelu", "device": "cpu"}
+        )
+        model.tokenizer = tokenizer
+        return scrambled(model).eval()
+    if transformer_lens_version() < 3:
+        pytest.skip("TransformerLens 2 has no TransformerBridge")
+    from transformer_lens.model_bridge import TransformerBridge
+
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=len(tokenizer),
+        hidden_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=256,
+        bos_token_id=0,
+        eos_token_id=0,
+        **({"intermediate_size": 32, "num_key_value_heads": 1} if kind == "llama" else {}),
+    )
+    scrambled(seeded(transformers.AutoModelForCausalLM.from_config, config)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return TransformerBridge.boot_transformers(str(folder), device="cpu").eval()
+
+
+def state_of(model):
+    """All that an analysis has to leave as it was."""
+    inner = model.original_model.modules() if hasattr(model, "original_model") else ()
+    return [
+        (
+            module.training,
+            list(module._forward_hooks),
+            list(module._forward_pre_hooks),
+            [
+                (p.requires_grad, p.grad is None, p.data_ptr())
+                for p in module._parameters.values()
+                if p is not None
+            ],
+        )
+        for module in (*model.modules(), *inner)
+    ]
