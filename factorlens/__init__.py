@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from factorlens.analysis.attribute import AttributionResult, attribute
     from factorlens.analysis.audit import audit
     from factorlens.analysis.audit_result import Audit
     from factorlens.analysis.das import das
     from factorlens.analysis.das_result import DASResult
     from factorlens.analysis.das_tensors import das_tensors
+    from factorlens.analysis.erase import ErasureResult, erase
     from factorlens.analysis.evaluate import EvaluationResult, evaluate
     from factorlens.analysis.fitted_probe import Probe, ProbeResult
     from factorlens.analysis.intervention_result import InterventionResult
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from factorlens.analysis.probe import probe, probe_tensors
     from factorlens.analysis.result import Result
     from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
+    from factorlens.analysis.steer import steer
     from factorlens.analysis.subspace import Subspace
     from factorlens.analysis.tracking import plot_scores, track_scores
     from factorlens.analysis.verdict import Verdict
@@ -47,11 +50,13 @@ if TYPE_CHECKING:
     from factorlens.training.train import Progress, train
 
 _NAMES_BY_MODULE = {
+    "analysis.attribute": ["AttributionResult", "attribute"],
     "analysis.audit": ["audit"],
     "analysis.audit_result": ["Audit"],
     "analysis.das": ["das"],
     "analysis.das_result": ["DASResult"],
     "analysis.das_tensors": ["das_tensors"],
+    "analysis.erase": ["ErasureResult", "erase"],
     "analysis.evaluate": ["EvaluationResult", "evaluate"],
     "analysis.fitted_probe": ["Probe", "ProbeResult"],
     "analysis.intervention_result": ["InterventionResult"],
@@ -59,6 +64,7 @@ _NAMES_BY_MODULE = {
     "analysis.probe": ["probe", "probe_tensors"],
     "analysis.result": ["Result"],
     "analysis.scores": ["icl_score", "in_context_score", "in_weights_score"],
+    "analysis.steer": ["steer"],
     "analysis.subspace": ["Subspace"],
     "analysis.tracking": ["plot_scores", "track_scores"],
     "analysis.verdict": ["Verdict"],
@@ -86,6 +92,7 @@ _NAMES_BY_MODULE = {
 }
 
 __all__ = [
+    "AttributionResult",
     "Audit",
     "Categorical",
     "ConstructionCheck",
@@ -95,6 +102,7 @@ __all__ = [
     "Diagnosis",
     "Draw",
     "Episodes",
+    "ErasureResult",
     "EvaluationResult",
     "HookedModel",
     "InterventionResult",
@@ -113,11 +121,13 @@ __all__ = [
     "Task",
     "TrainingSettings",
     "Verdict",
+    "attribute",
     "audit",
     "check_construction",
     "das",
     "das_tensors",
     "diagnose",
+    "erase",
     "evaluate",
     "icl_score",
     "in_context_score",
@@ -132,6 +142,7 @@ __all__ = [
     "probe",
     "probe_tensors",
     "reproduce",
+    "steer",
     "sweep",
     "track_scores",
     "train",

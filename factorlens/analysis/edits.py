@@ -55,8 +55,7 @@ class Edit(Fitted):
 
     @classmethod
     def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
-        kind = {each.__name__: each for each in cls.__subclasses__()}[record["edit"]]
-        return kind(**cls._read_origin(record["origin"]), notes=record["notes"], tensors=tensors)
+        return cls(**cls._read_origin(record["origin"]), notes=record["notes"], tensors=tensors)
 
 
 class TaskVector(Edit):

@@ -8,6 +8,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from factorlens.analysis.splitting import Request
+from factorlens.core.counterfactuals import _leading_to
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
 from factorlens.core.randomness import Draw, derive_seed
@@ -50,6 +51,8 @@ def redirect(
     def episodes(latents: Latents, queries: Items) -> Episodes:
         stream = draw.copy()  # both replay one stream, so that only the latents set them apart
         x, y = task.sample_examples(*sizes, latents, stream)
+        if task.queries_follow_context:
+            x, y = _leading_to(queries, task, sizes, latents, stream, x, y)
         x = torch.cat([x[:, :n_context], queries], dim=1)
         y = torch.cat([y[:, :n_context], task.g(queries, latents)], dim=1)
         return task._assemble(sizes, latents, x, y, stream)

@@ -1,5 +1,6 @@
 """The result of an intervention that is judged by the model's answers."""
 
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,21 +9,27 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from factorlens.analysis.activations import Hook, borrowed
-from factorlens.analysis.edits import Ablation, Edit
+from factorlens.analysis.edits import Ablation, Edit, TaskVector
 from factorlens.analysis.fitted import BySite, pack_all, unpack_all
+from factorlens.analysis.leace import Erasure
 from factorlens.analysis.metrics import Metric, Outcome, choose_metric, measure, point_score
 from factorlens.analysis.result import Result, Row, mark_selected
+from factorlens.analysis.steering import Steering
 from factorlens.core import storage
 from factorlens.core.protocol import Model
 from factorlens.core.site import Site
 from factorlens.core.variables import Categorical
 from factorlens.report.html import table_html
-from factorlens.report.labels import MODEL_ROW
+from factorlens.report.labels import MODEL_ROW, literal, metric_label
 from factorlens.report.maps import fits_on_map, plot_ablation_map
 from factorlens.report.plots import plot_bars
 from factorlens.report.tables import readable_table, text_table
 
-_MOST_SITES_SHOWN = 12
+_MOST_SITES_SHOWN = 8
+_LABEL_WIDTH = 44
+_EDITS: dict[str, type[Edit]] = {
+    kind.__name__: kind for kind in (TaskVector, Ablation, Steering, Erasure)
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -60,17 +67,14 @@ class InterventionResult(Result):
         heads = [edit.site.head for edit in self._edits]
         if isinstance(self._edits[0], Ablation) and fits_on_map(self.to_frame(), heads):
             return plot_ablation_map(self.to_frame(), heads, ax)
-        return plot_bars(self.to_frame(), ax)
+        ax = plot_bars(self.to_frame(), ax)
+        what = textwrap.fill(f"{self.analysis} of {self.target}", _LABEL_WIDTH)
+        ax.set_xlabel(literal(f"{metric_label(self.metric)} of the answers\n{what}"))
+        return ax
 
     def _shown(self) -> pd.DataFrame:
-        """A map has too many sites to print, so it shows those that changed the score most."""
         table = self.to_frame()
-        sites = table[table["control"] == MODEL_ROW]
-        if isinstance(self._edits[0], Ablation) and len(sites) > _MOST_SITES_SHOWN:
-            distance = (sites["validation"] - sites["validation"][sites["selected"]].iloc[0]).abs()
-            nearest = distance.sort_values(kind="stable").index[:_MOST_SITES_SHOWN]
-            table = pd.concat([sites.loc[nearest], table.drop(sites.index)])
-        return readable_table(table)
+        return readable_table(leading(table) if isinstance(self._edits[0], Ablation) else table)
 
     def _headline(self) -> str:
         many = isinstance(self._edits[0], Ablation) and len(self._edits) > 1
@@ -88,7 +92,15 @@ class InterventionResult(Result):
 
     @classmethod
     def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
-        return {"_edits": unpack_all(Edit, record, tensors)}
+        return {"_edits": unpack_all(_EDITS[record["fitted"][0]["edit"]], record, tensors)}
+
+
+def leading(table: pd.DataFrame) -> pd.DataFrame:
+    """The selected site, the runners-up and the controls, because a map has too many to print."""
+    sites = table[table["control"] == MODEL_ROW]
+    distance = (sites["validation"] - sites["validation"][sites["selected"]].iloc[0]).abs()
+    nearest = distance.sort_values(kind="stable").index[:_MOST_SITES_SHOWN]
+    return pd.concat([sites.loc[nearest], table.drop(sites.index)])
 
 
 def sweep_sites(

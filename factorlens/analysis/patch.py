@@ -252,7 +252,7 @@ class _Plan:
         is_mean = replacement == "mean"
         # Zeros need only the widths, and the proof that each hook runs.
         means = _means_by_role(model, fit if is_mean else fit[:2], sites)
-        fingerprint = model.fingerprint() if is_mean else None
+        fingerprint = model.fingerprint()
         edits = {
             site: Ablation(
                 site=site,

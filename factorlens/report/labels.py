@@ -25,6 +25,7 @@ _METRICS = {
     "error_removed": "Share of error removed",
     "accuracy_gain": "Accuracy gained from the context",
     "mse_drop": "MSE removed by the context",
+    "variance_share": "Share of variance",
 }
 _AT_MOST_ONE = (
     "r2",
@@ -35,6 +36,7 @@ _AT_MOST_ONE = (
     "error_removed",
     "effect",
     "accuracy_gain",
+    "variance_share",
 )
 
 

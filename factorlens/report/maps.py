@@ -30,9 +30,25 @@ def plot_ablation_map(
     """How far each ablation moves the score. `heads` has the head of each site, in order."""
     sites, first = table[table["control"] == MODEL_ROW], table.iloc[0]
     intact = table.loc[table["control"] == "no_intervention", "score"].iloc[0]
-    label = f"Change in {metric_label(first['metric'])}"
+    label = f"Change in {metric_label(first['metric'])}".replace("Accuracy", "accuracy")
     ax = plot_map(list(sites["layer"]), heads, list(sites["score"] - intact), label, ax)
     title = f"{first['target']}; intact: {format_score(intact, first['metric'])}"
+    ax.set_title(literal(title), fontsize="medium")
+    return ax
+
+
+def plot_share_map(
+    table: pd.DataFrame,
+    heads: Sequence[int | None],
+    embedding: float,
+    biases: float,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each head's and MLP's share. The embedding and the biases have no cell, so they head it."""
+    sites, first = table[table["control"] == MODEL_ROW], table.iloc[0]
+    label = metric_label(first["metric"])
+    ax = plot_map(list(sites["layer"]), heads, list(sites["score"]), label, ax)
+    title = f"{first['target']}\nembedding: {embedding:z.3f}; biases: {biases:z.3f}"
     ax.set_title(literal(title), fontsize="medium")
     return ax
 
