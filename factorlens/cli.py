@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("factorlens-icl"))
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "train an implicit and an explicit model, probe them, run DAS, and write a report"
+    summary = "train an implicit and an explicit model, compare them, and write an audit's report"
     demo = commands.add_parser(
         "demo",
         help=summary,

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from factorlens.analysis.attribute import AttributionResult
+from factorlens.analysis.audit_result import Audit
 from factorlens.analysis.das_result import DASResult
+from factorlens.analysis.erase import ErasureResult
 from factorlens.analysis.evaluate import EvaluationResult
 from factorlens.analysis.fitted_probe import Probe, ProbeResult
+from factorlens.analysis.intervention_result import InterventionResult
 from factorlens.analysis.result import Result
 from factorlens.analysis.subspace import Subspace
 from factorlens.core import storage
@@ -12,11 +16,22 @@ from factorlens.core.task import Task
 from factorlens.models.catalog import load_model
 from factorlens.training.run import Run
 
-_RESULTS = {kind.__name__: kind for kind in (Result, EvaluationResult, ProbeResult, DASResult)}
+_RESULTS = {
+    kind.__name__: kind
+    for kind in (
+        Result,
+        EvaluationResult,
+        ProbeResult,
+        DASResult,
+        InterventionResult,
+        ErasureResult,
+        AttributionResult,
+    )
+}
 
 
 def load(path: storage.PathLike, *, task: Task | None = None) -> Any:
-    """Open a saved model, probe, subspace or result. A finished run's folder gives its model.
+    """Open a saved model, probe, subspace, result or audit. A finished run gives its model.
 
     Nothing is unpickled, and no code that the files name is imported.
 
@@ -40,6 +55,8 @@ def load(path: storage.PathLike, *, task: Task | None = None) -> Any:
         raise ValueError(f"{path} is a sweep's record of a job. Call sweep again to get its table.")
     record, tensors = storage.load(path, kind)
     with storage.interpreting(path):
+        if kind == "audit":
+            return Audit._unpack(record, tensors)
         if kind == "result":
             return _RESULTS[record["class"]]._restore(record, tensors)
         return (Probe if kind == "probe" else Subspace)._unpack(record, tensors)

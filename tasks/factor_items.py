@@ -141,9 +141,9 @@ def _warn_of_twins(test_values: Numbers) -> None:
     for first, second in itertools.combinations(test_values.T, 2):
         if len({*zip(first, second, strict=True)}) == len({*first}) == len({*second}):
             warnings.warn(
-                f"On the {len(test_values)} held-out items, two factors group the items alike, so no "
-                "test context can tell which is hidden, and copying answers most queries. Use more "
-                "factors or values, a larger held_out, or split='validation'.",
+                f"On the {len(test_values)} held-out items, two factors group the items alike, so "
+                "no test context can tell which is hidden, and copying answers most queries. Use "
+                "more factors or values, a larger held_out, or split='validation'.",
                 stacklevel=2,
             )
             return

@@ -159,8 +159,8 @@ class HiddenFactor(MappedLabels):
             return self
         warnings.warn(
             "This model was trained through a VAE that this machine's cache does not hold. "
-            "model.task has that VAE, and its copies with the same split keep it. Use those: a task from "
-            "make_task would embed the images differently, and the model would fail on it.",
+            "model.task has that VAE, and its copies with the same split keep it. Use those: a "
+            "task from make_task would embed the images differently, and the model would fail.",
             stacklevel=5,
         )
         restored = copy.copy(self)

@@ -137,7 +137,7 @@ class MappedLabels(fl.Task):
         if step is None and (callable(share) or self.fixed_until is not None):
             raise ValueError(
                 "The share of fixed mappings depends on the training step, so the train split "
-                "needs one. Pass step= to sample. For a latent pool, give the task a constant share."
+                "needs one. Pass step= to sample. A latent pool needs a constant share."
             )
         if step is not None and self.fixed_until is not None and step >= self.fixed_until:
             return 0.0

@@ -164,8 +164,8 @@ def _encode(name: str, column: "pd.Series[Any]") -> tuple[Numbers, tuple[Any, ..
     if (missing := column.isna() | text.str.casefold().isin(_MISSING)).any():
         item = missing.to_numpy().argmax()
         raise ValueError(
-            f"The factor {name!r} has no value for item {item}: it is {column.iloc[item]!r}. Give it "
-            "another, or remove the item."
+            f"The factor {name!r} has no value for item {item}: it is {column.iloc[item]!r}. Give "
+            "it another, or remove the item."
         )
     numbers = pd.to_numeric(text, errors="coerce")
     if 0 < numbers.isna().mean() < _STRAY_TEXT:

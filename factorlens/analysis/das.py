@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from factorlens.analysis.activations import Sites, as_sites, borrowed, placed, predict, usual_length
+from factorlens.analysis.activations import Sites, as_sites, borrowed, placed, usual_length
 from factorlens.analysis.answers import ContextFree
-from factorlens.analysis.das_pairs import Pairing, pairs_by_site
+from factorlens.analysis.das_pairs import FIT_TARGETS, Pairing, pairs_by_site
 from factorlens.analysis.das_result import DASResult, das_result
 from factorlens.analysis.interchange import Search, as_ranks
 from factorlens.analysis.metrics import Metric, Outcome, choose_metric
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.splitting import Parts, requests
 from factorlens.analysis.subspace import Subspace
+from factorlens.core.checks import check_name
 from factorlens.core.latents import Part, leaves_others, parts_to_swap
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
@@ -29,7 +30,8 @@ def das(
     latent: str,
     *,
     sites: Sites = None,
-    rank: int | Iterable[int] | None = None,
+    rank: int | Iterable[int] | str | None = None,
+    fit_to: str = "task",
     differ: str = "one",
     same_query: bool = False,
     split: str = "test",
@@ -54,7 +56,9 @@ def das(
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
             layer and the bottleneck.
         rank: The subspace's dimension, or a list to sweep. By default one more than the latent's
-            encoding needs, and at most 10.
+            encoding needs, and at most 10. With `"boundless"`, Boundless DAS learns it.
+        fit_to: Fit to the `"task"`'s counterfactual answers, or to the `"model"`'s own on a true
+            counterfactual context. Scores are against the task's either way.
         differ: Whether base and source differ in `"one"` latent or in `"all"`.
         same_query: Give base and source the same query, as Mittal et al. do.
         split: The pairs to score on.
@@ -71,6 +75,7 @@ def das(
             `"random_subspace"` and `"context_free"`.
         seed: Fixes the pairs, the fits and the controls.
     """
+    check_name("value of fit_to", fit_to, FIT_TARGETS)
     settings = TrainingSettings(steps=steps, batch_size=batch_size, lr=lr)
     search = Search(settings, choose_metric("das", check_task(task).y, metric), seed)
     chosen, length = choose_controls(controls, _CONTROLS), usual_length(task, n_context)
@@ -81,45 +86,35 @@ def das(
         drawn = wanted.map(pairing.draw)
         parts = parts_to_swap(latent, task.latents, task.swap_together)
         swept = placed(model, listed, drawn.test.base)
-        by_site = drawn.map(lambda each: pairs_by_site(model, task, each, swept))
+        by_site = drawn.map(lambda each: pairs_by_site(model, task, each, swept, fit_to))
         narrowest = min(pairs.base.shape[-1] for pairs in by_site.test.values())
-        ranks = as_ranks(min(_default_rank(parts), narrowest) if rank is None else rank, narrowest)
+        ranks = as_ranks(min(default_rank(parts), narrowest) if rank is None else rank, narrowest)
 
         candidates, subspaces, fingerprint = [], [], model.fingerprint()
         for site in swept:
-            found = [
+            tried = [
                 search.try_rank(Parts(*(each[site] for each in by_site)), r, site) for r in ranks
             ]
-            candidates += found
-            subspaces.append(
-                Subspace(
-                    basis=found[best_index([each.row for each in found])].basis,
-                    site=site,
-                    target=latent,
-                    n_context=length,
-                    model_fingerprint=fingerprint,
-                    differ=differ,
-                    same_query=same_query,
-                    n_query=n_query,
-                )
-            )
+            candidates += tried
+            at_best_rank = tried[best_index([each.row for each in tried])]
+            subspaces.append(Subspace._fitted_on(pairing, at_best_rank, fingerprint))
         best = best_index([each.row for each in candidates])
-        site, best_rank = swept[best // len(ranks)], ranks[best % len(ranks)]
+        site, best_rank = swept[best // len(ranks)], candidates[best].basis.shape[1]
         pairs = Parts(*(each[site] for each in by_site))
 
         def refit(other: Model, fit: Counterfactuals, test: Counterfactuals) -> Outcome:
             fit_pairs, test_pairs = (
-                pairs_by_site(other, task, d, [site])[site] for d in (fit, test)
+                pairs_by_site(other, task, d, [site], fit_to)[site] for d in (fit, test)
             )
             return search.refit(fit_pairs, test_pairs, best_rank)
 
-        def control(name: str) -> Outcome:
-            if name == "ceiling":
-                return pairs.test.outcome(predict(model, task, drawn.test.target))
+        def control(name: str) -> Outcome | None:
             if name == "context_free":
                 return pairs.test.outcome(ContextFree(task, length, seed)(drawn.test.target))
             if name == "untrained":
-                with borrowed(fresh := model.untrained(derive_seed(seed, name))):
+                if (fresh := model.untrained(derive_seed(seed, name))) is None:
+                    return None
+                with borrowed(fresh):
                     return refit(fresh, drawn.fit, drawn.test)
             if name == "isolation":
                 all_differ = replace(pairing, differ="all")
@@ -128,11 +123,13 @@ def das(
 
         if not leaves_others(parts, task.latents):
             chosen = [name for name in chosen if name != "isolation"]
-        outcomes = {name: control(name) for name in (*chosen, "no_intervention")}
+        outcomes = {
+            name: found for name in (*chosen, "no_intervention") if (found := control(name))
+        }
     return das_result(latent, split, search.metric, candidates, outcomes, subspaces)
 
 
-def _default_rank(parts: Iterable[Part]) -> int:
+def default_rank(parts: Iterable[Part]) -> int:
     widths = (
         part.variable.width if isinstance(part.variable, Variable) else _LARGEST_DEFAULT_RANK
         for part in parts

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+
+from jaxtyping import Float
+from torch import Tensor
 
 from factorlens.analysis.activations import Activation, Vectors, collect, hooked, predict, write
 from factorlens.analysis.answers import outcome_of
@@ -11,6 +14,9 @@ from factorlens.analysis.splitting import Request
 from factorlens.core.protocol import Model
 from factorlens.core.site import Site
 from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.variables import Categorical, Variable
+
+FIT_TARGETS = ("task", "model")
 
 
 @dataclass(frozen=True)
@@ -38,11 +44,19 @@ class Pairing:
 
 
 def pairs_by_site(
-    model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[Site]
+    model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[Site], fit_to: str = "task"
 ) -> dict[Site, Pairs]:
     """Base and source run once, whatever the number of sites and steps."""
     base, source = collect(model, drawn.base, sites), collect(model, drawn.source, sites)
     unchanged = predict(model, task, drawn.base)
+    counterfactual = cache(partial(predict, model, task, drawn.target))
+    if fit_to == "model":
+        counterfactual()  # now, because a fit runs with gradients on
+
+    def loss(outputs: Outputs, rows: Rows) -> Float[Tensor, ""]:
+        if fit_to == "model":
+            return _divergence(task.y, outputs, counterfactual()[rows])
+        return task.loss(outputs, drawn.target[rows])
 
     def run(site: Site, vectors: Vectors, rows: Rows) -> Outputs:
         def patch(activation: Activation, hook: object) -> Activation:
@@ -56,8 +70,17 @@ def pairs_by_site(
             base[site],
             source[site],
             run=partial(run, site),
-            loss=lambda outputs, rows: task.loss(outputs, drawn.target[rows]),
+            loss=loss,
             outcome=lambda outputs: outcome_of(task, outputs, drawn.target, unchanged),
+            counterfactual=counterfactual,
         )
         for site in sites
     }
+
+
+def _divergence(y: Variable, outputs: Outputs, wanted: Outputs) -> Float[Tensor, ""]:
+    if not isinstance(y, Categorical):
+        return (y.to_standard(outputs) - y.to_standard(wanted)).square().mean()
+    # A class that the model rules out altogether must not give infinity less infinity.
+    got, want = (y.unflatten(each).log_softmax(-1).clamp(min=-1e4) for each in (outputs, wanted))
+    return (want.exp() * (want - got)).sum(-1).mean()

@@ -33,7 +33,7 @@ class DASResult(Result):
     def effect(self) -> float | None:
         """(score - null) / (ceiling - null), in the default metric. A negative null counts as 0.
 
-        It is `None` unless the ceiling's interval lies at least 0.05 above the null's.
+        It is `None` unless the interval of ceiling - null lies above 0.05.
         """
         return self._selected[MODEL_ROW].effect
 
@@ -106,10 +106,11 @@ def das_result(
     candidates: Sequence[Candidate],
     controls: Mapping[str, Outcome],
     subspaces: Sequence[Subspace],
+    best: int | None = None,
 ) -> DASResult:
     """The result of a sweep whose controls ran at its best site and rank."""
     swept = [candidate.row for candidate in candidates]
-    best = best_index(swept)
+    best = best_index(swept) if best is None else best
     if effect := _effect(candidates[best].on_test, controls):
         swept[best] = replace(
             swept[best], effect=effect.score, effect_low=effect.low, effect_high=effect.high
@@ -137,6 +138,6 @@ def _effect(outcome: Outcome, controls: Mapping[str, Outcome]) -> Estimate | Non
     )
     # At a high rank, strangers' activations do harm. Doing less harm than they do is no effect.
     null = null.clamp(min=0)
-    if not summarise(ceiling).low - summarise(null).high >= _CLEAR_GAP:
+    if not summarise(ceiling - null).low >= _CLEAR_GAP:
         return None
     return summarise((found - null) / (ceiling - null))

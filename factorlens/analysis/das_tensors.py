@@ -26,7 +26,7 @@ def das_tensors(
     source: Float[Tensor, "n *positions d"],
     targets: Shaped[Tensor, "n ..."],
     *,
-    rank: int | Iterable[int],
+    rank: int | Iterable[int] | str,
     inputs: Shaped[Tensor, "n ..."] | Sequence[Shaped[Tensor, "n ..."]] = (),
     ceiling: Float[Tensor, "n ..."] | None = None,
     groups: Any = None,
@@ -48,7 +48,7 @@ def das_tensors(
         base: The activations to intervene on.
         source: The activations that the subspace's part comes from.
         targets: The counterfactual answers: floats, or integer class labels.
-        rank: The subspace's dimension, or a list to sweep.
+        rank: The subspace's dimension, a list to sweep, or `"boundless"`.
         inputs: Whatever else the readout needs for each row, such as the base's tokens.
         ceiling: The model's outputs on true counterfactual inputs. `.effect` needs them.
         groups: A label for each row. No group is split across parts.

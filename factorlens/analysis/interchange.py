@@ -1,6 +1,6 @@
 """Distributed alignment search on plain tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,9 +11,9 @@ from torch import Tensor
 from factorlens.analysis.activations import BATCH_SIZE
 from factorlens.analysis.metrics import Metric, Outcome, choose_metric, measure, point_score
 from factorlens.analysis.result import Row
-from factorlens.analysis.rotation import Rotation
+from factorlens.analysis.rotation import BoundlessRotation, Rotation
 from factorlens.analysis.splitting import Parts
-from factorlens.core.checks import check_count
+from factorlens.core.checks import check_count, check_name
 from factorlens.core.randomness import derive_seed, seeded_generator
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.site import Site
@@ -24,6 +24,11 @@ from factorlens.training.loop import Loop
 Basis = Float[Tensor, "d rank"]
 Rows = Int[Tensor, " batch"]
 Outputs = Float[Tensor, "batch ..."]
+Rank = int | None
+"""`None` leaves the rank to Boundless DAS."""
+
+BOUNDLESS = "boundless"
+_COST_OF_A_DIRECTION = 0.05  # in Boundless DAS, as a share of the loss without an intervention
 
 
 def interchange(
@@ -41,6 +46,7 @@ class Pairs:
         run: The outputs when these rows' activations are replaced.
         loss: How far those outputs are from these rows' counterfactual answers.
         outcome: The outputs for all rows, scored.
+        counterfactual: The model's outputs on true counterfactual inputs, if there are any.
     """
 
     base: Float[Tensor, "n ... d"]
@@ -48,6 +54,11 @@ class Pairs:
     run: Callable[[Float[Tensor, "batch ... d"], Rows], Outputs]
     loss: Callable[[Outputs, Rows], Float[Tensor, ""]]
     outcome: Callable[[Outputs], Outcome]
+    counterfactual: Callable[[], Outputs] | None = None
+
+    def ceiling(self) -> Outcome:
+        assert self.counterfactual is not None
+        return self.outcome(self.counterfactual())
 
     def intervene(self, basis: Basis | None) -> Outcome:
         patched = self.base if basis is None else interchange(self.base, self.source, basis)
@@ -64,7 +75,10 @@ def score_row(control: str, outcome: Outcome, metric: Metric) -> Row:
     return Row(control, *measure(metric, outcome), raw=float(outcome.scores.double().mean()))
 
 
-def as_ranks(rank: int | Iterable[int], d: int) -> list[int]:
+def as_ranks(rank: int | Iterable[int] | str, d: int) -> Sequence[Rank]:
+    if isinstance(rank, str):
+        check_name("rank", rank, [BOUNDLESS])
+        return [None]
     listed = rank if isinstance(rank, Iterable) else [rank]
     ranks = sorted({check_count("rank", each) for each in listed})
     if not ranks:
@@ -88,8 +102,9 @@ class Search:
     metric: Metric
     seed: int
 
-    def fit(self, pairs: Pairs, rank: int) -> Basis:
-        rotation = Rotation(pairs.base.shape[-1], rank, derive_seed(self.seed, "rotation"))
+    def fit(self, pairs: Pairs, rank: Rank) -> Basis:
+        d, seed = pairs.base.shape[-1], derive_seed(self.seed, "rotation")
+        rotation = BoundlessRotation(d, seed) if rank is None else Rotation(d, rank, seed)
         epochs = Epochs(len(pairs.base), self.settings.batch_size, self.seed)
 
         def loss_at(step: int) -> Float[Tensor, ""]:
@@ -102,16 +117,29 @@ class Search:
                 )
             return pairs.loss(outputs, rows)
 
-        for _ in Loop(rotation, loss_at, self.settings).updates():
+        objective: Callable[[int], Float[Tensor, ""]] = loss_at
+        if isinstance(rotation, BoundlessRotation):
+            rows = torch.arange(min(len(pairs.base), BATCH_SIZE))
+            with torch.no_grad():
+                unchanged = pairs.loss(pairs.run(pairs.base[rows], rows), rows).abs() + 1e-12
+
+            def objective(step: int) -> Float[Tensor, ""]:
+                rotation.anneal(step / self.settings.steps)
+                return loss_at(step) / unchanged + _COST_OF_A_DIRECTION * d * rotation.share
+
+        for _ in Loop(rotation, objective, self.settings).updates():
             pass
         return rotation.basis
 
-    def try_rank(self, pairs: Parts[Pairs], rank: int, site: Site | None = None) -> Candidate:
-        basis = self.fit(pairs.fit, rank)
+    def try_rank(self, pairs: Parts[Pairs], rank: Rank, site: Site | None = None) -> Candidate:
+        return self.score(pairs, self.fit(pairs.fit, rank), site)
+
+    def score(self, pairs: Parts[Pairs], basis: Basis, site: Site | None) -> Candidate:
         check, test = pairs.validation.intervene(basis), pairs.test.intervene(basis)
         validation = point_score(str(choose_metric("das", check.variable)), check)
         row = score_row(MODEL_ROW, test, self.metric)
-        return Candidate(replace(row, site=site, rank=rank, validation=validation), basis, test)
+        row = replace(row, site=site, rank=basis.shape[1], validation=validation)
+        return Candidate(row, basis, test)
 
     def refit(self, fit: Pairs, test: Pairs, rank: int) -> Outcome:
         return test.intervene(self.fit(fit, rank))
@@ -119,6 +147,8 @@ class Search:
     def control(self, name: str, pairs: Parts[Pairs], rank: int) -> Outcome:
         """One of the controls that need nothing but the pairs."""
         generator = seeded_generator(self.seed, name)
+        if name == "ceiling":
+            return pairs.test.ceiling()
         if name == "null":
             shuffled = pairs.map(lambda part: part.with_shuffled_sources(generator))
             return self.refit(shuffled.fit, shuffled.test, rank)

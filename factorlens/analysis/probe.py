@@ -195,8 +195,10 @@ def probe(
                 row = prober.score(name, posterior[samples.test.groups], samples.test)
                 return replace(row, label="Bayes ceiling")
             if name == "untrained":
-                fresh = model.untrained(derive_seed(seed, name))
-                vectors = [each.activations(fresh, [site], ablation)[site] for each in data]
+                if (fresh := model.untrained(derive_seed(seed, name))) is None:
+                    return None
+                with borrowed(fresh):
+                    vectors = [each.activations(fresh, [site], ablation)[site] for each in data]
             elif name == "raw_input":
                 vectors = [each.raw_inputs(trial.items_at(model, site)) for each in data]
             else:

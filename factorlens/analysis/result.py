@@ -66,7 +66,7 @@ class Result:
     """A score with its interval and controls.
 
     Attributes:
-        analysis: `"evaluate"`, `"probe"`, `"das"` or `"icl_score"`.
+        analysis: The function that it is from, such as `"probe"`.
         target: What was predicted, decoded or swapped.
         split: The data that the scores are on.
         metric: The name of what the scores measure.
@@ -123,6 +123,9 @@ class Result:
 
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         """Write a folder that `fl.load` opens."""
+        storage.save(path, "result", *self._to_saved(), overwrite=overwrite)
+
+    def _to_saved(self) -> tuple[dict[str, Any], storage.Tensors]:
         extra, tensors = self._pack()
         record = {
             "class": type(self).__name__,
@@ -130,7 +133,7 @@ class Result:
             "rows": [asdict(row) for row in self._rows],
             **extra,
         }
-        storage.save(path, "result", record, tensors, overwrite=overwrite)
+        return record, tensors
 
     @classmethod
     def _restore(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:

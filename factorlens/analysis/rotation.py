@@ -2,10 +2,22 @@
 
 import contextlib
 import io
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+
+_COLDEST = 0.1
+
+
+def _build(name: str, seed: int, **options: int) -> Any:
+    # Importing pyvene takes seconds and prints a notice; building draws on global state.
+    with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]):
+        import pyvene
+
+        torch.default_generator.manual_seed(seed)
+        return getattr(pyvene, name)(**options)
 
 
 class Rotation(nn.Module):
@@ -13,14 +25,8 @@ class Rotation(nn.Module):
 
     def __init__(self, d: int, rank: int, seed: int) -> None:
         super().__init__()
-        # Importing pyvene takes seconds and prints a notice; building draws on global state.
-        with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]):
-            import pyvene
-
-            torch.default_generator.manual_seed(seed)
-            self.intervention = pyvene.LowRankRotatedSpaceIntervention(
-                embed_dim=d, low_rank_dimension=rank
-            )
+        name = "LowRankRotatedSpaceIntervention"
+        self.intervention = _build(name, seed, embed_dim=d, low_rank_dimension=rank)
 
     def forward(
         self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
@@ -33,3 +39,42 @@ class Rotation(nn.Module):
     def basis(self) -> Float[Tensor, "d rank"]:
         weight: Tensor = self.intervention.rotate_layer.weight
         return weight.detach().clone()
+
+
+class BoundlessRotation(nn.Module):
+    """pyvene's Boundless DAS: a full rotation, and a soft mask whose length is learned."""
+
+    def __init__(self, d: int, seed: int) -> None:
+        super().__init__()
+        self.d = d
+        self.intervention = _build("BoundlessRotatedSpaceIntervention", seed, embed_dim=d)
+        self.intervention.temperature.requires_grad_(False)
+        # pyvene puts the first direction on the mask's edge, where only half of it is ever swapped.
+        centres = nn.Parameter(torch.arange(d) + 0.5, requires_grad=False)
+        self.intervention.intervention_population = centres
+
+    def forward(
+        self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
+    ) -> Float[Tensor, "*lead d"]:
+        with nn.utils.parametrize.cached():  # it takes only [n, d]
+            patched: Tensor = self.intervention(base.flatten(0, -2), source.flatten(0, -2))
+        return patched.reshape(base.shape)
+
+    def anneal(self, progress: float) -> None:
+        """From a mask that is soft over an eighth of the directions at 0, to a hard one at 1."""
+        warmest = max(self.d / 8, _COLDEST)
+        self.intervention.set_temperature(torch.tensor(warmest * (_COLDEST / warmest) ** progress))
+        # Past pyvene's own clamp the boundary would get no gradient, and could never return.
+        self.intervention.intervention_boundaries.data.clamp_(1 / self.d, 1)
+
+    @property
+    def share(self) -> Float[Tensor, ""]:
+        """The share of the directions that is swapped."""
+        boundary: Tensor = self.intervention.intervention_boundaries[0]
+        return boundary
+
+    @property
+    def basis(self) -> Float[Tensor, "d rank"]:
+        """The directions inside the hardened mask."""
+        weight: Tensor = self.intervention.rotate_layer.weight
+        return weight[:, : max(1, round(self.share.item() * self.d))].detach().clone()

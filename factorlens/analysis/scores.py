@@ -32,8 +32,8 @@ def in_weights_score(
     Args:
         model: The model.
         task: A task with categorical item factors.
-        ablate_attention: `"zero"`, which the paper's definition implies, or `"identity"`, as in the
-            authors' code.
+        ablate_attention: `"zero"`, which the paper's definition implies, or `"identity"`, as in its
+            appendix and the authors' code.
         **options: Those of `probe`, such as `sites`.
     """
     if ablate_attention is not True:
@@ -100,9 +100,10 @@ def icl_score(
         rows = [row(MODEL_ROW, lambda each: predict(model, task, each))]
         if "reference" in chosen and (best := row("reference", task.reference)):
             rows.append(replace(best, label=task.reference_name))
-        if "untrained" in chosen:
-            fresh = model.untrained(derive_seed(seed, "untrained"))
-            rows.append(row("untrained", lambda each: predict(fresh, task, each)))
+        fresh = model.untrained(derive_seed(seed, "untrained")) if "untrained" in chosen else None
+        if fresh is not None:
+            with borrowed(fresh):
+                rows.append(row("untrained", lambda each: predict(fresh, task, each)))
     found = tuple(each for each in rows if each is not None)
     return Result(analysis="icl_score", target="y", split=split, metric=metric, _rows=found)
 

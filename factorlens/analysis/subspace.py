@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from jaxtyping import Float
+from scipy import linalg
 from torch import Tensor
 
 from factorlens.analysis.activations import (
@@ -20,7 +21,7 @@ from factorlens.analysis.activations import (
 from factorlens.analysis.answers import ContextFree
 from factorlens.analysis.das_pairs import Pairing, pairs_by_site
 from factorlens.analysis.fitted import Fitted
-from factorlens.analysis.interchange import interchange, score_row
+from factorlens.analysis.interchange import Candidate, interchange, score_row
 from factorlens.analysis.metrics import Metric, choose_metric, metric_name
 from factorlens.analysis.result import Result
 from factorlens.analysis.splitting import scoring_request
@@ -56,9 +57,31 @@ class Subspace(Fitted):
                 "basis must be [d, rank] with orthonormal columns; torch.linalg.qr makes one."
             )
 
+    @classmethod
+    def _fitted_on(cls, pairing: Pairing, found: Candidate, model_fingerprint: str) -> Self:
+        return cls(
+            basis=found.basis,
+            site=found.row.site,
+            target=pairing.latent,
+            n_context=pairing.n_context,
+            model_fingerprint=model_fingerprint,
+            differ=pairing.differ,
+            same_query=pairing.same_query,
+            n_query=pairing.n_query,
+        )
+
     @property
     def rank(self) -> int:
         return self.basis.shape[-1]
+
+    def angles(self, other: "Subspace | Float[Tensor, 'd k']") -> Float[Tensor, " min_rank"]:
+        """The principal angles to another subspace, or to a matrix's columns, in rising degrees."""
+        columns = other.basis if isinstance(other, Subspace) else other.detach().cpu()
+        if columns.ndim != 2:
+            raise ValueError(f"Give the directions as columns, [d, k]; got {list(columns.shape)}.")
+        self._check_width(columns.T)
+        radians = linalg.subspace_angles(self.basis.double().numpy(), columns.double().numpy())
+        return torch.from_numpy(radians).flip(0).rad2deg().float()
 
     def interchange(
         self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]

@@ -67,8 +67,11 @@ class Model(Protocol):
     def ablate_attention(self, mode: str = "zero") -> AbstractContextManager[None]:
         """While it lasts, attention outputs zero, or with `"identity"` its normalised input."""
 
-    def untrained(self, seed: int) -> "Model":
-        """The same architecture with fresh weights and no hooks, and ablated if this one is."""
+    def untrained(self, seed: int) -> "Model | None":
+        """The same architecture with fresh weights and no hooks, and ablated if this one is.
+
+        A model that cannot make one returns `None`, and analyses go without that control.
+        """
 
     def fingerprint(self) -> str:
         """A checksum that tells this model's weights from any other's."""

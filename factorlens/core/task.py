@@ -4,7 +4,7 @@ import copy
 import secrets
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from jaxtyping import Bool, Float, Shaped
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.configured import Configured
+from factorlens.core.counterfactuals import Counterfactuals as Counterfactuals
+from factorlens.core.counterfactuals import draw_counterfactuals
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents, parts_to_swap, redraw_until, swap
+from factorlens.core.latents import Latents, parts_to_swap, redraw_until
 from factorlens.core.lengths import ContextLength, length_range
 from factorlens.core.pool import LatentPool
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator
@@ -30,21 +32,6 @@ Items = Shaped[Tensor, "batch n ..."]
 Outputs = Shaped[Tensor, "batch n ..."]
 
 
-class Counterfactuals(NamedTuple):
-    """Pairs for an interchange intervention, with what should come of it.
-
-    Attributes:
-        base: The episodes to intervene on.
-        source: The episodes that the new value comes from.
-        target: The base as it would be with the source's value of the latent. It has the base's
-            queries, and `target.y_query` is the noise-free counterfactual answer.
-    """
-
-    base: Episodes
-    source: Episodes
-    target: Episodes
-
-
 class Task(Configured):
     """A family of problems y = g(x; z), with one hidden z for each episode.
 
@@ -58,6 +45,8 @@ class Task(Configured):
         factors: Properties of single items, by name; see `item_factors`.
         n_context: The usual context length: a number, or the shortest and the longest.
         swap_together: Groups of latents that counterfactuals may only swap whole and together.
+        queries_follow_context: Whether a query continues its context, as in a Markov chain with
+            discrete states. Counterfactuals then redraw the base until it leads to its query.
         has_ood_split: Whether the sampling methods treat `draw.split == "ood"` differently.
         fit_split: The split on which probes and subspaces are fitted. Make it `"validation"` if
             training episodes are of another kind than test episodes.
@@ -78,6 +67,7 @@ class Task(Configured):
     factors: Mapping[str, Variable] = {}
     n_context: ContextLength = 16
     swap_together: Sequence[Sequence[str]] = ()
+    queries_follow_context: bool = False
     has_ood_split: bool = False
     fit_split: str = "train"
     metric: str | None = None
@@ -265,29 +255,7 @@ class Task(Configured):
         check_name("value of differ", differ, ("one", "all"))
         parts = parts_to_swap(latent, self.latents, self.swap_together)
         draw, sizes = self._begin(n_pairs, n_context, n_query, split, seed, generator, device, None)
-        base_latents = self._draw_latents(n_pairs, draw)
-        other_latents = redraw_until(
-            lambda: self._draw_latents(n_pairs, draw),
-            lambda other: self._belongs(swap(parts, base_latents, other), split),
-            f"Swapping {latent!r} keeps leaving the {split} split of {self}. Use split='train'.",
-        )
-        target_latents = swap(parts, base_latents, other_latents)
-        length = sizes[1]
-
-        def episodes(latents: Latents, stream: Draw, queries: Items | None) -> Episodes:
-            x, y = self.sample_examples(*sizes, latents, stream)
-            if queries is not None:
-                x = torch.cat([x[:, :length], queries], dim=1)
-            y = torch.cat([y[:, :length], self.g(x[:, length:], latents)], dim=1)
-            return self._assemble(sizes, latents, x, y, stream)
-
-        # Base and target replay one stream, so that only the latent sets them apart.
-        queries = self.sample_examples(*sizes, target_latents, draw.copy())[0][:, length:]
-        target = episodes(target_latents, draw.copy(), queries)
-        base = episodes(base_latents, draw, queries)
-        source_latents = target_latents if differ == "one" else other_latents
-        source = episodes(source_latents, draw, queries if same_query else None)
-        return Counterfactuals(base, source, target)
+        return draw_counterfactuals(self, parts, sizes, draw, differ, same_query)
 
     def with_latent_pool(self, size: int, *, seed: int = 0) -> Self:
         """The same task with only `size` latents in its `train` split.

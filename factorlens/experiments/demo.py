@@ -1,4 +1,4 @@
-"""The demo: an implicit and an explicit model on linear regression, from training to DAS."""
+"""The demo: an implicit and an explicit model on linear regression, from training to an audit."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from factorlens.analysis.audit import audit
 from factorlens.analysis.das import das
 from factorlens.analysis.das_result import DASResult
 from factorlens.analysis.evaluate import EvaluationResult, evaluate
@@ -35,7 +36,7 @@ class Findings(NamedTuple):
 
 
 def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, Findings]:
-    """Print the summary, and leave the report and the runs in `out`."""
+    """Print the summary and the verdicts, and leave the two pages and the runs in `out`."""
     task = make_task("linear_regression", dim=2, n_context=24)
     findings = {}
     for kind, n_query in QUERIES_BY_KIND.items():
@@ -56,14 +57,17 @@ def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, 
             probe(model, task, "w", seed=seed),
             das(model, task, "w[0]", rank=2, seed=seed),
         )
-    summary, report = _summary(findings), out / "report.html"
+    summary, comparison, report = _summary(findings), out / "comparison.html", out / "report.html"
     footer = (
         f"factorlens {version('factorlens-icl')}. Synthetic data from {task}, one seed. "
         f"To make this page again: factorlens demo --steps {steps} --seed {seed}"
     )
     title = "Where two in-context learners keep a regression's weights"
-    write_report(report, title, _sections(findings, summary), footer)
-    print(f"\n{text_table(summary)}\n\nReport: {report}")
+    write_report(comparison, title, _sections(findings, summary), footer)
+    print(f"\n{text_table(summary)}\n\nAuditing explicit_mlp", flush=True)
+    verdicts = audit(findings["explicit_mlp"].run.model, task, progress=False, seed=seed)
+    verdicts.save(report, overwrite=True)
+    print(f"\n{verdicts}\n\nBoth models: {comparison}\nReport: {report}")
     return findings
 
 

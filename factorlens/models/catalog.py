@@ -16,6 +16,7 @@ from factorlens.models.gpt2 import GPT2Model
 from factorlens.models.implicit import ImplicitModel
 from factorlens.models.known_decoder import KnownDecoderModel
 from factorlens.models.lstm import LSTMModel
+from factorlens.models.planted import PlantedModel
 
 KINDS: dict[str, type[HookedModel]] = {
     model.kind: model
@@ -27,6 +28,7 @@ KINDS: dict[str, type[HookedModel]] = {
         GPT2Model,
         LSTMModel,
         ConstructedModel,
+        PlantedModel,
     )
 }
 
@@ -38,7 +40,7 @@ def make_model(
 
     Args:
         kind: `"implicit"`, `"explicit_mlp"`, `"explicit_transformer"`, `"known_decoder"`,
-            `"gpt2"`, `"lstm"`, or `"constructed"`, whose weights are set by hand.
+            `"gpt2"`, `"lstm"`, or `"constructed"` or `"planted"`, whose weights are set by hand.
         task: It fixes the model's inputs and outputs.
         size: `"small"` trains in minutes on a laptop, and `"paper"` is the published size.
         seed: Fixes the initial weights.

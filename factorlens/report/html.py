@@ -32,6 +32,12 @@ class Section:
     text: str
     panels: Sequence[Panel] = ()
     table: pd.DataFrame | None = None
+    entries: Sequence[tuple[str, str]] = ()  # names with their texts, before the table
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'<meta name="generator" content="factorlens">' in file.read(1024)
 
 
 def write_report(path: Path, title: str, sections: Sequence[Section], footer: str) -> None:

@@ -71,6 +71,60 @@ def test_the_effect_discounts_what_the_model_never_gets_right():
     assert 0.9 < result.effect_interval[0] < result.effect < result.effect_interval[1] < 1.1
 
 
+def test_a_dormant_direction_fools_a_fit_to_the_task_and_not_one_to_the_model():
+    task = regression(dim=3, n_context=24)
+    model = fl.make_model("planted", task, roles=["used", "unused", "dormant"])
+    options = {"rank": 1, "n_query": 8, "controls": ["null", "ceiling"]}
+    fooled = fl.das(model, task, "w[2]", **options)
+    assert fooled.score == pytest.approx(0.25, abs=0.05)  # half of w[2]'s error, beside w[1]'s
+    assert fooled.effect is None
+    assert abs(fl.das(model, task, "w[2]", fit_to="model", **options).score) < 0.02
+
+
+def test_a_fit_to_the_models_own_answers_is_the_more_exact():
+    task = regression(dim=6, n_context=24)
+    model = fl.make_model("planted", task)
+    found = (
+        fl.das(model, task, "w[0]", rank=1, differ="all", fit_to=each, controls=False).subspace
+        for each in ("model", "task")
+    )
+    to_model, to_task = (each.angles(model.directions("w[0]")).item() for each in found)
+    assert to_model < min(1, to_task / 3)
+
+
+def test_a_fit_to_the_models_own_classes():
+    model = PlantedRotate()
+    result = fl.das(model, model.task, "k", rank=2, fit_to="model", controls=False)
+    assert result.score == 1
+
+
+def test_boundless_das_finds_a_few_directions_that_hold_the_planted_one():
+    task, before = regression(dim=6, n_context=24), torch.get_rng_state()
+    model = fl.make_model("planted", task, d_model=32)
+    result = fl.das(
+        model, task, "w[0]", rank="boundless", fit_to="model", controls=["null", "ceiling"]
+    )
+    assert result.rank <= 8  # it starts at 16
+    assert result.effect > 0.9
+    assert result.subspace.angles(model.directions("w[0]")) < 10
+    assert result.subspace.score(model, task).score == result.score  # the mask is hard
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_boundless_das_takes_several_positions():
+    result = fl.das(
+        tiny("gpt2"), regression(), "w", sites=fl.Site("hook_embed", "y"), rank="boundless", **QUICK
+    )
+    assert result.subspace.basis.shape == (16, result.rank)
+
+
+def test_principal_angles():
+    plane = fl.Subspace(basis=torch.eye(3)[:, :2])
+    tilted = torch.tensor([[2.0, 0, 0], [0, 1, 3**0.5]]).T
+    assert plane.angles(tilted).tolist() == pytest.approx([0, 60], abs=1e-3)
+    assert plane.angles(plane).max() < 1e-3
+
+
 def test_beating_a_harmful_null_is_no_effect():
     noise = noise_like(torch.empty(1000), seed=1)
     targets = BASE[:, 0] + noise

@@ -10,7 +10,11 @@ from helpers import tiny
 @pytest.mark.slow
 def test_the_demo_finds_w_at_the_bottleneck(tmp_path, capsys):
     findings = run_demo(tmp_path, steps=1500, seed=0, overwrite=False)
-    printed, page = capsys.readouterr().out, (tmp_path / "report.html").read_text(encoding="utf-8")
+    printed = capsys.readouterr().out
+    page = (tmp_path / "comparison.html").read_text(encoding="utf-8")
+    report = (tmp_path / "report.html").read_text(encoding="utf-8")
+    for sentence in ("That was learned", "The model uses it", "It is kept apart"):
+        assert printed.count(sentence) == report.count(sentence) == 2
     for found in findings.values():
         assert found.evaluation.score <= 1.25 * found.evaluation.reference
         assert format_score(found.evaluation.score, "mse") in printed

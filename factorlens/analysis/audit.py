@@ -1,0 +1,221 @@
+"""One call for all the latents: can each be read, was that learned, is it used, is it isolated?"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+import pandas as pd
+from tqdm.auto import tqdm
+
+from factorlens.analysis.activations import Sites, as_sites, borrowed, usual_length
+from factorlens.analysis.audit_result import MAP_COLUMNS, Audit
+from factorlens.analysis.audit_swaps import SwapAudit, Swaps
+from factorlens.analysis.das_pairs import Pairing, pairs_by_site
+from factorlens.analysis.das_result import DASResult
+from factorlens.analysis.evaluate import evaluate
+from factorlens.analysis.fitted_probe import ProbeResult
+from factorlens.analysis.interchange import Search
+from factorlens.analysis.metrics import choose_metric, point_score
+from factorlens.analysis.probe import probe
+from factorlens.analysis.splitting import requests, scoring_request
+from factorlens.analysis.verdict import N_UNTRAINED, Verdict, is_decodable, judge_probe, judge_swaps
+from factorlens.core.checks import check_count
+from factorlens.core.latents import find_part, parts_to_swap
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import derive_seed
+from factorlens.core.settings import TrainingSettings
+from factorlens.core.site import Site
+from factorlens.core.task import Task, check_task
+from factorlens.core.variables import Variable
+from factorlens.report.labels import MODEL_ROW
+
+_SHORT_VECTOR = 8
+_MAP_SHARE, _MAP_LENGTHS = 4, 4
+_PROBE_CONTROLS = ("bayes", "raw_input", "shuffled_labels", "constant")
+
+MapRow = tuple[str, str, str, int, float]
+
+
+def audit(
+    model: Model,
+    task: Task,
+    latents: str | Iterable[str] | None = None,
+    *,
+    sites: Sites = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int = 1024,
+    steps: int = 120,
+    maps: bool = True,
+    progress: bool = True,
+    seed: int = 0,
+) -> Audit:
+    """For each latent, find out whether it is decodable, learned, used and isolated.
+
+    Args:
+        model: The model.
+        task: The task.
+        latents: Which latents or components. By default all, with a vector of up to 8 taken
+            component by component.
+        sites: One site or hook name, or a list to sweep. By default, the residual stream at every
+            layer and the bottleneck, and for DAS the context's label tokens if those fail.
+        split: The episodes to score on.
+        n_context: The context length. By default the middle of the task's range.
+        n_episodes: Episodes to fit on. More make the intervals narrower, and fewer findings `None`.
+        steps: Updates of each subspace's fit.
+        maps: Also measure every site at shorter contexts, for the report.
+        progress: Show a progress bar.
+        seed: Fixes the episodes, the fits and the controls.
+    """
+    if reason := check_task(task).why_no_latents:
+        raise ValueError(f"{type(task).__name__} has no latent to audit: {reason}.")
+    names = _names(task, latents)
+    length = check_count("n_context", usual_length(task, n_context))
+    check_count("n_episodes", n_episodes, at_least=10 * _MAP_SHARE)
+    settings = TrainingSettings(steps=steps, batch_size=32, lr=0.03)
+    with borrowed(model):
+        listed = None if sites is None else as_sites(model, sites)
+        auditor = _Auditor(model, task, listed, split, length, n_episodes, settings, seed)
+        options: dict[str, Any] = {"split": split, "n_context": length, "n_episodes": n_episodes}
+        evaluation = evaluate(model, task, context_lengths=[], seed=seed, **options)
+        verdicts: dict[str, Verdict] = {}
+        rows: list[MapRow] = []
+        for name in tqdm(names, desc="Auditing", disable=not progress):
+            verdicts[name] = auditor.verdict(name)
+            rows += auditor.maps(verdicts[name]) if maps else []
+    options |= {"steps": steps, "maps": maps, "seed": seed}
+    arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
+    if listed is not None:
+        arguments += f", sites=[{', '.join(f'fl.{site!r}' for site in listed)}]"
+    packages = ("factorlens-icl", "torch", "transformer-lens", "pyvene", "scikit-learn")
+    origin = {
+        "Call": f"fl.audit(model, task, {names!r}, {arguments})",
+        "Task": repr(task),
+        "Model": f"{type(model).__name__}, with the weights' checksum {model.fingerprint()[:16]}",
+        "Device": str(model.device),
+        "Versions": ", ".join(f"{name} {version(name)}" for name in packages),
+    }
+    return Audit(verdicts, evaluation, pd.DataFrame(rows, columns=list(MAP_COLUMNS)), origin)
+
+
+@dataclass
+class _Auditor:
+    model: Model
+    task: Task
+    sites: Sequence[Site] | None
+    split: str
+    length: int
+    n_episodes: int
+    settings: TrainingSettings
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._swaps: dict[tuple[object, ...], Swaps] = {}
+        self._swap_maps: dict[DASResult, list[tuple[str, int, float]]] = {}
+
+    def verdict(self, name: str) -> Verdict:
+        decodable = learned = used = isolated = probed = swaps = None
+        reading = ["It has no meaningful coordinates, so it is not probed."]
+        using = [f"Its use cannot be tested: {self.task.why_no_g}."]
+        if isinstance(find_part("latent", name, self.task.latents).variable, Variable):
+            probed = self._probe_with_controls(name)
+            decodable, learned, reading = judge_probe(probed)
+        if not self.task.why_no_g:
+            swaps, partners = self._swap(name)
+            used, isolated, using = judge_swaps(
+                swaps.response, swaps.das, swaps.isolation, has_others=swaps.has_others
+            )
+            if partners:
+                using.insert(0, f"It is only ever swapped together with {' and '.join(partners)}.")
+        return Verdict(
+            name=name,
+            decodable=decodable,
+            learned=learned,
+            used=used,
+            isolated=isolated,
+            text=" ".join(reading + using),
+            response=swaps and swaps.response,
+            probe=probed,
+            das=swaps and swaps.das,
+            isolation=swaps and swaps.isolation,
+        )
+
+    def maps(self, verdict: Verdict) -> Iterator[MapRow]:
+        """Probes are fitted again at each length, and subspaces are only scored."""
+        halvings = range(1, _MAP_LENGTHS)
+        shorter = sorted({max(1, self.length >> each) for each in halvings} - {self.length})
+        if verdict.probe:
+            n_episodes = self.n_episodes // _MAP_SHARE
+            results = [
+                self._probe(self.model, verdict.name, n_context=n, n_episodes=n_episodes)
+                for n in shorter
+            ]
+            for n, result in zip([*shorter, self.length], [*results, verdict.probe], strict=True):
+                swept = (row for row in result._rows if row.control == MODEL_ROW)
+                yield from ((verdict.name, "probe", str(row.site), n, row.score) for row in swept)
+        if verdict.das:
+            if verdict.das not in self._swap_maps:
+                self._swap_maps[verdict.das] = list(
+                    self._swap_map(verdict.das, [*shorter, self.length])
+                )
+            yield from ((verdict.name, "das", *row) for row in self._swap_maps[verdict.das])
+
+    def _swap_map(self, found: DASResult, lengths: list[int]) -> Iterator[tuple[str, int, float]]:
+        request = scoring_request(self.n_episodes // _MAP_SHARE, self.split, self.seed)
+        hooks = list(self.model.hook_dict)
+        sites = sorted(found.subspaces, key=lambda s: (str(s.position) == "y", hooks.index(s.hook)))
+        for length in lengths:
+            drawn = Pairing(self.task, found.target, "one", False, length, 1).draw(request)
+            for site, pairs in pairs_by_site(self.model, self.task, drawn, sites).items():
+                outcome = pairs.intervene(found.subspaces[site].basis)
+                yield str(site), length, point_score(found.metric, outcome)
+
+    def _probe(self, model: Model, name: str, **changes: Any) -> ProbeResult:
+        options: dict[str, Any] = {"sites": self.sites, "split": self.split, "seed": self.seed}
+        options |= {"n_context": self.length, "n_episodes": self.n_episodes, "controls": False}
+        return probe(model, self.task, name, **options | changes)
+
+    def _probe_with_controls(self, name: str) -> ProbeResult:
+        result = self._probe(self.model, name, controls=_PROBE_CONTROLS)
+        rows, sites = list(result._rows), self.sites
+        for number in range(N_UNTRAINED) if is_decodable(result) is not False else ():
+            fresh = self.model.untrained(derive_seed(self.seed, "untrained", number))
+            if fresh is None:
+                break
+            # The first finds the site that suits untrained copies, which need not be the model's.
+            best = self._probe(fresh, name, sites=sites)._selected[MODEL_ROW]
+            sites = [best.site] if best.site else sites
+            rows.append(replace(best, control=f"untrained_{number + 1}"))
+        return replace(result, _rows=tuple(rows))
+
+    def _swap(self, name: str) -> tuple[Swaps, list[str]]:
+        """Latents that only swap together share one search."""
+        whole = find_part("latent", name, self.task.latents).name
+        grouped = any(whole in group for group in self.task.swap_together)
+        swapped = whole if grouped else name
+        parts = parts_to_swap(swapped, self.task.latents, self.task.swap_together)
+        if (key := tuple((part.name, part.index) for part in parts)) not in self._swaps:
+            pairing = Pairing(self.task, swapped, "one", False, self.length, 1)
+            wanted = requests(self.task, self.n_episodes, self.split, self.seed)
+            wanted = wanted._replace(test=wanted.test._replace(n_episodes=self.n_episodes))
+            search = Search(self.settings, choose_metric("das", self.task.y), self.seed)
+            self._swaps[key] = SwapAudit(self.model, pairing, wanted, search, self.sites).run()
+        return self._swaps[key], [part.name for part in parts if grouped and part.name != name]
+
+
+def _names(task: Task, latents: str | Iterable[str] | None) -> list[str]:
+    if latents is not None:
+        names = list(dict.fromkeys([latents] if isinstance(latents, str) else latents))
+        for name in names:
+            find_part("latent", name, task.latents)
+    else:
+        names, grouped = [], set(itertools.chain(*task.swap_together))
+        for name, variable in task.latents.items():
+            shape = variable.shape if isinstance(variable, Variable) and name not in grouped else ()
+            is_short = len(shape) == 1 and 1 < shape[0] <= _SHORT_VECTOR
+            names += [f"{name}[{index}]" for index in range(shape[0])] if is_short else [name]
+    if not names:
+        raise ValueError("There is no latent to audit. Name one, or declare one in the task.")
+    return names

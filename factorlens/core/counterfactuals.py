@@ -1,0 +1,87 @@
+"""Drawing the base, source and target of an interchange intervention."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor
+
+from factorlens.core.episodes import Episodes
+from factorlens.core.latents import Latents, Part, redraw_until, swap
+from factorlens.core.randomness import Draw
+
+if TYPE_CHECKING:
+    from factorlens.core.task import Task
+
+Values = Shaped[Tensor, "batch n ..."]
+Sizes = tuple[int, int, int]
+
+_MOST_REDRAWS = 1000
+_MOST_SPLICED = 0.05
+
+
+class Counterfactuals(NamedTuple):
+    """Pairs for an interchange intervention, with what should come of it.
+
+    Attributes:
+        base: The episodes to intervene on.
+        source: The episodes that the new value comes from.
+        target: The base as it would be with the source's value of the latent. It has the base's
+            queries, and `target.y_query` is the noise-free counterfactual answer.
+    """
+
+    base: Episodes
+    source: Episodes
+    target: Episodes
+
+
+def draw_counterfactuals(
+    task: "Task", parts: Sequence[Part], sizes: Sizes, draw: Draw, differ: str, same_query: bool
+) -> Counterfactuals:
+    n_pairs, length, _ = sizes
+    base_latents = task._draw_latents(n_pairs, draw)
+    other_latents = redraw_until(
+        lambda: task._draw_latents(n_pairs, draw),
+        lambda other: task._belongs(swap(parts, base_latents, other), draw.split),
+        f"Swapping {parts[0].name!r} keeps leaving the {draw.split} split of {task}. Use "
+        "split='train'.",
+    )
+    target_latents = swap(parts, base_latents, other_latents)
+
+    def episodes(latents: Latents, stream: Draw, queries: Values | None) -> Episodes:
+        x, y = task.sample_examples(*sizes, latents, stream)
+        if queries is not None:
+            if task.queries_follow_context:
+                x, y = _leading_to(queries, task, sizes, latents, stream, x, y)
+            x = torch.cat([x[:, :length], queries], dim=1)
+        y = torch.cat([y[:, :length], task.g(x[:, length:], latents)], dim=1)
+        return task._assemble(sizes, latents, x, y, stream)
+
+    # Base and target replay one stream, so that only the latent sets them apart.
+    queries = task.sample_examples(*sizes, target_latents, draw.copy())[0][:, length:]
+    target = episodes(target_latents, draw.copy(), queries)
+    base = episodes(base_latents, draw, queries)
+    source_latents = target_latents if differ == "one" else other_latents
+    source = episodes(source_latents, draw, queries if same_query else None)
+    return Counterfactuals(base, source, target)
+
+
+def _leading_to(
+    queries: Values, task: "Task", sizes: Sizes, latents: Latents, draw: Draw, x: Values, y: Values
+) -> tuple[Values, Values]:
+    """Redraw each sequence until its own first query is the wanted one."""
+    n_pairs, length, n_query = sizes
+    x, y = x.clone(), y.clone()
+    for _ in range(_MOST_REDRAWS):
+        rows = (x[:, length] != queries[:, 0]).reshape(n_pairs, -1).any(-1).nonzero()[:, 0]
+        if not len(rows):
+            break
+        own = {name: values[rows] for name, values in latents.items()}
+        x[rows], y[rows] = task.sample_examples(len(rows), length, n_query, own, draw)
+    if len(rows) > _MOST_SPLICED * n_pairs:
+        raise ValueError(
+            f"{len(rows)} of {n_pairs} sequences of {type(task).__name__} never led to their "
+            "query. queries_follow_context needs a few discrete states that every latent can reach."
+        )
+    return x, y

@@ -1,0 +1,106 @@
+"""Measures how often the audit is right. `python tests/calibration.py` prints the docs' tables."""
+
+import argparse
+from collections import Counter
+
+import factorlens as fl
+
+FINDINGS = ("decodable", "learned", "used", "isolated")
+TRUTH = {
+    "used": (True, True, True, True),
+    "entangled": (True, True, True, False),
+    "unused": (True, True, False, False),
+    "dormant": (True, True, False, False),
+    "absent": (False, False, False, False),
+}
+QUIET = {"maps": False, "progress": False}
+
+
+class SecondWeightIgnored(type(fl.make_task("linear_regression"))):
+    """The context shows both weights, and the loss asks for an answer without the second."""
+
+    def loss(self, predictions, episodes):
+        wanted = episodes.latents["w"][:, None, :1] * episodes.x_query[..., :1]
+        return (predictions - wanted).square().mean()
+
+
+def findings(verdict):
+    return tuple(getattr(verdict, name) for name in FINDINGS)
+
+
+def planted(seeds):
+    """For each planted latent, the number of right verdicts and each seed's angle."""
+    task = fl.make_task("linear_regression", dim=6, n_context=24)
+    right, angles = Counter(), {}
+    for seed in seeds:
+        model = fl.make_model("planted", task, seed=seed)
+        verdicts = fl.audit(model, task, seed=seed, **QUIET).verdicts
+        for role, (name, verdict) in zip(model.cfg.roles, verdicts.items(), strict=True):
+            right[name, role] += findings(verdict) == TRUTH[role]
+            if TRUTH[role][2]:
+                found = verdict.subspace if verdict.rank == 1 else None
+                angle = found.angles(model.directions(name)).item() if found else 90.0
+                angles.setdefault((name, role), []).append(angle)
+    return right, angles
+
+
+def untrained(seeds, kinds=("explicit_mlp", "implicit", "gpt2")):
+    """The verdicts on the two weights, for models of each kind in turn."""
+    task = fl.make_task("linear_regression", dim=2, n_context=12)
+    audits = (
+        fl.audit(fl.make_model(kinds[seed % len(kinds)], task, seed=seed), task, seed=seed, **QUIET)
+        for seed in seeds
+    )
+    return [verdict for audit in audits for verdict in audit.verdicts.values()]
+
+
+def trained_to_ignore(seed):
+    task = fl.make_task("linear_regression", dim=2, n_context=12)
+    model = fl.make_model("explicit_mlp", task, seed=seed)
+    fl.train(model, SecondWeightIgnored(**task.options), steps=400, seed=seed, progress=False)
+    return fl.audit(model, task, seed=seed, **QUIET).verdicts
+
+
+def constructed(seed):
+    """The largest angle between the `votes` slice and the subspace that carries the answer.
+
+    First with the counterfactual episode itself as the source, and then with `das`'s sources.
+    """
+    task = fl.make_task("hidden_factor", factor_sizes=(4, 4, 4), items="one_hot", n_context=6)
+    model, site = (
+        fl.make_model("constructed", task).requires_grad_(False),
+        "blocks.2.hook_resid_post",
+    )
+    base, _, target = task.counterfactuals(2048, "factor", seed=seed)
+    base, source = (
+        model.run_with_cache(e, names_filter=site)[1][site][:, -1] for e in (base, target)
+    )
+    options = {"controls": False, "seed": seed}
+    exact = fl.das_tensors(
+        lambda resid: resid @ model.W_U,
+        base,
+        source,
+        source @ model.W_U,
+        rank=4,
+        steps=1000,
+        **options,
+    )
+    options |= {"rank": 3, "same_query": True, "fit_to": "model", "n_episodes": 512}
+    usual = fl.das(model, task, "factor", sites=site, **options)
+    return [found.subspace.angles(model.W_U).max().item() for found in (exact, usual)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=20)
+    arguments = parser.parse_args()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    right, angles = planted(seeds)
+    for latent, count in right.items():
+        worst = f"at most {max(angles[latent]):.1f} degrees" if latent in angles else ""
+        print(*latent, f"right in {count} of {len(seeds)}", worst, flush=True)
+    print("untrained", Counter(map(findings, untrained(seeds))), flush=True)
+    for seed in seeds[:3]:
+        print("trained to ignore w[1]", *trained_to_ignore(seed).values(), sep="\n")
+        print("constructed", *constructed(seed), flush=True)
