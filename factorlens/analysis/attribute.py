@@ -48,7 +48,7 @@ _LARGEST_GAP = 1e-3  # as a share of the coordinates' spread
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AttributionResult(Result):
-    """The result of `attribute`. `.site` is the largest writer, and `.score` its share.
+    """The result of `attribute`. `.score` is the share of the writer that led on validation data.
 
     Attributes:
         total: The test episodes' coordinates in the subspace, `[episode, position, rank]`.
@@ -78,7 +78,7 @@ class AttributionResult(Result):
         return readable_table(leading(self.to_frame()))
 
     def _headline(self) -> str:
-        return f"{super()._headline()}, the largest of {len(self.parts)} parts"
+        return f"{super()._headline()}, the largest of {len(self.parts)} on validation data"
 
     def __repr__(self) -> str:
         return f"{self._headline()}\n{text_table(self._shown())}"

@@ -78,7 +78,7 @@ class InterventionResult(Result):
 
     def _headline(self) -> str:
         many = isinstance(self._edits[0], Ablation) and len(self._edits) > 1
-        note = f", the most harmful of {len(self._edits)} sites" if many else ""
+        note = f", the most harmful of {len(self._edits)} on validation data" if many else ""
         return super()._headline() + note
 
     def __repr__(self) -> str:
