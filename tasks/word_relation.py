@@ -12,6 +12,7 @@ from torch import Tensor
 import factorlens as fl
 
 from .device_tables import on_device
+from .options import check_choice
 from .verbs import VERBS
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ Verbs = Int[Tensor, "batch n"]
 class _Tables(NamedTuple):
     spellings: Int[Tensor, "n_verbs longest"]
     conjugations: Int[Tensor, " n_verbs"]
+    drawn: Int[Tensor, " n_relations"]
 
 
 class WordRelation(fl.Task):
@@ -40,6 +42,7 @@ class WordRelation(fl.Task):
     Args:
         verbs: Each verb's three forms, such as `("go", "went", "going")`. By default, common
             English verbs whose forms are each one token of GPT-2's.
+        relations: Those of `"copy"`, `"past"` and `"ing"` that are drawn. Their numbers stay.
         n_context: The context length, or the shortest and the longest.
 
     Attributes:
@@ -49,8 +52,17 @@ class WordRelation(fl.Task):
     reference_name = "Bayes"
 
     def __init__(
-        self, *, verbs: Sequence[Sequence[str]] | None = None, n_context: fl.ContextLength = 5
+        self,
+        *,
+        verbs: Sequence[Sequence[str]] | None = None,
+        relations: Sequence[str] = RELATIONS,
+        n_context: fl.ContextLength = 5,
     ) -> None:
+        if isinstance(relations, str) or not relations:
+            raise ValueError(f"relations must list some of {RELATIONS}, got {relations!r}.")
+        self._drawn = tuple(
+            sorted({RELATIONS.index(check_choice("relation", r, RELATIONS)) for r in relations})
+        )
         self._verbs = VERBS if verbs is None else _checked(verbs)
         self.labels = tuple(form for forms in self._verbs for form in forms)
         self.n_context = n_context
@@ -66,7 +78,7 @@ class WordRelation(fl.Task):
         return [[self._verbs[verb][0] for verb in row] for row in rows]
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
-        return {"relation": draw.integers(len(RELATIONS), batch)}
+        return {"relation": self._tables(draw.device).drawn[draw.integers(len(self._drawn), batch)]}
 
     def sample_examples(
         self, batch: int, n_context: int, n_query: int, latents: fl.Latents, draw: fl.Draw
@@ -92,7 +104,9 @@ class WordRelation(fl.Task):
     def posterior(self, episodes: fl.Episodes) -> fl.Latents:
         """One example settles the relation."""
         shown = episodes.y_context - len(RELATIONS) * self._verbs_spelled(episodes.x_context)
-        fits = (shown[..., None] == torch.arange(len(RELATIONS), device=shown.device)).all(1)
+        relations = torch.arange(len(RELATIONS), device=shown.device)
+        is_drawn = torch.isin(relations, self._tables(shown.device).drawn)
+        fits = (shown[..., None] == relations).all(1) & is_drawn
         if not fits.any(-1).all():
             raise ValueError("No one relation explains some of these contexts' labels.")
         return {"relation": fits / fits.sum(-1, keepdim=True)}
@@ -126,7 +140,7 @@ class WordRelation(fl.Task):
         return verbs
 
     def _tables(self, device: torch.device) -> _Tables:
-        return on_device(_make_tables, device, self._verbs)
+        return on_device(_make_tables, device, self._verbs, self._drawn)
 
 
 def _checked(verbs: Sequence[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
@@ -147,7 +161,7 @@ def _checked(verbs: Sequence[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
     return tuple(map(tuple, verbs))
 
 
-def _make_tables(verbs: tuple[tuple[str, ...], ...]) -> _Tables:
+def _make_tables(verbs: tuple[tuple[str, ...], ...], drawn: tuple[int, ...]) -> _Tables:
     bases = [forms[0] for forms in verbs]
     alphabet, longest = sorted(set("".join(bases))), max(map(len, bases))
     # Padded with 0 on the left, so that the verbs' endings line up.
@@ -158,4 +172,4 @@ def _make_tables(verbs: tuple[tuple[str, ...], ...]) -> _Tables:
     conjugations = [
         [*(base + ending for ending in _PAST_ENDINGS), past].index(past) for base, past, _ in verbs
     ]
-    return _Tables(torch.tensor(spellings), torch.tensor(conjugations))
+    return _Tables(torch.tensor(spellings), torch.tensor(conjugations), torch.tensor(drawn))

@@ -158,7 +158,7 @@ class _PromptFeed(Feed):
         return handle
 
     def _end_to_end(self, positions: Int[Tensor, "row k"]) -> Int[Tensor, "batch n_query*k"]:
-        by_query = positions.unflatten(0, (-1, self._n_query))
+        by_query: Tensor = positions.unflatten(0, (-1, self._n_query))
         return (by_query + self._width * torch.arange(self._n_query)[:, None]).flatten(1)
 
     @contextmanager

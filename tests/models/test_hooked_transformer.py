@@ -54,14 +54,28 @@ def test_the_wrapped_twin_gets_our_models_results():
         embedded = tokens.mT @ ours.W_E + ours.W_pos[: tokens.shape[-1]]
         return {"input": embedded.detach(), "start_at_layer": 0}
 
-    options = {"to_predictions": lambda output: output[:, ::2], "positions": {"query": -1}}
+    def positions(episodes):
+        n = 2 * episodes.n_context
+        return {"x": range(0, n, 2), "y": range(1, n, 2), "query": -1}
+
+    options = {"to_predictions": lambda output: output[:, ::2], "positions": positions}
     theirs = fl.wrap(twin_of(ours), TASK, to_tokens=to_tokens, **options)
     few = {"n_episodes": 64, "controls": False}
+    subspace = fl.das(theirs, TASK, "w", steps=3, **few).subspace
     for analyse in (
         lambda model: fl.evaluate(model, TASK, **few),
         lambda model: fl.probe(model, TASK, "w", **few),
         lambda model: fl.probe(model, TASK, "w", ablate_attention="identity", **few),
-        lambda model: fl.das(model, TASK, "w", steps=3, **few),
+        lambda model: fl.patch(model, TASK, "mean", **few),
+        lambda model: subspace.score(model, TASK, n_episodes=64, allow_other_model=True),
     ):
         found, expected = (analyse(model).to_frame()["score"] for model in (theirs, ours))
         assert found.tolist() == pytest.approx(expected.tolist(), abs=1e-3)
+
+    def gradient(model):
+        shift = torch.zeros(16, requires_grad=True)
+        hook = ("blocks.0.hook_resid_post", lambda value, hook: value + shift)
+        output = model.run_with_hooks(EPISODES, fwd_hooks=[hook])
+        return torch.autograd.grad(output.square().sum(), shift)
+
+    torch.testing.assert_close(gradient(theirs), gradient(ours), atol=1e-4, rtol=1e-4)

@@ -36,6 +36,16 @@ def test_one_example_settles_the_relation():
         TASK.posterior(replace(episodes, y_context=episodes.y_query))
 
 
+def test_relations_can_be_left_out():
+    task = TASK.replace(relations=["ing", "past"])
+    episodes = task.sample(64, n_context=0, seed=0)
+    assert episodes.latents["relation"].unique().tolist() == [1, 2]
+    assert task.posterior(episodes)["relation"][0].tolist() == [0, 0.5, 0.5]
+    for relations in ("past", [], ["plural"]):
+        with pytest.raises(ValueError, match="copy"):
+            TASK.replace(relations=relations)
+
+
 def test_a_counterfactual_asks_about_a_verb_that_is_not_in_its_context():
     base, _, target = TASK.counterfactuals(256, "relation", seed=0)
     assert TASK.texts(base) == TASK.texts(target)
