@@ -11,6 +11,7 @@ TRUTH = {
     "entangled": (True, True, True, False),
     "unused": (True, True, False, False),
     "dormant": (True, True, False, False),
+    "bypassed": (True, True, False, False),
     "absent": (False, False, False, False),
 }
 QUIET = {"maps": False, "progress": False}
@@ -28,12 +29,15 @@ def findings(verdict):
     return tuple(getattr(verdict, name) for name in FINDINGS)
 
 
-def planted(seeds):
+HARDER = {"roles": ("used", "entangled", "entangled", "bypassed"), "distractor_std": 5}
+
+
+def planted(seeds, **options):
     """For each planted latent, the number of right verdicts and each seed's angle."""
-    task = fl.make_task("linear_regression", dim=6, n_context=24)
+    task = fl.make_task("linear_regression", dim=len(options.get("roles", range(6))), n_context=24)
     right, angles = Counter(), {}
     for seed in seeds:
-        model = fl.make_model("planted", task, seed=seed)
+        model = fl.make_model("planted", task, seed=seed, **options)
         verdicts = fl.audit(model, task, seed=seed, **QUIET).verdicts
         for role, (name, verdict) in zip(model.cfg.roles, verdicts.items(), strict=True):
             right[name, role] += findings(verdict) == TRUTH[role]
@@ -96,10 +100,10 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=20)
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    right, angles = planted(seeds)
-    for latent, count in right.items():
-        worst = f"at most {max(angles[latent]):.1f} degrees" if latent in angles else ""
-        print(*latent, f"right in {count} of {len(seeds)}", worst, flush=True)
+    for right, angles in (planted(seeds, **options) for options in ({}, HARDER)):
+        for latent, count in right.items():
+            worst = f"at most {max(angles[latent]):.1f} degrees" if latent in angles else ""
+            print(*latent, f"right in {count} of {len(seeds)}", worst, flush=True)
     print("untrained", Counter(map(findings, untrained(seeds))), flush=True)
     for seed in seeds[:3]:
         print("trained to ignore w[1]", *trained_to_ignore(seed).values(), sep="\n")

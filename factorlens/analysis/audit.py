@@ -1,7 +1,8 @@
 """One call for all the latents: can each be read, was that learned, is it used, is it isolated?"""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
@@ -11,16 +12,22 @@ from tqdm.auto import tqdm
 
 from factorlens.analysis.activations import Sites, as_sites, borrowed, usual_length
 from factorlens.analysis.audit_result import MAP_COLUMNS, Audit
-from factorlens.analysis.audit_swaps import SwapAudit, Swaps
+from factorlens.analysis.audit_swaps import SwapAudit
 from factorlens.analysis.das_pairs import Pairing, pairs_by_site
-from factorlens.analysis.das_result import DASResult
 from factorlens.analysis.evaluate import evaluate
 from factorlens.analysis.fitted_probe import ProbeResult
 from factorlens.analysis.interchange import Search
 from factorlens.analysis.metrics import choose_metric, point_score
 from factorlens.analysis.probe import probe
 from factorlens.analysis.splitting import requests, scoring_request
-from factorlens.analysis.verdict import N_UNTRAINED, Verdict, is_decodable, judge_probe, judge_swaps
+from factorlens.analysis.verdict import (
+    N_UNTRAINED,
+    Swaps,
+    Verdict,
+    is_decodable,
+    judge_probe,
+    judge_swaps,
+)
 from factorlens.core.checks import check_count
 from factorlens.core.latents import find_part, parts_to_swap
 from factorlens.core.protocol import Model
@@ -113,20 +120,23 @@ class _Auditor:
 
     def __post_init__(self) -> None:
         self._swaps: dict[tuple[object, ...], Swaps] = {}
-        self._swap_maps: dict[DASResult, list[tuple[str, int, float]]] = {}
 
     def verdict(self, name: str) -> Verdict:
         decodable = learned = used = isolated = probed = swaps = None
         reading = ["It has no meaningful coordinates, so it is not probed."]
         using = [f"Its use cannot be tested: {self.task.why_no_g}."]
-        if isinstance(find_part("latent", name, self.task.latents).variable, Variable):
+        part = find_part("latent", name, self.task.latents)
+        trial = self.task.sample(
+            self.n_episodes, n_context=self.length, split="validation", seed=self.seed
+        )
+        if (values := part.select(trial.latents[part.name])).eq(values[0]).all():
+            reading = ["It never varies, so there is nothing to read."]
+        elif isinstance(part.variable, Variable):
             probed = self._probe_with_controls(name)
             decodable, learned, reading = judge_probe(probed)
         if not self.task.why_no_g:
             swaps, partners = self._swap(name)
-            used, isolated, using = judge_swaps(
-                swaps.response, swaps.das, swaps.isolation, has_others=swaps.has_others
-            )
+            used, isolated, using = judge_swaps(swaps)
             if partners:
                 using.insert(0, f"It is only ever swapped together with {' and '.join(partners)}.")
         return Verdict(
@@ -142,35 +152,36 @@ class _Auditor:
             isolation=swaps and swaps.isolation,
         )
 
-    def maps(self, verdict: Verdict) -> Iterator[MapRow]:
+    def maps(self, verdict: Verdict) -> list[MapRow]:
         """Probes are fitted again at each length, and subspaces are only scored."""
-        halvings = range(1, _MAP_LENGTHS)
-        shorter = sorted({max(1, self.length >> each) for each in halvings} - {self.length})
-        if verdict.probe:
-            n_episodes = self.n_episodes // _MAP_SHARE
-            results = [
-                self._probe(self.model, verdict.name, n_context=n, n_episodes=n_episodes)
-                for n in shorter
-            ]
-            for n, result in zip([*shorter, self.length], [*results, verdict.probe], strict=True):
-                swept = (row for row in result._rows if row.control == MODEL_ROW)
-                yield from ((verdict.name, "probe", str(row.site), n, row.score) for row in swept)
-        if verdict.das:
-            if verdict.das not in self._swap_maps:
-                self._swap_maps[verdict.das] = list(
-                    self._swap_map(verdict.das, [*shorter, self.length])
-                )
-            yield from ((verdict.name, "das", *row) for row in self._swap_maps[verdict.das])
+        rows: list[MapRow] = []
+        for length in sorted({max(1, self.length >> halved) for halved in range(_MAP_LENGTHS)}):
+            # A site or a wrapped model that is tied to token indices has only the audited length.
+            with suppress(*((ValueError, IndexError) if length < self.length else ())):
+                rows += self._probe_map(verdict, length) + self._swap_map(verdict, length)
+        return rows
 
-    def _swap_map(self, found: DASResult, lengths: list[int]) -> Iterator[tuple[str, int, float]]:
+    def _probe_map(self, verdict: Verdict, length: int) -> list[MapRow]:
+        if (found := verdict.probe) is None:
+            return []
+        if length < self.length:
+            fewer = self.n_episodes // _MAP_SHARE
+            found = self._probe(self.model, verdict.name, n_context=length, n_episodes=fewer)
+        swept = (row for row in found._rows if row.control == MODEL_ROW)
+        return [(verdict.name, "probe", str(row.site), length, row.score) for row in swept]
+
+    def _swap_map(self, verdict: Verdict, length: int) -> list[MapRow]:
+        if (found := verdict.das) is None:
+            return []
         request = scoring_request(self.n_episodes // _MAP_SHARE, self.split, self.seed)
+        drawn = Pairing(self.task, found.target, "one", False, length, 1).draw(request)
         hooks = list(self.model.hook_dict)
-        sites = sorted(found.subspaces, key=lambda s: (str(s.position) == "y", hooks.index(s.hook)))
-        for length in lengths:
-            drawn = Pairing(self.task, found.target, "one", False, length, 1).draw(request)
-            for site, pairs in pairs_by_site(self.model, self.task, drawn, sites).items():
-                outcome = pairs.intervene(found.subspaces[site].basis)
-                yield str(site), length, point_score(found.metric, outcome)
+        sites = sorted(found.subspaces, key=lambda s: (s.position == "y", hooks.index(s.hook)))
+        scores = {
+            str(site): point_score(found.metric, pairs.intervene(found.subspaces[site].basis))
+            for site, pairs in pairs_by_site(self.model, self.task, drawn, sites).items()
+        }
+        return [(verdict.name, "das", site, length, score) for site, score in scores.items()]
 
     def _probe(self, model: Model, name: str, **changes: Any) -> ProbeResult:
         options: dict[str, Any] = {"sites": self.sites, "split": self.split, "seed": self.seed}

@@ -131,8 +131,9 @@ class Audit:
         ]
         sentences = [(name, verdict.text) for name, verdict in self.verdicts.items()]
         text = (
-            "Probes are fitted at each length. Subspaces are fitted at the longest and scored at "
-            "the others, and all but the chosen site's had a short fit."
+            "Probes are fitted at each length, on a quarter of the episodes at the shorter ones. "
+            "Subspaces are fitted at the longest and scored at the others,"
+            " and all but the chosen site's had a short fit."
         )
         return [
             Section("Verdicts", self._performance(), table=self._readable(), entries=sentences),

@@ -4,43 +4,35 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 
-from factorlens.analysis.activations import BATCH_SIZE, placed, predict
+from factorlens.analysis.activations import BATCH_SIZE, Vectors, collect, placed, predict
 from factorlens.analysis.answers import outcome_of
 from factorlens.analysis.das import default_rank
 from factorlens.analysis.das_pairs import Pairing, pairs_by_site
 from factorlens.analysis.das_result import DASResult, das_result
 from factorlens.analysis.interchange import Basis, Candidate, Pairs, Search, interchange
-from factorlens.analysis.metrics import Estimate, bootstrap, point_score, summarise
-from factorlens.analysis.result import best_index
+from factorlens.analysis.metrics import Estimate, Outcome, bootstrap, point_score, summarise
 from factorlens.analysis.splitting import Parts, Request
 from factorlens.analysis.subspace import Subspace
-from factorlens.analysis.verdict import USED_EFFECT, responds
+from factorlens.analysis.verdict import COPY_CONTROL, Swaps, responds
 from factorlens.core.latents import leaves_others, parts_to_swap
 from factorlens.core.protocol import Model, NoSuchRoleError
 from factorlens.core.site import Site
 from factorlens.core.task import Counterfactuals
 
-_RANKS = (1, 2, 4, 8, 16)
 _SLACK = 0.05  # of the ceiling: a rank that gains less than this is not needed
 _CONSTANT = 0.01  # of the mean variance
 _HARMLESS = 0.002  # of the loss without an intervention
+_GOOD_SITE = 0.75  # of the ceiling: enough for an effect of 0.5, even over a high null
+_LEAST_MEDIATION = 0.4
 _SCOUTING_SHARE = 3  # choosing a site takes a third of the steps of a fit
-
-
-class Swaps(NamedTuple):
-    response: Estimate
-    has_others: bool
-    das: DASResult | None = None
-    isolation: DASResult | None = None
 
 
 @dataclass(frozen=True)
 class SwapAudit:
-    """Subspaces are fitted to the model's own answers, so no dormant direction can help them.
+    """Subspaces are fitted to the model's own answers on true counterfactual contexts.
 
     Attributes:
         sites: The user's, or `None` for the model's own, and then its label tokens if need be.
@@ -62,8 +54,9 @@ class SwapAudit:
         drawn = Parts(
             self.pairing.draw(self.wanted.fit), self.pairing.draw(self.wanted.validation), test
         )
-        found = self._find(drawn, default_rank(parts))
-        return Swaps(response, has_others, found, self._isolate(found) if has_others else None)
+        found, *limits = self._find(drawn, default_rank(parts))
+        isolation = self._isolate(found) if has_others else None
+        return Swaps(response, has_others, found, isolation, *limits)
 
     def _response(self, drawn: Counterfactuals) -> Estimate:
         """What a true change of the latent gains the model, as a share of what it gains g."""
@@ -77,39 +70,41 @@ class SwapAudit:
         )
         return summarise(model / exact)
 
-    def _find(self, drawn: Parts[Counterfactuals], rank: int) -> DASResult:
-        search, steps = self.search, self.search.settings.steps
-        brief = replace(search.settings, steps=max(1, steps // _SCOUTING_SHARE))
+    def _find(self, drawn: Parts[Counterfactuals], rank: int) -> tuple[DASResult, bool, bool]:
+        """The best subspace, and the last two fields of `Swaps`."""
+        steps = max(1, self.search.settings.steps // _SCOUTING_SHARE)
+        brief = replace(self.search, settings=replace(self.search.settings, steps=steps))
         pairs: dict[Site, Parts[Pairs]] = {}
-        scouted: list[Candidate] = []
+        scouted: dict[Site, Candidate] = {}
+        mediates: dict[Site, bool] = {}
         for sites in self._stages(drawn.test):
-            pairs |= self._pairs(drawn, sites)
-            scouted += [
-                replace(search, settings=brief).try_rank(
-                    pairs[site], min(rank, _cap(pairs[site])), site
-                )
-                for site in sites
-            ]
-            ceiling = point_score(str(search.metric), pairs[sites[0]].validation.ceiling())
-            if max(map(_validation, scouted)) >= USED_EFFECT * ceiling:
+            for site, (own, true_change) in self._pairs(drawn, sites).items():
+                pairs[site], mediates[site] = own, _mediates(own.fit, true_change)
+                scouted[site] = brief.try_rank(own, min(rank, _cap(own)), site)
+            best = max(scouted, key=lambda site: (mediates[site], _validation(scouted[site])))
+            ceiling = point_score(str(brief.metric), pairs[best].validation.ceiling())
+            if mediates[best] and _validation(scouted[best]) >= _GOOD_SITE * ceiling:
                 break
-        site = list(pairs)[best_index([each.row for each in scouted])]
-        ladder, chosen = self._climb(pairs[site], site, rank, ceiling)
-        others = [each for each in scouted if each.row.site != site]
-        return self._result(self.pairing, pairs[site], chosen, ladder + others, others)
+        ladder, chosen, needs_more_room = self._climb(pairs[best], best, rank, ceiling)
+        others = [each for site, each in scouted.items() if site != best]
+        result = self._result(self.pairing, pairs[best], chosen, ladder + others, others, {})
+        return result, not mediates[best], needs_more_room
 
     def _isolate(self, found: DASResult) -> DASResult:
         assert found.site is not None
         pairing = replace(self.pairing, differ="all")
-        pairs = self._pairs(self.wanted.map(pairing.draw), [found.site])[found.site]
+        pairs = self._pairs(self.wanted.map(pairing.draw), [found.site])[found.site][0]
         chosen = self._fit(pairs, found.rank, found.site)
-        return self._result(pairing, pairs, chosen, [chosen], [])
+        # The same draw, with the source asked the base's query: as if all its latents were taken.
+        source = replace(pairing, same_query=True).draw(self.wanted.test).source
+        copied = pairs.test.outcome(predict(self.model, pairing.task, source))
+        return self._result(pairing, pairs, chosen, [chosen], [], {COPY_CONTROL: copied})
 
     def _climb(
         self, pairs: Parts[Pairs], site: Site, start: int, ceiling: float
-    ) -> tuple[list[Candidate], Candidate]:
+    ) -> tuple[list[Candidate], Candidate, bool]:
         """Double the rank while that helps, then halve it while that is enough."""
-        ranks = [each for each in _RANKS if each <= _cap(pairs)]
+        ranks = [2**power for power in range(_cap(pairs).bit_length())]
         tried: dict[int, Candidate] = {}
 
         def score(place: int) -> float:
@@ -125,17 +120,20 @@ class SwapAudit:
         enough = min(ceiling, score(place)) - slack
         while place and score(place - 1) >= enough:
             place -= 1
-        return [tried[each] for each in sorted(tried)], tried[place]
+        needs_more_room = 0 < place == len(ranks) - 1 and score(place) < ceiling - slack
+        return [tried[each] for each in sorted(tried)], tried[place], needs_more_room
 
     def _fit(self, pairs: Parts[Pairs], rank: int, site: Site) -> Candidate:
-        basis = self.search.fit(pairs.fit, rank)
-        trimmed, check = _without_constant_directions(basis, pairs.fit), pairs.validation
+        assert pairs.fit.start is not None
+        fitted, check = self.search.fit(pairs.fit, rank), pairs.validation
         rows = torch.arange(min(len(check.base), BATCH_SIZE))
         base, source = check.base[rows], check.source[rows]
-        patches = [interchange(base, source, basis), interchange(base, source, trimmed), base]
-        before, after, unchanged = (check.loss(check.run(each, rows), rows) for each in patches)
-        is_harmless = after - before <= _HARMLESS * unchanged
-        return self.search.score(pairs, trimmed if is_harmless else basis, site)
+        # The first is preferred. The start can be best, where the fit has settled on doing nothing.
+        bases = [_without_constant_directions(fitted, pairs.fit), fitted, pairs.fit.start[:, :rank]]
+        patches = [*(interchange(base, source, each) for each in bases), base]
+        *losses, unchanged = (float(check.loss(check.run(each, rows), rows)) for each in patches)
+        losses[0] -= _HARMLESS * unchanged
+        return self.search.score(pairs, bases[losses.index(min(losses))].clone(), site)
 
     def _stages(self, drawn: Counterfactuals) -> list[list[Site]]:
         if self.sites is not None:
@@ -145,14 +143,25 @@ class SwapAudit:
         for site in in_blocks[:-1]:  # no query reads the last block's other tokens
             with suppress(NoSuchRoleError):
                 at_labels += placed(self.model, [replace(site, position="y")], drawn.base)
+        at_labels = [site for site in dict.fromkeys(at_labels) if site not in usual]
         return [usual, at_labels] if at_labels else [usual]
 
     def _pairs(
         self, drawn: Parts[Counterfactuals], sites: Sequence[Site]
-    ) -> dict[Site, Parts[Pairs]]:
+    ) -> dict[Site, tuple[Parts[Pairs], Vectors]]:
+        """Each site's pairs, and how a true change of the latent changes the first few."""
         task = self.pairing.task
         by_part = drawn.map(lambda each: pairs_by_site(self.model, task, each, sites, "model"))
-        return {site: Parts(*(each[site] for each in by_part)) for site in sites}
+        found = {}
+        for site, target in collect(self.model, drawn.fit.target[:BATCH_SIZE], sites).items():
+            fit, validation, test = (each[site] for each in by_part)
+            # Base and target share their inputs, so what is loud but unrelated cancels here. From a
+            # random start, a fit among such features often settles on swapping nothing.
+            change = target - fit.base[: len(target)]
+            flat = change.flatten(0, -2).double()
+            start = torch.linalg.eigh(flat.T @ flat).eigenvectors.flip(-1).float()
+            found[site] = Parts(replace(fit, start=start), validation, test), change
+        return found
 
     def _result(
         self,
@@ -161,12 +170,13 @@ class SwapAudit:
         chosen: Candidate,
         tried: Sequence[Candidate],
         elsewhere: Sequence[Candidate],
+        further: dict[str, Outcome],
     ) -> DASResult:
         names, rank = (
             ("ceiling", "null", "random_subspace", "no_intervention"),
             chosen.basis.shape[1],
         )
-        controls = {name: self.search.control(name, pairs, rank) for name in names}
+        controls = {name: self.search.control(name, pairs, rank) for name in names} | further
         fingerprint = self.model.fingerprint()
         subspaces = [
             Subspace._fitted_on(pairing, each, fingerprint) for each in (chosen, *elsewhere)
@@ -176,6 +186,19 @@ class SwapAudit:
         return das_result(
             pairing.latent, self.wanted.test.split, metric, tried, controls, subspaces, best
         )
+
+
+def _mediates(pairs: Pairs, true_change: Vectors) -> bool:
+    """Whether the site's own change, made whole, moves the answer as the latent's change does.
+
+    If not, a subspace that works there does so through directions that the model leaves dormant.
+    """
+    rows = torch.arange(len(true_change))
+    changed, unchanged = (
+        float(pairs.loss(pairs.run(pairs.base[rows] + each, rows), rows))
+        for each in (true_change, 0)
+    )
+    return changed <= (1 - _LEAST_MEDIATION) * unchanged
 
 
 def _without_constant_directions(basis: Basis, pairs: Pairs) -> Basis:

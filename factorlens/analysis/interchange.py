@@ -47,6 +47,7 @@ class Pairs:
         loss: How far those outputs are from these rows' counterfactual answers.
         outcome: The outputs for all rows, scored.
         counterfactual: The model's outputs on true counterfactual inputs, if there are any.
+        start: Directions for a fit to start from, the likeliest first. By default it is random.
     """
 
     base: Float[Tensor, "n ... d"]
@@ -55,6 +56,7 @@ class Pairs:
     loss: Callable[[Outputs, Rows], Float[Tensor, ""]]
     outcome: Callable[[Outputs], Outcome]
     counterfactual: Callable[[], Outputs] | None = None
+    start: Float[Tensor, "d k"] | None = None
 
     def ceiling(self) -> Outcome:
         assert self.counterfactual is not None
@@ -104,7 +106,8 @@ class Search:
 
     def fit(self, pairs: Pairs, rank: Rank) -> Basis:
         d, seed = pairs.base.shape[-1], derive_seed(self.seed, "rotation")
-        rotation = BoundlessRotation(d, seed) if rank is None else Rotation(d, rank, seed)
+        start = None if pairs.start is None else pairs.start[:, :rank]
+        rotation = BoundlessRotation(d, seed) if rank is None else Rotation(d, rank, seed, start)
         epochs = Epochs(len(pairs.base), self.settings.batch_size, self.seed)
 
         def loss_at(step: int) -> Float[Tensor, ""]:

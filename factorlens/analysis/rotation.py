@@ -23,10 +23,16 @@ def _build(name: str, seed: int, **options: int) -> Any:
 class Rotation(nn.Module):
     """pyvene's low-rank rotation: swaps a learned subspace of the base for the source's."""
 
-    def __init__(self, d: int, rank: int, seed: int) -> None:
+    def __init__(
+        self, d: int, rank: int, seed: int, start: Float[Tensor, "d rank"] | None = None
+    ) -> None:
         super().__init__()
         name = "LowRankRotatedSpaceIntervention"
         self.intervention = _build(name, seed, embed_dim=d, low_rank_dimension=rank)
+        if start is not None:
+            with torch.random.fork_rng(devices=[]):  # torch completes the basis at random
+                torch.default_generator.manual_seed(seed)
+                self.intervention.rotate_layer.weight = start.clone()
 
     def forward(
         self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, stdev
+from typing import NamedTuple
 
 from scipy import stats
 
@@ -19,10 +20,12 @@ LEARNED_CONFIDENCE = 0.99
 LEARNED_LEAST_MARGIN = 0.1  # of the way from the untrained copies' score to 1
 LEAST_RESPONSE, USED_EFFECT, ISOLATED_EFFECT = 0.1, 0.5, 0.8
 N_UNTRAINED = 5
+COPY_CONTROL = "copying_every_latent"
 
 FINDINGS = ("decodable", "learned", "used", "isolated")
 
 _LEAST_ERROR = 1e-3
+_LEAST_HARM_OF_COPYING = 0.05  # of the ceiling
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -57,7 +60,7 @@ class Verdict:
     @property
     def subspace(self) -> Subspace | None:
         """Where a used latent is kept. An isolated one has the more exact fit of `isolation`."""
-        found = self.isolation if self.isolated else self.das if self.used else None
+        found = (self.isolation if self.isolated else self.das) if self.used else None
         return None if found is None else found.subspace
 
     @property
@@ -69,7 +72,7 @@ class Verdict:
 
     @property
     def rank(self) -> int | None:
-        """The smallest sufficient rank, of 1, 2, 4, 8 and 16."""
+        """The smallest sufficient rank, among the powers of two."""
         return self.subspace.rank if self.subspace else None
 
     def _words(self) -> list[str]:
@@ -148,37 +151,54 @@ def judge_probe(probe: ProbeResult) -> tuple[bool | None, bool | None, list[str]
     return decodable, learned, [*sentences, f"{finding}: untrained copies score {scores}."]
 
 
-def judge_swaps(
-    response: Estimate, das: DASResult | None, isolation: DASResult | None, *, has_others: bool
-) -> tuple[bool | None, bool | None, list[str]]:
+class Swaps(NamedTuple):
+    response: Estimate
+    has_others: bool
+    das: DASResult | None = None
+    isolation: DASResult | None = None
+    is_bypassed: bool = False  # true changes do not pass through the best site
+    needs_more_room: bool = False  # the score was still rising at the highest rank
+
+
+def judge_swaps(swaps: Swaps) -> tuple[bool | None, bool | None, list[str]]:
     """Whether it is used and isolated, and the sentences that say so."""
-    if math.isnan(response.score):
+    das, not_isolated = swaps.das, False if swaps.has_others else None
+    if math.isnan(swaps.response.score):
         return None, None, ["Changing it changes no right answer, so its use cannot be tested."]
     if das is None:
-        isolated = False if has_others else None
-        return False, isolated, ["The model does not use it: its answers do not follow a change."]
+        return False, not_isolated, ["The model does not use it: its answers ignore a change."]
+    if swaps.is_bypassed:
+        sentence = (
+            "The answers follow it, but not through any of these sites, whatever a swap does."
+        )
+        return False, not_isolated, [sentence]
     used = clears(das.effect_interval, USED_EFFECT)
     swap = f"swapping {das.rank} direction{'s' * (das.rank > 1)} at {das.site} has {_effect(das)}"
-    sentences = [
-        {
-            True: f"The model uses it: {swap}.",
-            False: f"The answers follow it, but no subspace was found that carries it: {swap}.",
-            None: f"It is unclear whether the model uses it: {swap}.",
-        }[used]
-    ]
-    if isolation is None:
-        return used, None, sentences
-    isolated = clears(isolation.effect_interval, ISOLATED_EFFECT)
+    if used is False and swaps.needs_more_room:
+        used, swap = None, f"{swap}, and more directions might do better"
     finding = {
-        True: "It is kept apart from the other latents",
-        False: "It is not kept apart from the other latents there",
-        None: "It is unclear whether it is kept apart from the other latents",
+        True: "The model uses it",
+        False: "The answers follow it, but no subspace was found that carries it",
+        None: "It is unclear whether the model uses it",
+    }[used]
+    if swaps.isolation is None:
+        return used, None, [f"{finding}: {swap}."]
+    isolated, sentence = _judge_isolation(swaps.isolation)
+    return used, isolated, [f"{finding}: {swap}.", sentence]
+
+
+def _judge_isolation(result: DASResult) -> tuple[bool | None, str]:
+    isolated, swap = clears(result.effect_interval, ISOLATED_EFFECT), _effect(result)
+    copying, ceiling = result.controls[COPY_CONTROL], result.controls["ceiling"]
+    can_tell = ceiling - copying >= _LEAST_HARM_OF_COPYING * ceiling
+    if isolated and not (can_tell and result.score >= (copying + ceiling) / 2):
+        isolated, swap = None, f"{swap}, but taking the others along would do nearly as well"
+    finding = {
+        True: "It can be swapped apart from the other latents",
+        False: "No subspace there swaps it apart from the other latents",
+        None: "It is unclear whether it can be swapped apart from the other latents",
     }[isolated]
-    return (
-        used,
-        isolated,
-        [*sentences, f"{finding}: when all differ, the swap has {_effect(isolation)}."],
-    )
+    return isolated, f"{finding}: when all differ, the swap has {swap}."
 
 
 def _effect(result: DASResult) -> str:

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from factorlens.core.checks import check_count, check_name
+from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.protocol import NO_ITEM
 from factorlens.core.site import Site
 from factorlens.core.task import Task
@@ -20,7 +20,7 @@ from factorlens.models.lens import HookPoint
 from factorlens.models.observers import through
 from factorlens.models.tokens import N_FLAGS, Layout, Tokens
 
-ROLES = ("used", "entangled", "unused", "dormant", "absent")
+ROLES = ("used", "entangled", "unused", "dormant", "bypassed", "absent")
 _ALL_ROLES = ("used", "entangled", "entangled", "unused", "dormant", "absent")
 _N_DISTRACTORS = 256  # so many that a random encoder keeps little of the weights
 _RIDGE = 0.01
@@ -32,9 +32,11 @@ class PlantedConfig(ModelConfig):
 
     Attributes:
         roles: For each component of `w`, how the model treats it. See `docs/calibration.md`.
+        distractor_std: The spread of the unrelated features, where a weight's is 1.
     """
 
     roles: Sequence[str] = _ALL_ROLES
+    distractor_std: float = 1.0
     n_layers: int = field(default=0, init=False)
     n_heads: int = field(default=1, init=False)
     d_head: int = field(default=1, init=False)
@@ -49,6 +51,7 @@ class PlantedConfig(ModelConfig):
             check_name("role", role, ROLES)
         if self.roles.count("entangled") == 1:
             raise ValueError("One component cannot be entangled alone. Give another that role.")
+        check_positive("distractor_std", self.distractor_std, or_zero=True)
         check_count("d_model", self.d_model, at_least=2 * len(self.roles))
 
     @property
@@ -105,8 +108,11 @@ class PlantedModel(HookedModel):
         self.W_distract = random_weight(generator, dim, _N_DISTRACTORS, std=1.0)
         self.W_encode = random_weight(generator, n_features, d_model, std=n_features**-0.5)
         self.W_decode = random_weight(generator, d_model, dim, std=d_model**-0.5)
+        bypassed = [self._by_hand and role == "bypassed" for role in self.cfg.roles]
+        self.w_bypass = nn.Parameter(torch.tensor(bypassed).float())
         if self._by_hand:
             encode, decode = _plant(self.cfg.roles, d_model)
+            encode[dim:] *= self.cfg.distractor_std
             rotation = torch.linalg.qr(torch.randn(d_model, d_model, generator=generator)).Q
             self.W_encode = nn.Parameter(encode @ rotation)
             self.W_decode = nn.Parameter(rotation.T @ decode)
@@ -121,7 +127,8 @@ class PlantedModel(HookedModel):
         distractors = 2**0.5 * torch.sin(x.sum(1, keepdim=True) @ self.W_distract)
         features = torch.cat([estimate, distractors], dim=-1)
         bottleneck = through(self.hook_bottleneck, features @ self.W_encode)
-        answers: Predictions = queries[..., :dim] @ (bottleneck @ self.W_decode).mT
+        weights = bottleneck @ self.W_decode + self.w_bypass * estimate
+        answers: Predictions = queries[..., :dim] @ weights.mT
         return answers
 
     def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
@@ -143,8 +150,11 @@ def _plant(
             encode[index, shared] = decode[shared, index] = roles.count(role) ** -0.5
         elif role != "absent":
             encode[index, axis := next(axes)] = 1
-            if role != "unused":  # a dormant one is answered from an axis that nothing writes
-                decode[next(axes) if role == "dormant" else axis, index] = 1
+            if role == "used":
+                decode[axis, index] = 1
+            elif role != "unused":  # wire in an axis that nothing writes
+                # A swap moves half of a copy there at best, so a gain of 2 makes it look perfect.
+                decode[next(axes), index] = 1 if role == "dormant" else 2
     for distractor, axis in enumerate(axes):
         encode[len(roles) + distractor % _N_DISTRACTORS, axis] = 1
     return encode, decode

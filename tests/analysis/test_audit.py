@@ -1,4 +1,5 @@
 import html
+from dataclasses import replace
 
 import pytest
 import torch
@@ -41,16 +42,16 @@ def test_the_constructions_votes_are_recovered():
 
 @pytest.fixture(scope="module")
 def audited():
-    task = regression(dim=2, n_context=12)
-    model = fl.make_model("planted", task, roles=["used", "dormant"])
-    return model, fl.audit(model, task, n_episodes=256, progress=False)
+    task = regression(dim=3, n_context=12)
+    model = fl.make_model("planted", task, roles=["used", "dormant", "used"])
+    return model, fl.audit(model, task, ["w[0]", "w[1]"], n_episodes=256, progress=False)
 
 
 def test_a_verdict_has_its_site_rank_intervals_and_ceiling(audited):
     model, audit = audited
     used, dormant = audit.verdicts.values()
     assert (used.site, used.rank) == (fl.Site("hook_bottleneck", "readout"), 1)
-    assert 0.8 < used.response[1] < 1 < used.response[2] < 1.2
+    assert 0.5 < used.response[1] < 1 < used.response[2] < 1.5
     assert used.das.effect_interval == pytest.approx((1, 1), abs=0.05)
     assert used.probe.score == pytest.approx(used.probe.controls["bayes"], abs=1e-3)
     assert (dormant.used, dormant.rank, dormant.subspace, dormant.das) == (False, None, None, None)
@@ -117,6 +118,58 @@ def test_a_latents_name_stays_text(tmp_path):
         assert html.escape(name) in page
     assert audit.verdicts["b"].used is None  # g ignores it
     assert "cannot be tested" in audit.verdicts["b"].text
+
+
+def test_loud_unrelated_features_and_a_bypass_do_not_fool_it():
+    right, angles = calibration.planted([0], **calibration.HARDER)
+    assert list(right.values()) == [1] * 4
+    assert max(map(max, angles.values())) < 5
+
+
+def test_a_latent_that_outweighs_the_one_it_is_mixed_with_is_not_called_isolated():
+    class Uneven(Shift):
+        def g(self, x, latents):
+            return 2 * x + (latents["a"] + 0.3 * latents["b"])[:, None, None]
+
+    class Summed(Planted):
+        def forward(self, input):
+            total = input.latents["a"] + 0.3 * input.latents["b"]
+            return super().forward(replace(input, latents={"a": total, "b": 0 * total}))
+
+    model = Summed(Uneven(), ["a"])
+    verdict = fl.audit(model, model.task, "a", maps=False, progress=False).verdicts["a"]
+    assert verdict.isolation.effect > 0.8
+    assert verdict.isolation.controls["copying_every_latent"] == pytest.approx(0.91, abs=0.03)
+    assert (verdict.used, verdict.isolated) == (True, None)
+
+
+def test_a_long_latent_gets_a_high_rank():
+    task = regression(dim=20, n_context=40)
+    model = fl.make_model("planted", task, roles=["used"] * 20, d_model=64)
+    verdict = fl.audit(model, task, maps=False, progress=False, n_episodes=512).verdicts["w"]
+    assert (verdict.used, verdict.rank) == (True, 32)
+
+
+def test_a_site_that_exists_at_one_length_only_has_a_map_of_that_length():
+    task = regression()
+    site = fl.Site("blocks.0.hook_resid_post", 12)
+    assert set(fl.audit(tiny("gpt2"), task, "w[0]", sites=site, **QUICK).maps["n_context"]) == {6}
+
+
+def test_a_constant_latent_has_no_findings():
+    class Constant(Shift):
+        def sample_latents(self, batch, draw):
+            return {"a": draw.normal(batch), "b": torch.zeros(batch)}
+
+    model = Planted(Constant(), ["a"])
+    assert calibration.findings(fl.audit(model, model.task, **QUICK).verdicts["b"]) == (None,) * 4
+
+
+def test_the_label_tokens_are_tried_when_the_query_does_not_hold_it():
+    task = classification(n_context=8)
+    found = fl.audit(fl.make_model("constructed", task), task, "factor", maps=False, **QUICK)
+    swept = [(site.layer, site.position) for site in found.verdicts["factor"].das.subspaces]
+    assert sorted(swept) == [(0, "query"), (0, "y"), (1, "query"), (1, "y"), (2, "query")]
 
 
 def test_classes_get_the_smallest_sufficient_rank():

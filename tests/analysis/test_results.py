@@ -34,10 +34,18 @@ def state_of(model):
     )
 
 
-@every_analysis
+COMPOSITES = {
+    "audit": lambda model: fl.audit(
+        model, model.task, "w[0]", n_episodes=40, steps=2, progress=False
+    ),
+    "boundless": lambda model: ANALYSES["das"](model, rank="boundless", fit_to="model"),
+}
+
+
+@pytest.mark.parametrize("name", ANALYSES | COMPOSITES)
 @pytest.mark.parametrize("fails_at", [None, 3])
-def test_the_model_is_handed_back_as_it_was(analyse, fails_at):
-    model, calls = tiny("explicit_mlp").train(), []
+def test_the_model_is_handed_back_as_it_was(name, fails_at):
+    analyse, model, calls = (ANALYSES | COMPOSITES)[name], tiny("explicit_mlp").train(), []
     model.embed.requires_grad_(False)
     model.ln_final.eval()
 
@@ -59,6 +67,15 @@ def test_the_model_is_handed_back_as_it_was(analyse, fails_at):
     else:
         analyse(model)
     assert len(calls) >= 3
+    assert state_of(model) == before
+
+
+@pytest.mark.parametrize("score", [fl.in_weights_score, fl.in_context_score, fl.icl_score])
+def test_the_scores_hand_the_model_back_too(score):
+    model = tiny("gpt2", classification()).train()
+    model.add_hook("hook_embed", lambda value, hook: value)
+    before = state_of(model)
+    score(model, model.task, n_episodes=32)
     assert state_of(model) == before
 
 

@@ -13,7 +13,7 @@ def test_the_demo_finds_w_at_the_bottleneck(tmp_path, capsys):
     printed = capsys.readouterr().out
     page = (tmp_path / "comparison.html").read_text(encoding="utf-8")
     report = (tmp_path / "report.html").read_text(encoding="utf-8")
-    for sentence in ("That was learned", "The model uses it", "It is kept apart"):
+    for sentence in ("That was learned", "The model uses it", "It can be swapped apart"):
         assert printed.count(sentence) == report.count(sentence) == 2
     for found in findings.values():
         assert found.evaluation.score <= 1.25 * found.evaluation.reference
