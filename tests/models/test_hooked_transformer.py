@@ -61,7 +61,8 @@ def test_the_wrapped_twin_gets_our_models_results():
     options = {"to_predictions": lambda output: output[:, ::2], "positions": positions}
     theirs = fl.wrap(twin_of(ours), TASK, to_tokens=to_tokens, **options)
     few = {"n_episodes": 64, "controls": False}
-    subspace = fl.das(theirs, TASK, "w", steps=3, **few).subspace
+    site = fl.Site("blocks.0.hook_resid_post", "query")
+    subspace = fl.das(theirs, TASK, "w", sites=site, steps=3, **few).subspace
     for analyse in (
         lambda model: fl.evaluate(model, TASK, **few),
         lambda model: fl.probe(model, TASK, "w", **few),
