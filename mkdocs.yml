@@ -12,7 +12,11 @@ nav:
   - hidden-factor.md
   - models.md
   - training.md
+  - audit.md
+  - calibration.md
   - analyses.md
+  - interventions.md
+  - other-models.md
   - scores.md
   - construction.md
   - experiments.md

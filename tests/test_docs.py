@@ -29,9 +29,8 @@ def test_gpt2_learns_the_hidden_factor_as_the_results_page_says():
     assert names["accuracy"].score >= 0.95
     assert names["hidden"].score > 0.8 > 0.4 > names["hidden"].controls["untrained"]
     assert names["swap"].score > names["swap"].null + 0.3
-    for item in names["items"]:
-        assert item.probe.ablate_attention == "zero"
-        assert item.score > 0.8 > 0.3 > item.controls["shuffled_labels"]
+    assert names["items"].probe.ablate_attention == "zero"
+    assert names["items"].score > 0.8 > 0.3 > names["items"].controls["shuffled_labels"]
 
 
 @pytest.mark.slow

@@ -189,3 +189,17 @@ def test_other_bad_input_is_named():
         wrapped(torch.nn.Linear(1, 1))
     with pytest.raises(TypeError, match="takes Episodes"):
         wrapped()(EPISODES.x)
+
+
+@pytest.mark.parametrize("untrained", [None, lambda seed: Regressor().eval()])
+def test_it_is_audited_with_untrained_copies_only_if_they_are_given(untrained):
+    model = wrapped(untrained=untrained)
+    before = state_of(model.model)
+    verdict = fl.audit(model, TASK, "w[0]", n_episodes=256, steps=2, progress=False).verdicts[
+        "w[0]"
+    ]
+    copies = [name for name in verdict.probe.controls if name.startswith("untrained")]
+    assert len(copies) == (5 if untrained and verdict.decodable is not False else 0)
+    assert not verdict.learned
+    assert not verdict.used
+    assert state_of(model.model) == before
