@@ -39,7 +39,7 @@ from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW
 
 _SHORT_VECTOR = 8
-_MAP_SHARE, _MAP_LENGTHS = 4, 4
+_MAP_SHARE, _MAP_LENGTHS = 4, 3
 _PROBE_CONTROLS = ("bayes", "raw_input", "shuffled_labels", "constant")
 
 MapRow = tuple[str, str, str, int, float]

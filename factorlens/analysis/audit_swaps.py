@@ -124,12 +124,13 @@ class SwapAudit:
         return [tried[each] for each in sorted(tried)], tried[place], needs_more_room
 
     def _fit(self, pairs: Parts[Pairs], rank: int, site: Site) -> Candidate:
-        assert pairs.fit.start is not None
         fitted, check = self.search.fit(pairs.fit, rank), pairs.validation
         rows = torch.arange(min(len(check.base), BATCH_SIZE))
         base, source = check.base[rows], check.source[rows]
         # The first is preferred. The start can be best, where the fit has settled on doing nothing.
-        bases = [_without_constant_directions(fitted, pairs.fit), fitted, pairs.fit.start[:, :rank]]
+        bases = [_without_constant_directions(fitted, pairs.fit), fitted]
+        if pairs.fit.start is not None:
+            bases.append(pairs.fit.start[:, :rank])
         patches = [*(interchange(base, source, each) for each in bases), base]
         *losses, unchanged = (float(check.loss(check.run(each, rows), rows)) for each in patches)
         losses[0] -= _HARMLESS * unchanged
@@ -155,12 +156,16 @@ class SwapAudit:
         found = {}
         for site, target in collect(self.model, drawn.fit.target[:BATCH_SIZE], sites).items():
             fit, validation, test = (each[site] for each in by_part)
-            # Base and target share their inputs, so what is loud but unrelated cancels here. From a
-            # random start, a fit among such features often settles on swapping nothing.
             change = target - fit.base[: len(target)]
-            flat = change.flatten(0, -2).double()
-            start = torch.linalg.eigh(flat.T @ flat).eigenvectors.flip(-1).float()
-            found[site] = Parts(replace(fit, start=start), validation, test), change
+            # Base and target share their inputs, so what is loud but unrelated cancels here. From a
+            # random start, a fit among such features often settles on swapping nothing. But a swap
+            # of the examples' tokens has to bring their inputs along, so it starts at random.
+            if change.shape[1] == 1:
+                flat = change[:, 0].double()
+                fit = replace(
+                    fit, start=torch.linalg.eigh(flat.T @ flat).eigenvectors.flip(-1).float()
+                )
+            found[site] = Parts(fit, validation, test), change
         return found
 
     def _result(

@@ -62,9 +62,9 @@ def test_a_verdict_has_its_site_rank_intervals_and_ceiling(audited):
 
 def test_the_maps_show_more_with_more_context(audited):
     maps = audited[1].maps.set_index(["latent", "analysis", "n_context"])["score"].sort_index()
-    assert maps["w[0]", "probe"].index.tolist() == [1, 3, 6, 12]
-    assert maps["w[0]", "probe", 1] < 0.7 < 0.99 < maps["w[0]", "probe", 12]
-    assert maps["w[0]", "das", 1] < maps["w[0]", "das", 12]
+    assert maps["w[0]", "probe"].index.tolist() == [3, 6, 12]
+    assert maps["w[0]", "probe", 3] < 0.97 < 0.99 < maps["w[0]", "probe", 12]
+    assert maps["w[0]", "das", 3] < maps["w[0]", "das", 12]
 
 
 def test_it_is_saved_tabulated_and_plotted(audited, tmp_path):
