@@ -31,9 +31,10 @@ def edit_manifest(folder, change):
 def test_a_model_reloads_with_its_task(kind, task, tmp_path, monkeypatch):
     model = scrambled(tiny(kind, task, attn_only=True))
     model.save(tmp_path)
+    load = fl.load  # its imports need pickle
     for name in ("load", "loads", "Unpickler"):
         monkeypatch.delattr(pickle, name)
-    loaded = fl.load(tmp_path)
+    loaded = load(tmp_path)
     assert not loaded.training
     assert loaded.cfg == model.cfg
     assert torch.equal(loaded(loaded.task.sample(3, seed=0)), model(task.sample(3, seed=0)))
@@ -99,7 +100,7 @@ def test_a_changed_weight_is_noticed(saved):
     ("change", "message"),
     [
         (lambda m: m.update(version=2), "newer format.*Upgrade"),
-        (lambda m: m.update(format="factorlens.audit"), "newer format.*Upgrade"),
+        (lambda m: m.update(format="factorlens.hologram"), "newer format.*Upgrade"),
         (lambda m: m["model"].update(kind="mamba"), "lacks. Upgrade"),
         (lambda m: m.pop("version"), "damaged.*version"),
         (lambda m: m["model"]["config"].pop("d_model"), "damaged.*d_model"),
