@@ -119,7 +119,10 @@ def language_model(kind, folder):
     )
     scrambled(seeded(transformers.AutoModelForCausalLM.from_config, config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return TransformerBridge.boot_transformers(str(folder), device="cpu").eval()
+    bridge = TransformerBridge.boot_transformers(str(folder), device="cpu").eval()
+    with torch.no_grad():  # transformers may install hooks of its own at the first pass
+        bridge(torch.tensor([[1, 2]]))
+    return bridge
 
 
 def state_of(model):
