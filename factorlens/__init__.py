@@ -44,7 +44,9 @@ if TYPE_CHECKING:
     from factorlens.loading import load
     from factorlens.models.base import HookedModel
     from factorlens.models.catalog import make_model
+    from factorlens.models.shipped import list_models
     from factorlens.models.wrapping import wrap
+    from factorlens.training.loggers import log_to
     from factorlens.training.minimize import minimize
     from factorlens.training.run import Run
     from factorlens.training.train import Progress, train
@@ -85,7 +87,9 @@ _NAMES_BY_MODULE = {
     "loading": ["load"],
     "models.base": ["HookedModel"],
     "models.catalog": ["make_model"],
+    "models.shipped": ["list_models"],
     "models.wrapping": ["wrap"],
+    "training.loggers": ["log_to"],
     "training.minimize": ["minimize"],
     "training.run": ["Run"],
     "training.train": ["Progress", "train"],
@@ -132,8 +136,10 @@ __all__ = [
     "icl_score",
     "in_context_score",
     "in_weights_score",
+    "list_models",
     "list_tasks",
     "load",
+    "log_to",
     "make_model",
     "make_task",
     "minimize",
