@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -36,6 +36,7 @@ class Progress:
         loss: The latest batch's loss, or `None` at step 0.
         model: The model being trained, in eval mode.
         task: The task it is trained on.
+        metrics: What the callbacks before this one in the list returned at this step.
     """
 
     step: int
@@ -43,6 +44,7 @@ class Progress:
     loss: float | None
     model: HookedModel
     task: Task
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 Callback = Callable[[Progress], Mapping[str, SupportsFloat] | None]
@@ -227,9 +229,9 @@ def _snapshot_steps(keep: int | Iterable[int] | None, steps: int) -> set[int]:
 
 
 def _run_callbacks(callbacks: Iterable[Callback], state: Progress) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for callback in callbacks:
-        returned = callback(state)
+        returned = callback(replace(state, metrics=dict(metrics)))
         if not isinstance(returned, Mapping | None):
             raise TypeError(f"A callback returned {returned!r}. Return a dict of numbers, or None.")
         for name, value in (returned or {}).items():
