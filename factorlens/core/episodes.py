@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
-from jaxtyping import Shaped
+from jaxtyping import Int, Shaped
 from torch import Tensor
 
 
@@ -91,7 +91,10 @@ class Episodes:
             index = [int(index)]
         if isinstance(index, Tensor):
             index = index.cpu()
-        rows = torch.arange(len(self))[index].reshape(-1)
+        return self._take(torch.arange(len(self))[index].reshape(-1))
+
+    def _take(self, rows: Int[Tensor, " batch"]) -> Self:
+        """Unchecked, so that rows on a GPU stay there, unless `extras` holds a list."""
         return self._map(
             lambda value: (
                 value[rows] if isinstance(value, Tensor) else [value[row] for row in rows.tolist()]

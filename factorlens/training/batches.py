@@ -17,15 +17,18 @@ from factorlens.core.task import Task
 class Epochs:
     """Goes over `n` things in batches, in a new order each epoch."""
 
-    def __init__(self, n: int, batch_size: int, seed: int) -> None:
-        self.n, self.batch_size, self.seed = n, batch_size, seed
+    def __init__(
+        self, n: int, batch_size: int, seed: int, device: torch.device | str = "cpu"
+    ) -> None:
+        self.n, self.batch_size, self.seed, self.device = n, batch_size, seed, device
         self._epoch, self._order = -1, torch.arange(n)
 
     def rows_at(self, step: int) -> Int[Tensor, " batch"]:
         epoch, batch = divmod(step, math.ceil(self.n / self.batch_size))
         if epoch != self._epoch:
-            generator = seeded_generator(self.seed, "epoch", epoch)
-            self._epoch, self._order = epoch, torch.randperm(self.n, generator=generator)
+            generator = seeded_generator(self.seed, "epoch", epoch, device=self.device)
+            self._order = torch.randperm(self.n, generator=generator, device=self.device)
+            self._epoch = epoch
         return self._order[batch * self.batch_size : (batch + 1) * self.batch_size]
 
 
@@ -43,16 +46,23 @@ class Batches:
     lengths: LengthRange | Sequence[LengthRange]  # one for all steps, or one for each
     n_query: int | None  # None: as many as context examples
     seed: int
+    device: torch.device
 
     def __post_init__(self) -> None:
         if isinstance(self.fixed, Episodes):
-            self._epochs = Epochs(len(self.fixed), self.batch_size, self.seed)
+            self._on_device = self.fixed.to(self.device)
+            self._epochs = Epochs(len(self.fixed), self.batch_size, self.seed, self.device)
         elif self.fixed is not None:
             self._epochs = Epochs(math.ceil(self.fixed / self.batch_size), 1, self.seed)
 
-    def at(self, step: int, device: torch.device) -> Episodes:
+    @property
+    def has_one_length(self) -> bool:
+        ranges = {self.lengths} if isinstance(self.lengths, LengthRange) else set(self.lengths)
+        return len({end for lengths in ranges for end in lengths}) == 1
+
+    def at(self, step: int) -> Episodes:
         if isinstance(self.fixed, Episodes):
-            return self.fixed[self._epochs.rows_at(step)].to(device)
+            return self._on_device._take(self._epochs.rows_at(step))
         number, size = step, self.batch_size
         if self.fixed is not None:
             number = int(self._epochs.rows_at(step))
@@ -65,6 +75,6 @@ class Batches:
             n_query=self.n_query or max(n_context, 1),
             split="train",
             seed=derive_seed(self.seed, "batch", number),
-            device=device,
+            device=self.device,
             step=step,
         )

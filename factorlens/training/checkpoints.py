@@ -1,9 +1,9 @@
-"""A run's folder: telling one run from another, and saving and resuming it."""
+"""Telling one run from another, and saving and resuming it."""
 
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,6 +17,7 @@ from factorlens.core.lengths import LengthRange
 from factorlens.core.registry import describe_task, task_tensors
 from factorlens.models.base import HookedModel
 from factorlens.training.batches import Batches
+from factorlens.training.folder import RunFolder
 from factorlens.training.loop import Loop
 
 _SIGNATURE_STEPS = 48
@@ -27,24 +28,28 @@ _run_of_model: WeakKeyDictionary[HookedModel, tuple[Path, str]] = WeakKeyDiction
 
 class Checkpoints:
     def __init__(
-        self, folder: Path, model: HookedModel, loop: Loop, batches: Batches, precision: str
+        self, folder: RunFolder, model: HookedModel, loop: Loop, batches: Batches, precision: str
     ) -> None:
-        self.folder, self.model, self.loop = folder, model, loop
+        self._claimed, self.folder, self.model, self.loop = folder, folder.path, model, loop
         self._start = model.fingerprint()
         self._identity = {**_identity(model, loop, batches), "precision": precision}
         self._data_signature = _data_signature(batches, loop.settings.steps)
         self._task_tensors = task_tensors(batches.task)
 
-    def open(self, *, overwrite: bool) -> list[dict[str, Any]]:
+    def open(self, snapshot_steps: set[int], *, overwrite: bool) -> list[dict[str, Any]]:
         """Resume the folder's run if it is this one. Returns the callbacks' metrics so far."""
-        metrics = []
-        if (self.folder / storage.MANIFEST).is_file():
-            if overwrite:
-                self._clear()
-            else:
-                metrics = self._resume()
-        if self.loop.step < self.loop.settings.steps:
-            _run_of_model[self.model] = self.folder.resolve(), self._start
+        is_used = (self.folder / storage.MANIFEST).is_file()
+        metrics = self._resume() if is_used and not overwrite else []
+        if self.loop.step == self.loop.settings.steps:
+            return metrics
+        _run_of_model[self.model] = self.folder.resolve(), self._start
+        self._claimed.check_room(self._bytes_to_come(snapshot_steps))
+        if is_used and overwrite:
+            self._clear()
+        if self.loop.step == 0:
+            metrics = []  # the callbacks of step 0 run again
+        # This claims the folder before any snapshot is in it, and meets a quota before any step.
+        self.save(metrics)
         return metrics
 
     def save(self, metrics: list[dict[str, Any]]) -> None:
@@ -58,6 +63,14 @@ class Checkpoints:
         storage.save(self.folder, "run", record, tensors, overwrite=True)
         if self.loop.step == self.loop.settings.steps:
             _run_of_model.pop(self.model, None)
+
+    def _bytes_to_come(self, snapshot_steps: set[int]) -> int:
+        """A checkpoint is written beside the one before it, which a resumed run has already."""
+        tensors = {**self.model.state_dict(), **self._task_tensors}
+        snapshot = sum(tensor.nbytes for tensor in tensors.values())
+        moments = 2 * sum(p.nbytes for p in self.model.parameters() if p.requires_grad)
+        n_snapshots = sum(step > self.loop.step for step in snapshot_steps)
+        return (1 if self.loop.step else 2) * (snapshot + moments) + n_snapshots * snapshot
 
     def _clear(self) -> None:
         # The manifest stays until it is replaced, so an interruption here still leaves a run.
@@ -114,9 +127,9 @@ def _identity(model: HookedModel, loop: Loop, batches: Batches) -> dict[str, Any
 
 def _data_signature(batches: Batches, steps: int) -> list[float]:
     """Moments of some batches. They tell tasks apart whose options are code."""
-    signature = []
+    signature, on_cpu = [], replace(batches, device=torch.device("cpu"))
     for step in np.unique(np.linspace(0, steps - 1, _SIGNATURE_STEPS).astype(int)).tolist():
-        episodes = batches.at(step, torch.device("cpu"))
+        episodes = on_cpu.at(step)
         for values in (episodes.x, episodes.y):
             values = values.flatten().double().nan_to_num(0.0, 0.0, 0.0)
             signature += [float(values.abs().mean()), float(values[:16].sum())]

@@ -11,6 +11,8 @@ from factorlens.core.settings import TrainingSettings
 from factorlens.core.storage import Tensors, under
 from factorlens.training.muon import Muon, is_hidden_matrix
 
+_STEPS_BETWEEN_READS = 50
+
 
 class NonFiniteLossError(FloatingPointError):
     """The loss or its gradient became NaN or infinite."""
@@ -21,6 +23,13 @@ class Loop:
 
     `loss_at(step)` must depend only on the step and the weights. Resuming then needs no random
     state, and nothing that runs between steps can disturb the data.
+
+    On CUDA the host does not wait for a step. Losses stay on the device until `catch_up`, and from
+    the first non-finite one on, a flag there makes the optimisers leave the weights alone.
+
+    Attributes:
+        step: The number of updates made.
+        is_updating: Whether an update is half made.
     """
 
     def __init__(
@@ -30,7 +39,10 @@ class Loop:
         settings: TrainingSettings,
     ) -> None:
         self.module, self.loss_at, self.settings = module, loss_at, settings
-        self.losses: list[float] = []
+        self.step, self.is_updating = 0, False
+        self._losses: list[float] = []
+        self._unread: list[Float[Tensor, " loss_and_norm"]] = []
+        self._failure: str | None = None
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         if not self._trained:
             raise ValueError(
@@ -38,45 +50,79 @@ class Loop:
                 "Call model.requires_grad_(True)."
             )
         self._optimizers = _make_optimizers(self._trained, settings)
+        self._parameters = list(self._trained.values())
+        self._found_inf = None
+        if all(parameter.device.type == "cuda" for parameter in self._parameters):
+            device = self._parameters[0].device
+            self._found_inf = torch.zeros((), dtype=torch.float32, device=device)
+            for optimizer in self._optimizers.values():
+                vars(optimizer)["found_inf"] = self._found_inf  # as torch's GradScaler does
 
     @property
-    def step(self) -> int:
-        """The number of updates made."""
-        return len(self.losses)
+    def losses(self) -> list[float]:
+        """One for each update. It waits for the device."""
+        self.catch_up()
+        return self._losses
+
+    @property
+    def last_loss_read(self) -> float | None:
+        return self._losses[-1] if self._losses else None
 
     def updates(self) -> Iterator[int]:
         """Make the remaining updates, pausing after each."""
         while self.step < self.settings.steps:
-            self._update()
+            self.update()
             yield self.step
 
-    def _update(self) -> None:
-        parameters = list(self._trained.values())
+    def update(self) -> None:
         self._clear_gradients()
         try:
             # Notebooks that use TransformerLens often switch gradients off globally.
             with torch.enable_grad():
                 loss = self.loss_at(self.step)
-                loss.backward(inputs=parameters)
-            norm = nn.utils.clip_grad_norm_(parameters, self.settings.clip_norm or math.inf)
-            value = loss.item()
-            if not math.isfinite(value + norm.item()):
-                raise NonFiniteLossError(
-                    f"Stopped at step {self.step + 1}: non-finite "
-                    + ("gradient" if math.isfinite(value) else f"loss ({value})")
-                    + f". The weights are those after step {self.step}. Lower lr (now "
-                    f"{self.settings.lr}), use precision='fp32', or look for NaN in the data."
-                )
+                loss.backward(inputs=self._parameters)
+            norm = nn.utils.clip_grad_norm_(self._parameters, self.settings.clip_norm or math.inf)
+            self.is_updating = True
+            if self._found_inf is None:
+                self._record(loss.item(), norm.item())
+            else:
+                both = torch.stack([loss.detach().reshape(()).to(norm.device), norm])
+                self._found_inf.masked_fill_(~both.isfinite().all(), 1.0)
+                self._unread.append(both)
             for optimizer in self._optimizers.values():
                 optimizer.param_groups[0]["lr"] = self.settings.rate_at(self.step)
                 optimizer.step()
         finally:
             self._clear_gradients()
-        self.losses.append(value)
+        self.step += 1
+        if self.step % _STEPS_BETWEEN_READS == 0 or self.step == self.settings.steps:
+            self.catch_up()
+        self.is_updating = False
+
+    def catch_up(self) -> None:
+        """Wait for the device, and raise if one of the steps so far was not finite."""
+        if self._failure:
+            raise NonFiniteLossError(self._failure)
+        if self._unread:
+            unread, self._unread = self._unread, []
+            for loss, norm in torch.stack(unread).tolist():
+                self._record(loss, norm)
+
+    def _record(self, loss: float, norm: float) -> None:
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            self.step = len(self._losses)
+            self._failure = (
+                f"Stopped at step {self.step + 1}: non-finite "
+                + ("gradient" if math.isfinite(loss) else f"loss ({loss})")
+                + f". The weights are those after step {self.step}. Lower lr (now "
+                f"{self.settings.lr}), use precision='fp32', or look for NaN in the data."
+            )
+            raise NonFiniteLossError(self._failure)
+        self._losses.append(loss)
 
     def _clear_gradients(self) -> None:
-        for optimizer in self._optimizers.values():
-            optimizer.zero_grad()
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def state(self) -> Tensors:
         """All that a resumed loop needs."""
@@ -99,7 +145,8 @@ class Loop:
                     "param_groups": optimizer.state_dict()["param_groups"],
                 }
             )
-        self.losses = state["losses"].tolist()
+        self._losses = state["losses"].tolist()
+        self.step = len(self._losses)
 
 
 def _make_optimizers(

@@ -2,14 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from factorlens.core.checks import check_count, check_name
@@ -20,34 +19,16 @@ from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
 from factorlens.models.base import HookedModel
 from factorlens.training.batches import Batches
+from factorlens.training.callbacks import Callback as Callback
+from factorlens.training.callbacks import Progress as Progress
+from factorlens.training.callbacks import run_callbacks
 from factorlens.training.checkpoints import Checkpoints
+from factorlens.training.folder import RunFolder
 from factorlens.training.hardware import pick_device, pick_precision
+from factorlens.training.interrupts import Interrupts
 from factorlens.training.loop import Loop
-from factorlens.training.run import HISTORY_COLUMNS, Run, Snapshots, history_table
-
-
-@dataclass(frozen=True)
-class Progress:
-    """What a callback receives.
-
-    Attributes:
-        step: The number of updates made: 0 before the first.
-        steps: The number that the run will make.
-        loss: The latest batch's loss, or `None` at step 0.
-        model: The model being trained, in eval mode.
-        task: The task it is trained on.
-        metrics: What the callbacks before this one in the list returned at this step.
-    """
-
-    step: int
-    steps: int
-    loss: float | None
-    model: HookedModel
-    task: Task
-    metrics: Mapping[str, float] = field(default_factory=dict)
-
-
-Callback = Callable[[Progress], Mapping[str, SupportsFloat] | None]
+from factorlens.training.run import Run, Snapshots, history_table
+from factorlens.training.training_pass import TrainingPass
 
 
 @torch.inference_mode(False)
@@ -63,6 +44,7 @@ def train(
     epochs: int | None = None,
     device: torch.device | str | None = None,
     precision: str = "auto",
+    compile: bool | None = None,
     callbacks: Iterable[Callback] = (),
     keep: int | Iterable[int] | None = None,
     out: PathLike | None = None,
@@ -88,6 +70,8 @@ def train(
         device: By default CUDA, MPS or the CPU, whichever is found first.
         precision: `"fp32"`, `"bf16"`, or `"auto"` for bfloat16 where the hardware has it and the
             task allows it. The weights keep their own precision.
+        compile: Whether to use `torch.compile`, in the steps in which the model has no hooks. By
+            default, only on CUDA and for 10,000 steps or more.
         callbacks: Functions of a `Progress`, called before the first update and after each. One
             may return a dict of numbers, which join the history.
         keep: Keep snapshots at these steps, or every so many steps. Step 0 and the last step are
@@ -101,54 +85,70 @@ def train(
     Raises:
         FloatingPointError: The loss or its gradient is not finite. That update is not made.
         FileExistsError: `out` holds a different run.
+        BlockingIOError: Another call is training into `out`.
+        OSError: `out` is full or read-only.
     """
     _check_pairing(model, task)
     resolved = _resolve_settings(task, settings, steps, episodes, epochs)
-    batches = _plan_batches(model, task, resolved, episodes, n_context, n_query, seed)
+    chosen_device = pick_device(device)
+    batches = _plan_batches(
+        model, task, resolved, episodes, n_context, n_query, seed, chosen_device
+    )
     snapshot_steps = _snapshot_steps(keep, resolved.steps)
     check_count("checkpoint_every", checkpoint_every)
+    if not isinstance(compile, bool | None):
+        raise TypeError(f"compile must be True, False or None, got {compile!r}.")
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    chosen_device = pick_device(device)
     precision = pick_precision(precision, chosen_device, task_allows_bf16=task.allows_bf16)
 
-    def loss_at(step: int) -> Float[Tensor, ""]:
-        batch = batches.at(step, chosen_device)
-        with torch.autocast(chosen_device.type, torch.bfloat16, enabled=precision == "bf16"):
-            predictions, auxiliary_loss = model._training_pass(batch)
-        return task.loss(predictions.to(model.cfg.dtype), batch) + auxiliary_loss
-
     # The blocks have no dropout or batch statistics, so eval mode trains them the same.
-    loop = Loop(model.to(chosen_device).eval(), loss_at, resolved)
-    folder = None if out is None else Path(out).expanduser()
-    checkpoints = folder and Checkpoints(folder, model, loop, batches, precision)
-    metrics = checkpoints.open(overwrite=overwrite) if checkpoints else []
-    snapshots = Snapshots(task, folder)
-    model.task = task
-    if lost := sorted(step for step in snapshot_steps - set(snapshots) if 0 < loop.step >= step):
-        warnings.warn(f"{folder} is past steps {lost}, and did not keep them.", stacklevel=3)
+    training_pass = TrainingPass(model.to(chosen_device).eval(), batches, precision)
+    loop = Loop(model, training_pass, resolved)
+    path = None if out is None else Path(out).expanduser()
+    snapshots = Snapshots(task, path)
+    finished: int | None = None  # the last step whose callbacks ran and whose files are written
 
-    def finish_step(step: int) -> None:
-        state = Progress(step, resolved.steps, loop.losses[-1] if step else None, model, task)
-        if returned := _run_callbacks(callbacks, state):
-            metrics.append({"step": step, **returned})
-        if step in snapshot_steps:
-            snapshots.add(step, model)
+    def finish_step() -> None:
+        nonlocal finished
+        if returned := run_callbacks(callbacks, model, loop):
+            metrics.append({"step": loop.step, **returned})
+        if loop.step in snapshot_steps:
+            loop.catch_up()
+            snapshots.add(loop.step, model)
         # Last, so that whatever a checkpoint counts as done has been written.
-        if checkpoints and (step % checkpoint_every == 0 or step == resolved.steps):
+        if checkpoints and (loop.step % checkpoint_every == 0 or loop.step == resolved.steps):
             checkpoints.save(metrics)
+        finished = loop.step
 
-    if loop.step == 0:
-        metrics.clear()
-        if checkpoints:
-            checkpoints.save(metrics)  # claim the folder before any snapshot is in it
-        finish_step(0)
-    with tqdm(
-        desc=f"Training {model.kind}", total=resolved.steps, initial=loop.step, disable=not progress
-    ) as bar:
-        for step in loop.updates():
-            finish_step(step)
-            bar.set_postfix_str(f"loss {loop.losses[-1]:.4g}", refresh=False)
-            bar.update()
+    def may_stop(presses: int) -> bool:
+        """A second Ctrl-C does not wait for the callbacks."""
+        return not loop.is_updating and (finished == loop.step or presses > 1)
+
+    with RunFolder(path) if path else nullcontext() as folder:
+        checkpoints = folder and Checkpoints(folder, model, loop, batches, precision)
+        with Interrupts(may_stop) as interrupts:
+            metrics = checkpoints.open(snapshot_steps, overwrite=overwrite) if checkpoints else []
+            model.task = task
+            _warn_of_lost_snapshots(snapshot_steps - set(snapshots), loop.step, path)
+            training_pass.choose(compile, resolved.steps - loop.step)
+            if loop.step == 0:
+                finish_step()
+            finished, label = loop.step, f"Training {model.kind}"
+            bar = tqdm(desc=label, total=resolved.steps, initial=loop.step, disable=not progress)
+            try:
+                while loop.step < resolved.steps:
+                    interrupts.check()
+                    training_pass.update(loop)
+                    finish_step()
+                    if loop.last_loss_read is not None:
+                        bar.set_postfix_str(f"loss {loop.last_loss_read:.4g}", refresh=False)
+                    bar.update()
+            except KeyboardInterrupt:
+                if checkpoints and may_stop(presses=1):
+                    checkpoints.save(metrics)
+                raise
+            finally:
+                bar.close()
     history = history_table(loop.losses, metrics, resolved)
     return Run(model.eval(), history, snapshots, resolved, precision)
 
@@ -196,6 +196,7 @@ def _plan_batches(
     n_context: ContextLength | Curriculum | None,
     n_query: int | None,
     seed: int,
+    device: torch.device,
 ) -> Batches:
     if isinstance(episodes, Episodes):
         if n_context is not None or n_query is not None:
@@ -214,7 +215,7 @@ def _plan_batches(
         check_count("n_query", n_query)
     else:
         n_query = 1 if model.causal else task.training_queries
-    return Batches(task, episodes, settings.batch_size, lengths, n_query, seed)
+    return Batches(task, episodes, settings.batch_size, lengths, n_query, seed, device)
 
 
 def _snapshot_steps(keep: int | Iterable[int] | None, steps: int) -> set[int]:
@@ -228,14 +229,6 @@ def _snapshot_steps(keep: int | Iterable[int] | None, steps: int) -> set[int]:
     return chosen
 
 
-def _run_callbacks(callbacks: Iterable[Callback], state: Progress) -> dict[str, float]:
-    metrics: dict[str, float] = {}
-    for callback in callbacks:
-        returned = callback(replace(state, metrics=dict(metrics)))
-        if not isinstance(returned, Mapping | None):
-            raise TypeError(f"A callback returned {returned!r}. Return a dict of numbers, or None.")
-        for name, value in (returned or {}).items():
-            if name in HISTORY_COLUMNS:
-                raise ValueError(f"A callback returned {name!r}, which the history has. Rename it.")
-            metrics[name] = float(value)
-    return metrics
+def _warn_of_lost_snapshots(missing: set[int], steps_done: int, folder: Path | None) -> None:
+    if lost := sorted(step for step in missing if 0 < steps_done >= step):
+        warnings.warn(f"{folder} is past steps {lost}, and did not keep them.", stacklevel=4)

@@ -10,10 +10,10 @@ from helpers import noise_like, regression, tiny
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape):
     matrix = noise_like(torch.empty(shape))
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    core = left.T @ muon.orthogonalise(matrix) @ right.T
+    core = left.T @ muon.orthogonalise(torch.stack([9 * matrix.flip(0), matrix]))[1] @ right.T
     torch.testing.assert_close(core, core.diag().diag(), atol=1e-4, rtol=0)
     assert ((core.diag() - 1).abs() < 0.35).all()
-    assert not muon.orthogonalise(0 * matrix).any()
+    assert not muon.orthogonalise(0 * matrix[None]).any()
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
