@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from factorlens.core.checks import check_count, check_finite, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range
+from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.site import Site
 from factorlens.core.task import Task, check_task
@@ -104,35 +105,85 @@ def write(model: Model, site: Site, activation: Activation, vectors: Vectors) ->
     return changed
 
 
-def collect(model: Model, episodes: Episodes, sites: Sequence[Site]) -> dict[Site, Vectors]:
-    """Every site's vectors from one pass, on the CPU."""
-    parts: dict[Site, list[Vectors]] = {site: [] for site in sites}
+def in_batches(episodes: Episodes, size: int) -> Iterator[tuple[slice, Episodes]]:
+    for start in range(0, len(episodes), size):
+        rows = slice(start, min(start + size, len(episodes)))
+        yield rows, episodes[rows]
 
-    def reader(site: Site) -> Hook:
-        def keep(activation: Activation, hook: object) -> None:
-            parts[site].append(read(model, site, activation).detach().cpu().float())
 
-        return site.hook, keep
+class _AllReadError(Exception):
+    """Ends a pass that has nothing more to give."""
 
-    with hooked(model, [reader(site) for site in parts]):
-        for batch in episodes.batches(BATCH_SIZE):
-            model.predict(batch)
-    vectors = {}
-    for site in list(parts):
-        if not parts[site]:
+
+class Reader:
+    """Gathers some sites' vectors on the CPU, from passes that someone else runs."""
+
+    def __init__(self, model: Model, n_episodes: int, sites: Iterable[Site]) -> None:
+        self._model, self._n_episodes, self._sites = model, n_episodes, list(dict.fromkeys(sites))
+        self.vectors: dict[Site, Vectors] = {}
+
+    @contextmanager
+    def reading(self, rows: slice, *, stop_early: bool = False) -> Iterator[None]:
+        """Around one pass, over these rows of the episodes."""
+        found: dict[Site, Vectors] = {}
+
+        def reader(site: Site) -> Hook:
+            def keep(activation: Activation, hook: object) -> None:
+                if site in found:
+                    raise ValueError(
+                        f"{site.hook} ran twice in one pass, so it is not clear which value to "
+                        "read. Choose a hook that runs once."
+                    )
+                found[site] = read(self._model, site, activation).detach()
+                if stop_early and len(found) == len(self._sites):
+                    raise _AllReadError
+
+            return site.hook, keep
+
+        with hooked(self._model, [reader(site) for site in self._sites]), suppress(_AllReadError):
+            yield
+        if idle := [site for site in self._sites if site not in found]:
             raise ValueError(
-                f"{site.hook} did not run. Hooks inside attention do not while it is ablated; "
+                f"{idle[0].hook} did not run. Hooks inside attention do not while it is ablated; "
                 "choose a site in the residual stream or an MLP."
             )
-        vectors[site] = torch.cat(parts.pop(site))
-        check_finite(f"The activation at {site}", vectors[site])
-    return vectors
+        if not self.vectors:
+            check_room(self._n_episodes, [each[0] for each in found.values()])
+            self.vectors = {
+                site: torch.empty(self._n_episodes, *found[site].shape[1:], dtype=torch.float32)
+                for site in self._sites
+            }
+        for site, vectors in self.vectors.items():
+            vectors[rows] = found[site]
+            if not vectors[rows].isfinite().all():
+                check_finite(f"The activation at {site}", vectors[: rows.stop])
+
+
+def check_room(n_episodes: int, for_each: Iterable[Tensor]) -> None:
+    """Refuse to keep so many episodes' worth of these tensors, if they cannot fit."""
+    n_bytes = n_episodes * sum(each.numel() * max(each.element_size(), 4) for each in for_each)
+    fix = "Lower n_episodes, or choose fewer sites or positions."
+    check_memory(f"Keeping the activations of {n_episodes:,} episodes", n_bytes, fix)
+
+
+def collect(model: Model, episodes: Episodes, sites: Sequence[Site]) -> dict[Site, Vectors]:
+    """Every site's vectors from one pass, on the CPU."""
+    reader, stop_early = Reader(model, len(episodes), sites), model._can_stop_early()
+    for rows, batch in in_batches(episodes, model._episodes_per_pass(episodes, BATCH_SIZE)):
+        with reader.reading(rows, stop_early=stop_early):
+            model.predict(batch)
+    return reader.vectors
 
 
 def predict(model: Model, task: Task, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
     """The answers to the queries, on the CPU."""
-    parts = [model.predict(batch).cpu().float() for batch in episodes.batches(BATCH_SIZE)]
-    predictions = torch.cat(parts)
+    batches = episodes.batches(model._episodes_per_pass(episodes, BATCH_SIZE))
+    return check_answers(task, torch.cat([model.predict(each).cpu().float() for each in batches]))
+
+
+def check_answers(
+    task: Task, predictions: Float[Tensor, "batch n_query d_out"]
+) -> Float[Tensor, "batch n_query d_out"]:
     if predictions.shape[-1] != task.y.width:
         raise ValueError(
             f"The model has {predictions.shape[-1]} outputs, but the task's {task.y} needs "

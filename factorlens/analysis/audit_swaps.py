@@ -10,7 +10,7 @@ import torch
 from factorlens.analysis.activations import BATCH_SIZE, Vectors, collect, placed, predict
 from factorlens.analysis.answers import outcome_of
 from factorlens.analysis.das import default_rank
-from factorlens.analysis.das_pairs import Pairing, pairs_by_site
+from factorlens.analysis.das_pairs import Pairing, check_room_for_pairs, pairs_by_site
 from factorlens.analysis.das_result import DASResult, das_result
 from factorlens.analysis.interchange import Basis, Candidate, Pairs, Search, interchange
 from factorlens.analysis.metrics import Estimate, Outcome, bootstrap, point_score, summarise
@@ -46,6 +46,7 @@ class SwapAudit:
 
     def run(self) -> Swaps:
         task = self.pairing.task
+        check_room_for_pairs(self.model, self.pairing, self.wanted, self.sites)
         parts = parts_to_swap(self.pairing.latent, task.latents, task.swap_together)
         has_others, test = leaves_others(parts, task.latents), self.pairing.draw(self.wanted.test)
         response = self._response(test)

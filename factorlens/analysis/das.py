@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from factorlens.analysis.activations import Sites, as_sites, borrowed, placed, usual_length
 from factorlens.analysis.answers import ContextFree
-from factorlens.analysis.das_pairs import FIT_TARGETS, Pairing, pairs_by_site
+from factorlens.analysis.das_pairs import FIT_TARGETS, Pairing, check_room_for_pairs, pairs_by_site
 from factorlens.analysis.das_result import DASResult, das_result
 from factorlens.analysis.interchange import Search, as_ranks
 from factorlens.analysis.metrics import Metric, Outcome, choose_metric
@@ -83,6 +83,7 @@ def das(
     wanted = requests(task, n_episodes, split, seed)
     with borrowed(model):
         listed = as_sites(model, sites)
+        check_room_for_pairs(model, pairing, wanted, listed)
         drawn = wanted.map(pairing.draw)
         parts = parts_to_swap(latent, task.latents, task.swap_together)
         swept = placed(model, listed, drawn.test.base)

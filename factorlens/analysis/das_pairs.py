@@ -7,10 +7,20 @@ from functools import cache, partial
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.activations import Activation, Vectors, collect, hooked, predict, write
+from factorlens.analysis.activations import (
+    Activation,
+    Hook,
+    Vectors,
+    as_sites,
+    check_room,
+    collect,
+    predict,
+    write,
+)
 from factorlens.analysis.answers import outcome_of
 from factorlens.analysis.interchange import Outputs, Pairs, Rows
-from factorlens.analysis.splitting import Request
+from factorlens.analysis.reruns import Reruns
+from factorlens.analysis.splitting import Parts, Request
 from factorlens.core.protocol import Model
 from factorlens.core.site import Site
 from factorlens.core.task import Counterfactuals, Task
@@ -43,12 +53,22 @@ class Pairing:
         )
 
 
+def check_room_for_pairs(
+    model: Model, pairing: Pairing, wanted: Parts[Request], sites: Sequence[Site] | None
+) -> None:
+    """Before anything large is drawn. A shortcut is left out, because it is optional."""
+    trial = pairing.draw(wanted.test._replace(n_episodes=1, split="validation")).base
+    vectors = collect(model, trial, as_sites(model, sites)).values()
+    n_pairs = sum(request.n_episodes for request in wanted)
+    check_room(n_pairs, [*vectors] * 2 + [trial.x, trial.y] * 3)
+
+
 def pairs_by_site(
     model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[Site], fit_to: str = "task"
 ) -> dict[Site, Pairs]:
     """Base and source run once, whatever the number of sites and steps."""
-    base, source = collect(model, drawn.base, sites), collect(model, drawn.source, sites)
-    unchanged = predict(model, task, drawn.base)
+    source = collect(model, drawn.source, sites)
+    base = Reruns(model, task, drawn.base, sites, read=True)
     counterfactual = cache(partial(predict, model, task, drawn.target))
     if fit_to == "model":
         counterfactual()  # now, because a fit runs with gradients on
@@ -59,19 +79,21 @@ def pairs_by_site(
         return task.loss(outputs, drawn.target[rows])
 
     def run(site: Site, vectors: Vectors, rows: Rows) -> Outputs:
-        def patch(activation: Activation, hook: object) -> Activation:
-            return write(model, site, activation, vectors)
+        def hook_for(part: slice) -> Hook:
+            def patch(activation: Activation, hook: object) -> Activation:
+                return write(model, site, activation, vectors[part])
 
-        with hooked(model, [(site.hook, patch)]):
-            return model.predict(drawn.base[rows]).cpu().float()
+            return site.hook, patch
+
+        return base.run(site, rows, hook_for)
 
     return {
         site: Pairs(
-            base[site],
+            base.vectors[site],
             source[site],
             run=partial(run, site),
             loss=loss,
-            outcome=lambda outputs: outcome_of(task, outputs, drawn.target, unchanged),
+            outcome=lambda outputs: outcome_of(task, outputs, drawn.target, base.unchanged),
             counterfactual=counterfactual,
         )
         for site in sites

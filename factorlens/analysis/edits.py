@@ -1,33 +1,28 @@
-"""What an intervention does at one site, and running a model under it."""
+"""What an intervention does at one site."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
-from jaxtyping import Int
 from torch import Tensor
 
 from factorlens.analysis.activations import (
-    BATCH_SIZE,
     Activation,
     Hook,
     Vectors,
     collect,
     hooked,
-    predict,
     read,
     write,
 )
-from factorlens.analysis.answers import Answers
 from factorlens.analysis.fitted import Fitted
 from factorlens.analysis.given_latents import latent_ids
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model, NoSuchRoleError
 from factorlens.core.site import ROLES, Site
-from factorlens.core.task import Task
 
 ANY_TOKEN = "any"
 
@@ -102,17 +97,6 @@ def overwrite(model: Model, site: Site, vectors: Vectors) -> Hook:
         return _filled(model, site, activation, vectors)
 
     return site.hook, patch
-
-
-def predict_under(
-    model: Model, task: Task, episodes: Episodes, hook_for: Callable[[Int[Tensor, " n"]], Hook]
-) -> Answers:
-    """The answers, where each batch runs with the hook for its rows."""
-    parts = []
-    for rows in torch.arange(len(episodes)).split(BATCH_SIZE):
-        with hooked(model, [hook_for(rows)]):
-            parts.append(predict(model, task, episodes[rows]))
-    return torch.cat(parts)
 
 
 def shapes_at(model: Model, episodes: Episodes, hooks: Iterable[str]) -> dict[str, torch.Size]:

@@ -8,11 +8,12 @@ from jaxtyping import Int
 from torch import Tensor
 
 from factorlens.analysis.splitting import Request
-from factorlens.core.counterfactuals import _leading_to
+from factorlens.core import sampling
+from factorlens.core.counterfactuals import with_exact_answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
 from factorlens.core.randomness import Draw, derive_seed
-from factorlens.core.task import Items, Task
+from factorlens.core.task import Task
 
 
 class Redirection(NamedTuple):
@@ -31,13 +32,13 @@ def check_has_g(task: Task, analysis: str) -> None:
 
 
 def draw_latents(task: Task, request: Request, purpose: str) -> Latents:
-    return task._draw_latents(request.n_episodes, _stream(task, request, None, purpose))
+    return sampling.draw_latents(task, request.n_episodes, _stream(task, request, None, purpose))
 
 
 def episodes_with(task: Task, latents: Latents, request: Request, n_context: int) -> Episodes:
     """One episode for each row of the latents."""
     draw, sizes = _stream(task, request, n_context, "sources"), (_count(latents), n_context, 1)
-    return task._assemble(sizes, latents, *task.sample_examples(*sizes, latents, draw), draw)
+    return sampling.draw_episodes(task, sizes, latents, draw)
 
 
 def redirect(
@@ -48,17 +49,11 @@ def redirect(
     wanted, sizes = change(latents), (request.n_episodes, n_context, 1)
     draw = _stream(task, request, n_context, "examples")
 
-    def episodes(latents: Latents, queries: Items) -> Episodes:
-        stream = draw.copy()  # both replay one stream, so that only the latents set them apart
-        x, y = task.sample_examples(*sizes, latents, stream)
-        if task.queries_follow_context:
-            x, y = _leading_to(queries, task, sizes, latents, stream, x, y)
-        x = torch.cat([x[:, :n_context], queries], dim=1)
-        y = torch.cat([y[:, :n_context], task.g(queries, latents)], dim=1)
-        return task._assemble(sizes, latents, x, y, stream)
-
     queries = task.sample_examples(*sizes, wanted, draw.copy())[0][:, n_context:]
-    return Redirection(episodes(latents, queries), episodes(wanted, queries))
+    # Both replay one stream, so that only the latents set them apart.
+    return Redirection(
+        *(with_exact_answers(task, sizes, each, draw.copy(), queries) for each in (latents, wanted))
+    )
 
 
 def latent_ids(latents: Latents) -> Int[Tensor, " batch"]:
@@ -74,4 +69,4 @@ def _count(latents: Latents) -> int:
 
 def _stream(task: Task, request: Request, n_context: int | None, purpose: str) -> Draw:
     seed = derive_seed(request.seed, purpose)
-    return task._begin(request.n_episodes, n_context, 1, request.split, seed, None, None, None)[0]
+    return sampling.begin(task, request.n_episodes, n_context, 1, request.split, seed)[0]

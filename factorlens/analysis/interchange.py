@@ -63,10 +63,14 @@ class Pairs:
         return self.outcome(self.counterfactual())
 
     def intervene(self, basis: Basis | None) -> Outcome:
-        patched = self.base if basis is None else interchange(self.base, self.source, basis)
-        batches = torch.arange(len(patched)).split(BATCH_SIZE)
+        def outputs(rows: Rows) -> Outputs:
+            base = self.base[rows]
+            patched = base if basis is None else interchange(base, self.source[rows], basis)
+            return self.run(patched, rows)
+
         with torch.no_grad():
-            return self.outcome(torch.cat([self.run(patched[rows], rows) for rows in batches]))
+            batches = torch.arange(len(self.base)).split(BATCH_SIZE)
+            return self.outcome(torch.cat([outputs(rows) for rows in batches]))
 
     def with_shuffled_sources(self, generator: torch.Generator) -> "Pairs":
         order = torch.randperm(len(self.source), generator=generator)

@@ -27,7 +27,6 @@ from factorlens.analysis.edits import (
     Edit,
     TaskVector,
     overwrite,
-    predict_under,
     shapes_at,
 )
 from factorlens.analysis.given_latents import (
@@ -39,6 +38,7 @@ from factorlens.analysis.given_latents import (
 )
 from factorlens.analysis.intervention_result import InterventionResult, control_rows, sweep_sites
 from factorlens.analysis.metrics import Metric, Outcome, choose_metric, metric_name
+from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.result import Controls, Row, choose_controls
 from factorlens.analysis.splitting import Parts, Request, requests
 from factorlens.core.checks import check_count, check_name
@@ -165,13 +165,8 @@ class _Transfer:
         ]
         return {site: torch.cat([each[site] for each in means]) for site in sites}
 
-    def patched(self, model: Model, site: Site, vectors: Vectors) -> Answers:
-        return predict_under(
-            model,
-            self.task,
-            self.base,
-            lambda n: overwrite(model, site, vectors[self.vector_of[n]]),
-        )
+    def patched(self, base: Reruns, site: Site, vectors: Vectors) -> Answers:
+        return base.under(site, lambda n: overwrite(base.model, site, vectors[self.vector_of[n]]))
 
     def outcome(self, answers: Answers) -> Outcome:
         # Episodes that share a vector share its luck, so they are resampled together.
@@ -199,17 +194,18 @@ class _Plan:
         draw = cache(partial(self._draw_transfer, n_sources=n_sources, zero_shot=zero_shot))
         test = draw(self.wanted.test)
         try:
-            unchanged = predict(model, self.task, test.base)
+            predict(model, self.task, test.base[:2])
         except ValueError as error:
             if zero_shot:
                 error.add_note("zero_shot=True empties the context. Leave it out to keep one.")
             raise
         swept = placed(model, sites, test.base)
         vectors = cache(lambda request: draw(request).vectors(model, swept))
+        base = cache(lambda request: Reruns(model, self.task, draw(request).base, swept))
 
         def patched(request: Request, site: Site) -> Outcome:
             drawn = draw(request)
-            return drawn.outcome(drawn.patched(model, site, vectors(request)[site]))
+            return drawn.outcome(drawn.patched(base(request), site, vectors(request)[site]))
 
         on_validation, on_test = (partial(patched, request) for request in self.wanted[1:])
         rows, site = sweep_sites(swept, on_validation, on_test, self.metric)
@@ -222,13 +218,17 @@ class _Plan:
             if name == "null":
                 # Episodes are drawn independently, so each one's neighbour is a stranger.
                 strangers = replace(test, vector_of=test.vector_of.roll(1))
-                return strangers.patched(model, site, vectors(self.wanted.test)[site])
+                return strangers.patched(
+                    base(self.wanted.test), site, vectors(self.wanted.test)[site]
+                )
             if (fresh := model.untrained(derive_seed(self.seed, name))) is None:
                 return None
             with borrowed(fresh):
-                return test.patched(fresh, site, test.vectors(fresh, [site])[site])
+                own = Reruns(fresh, self.task, test.base, [site])
+                return test.patched(own, site, test.vectors(fresh, [site])[site])
 
-        answers = {**{name: control(name) for name in self.controls}, "no_intervention": unchanged}
+        answers = {name: control(name) for name in self.controls}
+        answers["no_intervention"] = base(self.wanted.test).unchanged
         outcomes = {name: test.outcome(each) for name, each in answers.items() if each is not None}
         edits = [TaskVector(site=each, n_context=self.n_context) for each in swept]
         return rows + control_rows(outcomes, self.metric, site), edits
@@ -263,8 +263,10 @@ class _Plan:
             for site in sites
         }
 
+        reruns = {each: Reruns(model, self.task, each, sites) for each in (validation, test)}
+
         def ablated(episodes: Episodes, site: Site) -> Outcome:
-            answers = predict_under(model, self.task, episodes, lambda _: edits[site].hook(model))
+            answers = reruns[episodes].under(site, lambda _: edits[site].hook(model))
             return outcome_of(self.task, answers, episodes)
 
         rows, site = sweep_sites(
@@ -272,7 +274,7 @@ class _Plan:
         )
         baseline = ContextFree(self.task, self.n_context, self.seed)
         answers = {name: baseline(test) for name in self.controls}
-        answers["no_intervention"] = predict(model, self.task, test)
+        answers["no_intervention"] = reruns[test].unchanged
         outcomes = {name: outcome_of(self.task, each, test) for name, each in answers.items()}
         return rows + control_rows(outcomes, self.metric, site), list(edits.values())
 

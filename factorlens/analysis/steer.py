@@ -20,11 +20,11 @@ from factorlens.analysis.activations import (
     usual_length,
 )
 from factorlens.analysis.answers import Answers, ContextFree, outcome_of
-from factorlens.analysis.edits import predict_under
 from factorlens.analysis.given_latents import Redirection, check_has_g, draw_latents, redirect
 from factorlens.analysis.intervention_result import InterventionResult, control_rows, sweep_sites
 from factorlens.analysis.leace import Code, Projection, fit_leace
 from factorlens.analysis.metrics import Metric, Outcome, choose_metric, metric_name
+from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.splitting import Request, requests
 from factorlens.analysis.steering import Steering, check_seen, checked_values, encode_values
@@ -133,25 +133,26 @@ def steer(
             for site, vectors in collect(model, fit, swept).items()
         }
 
+        reruns = cache(lambda request: Reruns(model, task, draw(request).base, swept))
+
         def steered(request: Request, site: Site) -> Outcome:
-            base, target = draw(request)
-            answers = predict_under(model, task, base, lambda _: edits[site].hook(model))
-            return outcome_of(task, answers, target)
+            answers = reruns(request).under(site, lambda _: edits[site].hook(model))
+            return outcome_of(task, answers, draw(request).target)
 
         on_validation, on_test = (partial(steered, request) for request in wanted[1:])
         rows, site = sweep_sites(swept, on_validation, on_test, reported)
-        (base, target), edit = draw(wanted.test), edits[site]
+        base, target, edit = reruns(wanted.test), draw(wanted.test).target, edits[site]
 
         def control(name: str) -> Answers:
             if name == "null":
                 others = encode(draw_latents(task, wanted.test, name))
-                return predict_under(model, task, base, lambda n: edit.towards(model, others[n]))
+                return base.under(site, lambda n: edit.towards(model, others[n]))
             if name == "random_subspace":
                 turned = edit.turned_at_random(seeded_generator(seed, name))
-                return predict_under(model, task, base, lambda _: turned.hook(model))
+                return base.under(site, lambda _: turned.hook(model))
             if name == "context_free":
                 return ContextFree(task, length, seed)(target)
-            return predict(model, task, target if name == "ceiling" else base)
+            return predict(model, task, target) if name == "ceiling" else base.unchanged
 
         outcomes = {n: outcome_of(task, control(n), target) for n in (*chosen, "no_intervention")}
     ranks = {each: len(edits[each].tensors["writer"]) for each in swept}

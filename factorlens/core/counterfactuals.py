@@ -4,18 +4,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from jaxtyping import Shaped
-from torch import Tensor
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents, Part, redraw_until, swap
 from factorlens.core.randomness import Draw
+from factorlens.core.sampling import Sizes, Values, assemble, belongs, draw_latents
 
 if TYPE_CHECKING:
     from factorlens.core.task import Task
-
-Values = Shaped[Tensor, "batch n ..."]
-Sizes = tuple[int, int, int]
 
 _MOST_REDRAWS = 1000
 _MOST_SPLICED = 0.05
@@ -40,31 +36,36 @@ def draw_counterfactuals(
     task: "Task", parts: Sequence[Part], sizes: Sizes, draw: Draw, differ: str, same_query: bool
 ) -> Counterfactuals:
     n_pairs, length, _ = sizes
-    base_latents = task._draw_latents(n_pairs, draw)
+    base_latents = draw_latents(task, n_pairs, draw)
     other_latents = redraw_until(
-        lambda: task._draw_latents(n_pairs, draw),
-        lambda other: task._belongs(swap(parts, base_latents, other), draw.split),
+        lambda: draw_latents(task, n_pairs, draw),
+        lambda other: belongs(task, swap(parts, base_latents, other), draw.split),
         f"Swapping {parts[0].name!r} keeps leaving the {draw.split} split of {task}. Use "
         "split='train'.",
     )
     target_latents = swap(parts, base_latents, other_latents)
 
-    def episodes(latents: Latents, stream: Draw, queries: Values | None) -> Episodes:
-        x, y = task.sample_examples(*sizes, latents, stream)
-        if queries is not None:
-            if task.queries_follow_context:
-                x, y = _leading_to(queries, task, sizes, latents, stream, x, y)
-            x = torch.cat([x[:, :length], queries], dim=1)
-        y = torch.cat([y[:, :length], task.g(x[:, length:], latents)], dim=1)
-        return task._assemble(sizes, latents, x, y, stream)
-
     # Base and target replay one stream, so that only the latent sets them apart.
     queries = task.sample_examples(*sizes, target_latents, draw.copy())[0][:, length:]
-    target = episodes(target_latents, draw.copy(), queries)
-    base = episodes(base_latents, draw, queries)
+    target = with_exact_answers(task, sizes, target_latents, draw.copy(), queries)
+    base = with_exact_answers(task, sizes, base_latents, draw, queries)
     source_latents = target_latents if differ == "one" else other_latents
-    source = episodes(source_latents, draw, queries if same_query else None)
+    source = with_exact_answers(task, sizes, source_latents, draw, queries if same_query else None)
     return Counterfactuals(base, source, target)
+
+
+def with_exact_answers(
+    task: "Task", sizes: Sizes, latents: Latents, draw: Draw, queries: Values | None
+) -> Episodes:
+    """Episodes with these queries, or with their own, and with `g` as the answers."""
+    x, y = task.sample_examples(*sizes, latents, draw)
+    length = sizes[1]
+    if queries is not None:
+        if task.queries_follow_context:
+            x, y = _leading_to(queries, task, sizes, latents, draw, x, y)
+        x = torch.cat([x[:, :length], queries], dim=1)
+    y = torch.cat([y[:, :length], task.g(x[:, length:], latents)], dim=1)
+    return assemble(task, sizes, latents, x, y, draw)
 
 
 def _leading_to(

@@ -1,6 +1,6 @@
 """All that an analysis may know about a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -32,6 +32,22 @@ class Location(NamedTuple):
     site: Site
     positions: Int[Tensor, "#batch k"]
     items: Int[Tensor, " k"]
+
+
+class Shortcut(Protocol):
+    """Runs some episodes again from a site, and recomputes only what the site can change."""
+
+    @property
+    def sites(self) -> Collection[Site]:
+        """Those of the sites asked for that it serves."""
+
+    def record(self, batch: Episodes, rows: slice) -> Float[Tensor, "batch n_query d_out"]:
+        """An ordinary pass over these rows, of which it keeps what `resume` needs."""
+
+    def resume(
+        self, site: Site, rows: Int[Tensor, " batch"]
+    ) -> Float[Tensor, "batch n_query d_out"]:
+        """The answers for recorded rows, under whatever hook is now at the site."""
 
 
 @runtime_checkable
@@ -75,3 +91,12 @@ class Model(Protocol):
 
     def fingerprint(self) -> str:
         """A checksum that tells this model's weights from any other's."""
+
+    def _episodes_per_pass(self, episodes: Episodes, most: int) -> int:
+        """How many of these to run at once. With a user's hook on the model, `most`."""
+
+    def _can_stop_early(self) -> bool:
+        """Whether a pass may be abandoned once some hooks have run, with nobody noticing."""
+
+    def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> Shortcut | None:
+        """A way to resume from some of these sites, if there is a sound one."""

@@ -1,7 +1,6 @@
 """The description of a task, from which episodes and counterfactual pairs follow."""
 
 import copy
-import secrets
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -10,23 +9,22 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
+from factorlens.core import sampling
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.configured import Configured
 from factorlens.core.counterfactuals import Counterfactuals as Counterfactuals
 from factorlens.core.counterfactuals import draw_counterfactuals
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents, parts_to_swap, redraw_until
-from factorlens.core.lengths import ContextLength, length_range
+from factorlens.core.latents import Latents, parts_to_swap
+from factorlens.core.lengths import ContextLength
 from factorlens.core.pool import LatentPool
-from factorlens.core.randomness import Draw, derive_seed, seeded_generator
+from factorlens.core.randomness import Draw, seeded_generator
 from factorlens.core.settings import TrainingSettings
-from factorlens.core.task_checks import check_declaration, check_shapes, check_trials
+from factorlens.core.task_checks import check_declaration
 from factorlens.core.variables import Categorical, Continuous, Opaque, Variable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-SPLITS = ("train", "validation", "test", "ood")
 
 Items = Shaped[Tensor, "batch n ..."]
 Outputs = Shaped[Tensor, "batch n ..."]
@@ -77,7 +75,7 @@ class Task(Configured):
     why_no_g: str | None = None
     why_no_latents: str | None = None
 
-    _sampling_checked = False
+    _footprint: sampling.Footprint | None = None  # known once trial draws have been checked
     _pool: LatentPool | None = None
 
     # What a subclass writes
@@ -220,12 +218,12 @@ class Task(Configured):
             device: Where to draw. Devices have different random streams.
             step: The training step, for tasks that change during training.
         """
-        draw, sizes = self._begin(
-            n_episodes, n_context, n_query, split, seed, generator, device, step
+        draw, sizes = sampling.begin(
+            self, n_episodes, n_context, n_query, split, seed, generator, device, step
         )
-        latents = self._draw_latents(n_episodes, draw)
-        x, y = self.sample_examples(*sizes, latents, draw)
-        return self._assemble(sizes, latents, x, y, draw)
+        return sampling.draw_episodes(
+            self, sizes, sampling.draw_latents(self, n_episodes, draw), draw
+        )
 
     def counterfactuals(
         self,
@@ -254,7 +252,9 @@ class Task(Configured):
             raise ValueError(f"{type(self).__name__} has no counterfactuals: {reason}.")
         check_name("value of differ", differ, ("one", "all"))
         parts = parts_to_swap(latent, self.latents, self.swap_together)
-        draw, sizes = self._begin(n_pairs, n_context, n_query, split, seed, generator, device, None)
+        draw, sizes = sampling.begin(
+            self, n_pairs, n_context, n_query, split, seed, generator, device, copies=3
+        )
         return draw_counterfactuals(self, parts, sizes, draw, differ, same_query)
 
     def with_latent_pool(self, size: int, *, seed: int = 0) -> Self:
@@ -289,15 +289,6 @@ class Task(Configured):
         suffix = "" if pool is None else f".with_latent_pool({pool.size}, seed={pool.seed})"
         return super().__repr__() + suffix
 
-    def _sample_with_answers(
-        self, batch: int, n_context: int, n_query: int, split: str, seed: int
-    ) -> tuple[Episodes, Outputs]:
-        """Episodes, and `g` at their queries, which needs the inputs as they were drawn."""
-        draw, sizes = self._begin(batch, n_context, n_query, split, seed, None, None, None)
-        latents = self._draw_latents(batch, draw)
-        x, y = self.sample_examples(*sizes, latents, draw)
-        return self._assemble(sizes, latents, x, y, draw), self.g(x[:, n_context:], latents)
-
     def _over_scored(
         self,
         measure: Callable[[Tensor, Tensor], Tensor],
@@ -312,97 +303,8 @@ class Task(Configured):
         without_errors = predictions.where(scored[:, last], self.y.encode(targets))
         return measure(without_errors, targets) / scored[:, last].float().mean(-1)
 
-    def _draw_latents(self, batch: int, draw: Draw) -> Latents:
-        if self._pool is None:
-            return self.sample_latents(batch, draw)
-        if draw.split == "train":
-            return self._pool.sample(batch, draw)
-        return redraw_until(
-            lambda: self.sample_latents(batch, draw),
-            self._pool.lacks,
-            f"The pool of {self} holds nearly every latent, so none is unseen. Make it smaller.",
-        )
-
-    def _belongs(self, latents: Latents, split: str) -> Bool[Tensor, " batch"] | None:
-        # A pool is seldom closed under swaps, so training pairs may leave it.
-        own = self.in_split(latents, split)
-        if self._pool is None or split == "train":
-            return own
-        return self._pool.lacks(latents) & (True if own is None else own)
-
-    def _begin(
-        self,
-        batch: int,
-        n_context: ContextLength | None,
-        n_query: int,
-        split: str,
-        seed: int | None,
-        generator: torch.Generator | None,
-        device: torch.device | str | None,
-        step: int | None,
-    ) -> tuple[Draw, tuple[int, int, int]]:
-        """The random stream and the `(batch, n_context, n_query)` of one draw."""
-        check_name("split", split, SPLITS)
-        if split == "ood" and not self.has_ood_split:
-            raise ValueError(f"{type(self).__name__} has no 'ood' split. Use split='test'.")
-        lengths = length_range(self.n_context if n_context is None else n_context)
-        if generator is None:
-            seed = secrets.randbits(63) if seed is None else seed
-            generator = seeded_generator(seed, split, device=device or "cpu")
-            length = lengths.pick(derive_seed(seed, split, "length"))
-        elif seed is not None:
-            raise ValueError("Pass seed= or generator=, not both.")
-        elif device is not None and torch.device(device).type != generator.device.type:
-            raise ValueError(f"The generator is on {generator.device}, but device is {device}.")
-        elif lengths.shortest < lengths.longest:
-            length = lengths.pick(int(Draw(generator, split).integers(2**62)))
-        else:
-            length = lengths.shortest
-        sizes = (
-            check_count("The number of episodes", batch),
-            length,
-            check_count("n_query", n_query),
-        )
-        if not self._sampling_checked:
-            self._try_sampling(sizes[1], sizes[2], split, step)
-        return Draw(generator, split, step), sizes
-
-    def _assemble(
-        self, sizes: tuple[int, int, int], latents: Latents, x: Items, y: Outputs, draw: Draw
-    ) -> Episodes:
-        batch, n_context, n_query = sizes
-        task, items = type(self).__name__, (batch, n_context + n_query)
-        shown, factors = self.render(x, draw), self.item_factors(x)
-        self.x.check_shape(f"{task}'s x", shown, items)
-        self.y.check_shape(f"{task}'s y", y, items)
-        check_shapes(f"{task}'s latent", self.latents, latents, (batch,))
-        check_shapes(f"{task}'s factor", self.factors, factors, items)
-        return Episodes(
-            x_context=shown[:, :n_context],
-            y_context=y[:, :n_context],
-            x_query=shown[:, n_context:],
-            y_query=y[:, n_context:],
-            latents=dict(latents),
-            factors=dict(factors),
-            extras=dict(self.extras(x, n_query, latents, draw)),
-        )
-
     def _check_declaration(self) -> None:
         check_declaration(self, own_score=type(self).score is not Task.score)
-
-    def _try_sampling(self, n_context: int, n_query: int, split: str, step: int | None) -> None:
-        """Trial draws on the CPU, because checking values at every step would stall a GPU."""
-        sizes = (16, n_context, n_query)
-
-        def trial() -> Episodes:
-            draw = Draw(seeded_generator(0), split, step)
-            latents = self.sample_latents(sizes[0], draw)
-            check_shapes(f"{type(self).__name__}'s latent", self.latents, latents, sizes[:1])
-            x, y = self.sample_examples(*sizes, latents, draw)
-            return self._assemble(sizes, latents, x, y, draw)
-
-        check_trials(self, trial(), trial())
-        vars(self)["_sampling_checked"] = True  # a task may be a frozen dataclass
 
 
 def check_task(task: object) -> Task:

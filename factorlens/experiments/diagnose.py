@@ -15,8 +15,10 @@ from factorlens.analysis.answers import standard_score
 from factorlens.analysis.evaluate import episodes_seed, evaluate
 from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.lengths import length_range
+from factorlens.core.sampling import SPLITS, sample_with_answers
 from factorlens.core.storage import PathLike
-from factorlens.core.task import SPLITS, Task, check_task
+from factorlens.core.task import Task, check_task
+from factorlens.experiments.slurm_options import Slurm
 from factorlens.experiments.sweep import ChangedCodeWarning, mean_and_interval, sweep
 from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
@@ -92,6 +94,7 @@ def diagnose(
     model_options: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
     workers: int | None = None,
+    slurm: Slurm = False,
     progress: bool = True,
     **training: Any,
 ) -> Diagnosis:
@@ -110,6 +113,7 @@ def diagnose(
         model_options: Options of `make_model`, such as `size`.
         out: A folder that keeps the runs, and resumes them.
         workers: As in `sweep`.
+        slurm: As in `sweep`.
         progress: Show a progress bar.
         **training: Options of `train`, such as `steps`.
     """
@@ -149,7 +153,7 @@ def diagnose(
     grid = {"variant": variants, "seed": range(check_count("seeds", seeds))}
     with warnings.catch_warnings(action="error", category=ChangedCodeWarning):
         try:
-            swept = sweep(job, grid, out=out, workers=workers, progress=progress)
+            swept = sweep(job, grid, out=out, workers=workers, slurm=slurm, progress=progress)
         except ChangedCodeWarning:
             raise FileExistsError(
                 f"{out} holds runs from before the task's code changed. Choose another folder."
@@ -260,7 +264,7 @@ def _train_and_score(
     scores = {"score": result.score, **result.controls}
     if variant == "model":
         same = episodes_seed(seed, n_context)
-        episodes, answers = task._sample_with_answers(_N_EPISODES, n_context, _N_QUERY, split, same)
+        episodes, answers = sample_with_answers(task, _N_EPISODES, n_context, _N_QUERY, split, same)
         score = task.score if result.metric == task.metric else partial(standard_score, task)
         scores["true_latent"] = float(score(task.y.encode(answers), episodes).mean())
     return scores

@@ -1,5 +1,7 @@
 """Multi-head attention, fused unless something looks inside it."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from einops import einsum, rearrange
@@ -15,6 +17,13 @@ Mask = Bool[Tensor, "dest src"] | None
 """Which positions each position may attend to. `None` allows all."""
 
 PerHead = Float[Tensor, "batch pos head d_head"]
+
+
+class Past(NamedTuple):
+    """The keys and values of earlier tokens, which are not computed again."""
+
+    k: Float[Tensor, "batch head src d_head"]
+    v: Float[Tensor, "batch head src d_head"]
 
 
 class Attention(Mixer):
@@ -39,14 +48,16 @@ class Attention(Mixer):
         self.hook_z = HookPoint()  # [batch, pos, head, d_head]
         self.hook_result = HookPoint()  # [batch, pos, head, d_model]
 
-    def forward(self, x: Residual, mask: Mask, first: int = 0) -> Residual:
+    def forward(
+        self, x: Residual, mask: Mask, first: int = 0, past: Past | None = None
+    ) -> Residual:
         """The output at the positions from `first` on."""
         if self.ablation is not None:
             return (torch.zeros_like(x) if self.ablation == "zero" else x)[:, first:]
         q, k, v = self._project(x)
         if first:
             q, mask = q[:, first:], None if mask is None else mask[first:]
-        z = through(self.hook_z, self._mix(q, k, v, mask))
+        z = through(self.hook_z, self._mix(q, k, v, mask, past))
         if is_observed(self.hook_result):
             by_head = einsum(z, self.W_O, "b p head d, head d m -> b p head m")
             result: Float[Tensor, "batch pos head d_model"] = self.hook_result(by_head)
@@ -59,17 +70,22 @@ class Attention(Mixer):
         q, k, v = F.linear(x, weight, bias).unflatten(-1, (3, *self.b_Q.shape)).unbind(-3)
         return through(self.hook_q, q), through(self.hook_k, k), through(self.hook_v, v)
 
-    def _mix(self, q: PerHead, k: PerHead, v: PerHead, mask: Mask) -> PerHead:
+    def _mix(self, q: PerHead, k: PerHead, v: PerHead, mask: Mask, past: Past | None) -> PerHead:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        fused_is_slower = q.device.type == "cpu" and q.dtype == torch.bfloat16
+        fused_is_slower = past is not None or (q.device.type == "cpu" and q.dtype == torch.bfloat16)
         softmax = self.cfg.softmax
         if softmax and not (
             fused_is_slower or is_observed(self.hook_attn_scores, self.hook_pattern)
         ):
             return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
-        scores = (q * self.cfg.d_head**-0.5 if softmax else q) @ k.mT
+        q = q * self.cfg.d_head**-0.5 if softmax else q
+        # Joined to the new keys and values, the past would be copied and get gradients.
+        scores = q @ k.mT if past is None else torch.cat([q @ past.k.mT, q @ k.mT], dim=-1)
         if mask is not None:
             scores = scores.masked_fill(~mask, float("-inf") if softmax else 0.0)
         scores = self.hook_attn_scores(scores)
         pattern = through(self.hook_pattern, scores.softmax(-1) if softmax else scores)
-        return (pattern @ v).transpose(1, 2)
+        if past is None:
+            return (pattern @ v).transpose(1, 2)
+        on_past, on_new = pattern.split([past.v.shape[2], v.shape[2]], dim=-1)
+        return (on_past @ past.v + on_new @ v).transpose(1, 2)

@@ -25,9 +25,12 @@ from factorlens.models.hooked import LensModule
 from factorlens.models.layers import Embed, Mixer, Residual, make_norm
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import is_observed
+from factorlens.models.shortcut import Tail, TailShortcut, is_in_stack
 from factorlens.models.tokens import N_FLAGS, Layout, Tokenizer, Tokens
 
 Predictions = Float[Tensor, "batch prediction d_out"]
+
+_TOKENS_PER_PASS = 4096  # on a CPU, more are slower, because they outgrow its caches
 
 
 class PositionAxis(NamedTuple):
@@ -58,6 +61,7 @@ class HookedModel(LensModule):
         self._tokenizer = Tokenizer(self._x_read(), task.y, self.causal, self._latents_told())
         self._ablation: str | None = None
         self._running_layout: Layout | None = None
+        self._skipped_tokens = 0
         generator = seeded_generator(cfg.seed, "weights")
         self.embed = Embed(N_FLAGS, self._tokenizer.variables, cfg.d_model, generator)
         self.hook_embed = HookPoint()
@@ -75,6 +79,14 @@ class HookedModel(LensModule):
         raise NotImplementedError
 
     def _compute(self, tokens: Tokens, layout: Layout) -> Predictions:
+        raise NotImplementedError
+
+    def _tail(self, layout: Layout) -> Tail | None:
+        """The tokens that a shortcut recomputes. A model that has some also has `_answer`."""
+        return None
+
+    def _answer(self, tail: Residual, queries: Tokens) -> Predictions:
+        """The queries' outputs, from the tail's final residual stream."""
         raise NotImplementedError
 
     def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
@@ -126,12 +138,35 @@ class HookedModel(LensModule):
         self.check_context(layout.n_context)
         if layout.n_query == 0:
             raise ValueError("The input has no query. Sample with n_query=1 or more.")
-        outer, self._running_layout = self._running_layout, layout  # a hook may call the model
-        try:
+        with self._running(layout):
             outputs = self._compute(tokens.to(self.embed.W_E), layout)
-            return self._tokenizer.y.from_standard(outputs)
+        return self._tokenizer.y.from_standard(outputs)
+
+    @contextmanager
+    def _running(self, layout: Layout, skipped_tokens: int = 0) -> Iterator[None]:
+        """Tell `locate` about the pass."""
+        outer = self._running_layout, self._skipped_tokens  # a hook may call the model
+        self._running_layout, self._skipped_tokens = layout, skipped_tokens
+        try:
+            yield
         finally:
-            self._running_layout = outer
+            self._running_layout, self._skipped_tokens = outer
+
+    def _episodes_per_pass(self, episodes: Episodes, most: int) -> int:
+        if self.device.type != "cpu" or is_observed(*self.modules()):
+            return most
+        return min(max(1, _TOKENS_PER_PASS // self._tokenizer.layout(episodes).n_tokens), most)
+
+    def _can_stop_early(self) -> bool:
+        return not is_observed(*self.modules())
+
+    def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> TailShortcut | None:
+        # A hook after the site would see too few tokens, and one before it may not be repeatable.
+        tail = self._tail(self._tokenizer.layout(episodes))
+        if tail is None or is_observed(*self.modules()):
+            return None
+        shortcut = TailShortcut(self, episodes, tail, sites)
+        return shortcut if shortcut.sites and shortcut.fits() else None
 
     def check_context(self, n_context: int) -> None:
         """Raise unless the model accepts a context of this length."""
@@ -181,9 +216,10 @@ class HookedModel(LensModule):
                     f"In the {self.kind} model, {site.hook} has no {position!r} token. "
                     f"Use one of the roles {present}, or a token index."
                 )
+        skipped = self._skipped_tokens if episodes is None and is_in_stack(site.hook) else 0
         return Location(
             replace(site, position=position),
-            torch.tensor([positions]),
+            torch.tensor([positions]) - skipped,
             torch.tensor([items[index] for index in positions]),
         )
 

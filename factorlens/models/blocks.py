@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from factorlens.models.attention import Attention, Mask
+from factorlens.models.attention import Attention, Mask, Past
 from factorlens.models.config import ModelConfig
 from factorlens.models.layers import MLP, Residual, make_norm
 from factorlens.models.lens import HookPoint
@@ -24,10 +24,12 @@ class Block(nn.Module):
             self.hook_mlp_out = HookPoint()
         self.hook_resid_post = HookPoint()
 
-    def forward(self, resid: Residual, mask: Mask, first: int = 0) -> Residual:
-        """The residual stream at the positions from `first` on."""
+    def forward(
+        self, resid: Residual, mask: Mask, first: int = 0, past: Past | None = None
+    ) -> Residual:
+        """The residual stream at the positions from `first` on. They follow those of `past`."""
         resid = self.hook_resid_pre(resid)
-        attended = self.hook_attn_out(self.attn(self.ln1(resid), mask, first))
+        attended = self.hook_attn_out(self.attn(self.ln1(resid), mask, first, past))
         resid = (resid[:, first:] if first else resid) + attended
         if not self.attn_only:
             resid = self.hook_resid_mid(resid)

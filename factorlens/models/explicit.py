@@ -21,6 +21,7 @@ from factorlens.models.latent_head import LatentHead, declared_latents
 from factorlens.models.layers import Embed, HiddenLayer, LayerNorm, Unembed
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import through
+from factorlens.models.shortcut import Tail
 from factorlens.models.tokens import N_FLAGS, UNLABELLED_FLAG, Layout, Tokens
 
 Bottleneck = Float[Tensor, "batch 1 d_model"]
@@ -176,7 +177,16 @@ class ExplicitModel(HookedModel):
             summary = embedded[:, -1:]
         else:
             summary = self._transform(embedded, None, layout.first_query)
-        bottleneck = through(self.hook_bottleneck, summary)
+        return self._answer(summary, queries)
+
+    def _tail(self, layout: Layout) -> Tail | None:
+        """The context reads the readout token, which is harmless only in the last block."""
+        if self.cfg.known_latent:
+            return None
+        return Tail(self.cfg.n_layers - 1, layout.first_query, None)
+
+    def _answer(self, tail: Bottleneck, queries: Tokens) -> Predictions:
+        bottleneck = through(self.hook_bottleneck, tail)
         flag_and_x = queries.narrow(1, UNLABELLED_FLAG, 1 + self._tokenizer.x.width)
         return self._predict(bottleneck, flag_and_x)
 

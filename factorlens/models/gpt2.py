@@ -9,9 +9,11 @@ import torch
 from factorlens.core.checks import check_positive
 from factorlens.core.lengths import length_range
 from factorlens.core.task import Task
+from factorlens.models.base import Predictions
 from factorlens.models.causal import CausalConfig, CausalModel, causal_mask
 from factorlens.models.layers import PosEmbed, Residual
 from factorlens.models.lens import HookPoint
+from factorlens.models.shortcut import Tail
 from factorlens.models.tokens import Layout, Tokens
 
 
@@ -65,6 +67,13 @@ class GPT2Model(CausalModel):
         embedded = self.hook_embed(self.embed(tokens))
         positions = self.hook_pos_embed(self.pos_embed(places, len(tokens)))
         return self._transform(embedded + positions, causal_mask(layout, tokens.device))
+
+    def _tail(self, layout: Layout) -> Tail:
+        return Tail(0, layout.first_query, causal_mask(layout, self.device)[layout.first_query :])
+
+    def _answer(self, tail: Residual, queries: Tokens) -> Predictions:
+        predictions: Predictions = self.unembed(tail)
+        return predictions
 
 
 def with_max_context(task: Task, fields: Mapping[str, Any]) -> dict[str, Any]:

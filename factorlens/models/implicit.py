@@ -3,9 +3,12 @@
 from typing import Any, ClassVar
 
 import torch
+from jaxtyping import Bool
+from torch import Tensor
 
 from factorlens.models.base import HookedModel, Predictions
-from factorlens.models.layers import Unembed
+from factorlens.models.layers import Residual, Unembed
+from factorlens.models.shortcut import Tail
 from factorlens.models.tokens import Layout, Tokens
 
 
@@ -22,8 +25,18 @@ class ImplicitModel(HookedModel):
         self.unembed = Unembed(self.cfg.d_model, self.task.y.width, generator)
 
     def _compute(self, tokens: Tokens, layout: Layout) -> Predictions:
-        is_context = layout.positions(tokens.device) < layout.first_query
-        mask = is_context.expand(layout.n_tokens, -1)
-        resid = self._transform(self.hook_embed(self.embed(tokens)), mask, layout.first_query)
-        predictions: Predictions = self.unembed(resid)
+        embedded = self.hook_embed(self.embed(tokens))
+        resid = self._transform(embedded, _mask(layout, tokens.device), layout.first_query)
+        return self._answer(resid, tokens[:, :, layout.first_query :])
+
+    def _tail(self, layout: Layout) -> Tail:
+        return Tail(0, layout.first_query, _mask(layout, self.device)[layout.first_query :])
+
+    def _answer(self, tail: Residual, queries: Tokens) -> Predictions:
+        predictions: Predictions = self.unembed(tail)
         return predictions
+
+
+def _mask(layout: Layout, device: torch.device) -> Bool[Tensor, "dest src"]:
+    is_context = layout.positions(device) < layout.first_query
+    return is_context.expand(layout.n_tokens, -1)

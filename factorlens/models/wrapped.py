@@ -191,6 +191,17 @@ class WrappedModel:
     def __repr__(self) -> str:
         return f"wrap({type(self.model).__name__}, {self.task!r})"
 
+    def _episodes_per_pass(self, episodes: Episodes, most: int) -> int:
+        if is_observed(*foreign.hook_points(self.model)):
+            return most
+        return min(self._feed(episodes[:most]).episodes_per_pass() or most, most)
+
+    def _can_stop_early(self) -> bool:
+        return False  # a hook point might run twice, which only the whole pass shows
+
+    def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> None:
+        return None
+
     def _feed(self, episodes: Episodes) -> Feed:
         if not isinstance(episodes, Episodes):
             raise TypeError(
