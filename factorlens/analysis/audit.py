@@ -1,9 +1,10 @@
 """One call for all the latents: can each be read, was that learned, is it used, is it isolated?"""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -18,7 +19,7 @@ from factorlens.analysis.evaluate import evaluate
 from factorlens.analysis.fitted_probe import ProbeResult
 from factorlens.analysis.interchange import Search
 from factorlens.analysis.metrics import choose_metric, point_score
-from factorlens.analysis.probe import probe
+from factorlens.analysis.probe import probe_each
 from factorlens.analysis.splitting import requests, scoring_request
 from factorlens.analysis.verdict import (
     N_UNTRAINED,
@@ -84,7 +85,7 @@ def audit(
     settings = TrainingSettings(steps=steps, batch_size=32, lr=0.03)
     with borrowed(model):
         listed = None if sites is None else as_sites(model, sites)
-        auditor = _Auditor(model, task, listed, split, length, n_episodes, settings, seed)
+        auditor = _Auditor(model, task, names, listed, split, length, n_episodes, settings, seed)
         options: dict[str, Any] = {"split": split, "n_context": length, "n_episodes": n_episodes}
         evaluation = evaluate(model, task, context_lengths=[], seed=seed, **options)
         verdicts: dict[str, Verdict] = {}
@@ -111,6 +112,7 @@ def audit(
 class _Auditor:
     model: Model
     task: Task
+    names: Sequence[str]
     sites: Sequence[Site] | None
     split: str
     length: int
@@ -120,19 +122,15 @@ class _Auditor:
 
     def __post_init__(self) -> None:
         self._swaps: dict[tuple[object, ...], Swaps] = {}
+        self._shorter: dict[int, dict[str, ProbeResult]] = {}
 
     def verdict(self, name: str) -> Verdict:
         decodable = learned = used = isolated = probed = swaps = None
         reading = ["It has no meaningful coordinates, so it is not probed."]
         using = [f"Its use cannot be tested: {self.task.why_no_g}."]
-        part = find_part("latent", name, self.task.latents)
-        trial = self.task.sample(
-            self.n_episodes, n_context=self.length, split="validation", seed=self.seed
-        )
-        if (values := part.select(trial.latents[part.name])).eq(values[0]).all():
+        if name in self._constant:
             reading = ["It never varies, so there is nothing to read."]
-        elif isinstance(part.variable, Variable):
-            probed = self._probe_with_controls(name)
+        elif probed := self._probed.get(name):
             decodable, learned, reading = judge_probe(probed)
         if not self.task.why_no_g:
             swaps, partners = self._swap(name)
@@ -165,8 +163,7 @@ class _Auditor:
         if (found := verdict.probe) is None:
             return []
         if length < self.length:
-            fewer = self.n_episodes // _MAP_SHARE
-            found = self._probe(self.model, verdict.name, n_context=length, n_episodes=fewer)
+            found = self._probe_shorter(verdict.name, length)
         swept = (row for row in found._rows if row.control == MODEL_ROW)
         return [(verdict.name, "probe", str(row.site), length, row.score) for row in swept]
 
@@ -183,23 +180,55 @@ class _Auditor:
         }
         return [(verdict.name, "das", site, length, score) for site, score in scores.items()]
 
-    def _probe(self, model: Model, name: str, **changes: Any) -> ProbeResult:
-        options: dict[str, Any] = {"sites": self.sites, "split": self.split, "seed": self.seed}
-        options |= {"n_context": self.length, "n_episodes": self.n_episodes, "controls": False}
-        return probe(model, self.task, name, **options | changes)
+    @cached_property
+    def _constant(self) -> set[str]:
+        latents = self.task.sample(
+            self.n_episodes, n_context=self.length, split="validation", seed=self.seed
+        ).latents
+        parts = {name: find_part("latent", name, self.task.latents) for name in self.names}
+        values = {name: part.select(latents[part.name]) for name, part in parts.items()}
+        return {name for name, each in values.items() if each.eq(each[0]).all()}
 
-    def _probe_with_controls(self, name: str) -> ProbeResult:
-        result = self._probe(self.model, name, controls=_PROBE_CONTROLS)
-        rows, sites = list(result._rows), self.sites
-        for number in range(N_UNTRAINED) if is_decodable(result) is not False else ():
+    @cached_property
+    def _probed(self) -> dict[str, ProbeResult]:
+        """Every latent that can be read, from one pass of the model and of each untrained copy."""
+        sites = {
+            name: self.sites
+            for name in self.names
+            if isinstance(find_part("latent", name, self.task.latents).variable, Variable)
+            and name not in self._constant
+        }
+        results = self._probe(self.model, sites, controls=_PROBE_CONTROLS)
+        sites = {name: self.sites for name in sites if is_decodable(results[name]) is not False}
+        for number in range(N_UNTRAINED) if sites else ():
             fresh = self.model.untrained(derive_seed(self.seed, "untrained", number))
             if fresh is None:
                 break
-            # The first finds the site that suits untrained copies, which need not be the model's.
-            best = self._probe(fresh, name, sites=sites)._selected[MODEL_ROW]
-            sites = [best.site] if best.site else sites
-            rows.append(replace(best, control=f"untrained_{number + 1}"))
-        return replace(result, _rows=tuple(rows))
+            for name, found in self._probe(fresh, sites).items():
+                best = replace(found._selected[MODEL_ROW], control=f"untrained_{number + 1}")
+                results[name] = replace(results[name], _rows=(*results[name]._rows, best))
+                # The first finds the site that suits untrained copies, maybe not the model's.
+                sites[name] = [best.site] if best.site else sites[name]
+        return results
+
+    def _probe_shorter(self, name: str, length: int) -> ProbeResult:
+        def probed(names: Iterable[str]) -> dict[str, ProbeResult]:
+            sites, fewer = dict.fromkeys(names, self.sites), self.n_episodes // _MAP_SHARE
+            return self._probe(self.model, sites, n_context=length, n_episodes=fewer)
+
+        if length not in self._shorter:
+            self._shorter[length] = {}
+            with suppress(ValueError):  # one latent's failure must not cost the others their maps
+                self._shorter[length] = probed(self._probed)
+        return self._shorter[length].get(name) or probed([name])[name]
+
+    def _probe(
+        self, model: Model, sites: Mapping[str, Sequence[Site] | None], **changes: Any
+    ) -> dict[str, ProbeResult]:
+        options: dict[str, Any] = {"split": self.split, "seed": self.seed, "controls": False}
+        options |= {"n_context": self.length, "n_episodes": self.n_episodes}
+        targets = {name: (name, own) for name, own in sites.items()}
+        return probe_each(model, self.task, targets, **options | changes)
 
     def _swap(self, name: str) -> tuple[Swaps, list[str]]:
         """Latents that only swap together share one search."""

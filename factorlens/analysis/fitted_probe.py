@@ -139,7 +139,7 @@ class Probe(Fitted):
                 samples = samples.take(unseen & is_test_item(samples.groups, self._seed))
             if not len(samples.groups):
                 raise ValueError(f"The probe has seen every item of {split!r}. Use split='test'.")
-        constant = constant_answer(variable, samples).expand(len(samples.labels), -1)
+        constant = constant_answer(variable, samples.labels).expand(len(samples.labels), -1)
         outcomes = {
             MODEL_ROW: self._readout.outcome(samples),
             "constant": sample_outcome(variable, constant, samples),

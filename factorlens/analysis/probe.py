@@ -1,106 +1,52 @@
 """Is a variable decodable from the activations?"""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, overload
 
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from factorlens.analysis.activations import Sites, Vectors, as_sites, borrowed, placed, usual_length
+from factorlens.analysis.activations import (
+    BATCH_SIZE,
+    Sites,
+    as_sites,
+    borrowed,
+    placed,
+    usual_length,
+)
 from factorlens.analysis.fitted_probe import Probe, ProbeResult, target_name
-from factorlens.analysis.metrics import Metric, choose_metric, measure, metric_name, point_score
-from factorlens.analysis.probe_data import ProbeData, Target, ablation_mode, find_target
-from factorlens.analysis.readout import (
-    Readout,
-    Samples,
-    check_estimator,
-    constant_answer,
-    fit_readout,
-    sample_outcome,
+from factorlens.analysis.metrics import Metric, choose_metric, metric_name
+from factorlens.analysis.principal_axes import Rows
+from factorlens.analysis.probe_data import (
+    ProbeData,
+    Target,
+    ablation_mode,
+    draw_episodes,
+    find_target,
 )
-from factorlens.analysis.result import Controls, Row, best_index, choose_controls, mark_selected
-from factorlens.analysis.splitting import (
-    Parts,
-    Request,
-    as_tensor,
-    hold_out_items,
-    number_groups,
-    requests,
-    split_groups,
-)
-from factorlens.core.checks import check_finite
+from factorlens.analysis.probe_sweep import Aim, ProbeSweep
+from factorlens.analysis.prober import Prober, Question
+from factorlens.analysis.readout import check_estimator
+from factorlens.analysis.result import Controls, choose_controls
+from factorlens.analysis.splitting import Request, as_tensor, number_groups, requests, split_groups
+from factorlens.core.checks import check_count, check_finite
+from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model, NoSuchRoleError
-from factorlens.core.randomness import derive_seed, seeded_generator
 from factorlens.core.site import Site
 from factorlens.core.task import Task, check_task
-from factorlens.core.variables import Variable, infer_variable
+from factorlens.core.variables import infer_variable
 from factorlens.report.labels import MODEL_ROW
 
 _TENSOR_CONTROLS = ("shuffled_labels", "constant")
 _CONTROLS = ("bayes", "untrained", "raw_input", *_TENSOR_CONTROLS)
 
 
-@dataclass
-class _Prober:
-    """Fits and scores readouts of one variable in one way."""
-
-    variable: Variable
-    estimator: Any
-    metric: Metric | None
-    seed: int
-
-    def __post_init__(self) -> None:
-        check_estimator(self.estimator, self.variable)
-        self.reported = choose_metric("probe", self.variable, self.metric)
-
-    def fit(self, control: str, samples: Parts[Samples]) -> tuple[Row, Readout]:
-        if (samples.fit.labels == samples.fit.labels[0]).all():
-            raise ValueError("The target never varies, so there is nothing to decode.")
-        readout = fit_readout(
-            self.variable, samples.fit, samples.validation, self.estimator, self.seed
-        )
-        default = str(choose_metric("probe", self.variable))
-        row = Row(
-            control,
-            *measure(self.reported, readout.outcome(samples.test)),
-            validation=point_score(default, readout.outcome(samples.validation)),
-        )
-        return row, readout
-
-    def score(self, control: str, predictions: Float[Tensor, "n width"], test: Samples) -> Row:
-        outcome = sample_outcome(self.variable, predictions, test)
-        return Row(control, *measure(self.reported, outcome))
-
-    def control(self, name: str, samples: Parts[Samples]) -> Row:
-        """One of the controls that need nothing but the samples."""
-        if name == "constant":
-            answer = constant_answer(self.variable, samples.fit)
-            return self.score(name, answer.expand(len(samples.test.labels), -1), samples.test)
-        generator = seeded_generator(self.seed, name)
-
-        def shuffled(part: Samples) -> Samples:
-            order = torch.randperm(len(part.labels), generator=generator)
-            return part._replace(labels=part.labels[order])
-
-        return self.fit(name, samples.map(shuffled))[0]
-
-    def result(
-        self, target: str, split: str, rows: Sequence[Row], probes: Sequence[Probe]
-    ) -> ProbeResult:
-        return ProbeResult(
-            analysis="probe",
-            target=target,
-            split=split,
-            metric=metric_name(self.reported),
-            _rows=tuple(rows),
-            _probes=tuple(probes),
-        )
-
-
-def probe(
+@overload
+def probe(  # type: ignore[overload-overlap]  # a string is a sequence of strings
     model: Model,
     task: Task,
     target: Target,
@@ -114,7 +60,42 @@ def probe(
     metric: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
-) -> ProbeResult:
+) -> ProbeResult: ...
+
+
+@overload
+def probe(
+    model: Model,
+    task: Task,
+    target: Sequence[Target],
+    *,
+    sites: Sites = None,
+    ablate_attention: bool | str = False,
+    estimator: Any = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int | None = None,
+    metric: Metric | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> dict[str, ProbeResult]: ...
+
+
+def probe(
+    model: Model,
+    task: Task,
+    target: Target | Sequence[Target],
+    *,
+    sites: Sites = None,
+    ablate_attention: bool | str = False,
+    estimator: Any = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int | None = None,
+    metric: Metric | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> ProbeResult | dict[str, ProbeResult]:
     """Decode a variable at each site, pick the best on validation data, and score on test data.
 
     Args:
@@ -122,7 +103,8 @@ def probe(
         task: The task.
         target: A latent (`"w"`), a component (`"w[0]"`), an item factor, `"factors"` for all of
             those, or a function from episodes to one row each. A function's floats are regressed
-            and its integers classified.
+            and its integers classified. A list or tuple of targets gives a dict of results by name.
+            They share the passes over the episodes, and each is what it would be alone.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
             layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
         ablate_attention: `True` or `"zero"` removes attention's output. `"identity"` passes its
@@ -139,75 +121,72 @@ def probe(
             `"shuffled_labels"` and `"constant"`.
         seed: Fixes the episodes and the controls.
     """
-    length, ablation = usual_length(check_task(task), n_context), ablation_mode(ablate_attention)
-    part, chosen = find_target(task, target), choose_controls(controls, _CONTROLS)
+    if isinstance(target, Sequence) and not isinstance(target, str):
+        targets, is_several = _by_name(target), True
+    else:
+        targets, is_several = {target_name(target): target}, False
     with borrowed(model):
-        trial = ProbeData.draw(task, target, Request(2, "validation", seed), length)
-        swept = _sites_to_sweep(model, sites, trial)
-        if n_episodes is None:
-            most_positions = max(len(trial.items_at(model, site)) for site in swept)
-            n_episodes = min(max(8192 // most_positions, 256), 4096)
-        data = requests(task, n_episodes, split, seed).map(
-            lambda request: ProbeData.draw(task, target, request, length)
-        )
-        labels = torch.cat([each.labels for each in data])
-        variable = part.variable if part else infer_variable("The target", labels)
-        assert isinstance(variable, Variable)
-        prober = _Prober(variable, estimator, metric, seed)
+        listed = None if sites is None else as_sites(model, sites)
+    results = probe_each(
+        model,
+        task,
+        {name: (each, listed) for name, each in targets.items()},
+        ablate_attention=ablate_attention,
+        estimator=estimator,
+        split=split,
+        n_context=n_context,
+        n_episodes=n_episodes,
+        metric=metric,
+        controls=controls,
+        seed=seed,
+    )
+    return results if is_several else next(iter(results.values()))
 
-        def samples_at(site: Site, vectors: Sequence[Vectors]) -> Parts[Samples]:
-            items = trial.items_at(model, site)
-            samples = Parts(*(d.samples(v, items) for d, v in zip(data, vectors, strict=True)))
-            if not trial.per_item:
-                return samples
-            kept = hold_out_items(samples.map(lambda each: each.groups), seed)
-            return Parts(*(each.take(mask) for each, mask in zip(samples, kept, strict=True)))
 
-        activations = data.map(lambda each: each.activations(model, swept, ablation))
-        rows, probes, fingerprint = [], [], model.fingerprint()
-        for site in swept:
-            samples = samples_at(site, [each[site] for each in activations])
-            row, readout = prober.fit(MODEL_ROW, samples)
-            rows.append(replace(row, site=site))
-            seen = torch.cat([samples.fit.groups, samples.validation.groups]).unique()
-            probes.append(
-                Probe(
-                    site=site,
-                    target=target_name(target),
-                    n_context=length,
-                    model_fingerprint=fingerprint,
-                    ablate_attention=ablation,
-                    _readout=readout,
-                    _target_is_function=part is None,
-                    _seen_items=seen if trial.per_item else None,
-                    _seed=seed,
-                )
+def probe_each(
+    model: Model,
+    task: Task,
+    targets: Mapping[str, tuple[Target, Sequence[Site] | None]],
+    *,
+    ablate_attention: bool | str = False,
+    estimator: Any = None,
+    split: str,
+    n_context: int | None,
+    n_episodes: int | None,
+    metric: Metric | None = None,
+    controls: Controls,
+    seed: int,
+) -> dict[str, ProbeResult]:
+    """`probe`, where each target has sites of its own."""
+    length, ablation = usual_length(check_task(task), n_context), ablation_mode(ablate_attention)
+    parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
+    chosen, prober = choose_controls(controls, _CONTROLS), Prober(estimator, metric, seed)
+    with borrowed(model):
+        episodes = draw_episodes(task, Request(2, "validation", seed), length)
+        # A smaller draw is not the start of a larger one, so only equal sizes can share a pass.
+        by_size: dict[int, list[Aim]] = defaultdict(list)
+        for name, (target, sites) in targets.items():
+            trial = ProbeData.of(task, target, episodes)
+            aim = Aim(name, target, parts[name], _sites_to_sweep(model, sites, trial), trial)
+            variable = aim.variable([trial.labels])
+            check_estimator(estimator, variable)
+            choose_metric("probe", variable, metric)
+            most_positions = max(len(trial.items_at(model, site)) for site in aim.sites)
+            usual = min(max(8192 // most_positions, 256), 4096)
+            size = usual if n_episodes is None else check_count("n_episodes", n_episodes)
+            by_size[size].append(aim)
+        sweeps = [
+            ProbeSweep(
+                model, task, aims, requests(task, n, split, seed), length, ablation, chosen, prober
             )
-        best = best_index(rows)
-        rows, site = mark_selected(rows, best), swept[best]
-        samples = samples_at(site, [each[site] for each in activations])
-
-        def control(name: str) -> Row | None:
-            if name == "bayes":
-                posterior = None if part is None or trial.per_item else data.test.posterior(part)
-                if posterior is None:
-                    return None
-                row = prober.score(name, posterior[samples.test.groups], samples.test)
-                return replace(row, label="Bayes ceiling")
-            if name == "untrained":
-                if (fresh := model.untrained(derive_seed(seed, name))) is None:
-                    return None
-                with borrowed(fresh):
-                    vectors = [each.activations(fresh, [site], ablation)[site] for each in data]
-            elif name == "raw_input":
-                vectors = [each.raw_inputs(trial.items_at(model, site)) for each in data]
-            else:
-                return prober.control(name, samples)
-            return prober.fit(name, samples_at(site, vectors))[0]
-
-        rows += [replace(row, site=site) for row in map(control, chosen) if row is not None]
-    rows = [replace(row, n_context=length) for row in rows]
-    return prober.result(target_name(target), split, rows, probes)
+            for n, aims in by_size.items()
+        ]
+        for sweep in sweeps:
+            sweep.check_room()
+        results = {}
+        while sweeps:  # each is dropped, with its episodes, before the next is drawn
+            results |= sweeps.pop(0).run()
+    return {name: results[name] for name in targets}
 
 
 def probe_tensors(
@@ -243,23 +222,57 @@ def probe_tensors(
             "activations must be [n, d] or [n, positions, d], with n rows of labels; got "
             f"{list(features.shape)} and {list(labels.shape)}."
         )
-    check_finite("activations", features)
+    if not all(chunk.isfinite().all() for chunk in features.split(BATCH_SIZE)):
+        check_finite("activations", features)
     could_be = features.ndim == 3 and labels.shape[:2] == features.shape[:2]
     if (could_be and per_position is None) or (per_position and not could_be):
         raise ValueError(
             f"With activations {list(features.shape)} and labels {list(labels.shape)}, say whether "
             "each position has its own label: per_position=True needs labels [n, positions, ...]."
         )
-    features = features.to(torch.promote_types(features.dtype, torch.float32))
     flat = features.flatten(0, -2)
     row_of = torch.arange(len(labels)).repeat_interleave(len(flat) // len(labels))
     group_of = number_groups(groups, len(labels))[row_of]
-    everything = Samples(flat, labels.flatten(0, 1) if per_position else labels[row_of], group_of)
-    prober = _Prober(infer_variable("labels", everything.labels), estimator, metric, seed)
-    samples = split_groups(everything.groups, seed).map(everything.take)
-    row, readout = prober.fit(MODEL_ROW, samples)
-    others = [prober.control(name, samples) for name in choose_controls(controls, _TENSOR_CONTROLS)]
-    return prober.result("labels", "test", [row, *others], [Probe(_readout=readout)])
+    label_of = labels.flatten(0, 1) if per_position else labels[row_of]
+    variable, prober = infer_variable("labels", label_of), Prober(estimator, metric, seed)
+    check_estimator(estimator, variable)
+    reported = choose_metric("probe", variable, metric)
+    chosen = choose_controls(controls, _TENSOR_CONTROLS)
+    check_memory(
+        f"Probing {len(flat):,} vectors of length {flat.shape[1]:,}",
+        prober.working_bytes(len(flat), flat.shape[1], [variable]),
+        "Pass fewer rows or positions.",
+    )
+    kept = split_groups(group_of, seed)
+    rows = kept.map(lambda each: Rows(flat, each))
+    question = Question(variable, kept.map(label_of.__getitem__), kept.map(group_of.__getitem__))
+    (found,) = prober.decode(MODEL_ROW, rows, [question])
+    pending = [found.row]
+    if "shuffled_labels" in chosen:
+        pending.append(prober.decode("shuffled_labels", rows, [prober.shuffled(question)])[0].row)
+    if "constant" in chosen:
+        pending.append(prober.constant(question))
+    return ProbeResult(
+        analysis="probe",
+        target="labels",
+        split="test",
+        metric=metric_name(reported),
+        _rows=tuple(row() for row in pending),
+        _probes=(Probe(_readout=found.readout),),
+    )
+
+
+def _by_name(targets: Sequence[Target]) -> dict[str, Target]:
+    if not targets:
+        raise ValueError("The list of targets is empty. Name at least one.")
+    named: dict[str, Target] = {}
+    for target in targets:
+        if named.setdefault(name := target_name(target), target) != target:
+            raise ValueError(
+                f"Two targets are both called {name!r}, and results are returned by name. Define "
+                "each function with def, under a name of its own."
+            )
+    return named
 
 
 def _sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[Site]:

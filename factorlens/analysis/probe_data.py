@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.analysis.activations import Vectors, collect
+from factorlens.analysis.activations import BATCH_SIZE, Vectors, collect
 from factorlens.analysis.readout import Samples
 from factorlens.analysis.splitting import Request, as_tensor, item_ids
 from factorlens.core.episodes import Episodes
@@ -55,6 +55,18 @@ def _joint_variable(task: Task) -> Categorical:
     return Categorical(max(each.width for each in factors), len(factors))
 
 
+def draw_episodes(task: Task, request: Request, n_context: int) -> Episodes:
+    n_episodes, split, seed = request
+    return task.sample(n_episodes, n_context=n_context, split=split, seed=seed)
+
+
+def activations_of(
+    model: Model, episodes: Episodes, sites: Sequence[Site], ablation: str | None
+) -> dict[Site, Vectors]:
+    with nullcontext() if ablation is None else model.ablate_attention(ablation):
+        return collect(model, episodes, sites)
+
+
 @dataclass(frozen=True)
 class ProbeData:
     """Episodes with their labels: one for each episode or, with `per_item`, for each item."""
@@ -66,9 +78,10 @@ class ProbeData:
 
     @classmethod
     def draw(cls, task: Task, target: Target, request: Request, n_context: int) -> "ProbeData":
-        episodes = task.sample(
-            request.n_episodes, n_context=n_context, split=request.split, seed=request.seed
-        )
+        return cls.of(task, target, draw_episodes(task, request, n_context))
+
+    @classmethod
+    def of(cls, task: Task, target: Target, episodes: Episodes) -> "ProbeData":
         part = find_target(task, target)
         if part is None:
             assert callable(target)
@@ -89,8 +102,7 @@ class ProbeData:
     def activations(
         self, model: Model, sites: Sequence[Site], ablation: str | None
     ) -> dict[Site, Vectors]:
-        with nullcontext() if ablation is None else model.ablate_attention(ablation):
-            return collect(model, self.episodes, sites)
+        return activations_of(model, self.episodes, sites, ablation)
 
     def items_at(self, model: Model, site: Site) -> Int[Tensor, " k"]:
         items = model.locate(site, self.episodes).items
@@ -101,40 +113,66 @@ class ProbeData:
         return items
 
     def samples(self, vectors: Vectors, items: Int[Tensor, " k"]) -> Samples:
-        """A sample for each position, grouped by episode or, for an item factor, by item."""
+        """A sample for each position."""
+        return Samples(vectors.flatten(0, 1), self.sample_labels(items), self.sample_groups(items))
+
+    def sample_labels(self, items: Int[Tensor, " k"]) -> Shaped[Tensor, "n ..."]:
         if self.per_item:
-            groups = item_ids(self._inputs(items).flatten(0, 1))
-            return Samples(vectors.flatten(0, 1), self.labels[:, items].flatten(0, 1), groups)
-        episode = torch.arange(len(vectors)).repeat_interleave(len(items))
-        return Samples(vectors.flatten(0, 1), self.labels[episode], episode)
+            return self.labels[:, items].flatten(0, 1)
+        return self.labels.repeat_interleave(len(items), dim=0)
+
+    def sample_groups(self, items: Int[Tensor, " k"]) -> Int[Tensor, " n"]:
+        """Each sample's episode or, for an item factor, its item."""
+        if not self.per_item:
+            return torch.arange(len(self.episodes)).repeat_interleave(len(items))
+        batches = self.episodes.batches(BATCH_SIZE)
+        return torch.cat([item_ids(self._inputs(each, items).flatten(0, 1)) for each in batches])
 
     def raw_inputs(self, items: Int[Tensor, " k"]) -> Vectors:
         """Each position's own x and, unless the target is the item's, the context's mean example.
 
         For examples in no particular order, the mean is all that a linear probe could use.
         """
-        own = self._inputs(items)
-        if self.per_item or not self.episodes.n_context:
-            return own
-        x = self.task.x.encode(self.episodes.x_context)
-        mean = torch.cat([x, self.task.y.encode(self.episodes.y_context)], dim=-1).mean(1)
-        return torch.cat([own, mean[:, None].expand(-1, len(items), -1)], dim=-1)
 
-    def posterior(self, part: Part) -> Float[Tensor, "batch width"] | None:
-        """The exact posterior in the form of a probe's output, if the task has it."""
-        posterior = self.task.posterior(self.episodes).get(part.name)
-        if posterior is None:
-            return None
+        def of_batch(episodes: Episodes) -> Vectors:
+            own = self._inputs(episodes, items)
+            if self.per_item or not episodes.n_context:
+                return own
+            x = self.task.x.encode(episodes.x_context)
+            mean = torch.cat([x, self.task.y.encode(episodes.y_context)], dim=-1).mean(1)
+            return torch.cat([own, mean[:, None].expand(-1, len(items), -1)], dim=-1)
+
+        first = of_batch(self.episodes[0])
+        inputs = first.new_empty(len(self.episodes), *first.shape[1:])
+        for rows, batch in zip(
+            inputs.split(BATCH_SIZE), self.episodes.batches(BATCH_SIZE), strict=True
+        ):
+            rows.copy_(of_batch(batch))
+        return inputs
+
+    def posteriors(self, parts: Sequence[Part]) -> list[Float[Tensor, "batch width"] | None]:
+        """The exact posteriors in the form of a probe's output, where the task has them."""
+        pieces: list[list[Tensor]] = [[] for _ in parts]
+        for batch in self.episodes.batches(BATCH_SIZE):
+            offered = self.task.posterior(batch)
+            for own, part in zip(pieces, parts, strict=True):
+                if (posterior := offered.get(part.name)) is not None:
+                    own.append(self._as_output(part, posterior, batch))
+        return [torch.cat(own) if own else None for own in pieces]
+
+    def _as_output(
+        self, part: Part, posterior: Float[Tensor, "batch ..."], episodes: Episodes
+    ) -> Float[Tensor, "batch width"]:
         whole = self.task.latents[part.name]
         classes = (whole.n_classes,) if isinstance(whole, Categorical) else ()
-        shape = (*self.episodes.latents[part.name].shape, *classes)
+        shape = (*episodes.latents[part.name].shape, *classes)
         if posterior.shape != shape:
             raise ValueError(
                 f"The task's posterior for {part.name!r} has shape {list(posterior.shape)}, but "
                 f"needs {list(shape)}."
             )
-        flat = part.select(posterior).reshape(len(self.episodes), -1)
+        flat = part.select(posterior).reshape(len(episodes), -1)
         return flat.log() if isinstance(part.variable, Categorical) else flat
 
-    def _inputs(self, items: Int[Tensor, " k"]) -> Vectors:
-        return self.task.x.encode(self.episodes.x[:, items]) * (items != NO_ITEM)[:, None]
+    def _inputs(self, episodes: Episodes, items: Int[Tensor, " k"]) -> Vectors:
+        return self.task.x.encode(episodes.x[:, items]) * (items != NO_ITEM)[:, None]

@@ -1,30 +1,24 @@
-"""Fitting a readout of a variable from features, on plain tensors."""
+"""A readout of a variable from features, and fitting one with a user's estimator."""
 
-import copy
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int, Shaped
 from sklearn.base import clone, is_classifier, is_regressor
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, Ridge
 from torch import Tensor
 
 from factorlens.analysis.metrics import Outcome
+from factorlens.analysis.principal_axes import Rows, mean_and_scale
 from factorlens.core.randomness import derive_seed
 from factorlens.core.variables import Categorical, Variable
 
 Features = Float[Tensor, "n d"]
 Predictor = Callable[[Features], Float[Tensor, "n outputs"]]
 
-_RIDGE_PENALTIES = np.logspace(1, -7, 9)  # for each sample
-_LOGISTIC_STRENGTHS = (1e-3, 1e-1, 1e1, 1e3)
-_IMPOSSIBLE = -1e9  # the logit of a class that the fitting data lack
+IMPOSSIBLE = -1e9  # the logit of a class that the fitting data lack
 
 
 class Samples(NamedTuple):
@@ -62,8 +56,13 @@ class Readout:
             outputs = precise @ self.weight + self.bias
         return outputs.to(torch.promote_types(features.dtype, torch.float32)).to(features.device)
 
+    def read_rows(self, rows: Rows) -> Float[Tensor, "n width"]:
+        if self.nonlinear is not None:  # which scores a classifier offers is settled for each call
+            return self(rows.whole())
+        return torch.cat([self(chunk) for chunk in rows.chunks()])
+
     def outcome(self, samples: Samples) -> Outcome:
-        return sample_outcome(self.variable, self(samples.features), samples)
+        return sample_outcome(self.variable, self.read_rows(Rows(samples.features)), samples)
 
 
 def sample_outcome(
@@ -86,81 +85,48 @@ def check_estimator(estimator: Any, variable: Variable) -> None:
         )
 
 
-def fit_readout(
-    variable: Variable, fit: Samples, validation: Samples, estimator: Any, seed: int
+def fit_estimator(
+    estimator: Any,
+    variable: Variable,
+    fit: Rows,
+    labels: Shaped[Tensor, "n ..."],
+    validation: Rows,
+    seed: int,
 ) -> Readout:
-    """Standardise on `fit`, then fit each component. Our own penalties are set on `validation`."""
-    features = fit.features.double()
-    mean, scale = features.mean(0), features.std(0)
-    # Variation below this is rounding error, which standardising would blow up into a signal.
-    scale[scale <= 1e-6 * features.abs().amax(0)] = torch.inf
-    x, x_check = (features - mean) / scale, (validation.features.double() - mean) / scale
-    labels, check_labels = (part.labels.reshape(len(part.labels), -1) for part in (fit, validation))
+    """Standardise, then fit a clone to each component. `validation` shows if the map is affine."""
+    mean, scale = mean_and_scale(fit)
+    x, x_check = ((rows.whole() - mean).div_(scale) for rows in (fit, validation))
     scalar = variable.component((0,) * len(variable.shape))
+    columns = labels.reshape(len(labels), -1).T
+    parts = [_fit_component(scalar, x, column, estimator, seed) for column in columns]
 
-    def best(candidates: Iterator[Predictor], column: int) -> Predictor:
-        def error(candidate: Predictor) -> tuple[float, float]:
-            outputs, targets = candidate(x_check), check_labels[:, column]
-            wrong = -scalar.score(outputs, targets).mean() if scalar.metric == "accuracy" else 0
-            return float(wrong), float(scalar.loss(outputs, targets).mean())
+    def joint(standardised: Features) -> Float[Tensor, "n width"]:
+        return torch.cat([part(standardised) for part in parts], dim=-1)
 
-        return min(candidates, key=error)
-
-    if estimator is None and not isinstance(variable, Categorical):
-        weight, bias = _fit_ridge(x, labels.double(), x_check, check_labels.double())
-    else:
-        parts = [
-            best(_candidates(scalar, x, labels[:, column], estimator, seed), column)
-            for column in range(variable.size)
-        ]
-
-        def joint(standardised: Features) -> Float[Tensor, "n width"]:
-            return torch.cat([part(standardised) for part in parts], dim=-1)
-
-        weight, bias = _affine_form(joint, x.shape[1])
-        if not torch.allclose(x_check @ weight + bias, joint(x_check), rtol=1e-6, atol=1e-6):
-            return Readout(variable, len(mean), nonlinear=lambda raw: joint((raw - mean) / scale))
+    weight, bias = _affine_form(joint, fit.width)
+    if not torch.allclose(x_check @ weight + bias, joint(x_check), rtol=1e-6, atol=1e-6):
+        return Readout(variable, fit.width, nonlinear=lambda raw: joint((raw - mean) / scale))
     weight = weight / scale[:, None]
-    return Readout(variable, len(mean), weight, bias - mean @ weight)
+    return Readout(variable, fit.width, weight, bias - mean @ weight)
 
 
-def constant_answer(variable: Variable, fit: Samples) -> Float[Tensor, " width"]:
+def constant_answer(variable: Variable, labels: Shaped[Tensor, "n ..."]) -> Float[Tensor, " width"]:
     """The mean, or the log of each class's share."""
-    mean = variable.encode(fit.labels).mean(0)
+    mean = variable.encode(labels).mean(0)
     return mean.log() if isinstance(variable, Categorical) else mean
 
 
-def _fit_ridge(
-    x: Features, y: Float[Tensor, "n k"], x_check: Features, y_check: Float[Tensor, "m k"]
-) -> tuple[Float[Tensor, "d k"], Float[Tensor, " k"]]:
-    """Each component with the penalty that suits it."""
-    fits = [Ridge(alpha=len(x) * penalty).fit(x.numpy(), y.numpy()) for penalty in _RIDGE_PENALTIES]
-    weights = torch.stack([torch.from_numpy(fit.coef_).reshape(y.shape[1], -1).T for fit in fits])
-    bias = y.mean(0)  # the features are centred
-    chosen = (x_check @ weights + bias - y_check).square().mean(1).argmin(0)
-    return weights[chosen, :, torch.arange(y.shape[1])].T, bias
-
-
-def _candidates(
+def _fit_component(
     scalar: Variable, x: Features, y: Shaped[Tensor, " n"], estimator: Any, seed: int
-) -> Iterator[Predictor]:
+) -> Predictor:
     if not isinstance(scalar, Categorical):
         regressor = _seeded_clone(estimator, seed).fit(x.numpy(), y.double().numpy())
-        yield lambda x: torch.as_tensor(regressor.predict(x.numpy())).double().reshape(-1, 1)
-    elif (y == y[0]).all():
-        logits = torch.where(scalar.encode(y[0]) > 0, 0.0, _IMPOSSIBLE).double()
-        yield lambda x: logits.expand(len(x), -1)
-    elif estimator is not None:
-        classifier = _seeded_clone(estimator, seed).fit(x.numpy(), y.numpy())
-        yield partial(_logits, classifier, scalar.n_classes)
-    else:
-        logistic = LogisticRegression(max_iter=200, warm_start=True)
-        for strength in _LOGISTIC_STRENGTHS:
-            with warnings.catch_warnings():
-                # Separable classes never converge. Validation data judge the fit either way.
-                warnings.simplefilter("ignore", ConvergenceWarning)
-                logistic.set_params(C=strength).fit(x.numpy(), y.numpy())
-            yield partial(_logits, copy.deepcopy(logistic), scalar.n_classes)
+        return lambda x: torch.as_tensor(regressor.predict(x.numpy())).double().reshape(-1, 1)
+    if (y == y[0]).all():
+        logits = torch.where(scalar.encode(y[0]) > 0, 0.0, IMPOSSIBLE).double()
+        return lambda x: logits.expand(len(x), -1)
+    classifier = _seeded_clone(estimator, seed).fit(x.numpy(), y.numpy())
+    return partial(_logits, classifier, scalar.n_classes)
 
 
 def _logits(classifier: Any, n_classes: int, x: Features) -> Float[Tensor, "n n_classes"]:
@@ -177,8 +143,8 @@ def _logits(classifier: Any, n_classes: int, x: Features) -> Float[Tensor, "n n_
                 offered = torch.stack([torch.zeros_like(offered), offered], dim=-1)
             if offered.shape == scores.shape and offered.argmax(-1).equal(scores.argmax(-1)):
                 scores = offered
-    logits = torch.full((len(x), n_classes), _IMPOSSIBLE, dtype=torch.float64)
-    logits[:, classes] = scores.clamp(min=_IMPOSSIBLE)
+    logits = torch.full((len(x), n_classes), IMPOSSIBLE, dtype=torch.float64)
+    logits[:, classes] = scores.clamp(min=IMPOSSIBLE)
     return logits
 
 
