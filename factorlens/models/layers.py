@@ -1,7 +1,6 @@
 """Layers other than attention, with HookedTransformer's names and shapes."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from factorlens.core.variables import Variable
 from factorlens.models.config import ModelConfig
+from factorlens.models.gelu import gelu_new
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import is_observed, through
 
@@ -20,7 +20,7 @@ _EMBEDDING_STD = 0.5
 ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_new": gelu_new,
 }
 
 

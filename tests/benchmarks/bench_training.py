@@ -1,0 +1,83 @@
+"""A whole training step: sampling, both passes, clipping and a fused AdamW update."""
+
+import statistics
+from functools import partial
+
+import torch
+
+import factorlens as fl
+from factorlens.training.hardware import has_native_bf16
+from harness import in_turn, print_ratios, timed
+from peers import installed_twins
+
+BATCH, N_CONTEXT, N_QUERY = 32, 40, 2
+N_TOKENS = 2 * N_CONTEXT + N_QUERY
+LR = 1e-4
+
+
+def run(setup):
+    task = fl.make_task("hidden_factor", items="code", n_context=N_CONTEXT)
+    ours = fl.make_model("gpt2", task, size="paper", **setup.size).to(setup.device)
+    twins = installed_twins(ours, N_TOKENS)
+    check_agreement(task, ours, twins)
+    # On a GPU a round is long enough for `train` to compile, which the first round pays for.
+    steps = setup.pick(8 if setup.device.type == "cpu" else 1000, 2)
+    for precision in ("fp32", "bf16"):
+        if precision == "bf16" and not (has_native_bf16(setup.device) or setup.trial):
+            print("\nThis device has no native bfloat16, so that step is not measured.")
+            continue
+        contenders = {"factorlens": partial(train_ours, ours, task, steps, precision, setup.device)}
+        for name, twin in twins.items():
+            contenders[name] = partial(train_twin, twin, ours, task, steps, precision, setup.device)
+        in_turn(contenders, 1)
+        seconds = in_turn(contenders, setup.pick(5, 1))[0]
+        per_step = {name: each / steps for name, each in seconds.items()}
+        print_ratios(f"A training step in {precision}, {BATCH} by {N_TOKENS} tokens", per_step)
+        rate, peak = matmul_flops(ours.cfg) / per_step["factorlens"], matmul_peak(setup, precision)
+        print(f"  {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a matmul peak of {peak / 1e9:.0f}")
+
+
+def check_agreement(task, ours, twins):
+    """The last query is left out: in our model it does not see the one before it."""
+    episodes = task.sample(4, n_query=N_QUERY, seed=0).to(ours.device)
+    with torch.no_grad():
+        expected = ours(episodes)[:, :-1]
+        for name, twin in twins.items():
+            found = twin(ours.to_tokens(episodes), N_CONTEXT)[:, :-1]
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, msg=name)
+
+
+def train_ours(model, task, steps, precision, device):
+    settings = {"batch_size": BATCH, "optimizer": "adamw", "lr": LR, "n_query": N_QUERY}
+    fl.train(
+        model, task, steps=steps, precision=precision, device=device, progress=False, **settings
+    )
+
+
+def train_twin(twin, ours, task, steps, precision, device):
+    optimizer = torch.optim.AdamW(twin.parameters(), LR, fused=True)
+    for step in range(steps):
+        episodes = task.sample(BATCH, n_query=N_QUERY, seed=step, device=device)
+        tokens = ours._encode(episodes, check_values=False)
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+            predictions = twin(tokens, N_CONTEXT)
+        task.loss(predictions.float(), episodes).backward()
+        torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def matmul_flops(cfg):
+    """Of the blocks. The backward pass takes twice the forward's, and attention is not halved."""
+    per_token = 4 * cfg.d_model**2 + 2 * cfg.d_model * cfg.d_mlp + 2 * N_TOKENS * cfg.d_model
+    return 3 * 2 * per_token * cfg.n_layers * BATCH * N_TOKENS
+
+
+def matmul_peak(setup, precision):
+    """The best rate that torch reaches on large square matrices."""
+    dtype, rates = torch.bfloat16 if precision == "bf16" else torch.float32, []
+    for n in setup.pick((1024, 2048) if setup.device.type == "cpu" else (4096, 8192), (64,)):
+        matrix = torch.ones(n, n, dtype=dtype, device=setup.device)
+        seconds = [timed(partial(torch.mm, matrix, matrix))[0] for _ in range(7)]
+        rates.append(2 * n**3 / statistics.median(seconds))
+    return max(rates)
