@@ -108,3 +108,34 @@ sys.exit(factorlens.cli.main(["demo", "--steps", "2"]))
     assert demo.stdout.count(str(tmp_path / "site")) == 2
     assert "nnsight" not in demo.stdout
     assert "<img" in (tmp_path / "factorlens-demo" / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_importing_prints_nothing_and_changes_no_global_state():
+    """The dependencies are loaded first, since what they do on import is not ours to change."""
+    code = """
+import logging, os, random, signal, sys, warnings
+def plain():
+    root = logging.getLogger()
+    return [dict(os.environ), list(sys.path), list(warnings.filters), random.getstate(),
+            root.level, list(root.handlers), signal.getsignal(signal.SIGINT), sys.excepthook]
+before = plain()
+import factorlens as fl
+assert plain() == before and "torch" not in sys.modules
+
+import filelock, loky, matplotlib.pyplot, numpy, pandas, pooch, scipy.stats, sklearn.ensemble
+import torch, tqdm.auto, transformer_lens
+from transformer_lens.hook_points import HookPoint
+def state():
+    return [plain(), torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(),
+            torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype(),
+            torch.get_float32_matmul_precision(), repr(dict.items(matplotlib.rcParams)),
+            dict(vars(HookPoint))]
+before = state()
+for name in fl.__all__:
+    getattr(fl, name)
+fl.make_task("alchemy")
+assert state() == before
+"""
+    imported = run_python(code)
+    assert (imported.returncode, imported.stdout, imported.stderr) == (0, "", "")

@@ -199,6 +199,11 @@ def _index(
 ) -> tuple[Int[Tensor, "..."] | int, ...]:
     rows = torch.arange(len(activation), device=activation.device)[:, None]
     positions = model.locate(site).positions.to(activation.device)
+    if activation.ndim < 3 or len(positions) not in (1, len(activation)):
+        raise ValueError(
+            f"{site.hook} has shape {list(activation.shape)}, which is not [episode, pos, ...]. "
+            "Choose another hook, such as hook_resid_post, or ask one query an episode."
+        )
     if site.head is None:
         return rows, positions
     if activation.ndim != 4:

@@ -1,5 +1,6 @@
 """Does the model still work once a variable can no longer be read linearly?"""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,7 +8,15 @@ from typing import Any
 
 import torch
 
-from factorlens.analysis.activations import Hook, Sites, borrowed, hooked, predict, usual_length
+from factorlens.analysis.activations import (
+    Hook,
+    Sites,
+    Vectors,
+    borrowed,
+    hooked,
+    predict,
+    usual_length,
+)
 from factorlens.analysis.answers import ContextFree, outcome_of
 from factorlens.analysis.fitted_probe import target_name
 from factorlens.analysis.intervention_result import InterventionResult, control_rows, sweep_sites
@@ -28,6 +37,7 @@ from factorlens.core.variables import Variable, infer_variable
 from factorlens.report.labels import MODEL_ROW
 
 _CONTROLS = ("shuffled_labels", "random_subspace", "context_free")
+_SAMPLES_PER_DIMENSION = 4
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -119,6 +129,7 @@ def erase(
     with borrowed(model):
         swept = _sites_to_sweep(model, sites, fit)
         vectors = fit.activations(model, swept, None)
+        _warn_of_few_samples(vectors)
 
         def eraser(data: ProbeData, site: Site) -> Projection:
             samples = data.samples(vectors[site], data.items_at(model, site))
@@ -199,3 +210,16 @@ def erase(
             _rows=tuple(probe_rows),
         ),
     )
+
+
+def _warn_of_few_samples(vectors: Mapping[Site, Vectors]) -> None:
+    for site, each in vectors.items():
+        n_episodes, n_positions, width = each.shape
+        if n_episodes * n_positions < _SAMPLES_PER_DIMENSION * width:
+            warnings.warn(
+                f"The eraser has {n_episodes * n_positions} samples for the {width} dimensions of "
+                f"{site}, so the target may survive in new episodes. Raise n_episodes, and look at "
+                ".probe_after.",
+                stacklevel=3,
+            )
+            return

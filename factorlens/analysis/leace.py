@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
-from concept_erasure import LeaceEraser
 from jaxtyping import Float
 from torch import Tensor
 
@@ -77,6 +76,8 @@ class Code(NamedTuple):
 
 def fit_leace(features: Features, white: Float[Tensor, "n k"]) -> Projection:
     """After the projection, no feature of these samples is correlated with any label."""
+    from concept_erasure import LeaceEraser  # it warns on import, which `load` should not
+
     mean, scale = _moments(features.double())
     varies = scale.isfinite()
     # Shrinkage pulls towards equal variances, which suits only standardised features.

@@ -125,3 +125,9 @@ def test_a_site_that_never_varies_has_nothing_to_erase():
     assert set(result.controls.values()) == {result.score}
     with pytest.raises(ValueError, match="never varies"):
         fl.erase(model, model.task, lambda episodes: torch.ones(len(episodes)), n_episodes=32)
+
+
+def test_too_few_episodes_for_the_width_get_a_warning():
+    model = tiny("explicit_mlp")
+    with pytest.warns(UserWarning, match="40 samples for the 16 dimensions"):
+        fl.erase(model, model.task, "w", n_episodes=40, controls=False)

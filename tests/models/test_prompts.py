@@ -128,8 +128,11 @@ def test_memory_is_bounded(own, model, monkeypatch):
     with own.register_forward_hook(lambda module, inputs, logits: shapes.append(logits.shape[:2])):
         close(model.predict(EPISODES), expected)
         assert shapes == [(2, 1)] * 6
-        collect(model, EPISODES, [fl.Site(FIRST)])  # a hook sees the whole batch
-        assert shapes[6:] == [(12, 1)]
+        collect(model, EPISODES, [fl.Site(FIRST)])
+        assert shapes[6:] == [(2, 1)] * 6
+        with own.hooks([(FIRST, lambda value, hook: None)]):  # a user's hook sees the whole batch
+            collect(model, EPISODES, [fl.Site(FIRST)])
+        assert shapes[12:] == [(12, 1)]
     with own.unembed.register_forward_hook(
         lambda module, inputs, logits: shapes.append(logits.shape)
     ):
@@ -249,3 +252,14 @@ def test_a_model_that_is_not_causal_is_refused(own, monkeypatch):
     monkeypatch.setattr(own.cfg, "attention_dir", "bidirectional")
     with pytest.raises(ValueError, match="causal"):
         fl.wrap(own, TASK, template=TEMPLATE)
+
+
+def test_analyses_keep_a_language_models_passes_small(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompt_feed, "_TOKENS_PER_PASS", 400)
+    model, task, sizes = language_model("gpt2", tmp_path), relation(), []
+    model.original_model.register_forward_hook(lambda *seen: sizes.append(len(seen[-1].logits)))
+    wrapped = fl.wrap(model, task, template=TEMPLATE)
+    fl.probe(wrapped, task, "relation", n_episodes=64, controls=False)
+    fl.patch(wrapped, task, n_episodes=64, controls=False)
+    fl.das(wrapped, task, "relation", n_episodes=64, steps=1, controls=False)
+    assert 2 < max(sizes) < 16

@@ -203,3 +203,23 @@ def test_it_is_audited_with_untrained_copies_only_if_they_are_given(untrained):
     assert not verdict.learned
     assert not verdict.used
     assert state_of(model.model) == before
+
+
+def test_a_hook_that_runs_twice_or_has_no_position_axis_is_refused():
+    task, model = regression(), seeded(Regressor)
+    wrapped = fl.wrap(
+        model,
+        task,
+        to_tokens=lambda episodes: (episodes.x[..., :1].repeat(1, 1, 2), episodes.y),
+        to_predictions=lambda output: output[:, ::2],
+        positions={"query": -2},
+    )
+    block = model.blocks[0]
+    block.ln1.register_forward_hook(
+        lambda *seen: block.hook_unused(seen[-1].flatten(0, 1)).view_as(seen[-1])
+    )
+    with pytest.raises(ValueError, match=r"not \[episode, pos"):
+        fl.probe(wrapped, task, "w", sites="blocks.0.hook_unused", n_episodes=20)
+    model.blocks[1] = block
+    with pytest.raises(ValueError, match="ran twice"):
+        fl.probe(wrapped, task, "w", sites="blocks.0.hook_resid_post", n_episodes=20)
