@@ -4,15 +4,16 @@ Targets share all the work on the features. What depends on a target is computed
 product over several would round differently, and a result must not depend on its company.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.analysis.logistic import Blocks, LogisticPath
+from factorlens.analysis.logistic import Blocks, LogisticPath, Weights
 from factorlens.analysis.principal_axes import CHUNK, PrincipalAxes, Rows
 from factorlens.analysis.readout import IMPOSSIBLE, Readout
 from factorlens.core.variables import Categorical, Variable
@@ -27,6 +28,14 @@ Labelled = tuple[Variable, Labels, Labels]
 """A target's variable, with its labels for fitting and for validation."""
 
 Affine = tuple[Float[Tensor, "d width"], Float[Tensor, " width"]]
+
+
+class _Candidate(NamedTuple):
+    """Logistic weights, with their mistakes and their loss on validation data."""
+
+    weights: Weights
+    wrong: int
+    loss: float
 
 
 class LinearReadouts:
@@ -74,33 +83,44 @@ class LinearReadouts:
     def _logistic(
         self, n_classes: int, labels: Int[Tensor, " n"], checks: Int[Tensor, " m"]
     ) -> Affine:
-        """On centred features, with the penalty that errs least and then has the least loss."""
+        """On centred features, and only among the classes that the fitting data have."""
         weight = self._whitener.new_zeros(self._fit.width, n_classes)
         bias = weight.new_full((n_classes,), IMPOSSIBLE)
         classes, numbers = labels.long().unique(return_inverse=True)
         if len(classes) == 1:
             return weight, bias.index_fill(0, classes, 0)
-        # No penalty gets a class right that the fitting data lack, so those samples have no say.
         number_of = torch.full((n_classes,), -1)
         number_of[classes] = torch.arange(len(classes))
-        check_numbers = number_of[checks.long()]
-        blocks, check_blocks = self._whitened
-        path = LogisticPath(blocks, self._principal.variances, numbers)
-        tried = []
-        for strength in LOGISTIC_STRENGTHS:
-            weights = path.fit(strength)
-            logits = torch.cat([weights @ block for block in check_blocks], dim=1)
-            wrong = int((logits.max(0).indices != check_numbers).sum())
-            loss = float(
-                F.cross_entropy(logits[None], check_numbers[None], ignore_index=-1, reduction="sum")
-            )
-            overfits = any(wrong > before[0] and loss > before[1] for before in tried[-1:])
-            tried.append((wrong, loss, weights))
-            if overfits and not path.could_reveal_more(strength, LOGISTIC_STRENGTHS[-1]):
-                break
-        best = min(tried, key=lambda each: each[:2])[2].double()
+        best = self._choose_penalty(numbers, number_of[checks.long()]).double()
         weight[:, classes], bias[classes] = self._whitener @ best[:, :-1].T, best[:, -1]
         return weight, bias
+
+    def _choose_penalty(self, labels: Int[Tensor, " n"], checks: Int[Tensor, " m"]) -> Weights:
+        """Of those within a standard error of the best accuracy, the one with the least loss.
+
+        Going by accuracy alone, one lucky prediction would choose an overfitted penalty.
+        """
+        blocks, check_blocks = self._whitened
+        known = checks >= 0  # no penalty gets a class right that the fitting data lack
+
+        def judged(weights: Weights) -> _Candidate:
+            logits = torch.cat([weights @ block for block in check_blocks], dim=1)
+            wrong = (logits.max(0).indices != checks) & known
+            losses = -logits.log_softmax(0).gather(0, checks.clamp(min=0)[None])[0]
+            return _Candidate(weights, int(wrong.sum()), float(losses[known].sum()))
+
+        path = LogisticPath(blocks, self._principal.variances, labels)
+        tried = [judged(path.fit(LOGISTIC_STRENGTHS[0]))]
+        for strength in LOGISTIC_STRENGTHS[1:]:
+            # The weakest penalties take the most steps, so give up once they only overfit.
+            rough = judged(path.fit(strength, roughly=True))
+            overfits = rough.loss > tried[-1].loss and rough.wrong >= tried[-1].wrong
+            if overfits and not path.could_reveal_more(strength, LOGISTIC_STRENGTHS[-1]):
+                break
+            tried.append(judged(path.fit(strength)))
+        fewest = min(each.wrong for each in tried)
+        most = fewest + math.sqrt(fewest * (1 - fewest / len(checks)))
+        return min((each for each in tried if each.wrong <= most), key=lambda e: e.loss).weights
 
     @cached_property
     def _whitener(self) -> Float[Tensor, "d rank"]:

@@ -17,7 +17,9 @@ Blocks = Sequence[Float[Tensor, "rank+1 block"]]
 """Whitened features in float32, with a column for each sample and a last row of ones."""
 
 Weights = Float[Tensor, "classes rank+1"]
+Flat = Float[Tensor, " classes*(rank+1)"]
 
+_ROUGH_TOLERANCE = 3e-2
 _MOST_STEPS = 500
 _MOST_BACKTRACKS = 20
 _REMEMBERED_STEPS = 10
@@ -28,10 +30,18 @@ _LEAST_LOG_PROBABILITY = -50.0  # lower ones lead to subnormal numbers, which ar
 class _Point(NamedTuple):
     """Weights, with the loss there and its derivatives, all without the penalty."""
 
-    weights: Weights
+    weights: Flat
     loss: float
-    gradient: Weights
+    gradient: Flat
     curvature: Float[Tensor, "classes 1"]
+
+
+class _Secant(NamedTuple):
+    """A step, how the gradient changed over it, and their product."""
+
+    move: Flat
+    change: Flat
+    bend: float
 
 
 class LogisticPath:
@@ -49,42 +59,49 @@ class LogisticPath:
         self._blocks, self._n = blocks, len(labels)
         self._labels = labels[None].split([block.shape[1] for block in blocks], dim=1)
         counts = labels.bincount()
+        self._shape = (len(counts), len(blocks[0]))
         # With two classes scikit-learn has one weight vector, the difference of these two.
         penalties = (2 if len(counts) == 2 else 1) / (self._n * variances)
         self._unit_penalties = torch.cat([penalties, penalties.new_zeros(1)]).float()
         # With few samples, one changed prediction shows in the score, and a step costs little.
-        self._tolerance = min(1e-3, 1e-7 * self._n)
-        self._history: deque[tuple[Weights, Weights]] = deque(maxlen=_REMEMBERED_STEPS)
-        weights = blocks[0].new_zeros(len(counts), len(blocks[0]))
+        self._tolerance = 1e-3 * min(1, self._n / 6000) ** 2
+        self._history: deque[tuple[Flat, Flat]] = deque(maxlen=_REMEMBERED_STEPS)
+        weights = blocks[0].new_zeros(self._shape)
         weights[:, -1] = (counts / self._n).log()
-        self._point = self._evaluate(weights)
+        self._point = self._evaluate(weights.view(-1))
         self._constant_loss = self._point.loss
 
-    def fit(self, strength: float) -> Weights:
+    def fit(self, strength: float, *, roughly: bool = False) -> Weights:
         """The weights at scikit-learn's `C=strength`."""
-        penalties = self._unit_penalties / strength
+        penalties = (self._unit_penalties / strength).repeat(self._shape[0])
+        tolerance = _ROUGH_TOLERANCE if roughly else self._tolerance
+        secants = deque((_secant(*each, penalties) for each in self._history), _REMEMBERED_STEPS)
+        value = _penalised(self._point, penalties)
         for _ in range(_MOST_STEPS):
             here = self._point
-            value = _penalised(here, penalties)
             gradient = here.gradient.addcmul(penalties, here.weights)
-            step = self._newton_step(gradient, penalties)
-            descent = _dot(gradient, step)
+            step = self._newton_step(gradient, penalties, secants)
+            descent = float(gradient.dot(step))
             # A weak signal gains little over the constant, and a strong one leaves little loss.
             at_stake = min(value, self._constant_loss - value)
-            if descent / 2 <= self._tolerance * at_stake + _RESOLUTION:
+            if descent / 2 <= tolerance * at_stake + _RESOLUTION:
                 break
-            if (there := self._search(step, value, descent, penalties)) is None:
+            if (found := self._search(step, value, descent, penalties)) is None:
                 break
-            self._history.append((there.weights - here.weights, there.gradient - here.gradient))
-            self._point = there
-        return self._point.weights
+            self._point, value = found
+            self._history.append(
+                (self._point.weights - here.weights, self._point.gradient - here.gradient)
+            )
+            secants.append(_secant(*self._history[-1], penalties))
+        return self._point.weights.view(self._shape)
 
     def could_reveal_more(self, strength: float, weakest: float) -> bool:
         """Whether one penalty suppresses a faint direction that the other would let through."""
         stiffness = self._unit_penalties / self._point.curvature.mean()
         return bool(((stiffness > strength) & (stiffness < 100 * weakest)).any())
 
-    def _evaluate(self, weights: Weights) -> _Point:
+    def _evaluate(self, flat: Flat) -> _Point:
+        weights = flat.view(self._shape)
         loss, gradient = 0.0, torch.zeros_like(weights)
         misses = weights.new_zeros(len(weights), 1)
         for block, labels in zip(self._blocks, self._labels, strict=True):
@@ -97,52 +114,52 @@ class LogisticPath:
             misses += errors.abs_().sum(1, keepdim=True)
         # For calibrated probabilities, the mean absolute error is twice the variance p(1 - p).
         curvature = misses * (len(weights) / (len(weights) - 1) / 2 / self._n) + _RESOLUTION
-        return _Point(weights, loss / self._n, gradient / self._n, curvature)
+        return _Point(flat, loss / self._n, gradient.view(-1) / self._n, curvature)
 
-    def _newton_step(self, gradient: Weights, penalties: Float[Tensor, " rank+1"]) -> Weights:
+    def _newton_step(self, gradient: Flat, penalties: Flat, secants: Sequence[_Secant]) -> Flat:
         """L-BFGS's two loops, around a diagonal guess at the Hessian."""
-        diagonal = self._point.curvature + penalties
+        diagonal = self._point.curvature + penalties.view(self._shape)
 
-        def guess(vector: Weights) -> Weights:
-            solved = vector / diagonal
-            return solved - solved.mean(0)  # moving all classes alike changes no probability
+        def guess(vector: Flat) -> Flat:
+            solved = vector.view(self._shape) / diagonal
+            # Moving all classes alike changes no probability.
+            return solved.sub_(solved.mean(0)).view(-1)
 
-        step, pairs = gradient.clone(), []
-        for move, loss_change in reversed(self._history):
-            change = loss_change.addcmul(penalties, move)
-            if (bend := _dot(move, change)) > 0:
-                share = _dot(move, step) / bend
-                step.sub_(change, alpha=share)
-                pairs.append((move, change, bend, share))
+        usable = [each for each in secants if each.bend > 0]  # rounding can spoil one
+        step, shares = gradient.clone(), []
+        for move, change, bend in reversed(usable):
+            shares.append(float(move.dot(step)) / bend)
+            step.sub_(change, alpha=shares[-1])
         step = guess(step)
-        if pairs:
-            _, change, bend, _ = pairs[0]
-            if (guessed := _dot(change, guess(change))) > 0:
+        for _, change, bend in usable[-1:]:
+            if (guessed := float(change.dot(guess(change)))) > 0:
                 step *= bend / guessed
-        for move, change, bend, share in reversed(pairs):
-            step.add_(move, alpha=share - _dot(change, step) / bend)
+        for move, change, bend in usable:
+            step.add_(move, alpha=shares.pop() - float(change.dot(step)) / bend)
         return step
 
     def _search(
-        self, step: Weights, value: float, descent: float, penalties: Float[Tensor, " rank+1"]
-    ) -> _Point | None:
+        self, step: Flat, value: float, descent: float, penalties: Flat
+    ) -> tuple[_Point, float] | None:
         """Shorten the step until it helps. `None` if rounding hides whatever is left to gain."""
         length = 1.0
         for _ in range(_MOST_BACKTRACKS):
             there = self._evaluate(self._point.weights.sub(step, alpha=length))
-            rise, expected_fall = _penalised(there, penalties) - value, length * descent
-            if rise <= -1e-4 * expected_fall:
-                return there
+            reached, expected_fall = _penalised(there, penalties), length * descent
+            if reached <= value - 1e-4 * expected_fall:
+                return there, reached
             if expected_fall < _RESOLUTION:
                 break
-            parabola = expected_fall / 2 / (rise + expected_fall) if math.isfinite(rise) else 0
+            excess = reached - value + expected_fall
+            parabola = expected_fall / 2 / excess if math.isfinite(excess) else 0
             length *= min(0.5, max(0.1, parabola))
         return None
 
 
-def _penalised(point: _Point, penalties: Float[Tensor, " rank+1"]) -> float:
-    return point.loss + _dot(point.weights, penalties * point.weights) / 2
+def _penalised(point: _Point, penalties: Flat) -> float:
+    return point.loss + float(point.weights.dot(penalties * point.weights)) / 2
 
 
-def _dot(first: Weights, second: Weights) -> float:
-    return float(first.view(-1).dot(second.view(-1)))
+def _secant(move: Flat, loss_change: Flat, penalties: Flat) -> _Secant:
+    change = loss_change.addcmul(penalties, move)
+    return _Secant(move, change, float(move.dot(change)))
