@@ -1,5 +1,6 @@
 """What an audit returns, as an object, a page and a file."""
 
+import html
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -72,18 +73,29 @@ class Audit:
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         """To a path that ends in `.html`, the report. To any other, a folder that `fl.load` opens.
 
-        A report replaces an earlier report. Anything else is replaced only with `overwrite`.
+        A report replaces one from the same call, task and weights. Anything else is replaced only
+        with `overwrite`.
         """
         file = Path(path).expanduser()
         if file.suffix.lower() not in (".html", ".htm"):
             storage.save(file, "audit", *self._pack(), overwrite=overwrite)
-        elif file.exists() and not (overwrite or is_report(file)):
+        elif file.exists() and not overwrite and (other := self._how_foreign(file)):
             raise FileExistsError(
-                f"{file} is not a report. Choose another name, or pass overwrite=True."
+                f"{file} is {other}. Choose another name, or pass overwrite=True."
             )
         else:
             footer = "Verdicts are about this one model, and linear structure at the swept sites."
             write_report(file, "What the model does with each latent", self._sections(), footer)
+
+    def _how_foreign(self, file: Path) -> str | None:
+        """What the file is, unless it is this audit's own report."""
+        if not (file.is_file() and is_report(file)):
+            return "not a report"
+        page = html.unescape(file.read_text(encoding="utf-8", errors="replace"))
+        for name in ("Model", "Task", "Call"):
+            if f">{self.origin[name]}<" not in page:
+                return f"the report of another {name.lower()}"
+        return None
 
     def _results(self) -> Iterator[tuple[str, str, Result]]:
         for name, verdict in self.verdicts.items():

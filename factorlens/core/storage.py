@@ -4,12 +4,14 @@ The tensor file is named after its checksum and the JSON is replaced last, in on
 write that is cut off at any point leaves the earlier contents whole.
 """
 
+import errno
 import hashlib
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,20 +66,39 @@ def to_json(record: Mapping[str, Any]) -> str:
 def write_file(path: Path, data: bytes) -> None:
     """Replace a file in one step, or leave it as it was."""
     partial = path.with_name(path.name + ".partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
+    with _writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except BaseException:
+            with suppress(OSError):
+                partial.unlink()
+            raise
+
+
+def check_writable(folder: Path) -> None:
+    """Make the folder, and fail now and not after hours of work if it is full or read-only."""
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"0")
             os.fsync(file.fileno())
-        partial.replace(path)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        if partial.is_file():
-            partial.unlink()
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "Free some space or choose another folder." if is_full else "Choose another folder."
         raise OSError(
             error.errno,
-            f"Cannot write {path}: {error.strerror}. Earlier files are unchanged. "
-            "Free some space or choose another folder.",
+            f"Cannot write {path}: {error.strerror}. Earlier files are whole. {fix}",
         ) from error
 
 
@@ -99,10 +120,17 @@ def save(
             f"{folder} already holds something else saved by factorlens. Choose another folder, "
             "or pass overwrite=True."
         )
-    write_file(folder / _tensor_file(digest), data)
-    write_file(folder / MANIFEST, text)
+    tensor_file = folder / _tensor_file(digest)
+    is_new = not tensor_file.exists()
+    write_file(tensor_file, data)
+    try:
+        write_file(folder / MANIFEST, text)
+    except OSError:
+        if is_new:  # it would keep a full disk full
+            tensor_file.unlink()
+        raise
     for old in folder.iterdir():
-        if _OUR_FILES.fullmatch(old.name) and old.name != _tensor_file(digest):
+        if _OUR_FILES.fullmatch(old.name) and old != tensor_file:
             old.unlink()
 
 

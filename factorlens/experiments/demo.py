@@ -16,8 +16,9 @@ from factorlens.analysis.fitted_probe import ProbeResult
 from factorlens.analysis.probe import probe
 from factorlens.analysis.result import Result
 from factorlens.core.registry import make_task
+from factorlens.core.storage import MANIFEST, check_writable
 from factorlens.models.catalog import make_model
-from factorlens.report.html import Panel, Section, write_report
+from factorlens.report.html import Panel, Section, is_report, write_report
 from factorlens.report.labels import format_score
 from factorlens.report.plots import plot_history
 from factorlens.report.tables import readable_table, text_table
@@ -37,6 +38,15 @@ class Findings(NamedTuple):
 
 def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, Findings]:
     """Print the summary and the verdicts, and leave the two pages and the runs in `out`."""
+    comparison, report = out / "comparison.html", out / "report.html"
+    # With both runs there, train refuses other settings, and so protects their pages too.
+    has_runs = all((out / kind / MANIFEST).is_file() for kind in QUERIES_BY_KIND)
+    for page in (comparison, report):
+        if page.exists() and not (overwrite or (has_runs and is_report(page))):
+            raise FileExistsError(
+                f"{page} is not from this demo. Choose another folder, or pass overwrite=True."
+            )
+    check_writable(out)
     task = make_task("linear_regression", dim=2, n_context=24)
     findings = {}
     for kind, n_query in QUERIES_BY_KIND.items():
@@ -57,7 +67,7 @@ def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, 
             probe(model, task, "w", seed=seed),
             das(model, task, "w[0]", rank=2, seed=seed),
         )
-    summary, comparison, report = _summary(findings), out / "comparison.html", out / "report.html"
+    summary = _summary(findings)
     footer = (
         f"factorlens {version('factorlens-icl')}. Synthetic data from {task}, one seed. "
         f"To make this page again: factorlens demo --steps {steps} --seed {seed}"
@@ -66,7 +76,7 @@ def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, 
     write_report(comparison, title, _sections(findings, summary), footer)
     print(f"\n{text_table(summary)}\n\nAuditing explicit_mlp", flush=True)
     verdicts = audit(findings["explicit_mlp"].run.model, task, progress=False, seed=seed)
-    verdicts.save(report, overwrite=True)
+    verdicts.save(report, overwrite=overwrite)
     print(f"\n{verdicts}\n\nBoth models: {comparison}\nReport: {report}")
     return findings
 

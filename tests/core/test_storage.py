@@ -143,7 +143,9 @@ def test_a_full_disk_leaves_the_earlier_model_whole(saved, monkeypatch, failing_
         if next(writes) == failing_write:
             raise OSError(errno.ENOSPC, "No space left on device")
 
+    before = set(saved.iterdir())
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(OSError, match=r"Cannot write .* No space left"):
         tiny("implicit", seed=1).save(saved, overwrite=True)
     assert fl.load(saved).fingerprint() == tiny("implicit").fingerprint()
+    assert set(saved.iterdir()) == before
