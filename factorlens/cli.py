@@ -14,12 +14,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return _demo(arguments) if arguments.command == "demo" else _reproduce(arguments)
-    except KeyboardInterrupt:
-        print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        again = "start again" if getattr(arguments, "overwrite", False) else "resume"
+        _complain(f"\nInterrupted. Run the same command to {again}.", interrupt)
         return _INTERRUPTED
-    except (OSError, ValueError, FloatingPointError) as error:
-        print(f"factorlens: {str(error).replace('overwrite=True', '--overwrite')}", file=sys.stderr)
+    except MemoryError as error:
+        _complain(f"factorlens: {str(error) or 'There is not enough memory.'}", error)
         return 1
+    except (OSError, ValueError, FloatingPointError, ImportError) as error:
+        _complain(f"factorlens: {error}", error)
+        return 1
+
+
+def _complain(message: str, error: BaseException) -> None:
+    words = [message.replace("overwrite=True", "--overwrite"), *getattr(error, "__notes__", ())]
+    print(*words, file=sys.stderr)
 
 
 # The commands import what they need, so that --help does not wait for torch.
@@ -41,6 +50,7 @@ def _reproduce(arguments: argparse.Namespace) -> int:
         print("\n".join(f"{name:<12}{title}" for name, title in reproduce().items()))
         return 0
     options = {name: value for name, value in vars(arguments).items() if name != "command"}
+    options["slurm"] = False if arguments.slurm is None else dict(arguments.slurm)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\d+ of \d+ results are missing")
         result = reproduce(**options)
@@ -49,6 +59,19 @@ def _reproduce(arguments: argparse.Namespace) -> int:
         models = ", ".join(rows["model"].unique())
         print(f"factorlens: no result for {models} on {task}: {error}", file=sys.stderr)
     return 1 if len(result.failures) else 0
+
+
+def _slurm_option(text: str) -> tuple[str, object]:
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like partition=gpu")
+    name = name.replace("-", "_")
+    if number := {"timeout_min": int, "mem_gb": float}.get(name):
+        try:
+            return name, number(value)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{name} is a number, such as {name}=60") from None
+    return name, {"true": True, "false": False}.get(value.lower(), value)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -99,5 +122,12 @@ def _parser() -> argparse.ArgumentParser:
         "--data", type=Path, metavar="PATH", help="a local copy of the study's data set"
     )
     study.add_argument("--steps", type=int, metavar="N", help="training steps, for a quick trial")
-    study.add_argument("--workers", type=int, metavar="N", help="the most processes at once")
+    study.add_argument("--workers", type=int, metavar="N", help="the most jobs at once")
+    study.add_argument(
+        "--slurm",
+        nargs="*",
+        type=_slurm_option,
+        metavar="OPTION=VALUE",
+        help="run on a Slurm cluster, with options such as partition=gpu timeout_min=120",
+    )
     return parser

@@ -2,12 +2,15 @@
 
 import inspect
 import numbers
+import shutil
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from filelock import FileLock
@@ -19,6 +22,7 @@ from factorlens.experiments.job_keys import describe
 Measures = dict[str, float | str | None]
 
 ERROR_COLUMN = "error"
+_RECORD = "finished"
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Job:
 
     @property
     def _record_folder(self) -> Path:
-        return self.folder / "finished"
+        return self.folder / _RECORD
 
     @property
     def _error_file(self) -> Path:
@@ -46,23 +50,32 @@ class Job:
         with storage.interpreting(self._record_folder):
             return {"measures": dict(record["measures"]), "code": record["code"]}
 
-    def run(self) -> str | None:
+    def pickled(self) -> bytes:
+        try:
+            return bytes(cloudpickle.dumps(self))
+        except Exception as error:
+            raise TypeError(
+                f"The function or its grid cannot be sent to another process ({error}). "
+                "Build such objects inside the function, or run it here, with workers=0."
+            ) from error
+
+    def run(
+        self, failures: tuple[type[BaseException], ...] = (Exception, SystemExit)
+    ) -> str | None:
         """Finish it, or return what went wrong."""
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            storage.check_writable(self.folder)
             # A worker may have outlived an earlier sweep that was killed.
             with FileLock(self.folder / "job.lock"):
                 if self.record() is None:
                     self._finish()
-        except (Exception, SystemExit) as error:
-            return self.fail(f"{type(error).__name__}: {error}", traceback.format_exc())
+        except failures as error:
+            return self.fail(error_text(error), traceback.format_exc())
         return None
 
     def fail(self, message: str, details: str = "") -> str:
-        try:
+        with suppress(OSError):  # a full disk may be the failure itself
             storage.write_file(self._error_file, (details or message).encode(errors="replace"))
-        except OSError as error:
-            return f"{message} ({error.strerror})"
         return message
 
     def _finish(self) -> None:
@@ -74,6 +87,15 @@ class Job:
         record = {"point": describe(self.point), "code": self.code, "measures": measures}
         storage.save(self._record_folder, "job", record, {}, overwrite=True)
         self._error_file.unlink(missing_ok=True)
+
+
+def mark_unfinished(folder: Path) -> None:
+    """The rest of the job's folder stays, because a process may hold its lock."""
+    shutil.rmtree(folder / _RECORD, ignore_errors=True)
+
+
+def error_text(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def _as_measures(returned: object) -> Measures:

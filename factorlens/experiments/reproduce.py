@@ -3,7 +3,6 @@
 import math
 import os
 import shlex
-import shutil
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -19,7 +18,9 @@ from factorlens.core.storage import MANIFEST, PathLike, tensors_checksum, write_
 from factorlens.experiments.claims import judge_claims
 from factorlens.experiments.fu import FU
 from factorlens.experiments.job_keys import digest, folder_name
+from factorlens.experiments.jobs import mark_unfinished
 from factorlens.experiments.mittal import MITTAL
+from factorlens.experiments.slurm_options import Slurm
 from factorlens.experiments.study import (
     IN_DISTRIBUTION,
     Figure,
@@ -92,6 +93,7 @@ def reproduce(
     data: PathLike | None = ...,
     steps: int | None = ...,
     workers: int | None = ...,
+    slurm: Slurm = ...,
     progress: bool = ...,
 ) -> StudyResult: ...
 
@@ -106,6 +108,7 @@ def reproduce(
     data: PathLike | None = None,
     steps: int | None = None,
     workers: int | None = None,
+    slurm: Slurm = False,
     progress: bool = True,
 ) -> StudyResult | dict[str, str]:
     """Run a study, or with no name list the studies. It uses a GPU if there is one.
@@ -119,6 +122,7 @@ def reproduce(
         data: A local copy for the task with real data, in place of its download.
         steps: Train every model for this many steps, and fit subspaces for at most as many.
         workers: As in `sweep`.
+        slurm: As in `sweep`. The measurements are submitted once all training has ended.
         progress: Show progress bars.
     """
     studies = _studies()
@@ -143,10 +147,12 @@ def reproduce(
     recipes = {run: _recipe(paper, settings[run.task], run.model, steps) for run in measurements}
 
     root = Path(out).expanduser()
-    jobs = {"out": root / "jobs", "workers": workers, "progress": progress}
+    jobs = {"out": root / "jobs", "workers": workers, "slurm": slurm, "progress": progress}
     table = _run(recipes, measurements, settings, jobs)
     claims, summary = judge_claims(paper, figures, table), _summarise(table)
     changed = [f"{n}-{unit}" for unit, n in (("seeds", seeds), ("steps", steps)) if n is not None]
+    if data is not None:  # other data must not replace this report
+        changed.append(f"data-{digest(settings[with_data[0]].task_options['fingerprint'])[:8]}")
     folder = root / "-".join([name, preset, *changed])
     if tasks is not None:  # a part of a study must not replace the report of the whole
         folder = folder / "+".join(chosen)
@@ -249,7 +255,7 @@ def _run(
         points: list[dict[str, Any]] = [{"recipe": recipes[run], "seed": run.seed} for run in runs]
         for point in points:  # a run that was deleted is not finished
             if not (point["recipe"].folder(jobs["out"], point["seed"]) / MANIFEST).is_file():
-                shutil.rmtree(jobs["out"] / folder_name(train_job, point), ignore_errors=True)
+                mark_unfinished(jobs["out"] / folder_name(train_job, point))
         trained = _sweep(train_job, points, jobs).set_axis(runs)
         failed = {run: e for run, e in zip(runs, trained["error"], strict=True) if pd.notna(e)}
         possible = [index for index, (run, *_) in enumerate(wanted) if run not in failed]

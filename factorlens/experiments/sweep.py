@@ -6,9 +6,10 @@ import numbers
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from factorlens.core.checks import check_count
 from factorlens.core.protocol import Model
 from factorlens.experiments.job_keys import code_fingerprint, describe, folder_name
 from factorlens.experiments.jobs import ERROR_COLUMN, Job
+from factorlens.experiments.slurm import check_cluster, run_on_slurm
+from factorlens.experiments.slurm_options import Slurm, executor_parameters
 from factorlens.experiments.workers import default_workers, run_jobs
 from factorlens.report.html import table_html
 from factorlens.report.labels import format_score
@@ -78,6 +81,7 @@ def sweep(
     *,
     out: storage.PathLike | None = None,
     workers: int | None = None,
+    slurm: Slurm = False,
     progress: bool = True,
 ) -> SweepResult:
     """Call a function for every point of a grid, in other processes.
@@ -92,29 +96,34 @@ def sweep(
             the argument named `seed`.
         out: A folder that records the finished jobs, which are never run again. Failed and
             interrupted ones are. Without it, nothing is kept.
-        workers: The most processes at once. By default one a core, and at most 8, or 2 with a GPU.
-            With 0, jobs run in this process.
+        workers: The most jobs at once. By default one a core, up to 8 or to 2 a GPU, and on Slurm
+            all of them. With 0, jobs run in this process.
+        slurm: `True` to run each job on a Slurm cluster, with one GPU, 4 CPUs, 16 GB and 12 hours.
+            Or a dict of changes: `timeout_min`, `mem_gb`, `setup` (shell lines to run first) and
+            options of sbatch, such as `partition` or `gpus_per_node`. The nodes must see `out`.
+            Jobs stay in the queue if this process ends, and the same call waits for them again.
         progress: Show a progress bar.
     """
     points = _expand(grid)
     _check_arguments(function, points)
-    if workers is None:
-        workers = default_workers()
-    check_count("workers", workers, at_least=0)
+    run = _runner(out, workers, slurm)
     with ExitStack() as stack:
         if out is None:
             out = stack.enter_context(tempfile.TemporaryDirectory(prefix="factorlens-"))
-        jobs = _plan(function, points, Path(out).expanduser().absolute())
+        jobs = _plan(function, points, folder := Path(out).expanduser().absolute())
         records = {job.folder: job.record() for job in jobs}
         _warn_of_changed_code(jobs, records, out)
         waiting = [job for job in jobs if records[job.folder] is None]
+        if waiting:
+            storage.check_writable(folder)
         errors = {}
         done = len(jobs) - len(waiting)
         bar = tqdm(desc="Jobs", total=len(jobs), initial=done, disable=not progress, smoothing=0)
-        with bar, closing(run_jobs(waiting, workers)) as ended:  # type: ignore[type-var]
+        with bar, closing(run(waiting)) as ended:
             for job, error in ended:
                 records[job.folder], errors[job.folder] = job.record(), error
                 bar.update()
+        _warn_of_changed_code(waiting, records, out)  # an earlier call may have started them
     measures = [(records[job.folder] or {}).get("measures", {}) for job in jobs]
     result = _tabulate(points, measures, [errors.get(job.folder) for job in jobs])
     if failed := [job for job in jobs if errors.get(job.folder)]:
@@ -135,6 +144,26 @@ def mean_and_interval(values: Iterable[float]) -> tuple[float, float, float, int
         margin = stats.t.ppf(0.975, len(present) - 1) * present.std() / np.sqrt(len(present))
     mean = float(present.mean())
     return mean, mean - margin, mean + margin, len(present)
+
+
+def _runner(
+    out: storage.PathLike | None, workers: int | None, slurm: Slurm
+) -> Callable[[Sequence[Job]], Generator[tuple[Job, str | None], None, None]]:
+    if workers is not None:
+        check_count("workers", workers, at_least=0)
+    if slurm is False or slurm is None:
+        return partial(run_jobs, workers=default_workers() if workers is None else workers)
+    parameters = executor_parameters(slurm)
+    if out is None:
+        raise ValueError("slurm needs out=, a folder that the cluster's nodes share with this one.")
+    if "%" in str(folder := Path(out).expanduser().absolute()):
+        raise ValueError(
+            f"Slurm would take the % in {folder} for a pattern. Choose another folder."
+        )
+    if workers == 0:
+        raise ValueError("workers=0 runs the jobs in this process. Leave out either it or slurm.")
+    check_cluster()
+    return partial(run_on_slurm, out=folder, workers=workers, parameters=parameters)
 
 
 def _expand(grid: Grid) -> list[Point]:

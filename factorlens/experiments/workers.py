@@ -1,65 +1,74 @@
 """Running jobs in a bounded number of local processes."""
 
+import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import cloudpickle
 import loky
 import torch
 
-from factorlens.experiments.jobs import Job
+from factorlens.experiments.jobs import Job, error_text
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # glibc would otherwise hand every large activation back to the system, which costs 15% of a step.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+_GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _MOST_DEFAULT_WORKERS = 8
 
 
 def default_workers() -> int:
-    """One a core, up to a number whose copies of torch fit a laptop. Fewer share a GPU."""
-    most = 2 if torch.cuda.is_available() else _MOST_DEFAULT_WORKERS
-    return min(int(loky.cpu_count()), most)
+    """One a core, up to a number whose copies of torch fit a laptop. Fewer share each GPU."""
+    return min(int(loky.cpu_count()), 2 * len(_visible_gpus()) or _MOST_DEFAULT_WORKERS)
 
 
-def run_jobs(jobs: Sequence[Job], workers: int) -> Iterator[tuple[Job, str | None]]:
+def run_jobs(jobs: Sequence[Job], workers: int) -> Generator[tuple[Job, str | None], None, None]:
     """Each job as it ends, with its error. With no workers, they run in this process."""
     if workers == 0:
         yield from ((job, job.run()) for job in jobs)
         return
-    # From the size of the pool and not the jobs left, so that a resumed job keeps its threads.
-    threads = str(max(1, min(torch.get_num_threads(), loky.cpu_count() // workers)))
-    environment = {**dict.fromkeys(_THREAD_VARIABLES, threads), **_KEEP_MEMORY}
-    waiting = deque(jobs)
+    environments = _environments(workers)
+    waiting, idle = deque(jobs), deque(range(workers))
     # An executor for each worker, because one process that dies breaks all of its executor's jobs.
-    idle: list[loky.ProcessPoolExecutor] = []
-    running: dict[Future[str | None], tuple[Job, loky.ProcessPoolExecutor]] = {}
+    executors: dict[int, loky.ProcessPoolExecutor] = {}
+    running: dict[Future[str | None], tuple[Job, int]] = {}
     try:
         while waiting or running:
-            while waiting and len(running) < workers:
-                job = waiting.popleft()
-                try:
-                    pickled = cloudpickle.dumps(job)
-                except Exception as error:
-                    raise TypeError(
-                        f"The function or its grid cannot be sent to another process ({error}). "
-                        "Build such objects inside the function, or pass workers=0."
-                    ) from error
-                executor = idle.pop() if idle else loky.ProcessPoolExecutor(1, env=environment)
-                running[executor.submit(_run_pickled, pickled)] = job, executor
+            while waiting and idle:
+                job, worker = waiting.popleft(), idle.popleft()
+                if worker not in executors:
+                    executors[worker] = loky.ProcessPoolExecutor(1, env=environments[worker])
+                running[executors[worker].submit(_run_pickled, job.pickled())] = job, worker
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                job, executor = running[future]
-                if (crash := future.exception()) is None:
-                    idle.append(executor)
-                elif isinstance(crash, KeyboardInterrupt):
+                job, worker = running.pop(future)
+                if isinstance(crash := future.exception(), KeyboardInterrupt):
                     raise crash
-                else:
-                    executor.shutdown(kill_workers=True)
-                del running[future]
+                if crash is not None:
+                    executors.pop(worker).shutdown(kill_workers=True)
+                idle.append(worker)
                 yield job, future.result() if crash is None else job.fail(_explain(crash))
     finally:
-        for executor in (*idle, *(executor for _, executor in running.values())):
+        for executor in executors.values():
             executor.shutdown(kill_workers=True)
+
+
+def _environments(workers: int) -> list[dict[str, str]]:
+    """Each worker's share of the cores, and its one GPU."""
+    # From the size of the pool and not the jobs left, so that a resumed job keeps its threads.
+    threads = str(max(1, min(torch.get_num_threads(), loky.cpu_count() // workers)))
+    shared = {**dict.fromkeys(THREAD_VARIABLES, threads), **KEEP_MEMORY}
+    if not (gpus := _visible_gpus()):
+        return [shared] * workers
+    return [{**shared, _GPU_VARIABLE: gpus[worker % len(gpus)]} for worker in range(workers)]
+
+
+def _visible_gpus() -> list[str]:
+    """As a new process must name them, which under a scheduler is not from 0."""
+    count = torch.cuda.device_count()
+    if chosen := os.environ.get(_GPU_VARIABLE):
+        return [name.strip() for name in chosen.split(",")][:count]
+    return [str(index) for index in range(count)]
 
 
 def _run_pickled(pickled: bytes) -> str | None:
@@ -70,4 +79,4 @@ def _run_pickled(pickled: bytes) -> str | None:
 def _explain(crash: BaseException) -> str:
     if isinstance(crash, loky.BrokenProcessPool):
         return "The job's process died. If it ran out of memory, use fewer workers."
-    return f"{type(crash).__name__}: {crash}"
+    return error_text(crash)

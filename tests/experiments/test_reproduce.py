@@ -135,6 +135,7 @@ def test_the_command_uses_local_data_and_reports_data_that_it_cannot_read(cells,
     cells.write_text(cells.read_text().replace("4,", "5,"))
     assert cli.main([*command, str(cells)]) == 0
     assert len(list(tmp_path.glob("runs/*"))) == 6
+    assert len(list(tmp_path.rglob("report.html"))) == 2
     (tmp_path / "<b>.csv").write_text("a,b\n1,2\n")
     assert cli.main([*command, str(tmp_path / "<b>.csv")]) == 1
     assert "column" in capsys.readouterr().err

@@ -4,7 +4,9 @@ import subprocess
 import sys
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -12,6 +14,7 @@ import torch
 from scipy import stats
 
 import factorlens as fl
+from factorlens.experiments import workers
 from helpers import Shift, regression, run_python, tiny
 
 sweep = partial(fl.sweep, workers=0, progress=False)
@@ -187,6 +190,29 @@ fl.sweep(job, {"seed": range(3)}, out=sys.argv[1], workers=1)
     with pytest.raises(ProcessLookupError):
         os.kill(int(started[0].read_text()), 0)
     assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("visible", "count", "given"),
+    [(None, 3, ["0", "1", "2", "0"]), ("5, GPU-ab", 2, ["5", "GPU-ab"] * 2), ("", 0, [None] * 4)],
+)
+def test_workers_are_spread_over_the_visible_gpus(monkeypatch, visible, count, given):
+    started = []
+
+    def executor(size, env):
+        started.append(env.get("CUDA_VISIBLE_DEVICES"))
+        threads = ThreadPoolExecutor(size)
+        return SimpleNamespace(submit=threads.submit, shutdown=lambda **_: threads.shutdown())
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(workers.loky, "ProcessPoolExecutor", executor)
+    monkeypatch.setattr(workers.loky, "cpu_count", lambda: 64)
+    assert sweep(lambda seed: seed, {"seed": range(9)}, workers=4).failures.empty
+    assert started == given
+    assert workers.default_workers() == (2 * count or 8)
 
 
 def test_objects_that_differ_are_different_jobs(tmp_path):
