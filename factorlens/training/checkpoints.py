@@ -48,8 +48,7 @@ class Checkpoints:
             self._clear()
         if self.loop.step == 0:
             metrics = []  # the callbacks of step 0 run again
-        # This claims the folder before any snapshot is in it, and meets a quota before any step.
-        self.save(metrics)
+            self.save(metrics)  # claim the folder before any snapshot is in it
         return metrics
 
     def save(self, metrics: list[dict[str, Any]]) -> None:

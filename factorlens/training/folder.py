@@ -1,7 +1,9 @@
 """A run's folder: one process at a time, and room for what it will write."""
 
 import errno
+import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +12,7 @@ from filelock import FileLock, Timeout
 from factorlens.core import storage
 
 _LOCK_FILE = "run.lock"
+_LARGEST_TRIAL = 2**26  # bytes
 
 
 class RunFolder:
@@ -51,11 +54,19 @@ class RunFolder:
                 f"{disk.free / 1e6:,.1f} MB is free. Free some space, keep fewer snapshots, or "
                 "choose another folder.",
             )
+        try:  # only writing meets a quota
+            with tempfile.TemporaryFile(dir=self.path) as trial:
+                trial.write(bytes(min(n_bytes, _LARGEST_TRIAL)))
+                trial.flush()
+                os.fsync(trial.fileno())
+        except OSError as error:
+            self._unwritable = error
+        self._check_writable()
 
     def _check_writable(self) -> None:
         if error := self._unwritable:
             raise OSError(
                 error.errno,
-                f"Cannot write to {self.path}: {error.strerror}. Nothing was trained. Choose "
-                "another folder, or make this one writable.",
+                f"Cannot write to {self.path}: {error.strerror}. Nothing was trained. Free some "
+                "space, make the folder writable, or choose another.",
             ) from error
