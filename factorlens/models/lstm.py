@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
 from factorlens.core.task import Task
+from factorlens.models.base import Predictions
 from factorlens.models.causal import CausalConfig, CausalModel
 from factorlens.models.layers import Mixer, Residual
 from factorlens.models.lens import HookPoint
@@ -60,13 +62,14 @@ class LSTMLayer(Mixer):
         n_context = first_query if self.ablation is None else 0
         hidden = cell = x.new_zeros(len(x), 1, x.shape[-1])
         outputs, gates, cells = [], [], []
-        # cuDNN has no backward pass in eval mode, which `train` uses, and oneDNN may lack bfloat16.
-        can_fuse = x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-        if n_context and can_fuse and not is_observed(self.hook_cell):
-            context, (hidden, cell) = self.lstm(x[:, :n_context])
+        weight, bias = self.lstm.get_parameter("weight_ih_l0"), self.lstm.bias_ih_l0
+        if n_context and self._can_fuse(x.device) and not is_observed(self.hook_cell):
+            # Autocast would give cuDNN float16, whose gradients underflow without scaling.
+            with torch.autocast(x.device.type, enabled=False):
+                context, (hidden, cell) = self.lstm(x[:, :n_context].to(weight.dtype))
             outputs, hidden, cell = [context], hidden.transpose(0, 1), cell.transpose(0, 1)
             x, n_context = x[:, n_context:], 0
-        inputs = F.linear(x, self.lstm.weight_ih_l0, self.lstm.bias_ih_l0)  # type: ignore[arg-type]
+        inputs = F.linear(x, weight, bias)  # type: ignore[arg-type]
         for step in inputs.split([1] * n_context + [x.shape[1] - n_context], dim=1):
             gate, cell = self._step(step, hidden, cell)
             hidden = gate * cell.tanh()
@@ -74,6 +77,11 @@ class LSTMLayer(Mixer):
             cells.append(cell)
         stepped = torch.cat(gates, dim=1) * through(self.hook_cell, torch.cat(cells, dim=1)).tanh()
         return through(self.hook_hidden, torch.cat([*outputs, stepped], dim=1))
+
+    def _can_fuse(self, device: torch.device) -> bool:
+        if device.type == "cuda":
+            return self.lstm.training  # cuDNN has no backward pass in eval mode
+        return device.type == "cpu" and not torch.is_autocast_enabled("cpu")
 
     def _step(
         self, inputs: Float[Tensor, "batch pos gates"], hidden: State, cell: State
@@ -96,6 +104,15 @@ class LSTMModel(CausalModel):
         return nn.ModuleList(
             LSTMLayer(self.cfg.d_model, generator) for _ in range(self.cfg.n_layers)
         )
+
+    def _training_pass(self, episodes: Episodes) -> tuple[Predictions, Float[Tensor, ""] | float]:
+        """In train mode, whose only effect here is that cuDNN can be used."""
+        was_training = self.blocks.training
+        self.blocks.train()
+        try:
+            return super()._training_pass(episodes)
+        finally:
+            self.blocks.train(was_training)
 
     def _final_states(self, tokens: Tokens, layout: Layout) -> Residual:
         states = self.hook_embed(self.embed(tokens))
