@@ -63,8 +63,9 @@ class LinearReadouts:
     def _ridge(self, targets: Sequence[Labelled]) -> list[Affine]:
         """On centred features, each component with the penalty that suits it."""
         axes, variances = self._principal.axes, self._principal.variances
-        labels, checks = ([_flat(each[part]).split(CHUNK) for each in targets] for part in (1, 2))
-        biases = [_flat(each[1]).mean(0, dtype=torch.float64) for each in targets]
+        labels = [_flat(values).split(CHUNK) for _, values, _ in targets]
+        checks = [_flat(values).split(CHUNK) for _, _, values in targets]
+        biases = [_flat(values).mean(0, dtype=torch.float64) for _, values, _ in targets]
         products = [axes.new_zeros(len(bias), len(axes)) for bias in biases]
         for number, x in enumerate(self._principal.centred(self._fit)):
             for product, chunks, bias in zip(products, labels, biases, strict=True):

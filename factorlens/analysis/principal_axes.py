@@ -33,7 +33,7 @@ class Rows:
 
     def chunks(self) -> Iterator[Float[Tensor, "chunk d"]]:
         if self.kept is None:
-            return iter(self.matrix.split(CHUNK))
+            return (self.matrix[start : start + CHUNK] for start in range(0, len(self), CHUNK))
         return (self.matrix.index_select(0, rows) for rows in self.kept.split(CHUNK))
 
 

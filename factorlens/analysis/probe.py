@@ -183,7 +183,7 @@ def probe_each(
         ]
         for sweep in sweeps:
             sweep.check_room()
-        results = {}
+        results: dict[str, ProbeResult] = {}
         while sweeps:  # each is dropped, with its episodes, before the next is drawn
             results |= sweeps.pop(0).run()
     return {name: results[name] for name in targets}

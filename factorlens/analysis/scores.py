@@ -38,7 +38,9 @@ def in_weights_score(
     """
     if ablate_attention is not True:
         check_name("ablation mode", ablate_attention, ABLATION_MODES)
-    return probe(model, task, ALL_FACTORS, ablate_attention=ablate_attention, **options)
+    options["ablate_attention"] = ablate_attention
+    result: ProbeResult = probe(model, task, ALL_FACTORS, **options)
+    return result
 
 
 def in_context_score(
