@@ -9,12 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.metrics import (
-    _FORMULAS,
+    FORMULAS,
     Estimate,
     Metric,
     Outcome,
-    _counts,
     measure,
+    resample_counts,
     summarise,
 )
 
@@ -37,7 +37,7 @@ class Intervals:
         if not isinstance(metric, str) or len(sizes) == 1:
             measured = measure(metric, outcome)
             return lambda: measured
-        terms, combine = _FORMULAS[metric](outcome)
+        terms, combine = FORMULAS[metric](outcome)
         sums = terms.new_zeros(len(sizes), terms.shape[1]).index_add_(0, groups, terms)
         tally = _Tally(sums, combine)
         self._waiting[tuple(sizes.tolist())].append(tally)
@@ -53,7 +53,7 @@ class Intervals:
         while self._waiting:
             key, tallies = self._waiting.popitem()
             sizes, blocks = torch.tensor(key, dtype=torch.float64)[:, None], []
-            for counts in _counts(len(sizes)):
+            for counts in resample_counts(len(sizes)):
                 n_rows = counts @ sizes
                 blocks.append(torch.stack([t.combine(counts @ t.sums / n_rows) for t in tallies]))
             for tally, scores in zip(tallies, torch.cat(blocks, dim=1), strict=True):

@@ -17,7 +17,7 @@ Metric = str | Callable[[Tensor, Tensor], Any]
 """A name, or a function of `(predictions, targets)` that gives one number or one for each row."""
 
 _RESAMPLES = 1000
-_RESAMPLES_AT_ONCE = 100
+_COUNTS_AT_ONCE = 2**18
 
 
 class Estimate(NamedTuple):
@@ -107,7 +107,7 @@ def _gain(outcome: Outcome) -> Float[Tensor, " n"]:
     return outcome.scores - outcome.unchanged
 
 
-_FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
+FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
     "mse": lambda outcome: _mean_of(outcome.scores),
     "accuracy": lambda outcome: _mean_of(outcome.scores),
     "iia": lambda outcome: _mean_of(outcome.scores),
@@ -142,7 +142,7 @@ def metric_name(metric: Metric) -> str:
 
 
 def point_score(metric: str, outcome: Outcome) -> float:
-    terms, combine = _FORMULAS[metric](outcome)
+    terms, combine = FORMULAS[metric](outcome)
     return float(_finite_or_nan(combine(terms.mean(0))))
 
 
@@ -153,17 +153,19 @@ def measure(metric: Metric, outcome: Outcome) -> Estimate:
 
 def bootstrap(metric: Metric, outcome: Outcome) -> Float[Tensor, " 1+resamples"]:
     """The score on all the data, then on each resample. Outcomes with equal groups are paired."""
-    formula = _FORMULAS[metric](outcome) if isinstance(metric, str) else _ask(metric, outcome)
+    formula = FORMULAS[metric](outcome) if isinstance(metric, str) else _ask(metric, outcome)
     groups = outcome.groups.unique(return_inverse=True)[1]
     n_groups = int(groups.max()) + 1
     if callable(formula):
-        rows = (torch.repeat_interleave(c[groups].long()) for b in _counts(n_groups) for c in b)
+        rows = (
+            torch.repeat_interleave(c[groups].long()) for b in resample_counts(n_groups) for c in b
+        )
         scores = torch.stack([formula(chosen) for chosen in rows])
     else:
         terms, combine = formula
         sums = terms.new_zeros(n_groups, terms.shape[1]).index_add_(0, groups, terms)
         sizes = groups.bincount().double()[:, None]
-        scores = torch.cat([combine(b @ sums / (b @ sizes)) for b in _counts(n_groups)])
+        scores = torch.cat([combine(b @ sums / (b @ sizes)) for b in resample_counts(n_groups)])
     if n_groups == 1:
         scores[1:] = torch.nan
     return scores
@@ -213,12 +215,12 @@ def _parameter_names(function: Callable[..., Any]) -> list[str]:
         return []
 
 
-def _counts(n_groups: int) -> Iterator[Float[Tensor, "resample group"]]:
+def resample_counts(n_groups: int) -> Iterator[Float[Tensor, "resample group"]]:
     """How often each group counts: first once each, then as in each resample."""
     yield torch.ones(1, n_groups, dtype=torch.float64)
     generator = seeded_generator(0, "bootstrap")
-    for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE):
-        picks = torch.randint(n_groups, (_RESAMPLES_AT_ONCE, n_groups), generator=generator)
+    for block in torch.arange(_RESAMPLES).split(max(1, _COUNTS_AT_ONCE // n_groups)):
+        picks = torch.randint(n_groups, (len(block), n_groups), generator=generator)
         ones = torch.ones(picks.shape, dtype=torch.float64)
         yield torch.zeros_like(ones).scatter_add_(1, picks, ones)
 

@@ -88,4 +88,4 @@ class Attention(Mixer):
         if past is None:
             return (pattern @ v).transpose(1, 2)
         on_past, on_new = pattern.split([past.v.shape[2], v.shape[2]], dim=-1)
-        return (on_past @ past.v + on_new @ v).transpose(1, 2)
+        return torch.add(on_past @ past.v, on_new @ v).transpose(1, 2)

@@ -20,7 +20,7 @@ def gelu_new(x: Values) -> Values:
     is_plain = x.device.type == "cpu" and x.dtype == torch.float32
     if torch.compiler.is_compiling() or not is_plain or x.numel() < _FEWEST_VALUES:
         return F.gelu(x, approximate="tanh")
-    output: Tensor = _SigmoidGELU.apply(x)[0]
+    output: Tensor = _SigmoidGELU.apply(x)[0]  # type: ignore[no-untyped-call]
     return output
 
 

@@ -84,6 +84,7 @@ def test_a_users_hook_stays_in_force(name):
     hooked, edited = scrambled(tiny("implicit")), scrambled(tiny("implicit"))
     hooked.add_hook("hook_embed", lambda value, hook: 2 * value)
     edited.embed.W_E.data *= 2
+    edited.add_hook("hook_embed", lambda value, hook: value)  # so that both round alike
     scores = [ANALYSES[name](m, controls=False).score for m in (hooked, edited)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-5)
     assert scores[0] != ANALYSES[name](scrambled(tiny("implicit")), controls=False).score
