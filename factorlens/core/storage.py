@@ -9,15 +9,17 @@ import hashlib
 import json
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
+from filelock import FileLock
 from jaxtyping import Shaped
 from torch import Tensor
 
@@ -87,6 +89,22 @@ def check_writable(folder: Path) -> None:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"0")
             os.fsync(file.fileno())
+
+
+def lock(file: Path, *, timeout: float = -1) -> AbstractContextManager[object]:
+    """A lock that ends with its process, or none where the file system has no such locks.
+
+    There filelock would use a marker file, which a job killed on another node leaves for good.
+    """
+    if sys.platform != "win32":
+        import fcntl
+
+        with tempfile.TemporaryFile(dir=file.parent) as trial:
+            try:
+                fcntl.flock(trial, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                return nullcontext()
+    return FileLock(file, timeout=timeout)
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-from filelock import FileLock
 
 from factorlens.analysis.result import Result
 from factorlens.core import storage
@@ -66,7 +65,7 @@ class Job:
         try:
             storage.check_writable(self.folder)
             # A worker may have outlived an earlier sweep that was killed.
-            with FileLock(self.folder / "job.lock"):
+            with storage.lock(self.folder / "job.lock"):
                 if self.record() is None:
                     self._finish()
         except failures as error:

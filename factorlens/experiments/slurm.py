@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from factorlens.core import storage
 from factorlens.experiments.jobs import Job
 from factorlens.experiments.slurm_queue import JOB_LIST, Entry, Place, listed_jobs, read_queue
@@ -59,7 +57,7 @@ def run_on_slurm(
     logs.mkdir(exist_ok=True)
     submitted: dict[Place, _Submitted] = {}
     try:
-        with FileLock(logs / "submit.lock"):
+        with storage.lock(logs / "submit.lock"):
             submitted |= _still_queued(jobs, logs)
             queued = {each.job.folder for each in submitted.values()}
             new = [job for job in jobs if job.folder not in queued]

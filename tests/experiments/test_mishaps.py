@@ -106,6 +106,23 @@ def test_a_sweep_that_fills_its_folder_resumes(tmp_path, writes):
     assert table["weights"][0] == train(0)["weights"]
 
 
+def test_a_killed_jobs_lock_does_not_block_a_file_system_without_locks(tmp_path, monkeypatch):
+    def flock(file, operation):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    def job(seed, out):
+        if not (out / "tried").exists():
+            (out / "tried").touch()
+            raise KeyboardInterrupt
+        return seed
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    with pytest.raises(KeyboardInterrupt):
+        fl.sweep(job, {"seed": 3}, out=tmp_path, workers=0)
+    (next(tmp_path.iterdir()) / "job.lock").write_text("1234\nanother-node\n")
+    assert fl.sweep(job, {"seed": 3}, out=tmp_path, workers=0).table["score"][0] == 3
+
+
 def test_a_full_folder_leaves_each_of_a_studys_files_whole(tmp_path, monkeypatch, capsys):
     def measure_job(*, options, out, real=studies.measure_job, **others):
         return real(options={**options, "n_episodes": 32}, out=out, **others)
