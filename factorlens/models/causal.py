@@ -74,6 +74,7 @@ class CausalModel(HookedModel):
 
     causal = True
     cfg: CausalConfig
+    _kept: list[Residual] | None = None  # for the auxiliary loss; a hook could not be compiled
 
     def _add_parts(self, generator: torch.Generator) -> None:
         self.unembed = Unembed(self.cfg.d_model, self.task.y.width, generator)
@@ -87,6 +88,8 @@ class CausalModel(HookedModel):
     def _compute(self, tokens: Tokens, layout: Layout) -> Predictions:
         states, first_query = self._final_states(tokens, layout), layout.first_query
         at_inputs = torch.cat([states[:, :first_query:2], states[:, first_query:]], dim=1)
+        if self._kept is not None:
+            self._kept.append(at_inputs)
         predictions: Predictions = self.unembed(at_inputs)
         return predictions
 
@@ -104,8 +107,11 @@ class CausalModel(HookedModel):
         if not self.cfg.auxiliary_weight:
             return super()._training_pass(episodes)
         kept: list[Residual] = []
-        with self.unembed.register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0])):
+        self._kept = kept
+        try:
             predictions = super()._training_pass(episodes)[0]
+        finally:
+            self._kept = None
         loss = self.auxiliary.loss(kept[-1], episodes.to(self.device))
         return predictions, self.cfg.auxiliary_weight * loss
 

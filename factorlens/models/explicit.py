@@ -135,6 +135,7 @@ class ExplicitModel(HookedModel):
 
     predictor_reads_bottleneck_as_token: ClassVar[bool] = False
     cfg: BottleneckConfig
+    _kept: list[Bottleneck] | None = None  # for the auxiliary loss; a hook could not be compiled
 
     def _make_predictor(self, x: Variable, d_out: int, generator: torch.Generator) -> nn.Module:
         raise NotImplementedError
@@ -161,8 +162,11 @@ class ExplicitModel(HookedModel):
         if not self.cfg.auxiliary_weight:
             return super()._training_pass(episodes)
         kept: list[Bottleneck] = []
-        with self.hook_bottleneck.register_forward_hook(lambda *seen: kept.append(seen[-1])):
+        self._kept = kept
+        try:
             predictions = super()._training_pass(episodes)[0]
+        finally:
+            self._kept = None
         loss = self.auxiliary.loss(kept[-1], episodes.latents)
         return predictions, self.cfg.auxiliary_weight * loss
 
@@ -187,6 +191,8 @@ class ExplicitModel(HookedModel):
 
     def _answer(self, tail: Bottleneck, queries: Tokens) -> Predictions:
         bottleneck = through(self.hook_bottleneck, tail)
+        if self._kept is not None:
+            self._kept.append(bottleneck)
         flag_and_x = queries.narrow(1, UNLABELLED_FLAG, 1 + self._tokenizer.x.width)
         return self._predict(bottleneck, flag_and_x)
 

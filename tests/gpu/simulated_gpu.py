@@ -38,6 +38,8 @@ class SimulatedGPU(TorchFunctionMode):
             patch.setattr("factorlens.training.train.pick_device", torch.device)
             patch.setattr("factorlens.training.hardware.has_native_bf16", lambda device: False)
             patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**34, 2**34))
+            for name in ("memory_reserved", "memory_allocated"):
+                patch.setattr(torch.cuda, name, lambda device: 0)
             yield self
 
     @contextmanager
