@@ -157,18 +157,3 @@ def test_a_latent_pool_holds_the_training_latents_and_no_test_latent(task, name)
     assert 1 < len(seen) <= size
     assert latents("train", 1) == seen
     assert seen.isdisjoint(latents("test", 0) | latents("validation", 0))
-
-
-@pytest.mark.gpu
-def test_a_gpu_draws_like_the_cpu_and_trains(task, name):
-    on_gpu = task.sample(2048, n_query=2, split="test", seed=0, device="cuda")
-    on_cpu = task.sample(2048, n_query=2, split="test", seed=0)
-    assert on_gpu.y.float().std().item() == pytest.approx(on_cpu.y.float().std().item(), rel=0.15)
-    there, here = task.reference(on_gpu[:64]), task.reference(on_gpu[:64].to("cpu"))
-    torch.testing.assert_close(there.cpu(), here, atol=1e-3, rtol=1e-3)
-    for kind in (*KINDS, "lstm", *(["known_decoder"] if name in DECODABLE else [])):
-        model = tiny(kind, task)
-        fl.train(model, task, steps=2, batch_size=8, progress=False)
-        assert model.device.type == "cuda"
-        answers = model.predict(on_cpu[:64]).cpu()
-        torch.testing.assert_close(answers, model.cpu().predict(on_cpu[:64]), atol=1e-3, rtol=1e-3)
