@@ -14,6 +14,7 @@ from factorlens.analysis.subspace import Subspace
 from factorlens.core import storage
 from factorlens.core.task import Task
 from factorlens.models.catalog import load_model
+from factorlens.models.shipped import find_folder
 from factorlens.training.run import Run
 
 _RESULTS = {
@@ -36,9 +37,11 @@ def load(path: storage.PathLike, *, task: Task | None = None) -> Any:
     Nothing is unpickled, and no code that the files name is imported.
 
     Args:
-        path: The folder that was given to `save`, or to `train(out=)`.
+        path: The folder that was given to `save`, or to `train(out=)`, or the name of a model in
+            `list_models`. A name that is also a folder here is refused: write `"./name"` for that.
         task: The model's task, if it is unregistered or has a function among its options.
     """
+    path = find_folder(path)
     kind = storage.saved_kind(path)
     if kind == "model":
         return load_model(path, task)
