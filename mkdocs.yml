@@ -3,30 +3,55 @@ site_description: Has an in-context learner inferred the hidden variable, where 
 theme:
   name: material
   font: false
-  features: [content.code.copy]
+  features: [content.code.copy, navigation.tabs, navigation.sections, navigation.footer, toc.integrate]
+extra_css: [style.css]
+validation:
+  omitted_files: warn
+  anchors: warn
 nav:
-  - Overview: index.md
-  - tasks.md
-  - built-in-tasks.md
-  - genes.md
-  - hidden-factor.md
-  - models.md
-  - training.md
-  - audit.md
-  - calibration.md
-  - analyses.md
-  - interventions.md
-  - other-models.md
-  - scores.md
-  - construction.md
-  - experiments.md
-  - files.md
-  - results.md
-  - mittal.md
-  - fu.md
-  - api.md
+  - Tutorials:
+      - Overview: index.md
+      - tutorials/first-audit.md
+      - tutorials/implicit-and-explicit.md
+      - tutorials/das-on-alchemy.md
+      - tutorials/components.md
+      - tutorials/constructed.md
+      - tutorials/own-task.md
+      - tutorials/own-model.md
+      - tutorials/sweeps.md
+  - Reference:
+      - Tasks:
+          - Episodes and latents: tasks.md
+          - gallery.md
+          - built-in-tasks.md
+          - genes.md
+          - hidden-factor.md
+      - Models:
+          - Architectures: models.md
+          - hooks.md
+          - shipped-models.md
+          - construction.md
+          - other-models.md
+          - training.md
+      - Analyses:
+          - audit.md
+          - Evaluate, probe and DAS: analyses.md
+          - interventions.md
+          - scores.md
+      - Runs and files:
+          - experiments.md
+          - files.md
+  - API: api.md
+  - Results:
+      - results.md
+      - calibration.md
+      - speed.md
+      - mittal.md
+      - fu.md
+  - contributing.md
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
 plugins:
   - search

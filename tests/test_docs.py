@@ -1,11 +1,17 @@
-"""Each page's Python blocks run in order, as a reader would paste them."""
+"""Each page's Python blocks run in order, as a reader would paste them, and nothing is stale."""
 
 import re
+from runpy import run_path
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 import factorlens as fl
 from helpers import ROOT
+
+list_hooks = SimpleNamespace(**run_path(ROOT / "scripts" / "list_hooks.py"))
+run_tutorials = SimpleNamespace(**run_path(ROOT / "scripts" / "run_tutorials.py"))
 
 
 def code_of(page):
@@ -20,7 +26,7 @@ def run_page(page):
 
 
 RESULTS = ROOT / "docs" / "results.md"
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if code_of(page) and page != RESULTS]
+PAGES = sorted(set(filter(code_of, ROOT.glob("docs/*.md"))) - {RESULTS, *run_tutorials.PAGES})
 
 
 @pytest.mark.slow
@@ -42,6 +48,66 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         assert names["result"].failures.empty
     else:
         assert isinstance(names["model"], fl.Model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", run_tutorials.PAGES, ids=lambda page: page.name)
+def test_a_tutorial_shows_its_real_output(page):
+    for name in re.findall(r'boot_transformers\("(.*?)"', "".join(code_of(page))):
+        try:
+            hf_hub_download(name, "model.safetensors")
+        except OSError as error:
+            pytest.skip(f"{name} is not cached, and the hub cannot be reached: {error}")
+    blocks = run_tutorials.run(page)
+    assert any(block.printed for block in blocks)
+    for block in blocks:
+        assert run_tutorials.agree(block.shown, block.printed), (
+            f"The page shows\n{block.shown}\nbut the code prints\n{block.printed}\n"
+            f"Run scripts/run_tutorials.py {page}, and check that the prose still holds."
+        )
+        assert all(file.is_file() for file in block.pictures)
+
+
+@pytest.mark.parametrize(
+    ("printed", "agrees"),
+    [
+        ("blocks.1   R² 0.90, effect 0.01, MSE 20.0: yes", True),
+        ("blocks.1 R² 0.91,\neffect -0.02, MSE 21.0: yes", True),
+        ("blocks.1 R² 0.70, effect 0.01, MSE 20.0: yes", False),
+        ("blocks.1 R² nan, effect 0.01, MSE 20.0: yes", False),
+        ("blocks.2 R² 0.90, effect 0.01, MSE 20.0: yes", False),
+        ("blocks.1 R² 0.90, effect 0.01, MSE 20.0: no", False),
+        ("", False),
+    ],
+)
+def test_drift_is_told_from_noise(printed, agrees):
+    assert run_tutorials.agree("blocks.1 R² 0.90, effect 0.01, MSE 20.0: yes", printed) is agrees
+
+
+def test_rewriting_a_page_changes_only_its_output_and_pictures(tmp_path):
+    def page(first, second):
+        return (
+            f"Prose\n\n```python\nn = 2\n```\n{first}\n```py\nnot run\n```\n\n"
+            "```python\nimport matplotlib.pyplot as plt\nplt.plot([n])\nprint(n + 1)\n```\n"
+            f"{second}\n![A dot](images/dot.png)\n\nMore\n"
+        )
+
+    file, output = tmp_path / "page.md", '\n```text title="Output"\n{}\n```\n'.format
+    file.write_text(page(output("stale"), ""))
+    for _ in range(2):
+        run_tutorials.rewrite(file)
+        assert file.read_text() == page("", output(3))
+    assert (tmp_path / "images" / "dot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_hooks_page_is_current():
+    shown = list_hooks.PAGE.read_text(encoding="utf-8")
+    assert shown == list_hooks.page(), "Run scripts/list_hooks.py."
+
+
+def test_the_gallery_has_every_task():
+    page = (ROOT / "docs" / "gallery.md").read_text(encoding="utf-8")
+    assert set(fl.list_tasks()) <= set(re.findall(r"`(\w+)`", page))
 
 
 def test_every_public_name_is_on_the_api_page():
