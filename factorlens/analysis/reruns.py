@@ -24,7 +24,7 @@ Rows = Int[Tensor, " batch"]
 
 
 class Reruns:
-    """One pass now, after which the sites that have a shortcut need only their own tokens.
+    """One pass now, after which a model with a shortcut starts again at the site.
 
     It holds while the model's weights, hooks and ablation stay as they are.
 
@@ -59,7 +59,8 @@ class Reruns:
         The hook must be at this site, and find its tokens with `read` and `write`.
         """
         shortcut = self._shortcut if self._shortcut and site in self._shortcut.sites else None
-        size, parts = BATCH_SIZE if shortcut else self._per_pass, []
+        size = BATCH_SIZE if shortcut and shortcut.skips_context(site) else self._per_pass
+        parts = []
         for part in (slice(start, start + size) for start in range(0, len(rows), size)):
             with hooked(self.model, [hook_for(part)]):
                 if shortcut:

@@ -41,6 +41,9 @@ class Shortcut(Protocol):
     def sites(self) -> Collection[Site]:
         """Those of the sites asked for that it serves."""
 
+    def skips_context(self, site: Site) -> bool:
+        """Whether only a few tokens are recomputed, so that many episodes can share a pass."""
+
     def record(self, batch: Episodes, rows: slice) -> Float[Tensor, "batch n_query d_out"]:
         """An ordinary pass over these rows, of which it keeps what `resume` needs."""
 

@@ -19,13 +19,13 @@ from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Variable, variable_to_json
 from factorlens.models.attention import Mask
-from factorlens.models.blocks import make_blocks
+from factorlens.models.blocks import PastOf, make_blocks
 from factorlens.models.config import ModelConfig
 from factorlens.models.hooked import LensModule
 from factorlens.models.layers import Embed, Mixer, Residual, make_norm
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import is_observed
-from factorlens.models.shortcut import Tail, TailShortcut, is_in_stack
+from factorlens.models.shortcut import BlockShortcut, Tail, is_in_stack
 from factorlens.models.tokens import N_FLAGS, Layout, Tokenizer, Tokens
 
 Predictions = Float[Tensor, "batch prediction d_out"]
@@ -82,7 +82,7 @@ class HookedModel(LensModule):
         raise NotImplementedError
 
     def _tail(self, layout: Layout) -> Tail | None:
-        """The tokens that a shortcut recomputes. A model that has some also has `_answer`."""
+        """What a shortcut needs to know. A model that has a tail also has `_answer`."""
         return None
 
     def _answer(self, tail: Residual, queries: Tokens) -> Predictions:
@@ -110,14 +110,21 @@ class HookedModel(LensModule):
         """The predictions, and whatever the model adds to the task's loss."""
         return self(episodes, check_values=False), 0.0
 
-    def _transform(self, resid: Residual, mask: Mask, first: int = 0) -> Residual:
+    def _transform(
+        self,
+        resid: Residual,
+        mask: Mask,
+        first: int = 0,
+        first_block: int = 0,
+        past_of: PastOf | None = None,
+    ) -> Residual:
         """The final residual stream at the positions from `first` on."""
         unread = 0
         if first and not is_observed(
             self.blocks, *self.blocks[-1].modules(), *self.ln_final.modules()
         ):
             unread = first  # nothing would see the last block's other positions
-        normalized: Residual = self.ln_final(self.blocks(resid, mask, unread))
+        normalized: Residual = self.ln_final(self.blocks(resid, mask, unread, first_block, past_of))
         return normalized[:, first - unread :]
 
     def forward(self, input: Episodes | Tokens, *, check_values: bool = True) -> Predictions:
@@ -135,7 +142,7 @@ class HookedModel(LensModule):
             tokens, layout = input, self._tokenizer.read_layout(input)
         else:
             raise TypeError(f"A model takes Episodes or tokens, got {type(input).__name__}.")
-        self.check_context(layout.n_context)
+        self._check_context(layout.n_context)
         if layout.n_query == 0:
             raise ValueError("The input has no query. Sample with n_query=1 or more.")
         with self._running(layout):
@@ -160,15 +167,15 @@ class HookedModel(LensModule):
     def _can_stop_early(self) -> bool:
         return not is_observed(*self.modules())
 
-    def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> TailShortcut | None:
+    def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> BlockShortcut | None:
         # A hook after the site would see too few tokens, and one before it may not be repeatable.
         tail = self._tail(self._tokenizer.layout(episodes))
         if tail is None or is_observed(*self.modules()):
             return None
-        shortcut = TailShortcut(self, episodes, tail, sites)
+        shortcut = BlockShortcut(self, episodes, tail, sites)
         return shortcut if shortcut.sites and shortcut.fits() else None
 
-    def check_context(self, n_context: int) -> None:
+    def _check_context(self, n_context: int) -> None:
         """Raise unless the model accepts a context of this length."""
         if n_context == 0 and not self.causal:
             raise ValueError(
@@ -261,7 +268,7 @@ class HookedModel(LensModule):
         """A checksum of the weights."""
         return storage.checksum(self.state_dict())
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         """Everything but the weights, as JSON."""
         return {
             "kind": self.kind,
@@ -274,4 +281,4 @@ class HookedModel(LensModule):
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         """Write a folder that `fl.load` opens."""
         tensors = {**self.state_dict(), **task_tensors(self.task)}
-        storage.save(path, "model", self.describe(), tensors, overwrite=overwrite)
+        storage.save(path, "model", self._describe(), tensors, overwrite=overwrite)

@@ -1,5 +1,7 @@
 """The pre-norm transformer that every architecture is built from."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
@@ -7,6 +9,9 @@ from factorlens.models.attention import Attention, Mask, Past
 from factorlens.models.config import ModelConfig
 from factorlens.models.layers import MLP, Residual, make_norm
 from factorlens.models.lens import HookPoint
+
+PastOf = Callable[[int], Past | None]
+"""By a block's number."""
 
 
 class Block(nn.Module):
@@ -39,10 +44,18 @@ class Block(nn.Module):
 
 
 class Blocks(nn.ModuleList):
-    def forward(self, resid: Residual, mask: Mask, first: int = 0) -> Residual:
+    def forward(
+        self,
+        resid: Residual,
+        mask: Mask,
+        first: int = 0,
+        first_block: int = 0,
+        past_of: PastOf | None = None,
+    ) -> Residual:
         """The last block computes only the positions from `first` on."""
-        for number, block in enumerate(self, start=1):
-            resid = block(resid, mask, first if number == len(self) else 0)
+        for number in range(first_block, len(self)):
+            past = past_of(number) if past_of else None
+            resid = self[number](resid, mask, first if number == len(self) - 1 else 0, past)
         return resid
 
 

@@ -69,7 +69,7 @@ class GPT2Model(CausalModel):
         return self._transform(embedded + positions, causal_mask(layout, tokens.device))
 
     def _tail(self, layout: Layout) -> Tail:
-        return Tail(0, layout.first_query, causal_mask(layout, self.device)[layout.first_query :])
+        return Tail(0, layout.first_query, causal_mask(layout, self.device))
 
     def _answer(self, tail: Residual, queries: Tokens) -> Predictions:
         predictions: Predictions = self.unembed(tail)

@@ -30,7 +30,7 @@ class ImplicitModel(HookedModel):
         return self._answer(resid, tokens[:, :, layout.first_query :])
 
     def _tail(self, layout: Layout) -> Tail:
-        return Tail(0, layout.first_query, _mask(layout, self.device)[layout.first_query :])
+        return Tail(0, layout.first_query, _mask(layout, self.device))
 
     def _answer(self, tail: Residual, queries: Tokens) -> Predictions:
         predictions: Predictions = self.unembed(tail)

@@ -1,19 +1,17 @@
-"""Running a model again from a site, without recomputing the tokens that the site cannot reach."""
+"""Running a model again from a site, without recomputing what the site cannot reach."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import free_memory
 from factorlens.core.site import Site
 from factorlens.models.attention import Mask, Past
-from factorlens.models.tokens import Layout
 
 if TYPE_CHECKING:
     from factorlens.models.base import HookedModel
@@ -24,11 +22,11 @@ _SHARE_OF_MEMORY = 0.5
 
 
 class Tail(NamedTuple):
-    """The last tokens of `blocks`: the queries, or the readout token.
+    """The last tokens of `blocks`, which the answers come from: the queries, or the readout token.
 
     Attributes:
         first_block: From this block on, a change to them reaches the answers through them alone.
-        mask: What they attend to, among all the tokens.
+        mask: That of the whole sequence.
     """
 
     first_block: int
@@ -36,88 +34,103 @@ class Tail(NamedTuple):
     mask: Mask
 
 
-class TailShortcut:
-    """Keeps the tail's residual stream, and the keys and values of the tokens before it."""
+class Entry(NamedTuple):
+    """Where a pass starts again. The tokens before `first_token` are known by keys and values."""
+
+    block: int
+    first_token: int
+
+
+class BlockShortcut:
+    """Keeps the residual stream at each site's entry, and the keys and values after it."""
 
     def __init__(
         self, model: "HookedModel", episodes: Episodes, tail: Tail, sites: Sequence[Site]
     ) -> None:
         self._model, self._tail, self._n_episodes = model, tail, len(episodes)
-        self._layout: Layout = model._tokenizer.layout(episodes)
+        self._layout = model._tokenizer.layout(episodes)
         entries = {site: self._entry(site, episodes) for site in sites}
         self.sites = {site: entry for site, entry in entries.items() if entry is not None}
-        self._first_block = min(self.sites.values(), default=len(model.blocks))
-        self._kept: dict[tuple[str, int], Tensor] = {}
+        self._entries, n_blocks = set(self.sites.values()), len(model.blocks)
+        with_past = [entry.block for entry in self._entries if entry.first_token]
+        self._blocks_with_past = range(min(with_past, default=n_blocks), n_blocks)
+        self._kept: dict[Hashable, Tensor] = {}
 
     def fits(self) -> bool:
-        cfg, n_blocks = self._model.cfg, len(self._model.blocks) - self._first_block
-        per_episode = n_blocks * self._tail.first_token * 2 * cfg.n_heads * cfg.d_head
-        n_bytes = self._n_episodes * per_episode * cfg.dtype.itemsize
+        cfg, n_tokens = self._model.cfg, self._layout.n_tokens
+        streams = cfg.d_model * sum(n_tokens - entry.first_token for entry in self._entries)
+        past = len(self._blocks_with_past) * self._tail.first_token * 2 * cfg.n_heads * cfg.d_head
+        n_bytes = self._n_episodes * (streams + past) * cfg.dtype.itemsize
         return n_bytes <= _SHARE_OF_MEMORY * free_memory(self._model.device)
 
-    def record(self, batch: Episodes, rows: slice) -> Answers:
-        model, first = self._model, self._tail.first_token
+    def skips_context(self, site: Site) -> bool:
+        return self.sites[site].first_token > 0
 
-        def keep(key: tuple[str, int], value: Tensor) -> None:
+    def record(self, batch: Episodes, rows: slice) -> Answers:
+        model = self._model
+
+        def keep(key: Hashable, value: Tensor) -> None:
             if key not in self._kept:
                 self._kept[key] = value.new_empty(self._n_episodes, *value.shape[1:])
             self._kept[key][rows] = value
 
-        def keep_stream(entry: int, value: Tensor) -> None:
-            keep(("stream", entry), value[:, first:])
+        def keep_stream(entry: Entry, value: Tensor) -> None:
+            keep(entry, value[:, entry.first_token :])
 
-        def keep_past(key: tuple[str, int], value: Tensor) -> None:
-            keep(key, value[:, :first].transpose(1, 2))
+        def keep_past(key: Hashable, value: Tensor) -> None:
+            keep(key, value[:, : self._tail.first_token].transpose(1, 2))
 
         with ExitStack() as stack:
 
-            def watch(module: torch.nn.Module, see: Callable[[Tensor], None]) -> None:
+            def watch(module: nn.Module, see: Callable[[Tensor], None]) -> None:
                 stack.enter_context(module.register_forward_pre_hook(lambda _, args: see(args[0])))
 
-            for entry in set(self.sites.values()):
-                watch([*model.blocks, model.ln_final][entry], partial(keep_stream, entry))
-            for number in range(self._first_block, len(model.blocks)):
-                for name in ("k", "v"):
-                    hook = model.hook_dict[f"blocks.{number}.attn.hook_{name}"]
-                    watch(hook, partial(keep_past, (name, number)))
+            for entry in self._entries:
+                watch([*model.blocks, model.ln_final][entry.block], partial(keep_stream, entry))
+            for block in self._blocks_with_past:
+                for name in Past._fields:
+                    hook = model.hook_dict[f"blocks.{block}.attn.hook_{name}"]
+                    watch(hook, partial(keep_past, (name, block)))
             answers = model.predict(batch)
-        keep(("queries", 0), model.to_tokens(batch)[:, :, self._layout.first_query :])
+        keep("queries", model.to_tokens(batch)[:, :, self._layout.first_query :])
         return answers
 
     def resume(self, site: Site, rows: Int[Tensor, " batch"]) -> Answers:
         model, entry, rows = self._model, self.sites[site], rows.to(self._model.device)
+        mask = None if self._tail.mask is None else self._tail.mask[entry.first_token :]
 
-        def kept(name: str, number: int) -> Tensor:
-            return self._kept[name, number].index_select(0, rows)
+        def kept(key: Hashable) -> Tensor:
+            return self._kept[key].index_select(0, rows)
 
-        with model._running(self._layout, self._tail.first_token):
-            resid = kept("stream", entry)
-            if entry:
-                resid = model.hook_dict[f"blocks.{entry - 1}.hook_resid_post"](resid)
-            for number in range(entry, len(model.blocks)):
-                is_ablated = ("k", number) not in self._kept
-                past = None if is_ablated else Past(kept("k", number), kept("v", number))
-                resid = model.blocks[number](resid, self._tail.mask, past=past)
-            outputs = model._answer(model.ln_final(resid), kept("queries", 0))
+        def past_of(block: int) -> Past | None:
+            if not entry.first_token or model.ablation is not None:
+                return None
+            return Past(*(kept((name, block)) for name in Past._fields))
+
+        with model._running(self._layout, entry.first_token):
+            resid = kept(entry)
+            if entry.block:
+                resid = model.hook_dict[f"blocks.{entry.block - 1}.hook_resid_post"](resid)
+            first = self._tail.first_token - entry.first_token
+            tail = model._transform(resid, mask, first, entry.block, past_of)
+            outputs = model._answer(tail, kept("queries"))
         return model._tokenizer.y.from_standard(outputs)
 
-    def _entry(self, site: Site, episodes: Episodes) -> int | None:
-        """The first block to run again, or `None` if the site reaches beyond the tail."""
-        if site.position is None:  # an ablation then takes every token
-            return None
-        after_blocks = len(self._model.blocks)
+    def _entry(self, site: Site, episodes: Episodes) -> Entry | None:
+        block, first_token = len(self._model.blocks), self._tail.first_token
         if site.hook.startswith(("hook_bottleneck", "predictor.")):
-            return after_blocks
+            return Entry(block, first_token)
         if not is_in_stack(site.hook):
             return None
-        if int(self._model.locate(site, episodes).positions.min()) < self._tail.first_token:
-            return None
-        if site.layer is None:
-            return after_blocks
-        entry = site.layer + site.hook.endswith("hook_resid_post")
-        return entry if entry >= self._tail.first_block else None
+        if site.layer is not None:
+            block = site.layer + site.hook.endswith("hook_resid_post")
+        is_in_tail = (
+            site.position is not None  # without one, an ablation takes every token
+            and int(self._model.locate(site, episodes).positions.min()) >= first_token
+        )
+        return Entry(block, first_token if is_in_tail and block >= self._tail.first_block else 0)
 
 
 def is_in_stack(hook: str) -> bool:
-    """Whether a shortcut shows this hook the tail alone."""
+    """Whether a hook's positions are those of `blocks`, some of which a shortcut may skip."""
     return hook.startswith(("blocks.", "ln_final."))

@@ -8,7 +8,6 @@ import torch
 import factorlens as fl
 from factorlens.analysis.activations import borrowed
 from factorlens.analysis.das_pairs import pairs_by_site
-from factorlens.models import shortcut
 from helpers import KINDS, classification, noise_like, regression, scrambled, tiny
 
 TASK = regression()
@@ -25,7 +24,7 @@ def every_site(model, episodes):
     sites = []
     for name in model.hook_dict:
         if not name.endswith(("hook_pattern", "hook_attn_scores")):
-            for position in (None, -1, 0):
+            for position in (None, -1, 0, *(["y"] if name.startswith("blocks.") else [])):
                 sites.append(model.locate(fl.Site(name, position), episodes).site)
         if name.endswith("hook_z"):
             sites.append(model.locate(fl.Site(name, head=1), episodes).site)
@@ -44,14 +43,16 @@ def outputs_and_gradients(model, drawn, sites):
 
 
 def assert_paths_agree(model, drawn, sites):
-    served = model._shortcut(drawn.base, sites).sites
+    """Returns the sites at which the context is not computed again."""
+    shortcut = model._shortcut(drawn.base, sites)
+    served = shortcut.sites
     short = outputs_and_gradients(model, drawn, sites)
     with general_path(model):
         assert model._shortcut(drawn.base, sites) is None
         general = outputs_and_gradients(model, drawn, list(served))
     for site in served:
         torch.testing.assert_close(short[site], general[site], atol=1e-4, rtol=0, msg=str(site))
-    return served
+    return [site for site in served if shortcut.skips_context(site)]
 
 
 @pytest.mark.parametrize("n_query", [1, 3])
@@ -59,11 +60,11 @@ def assert_paths_agree(model, drawn, sites):
 def test_outputs_and_gradients_agree_at_every_site(kind, n_query):
     model = scrambled(tiny(kind, n_layers=3))
     drawn = TASK.counterfactuals(6, "w", n_query=n_query, seed=0)
-    served = assert_paths_agree(model, drawn, every_site(model, drawn.base))
+    shortest = assert_paths_agree(model, drawn, every_site(model, drawn.base))
     usual = [model.locate(site, drawn.base).site for site in model.default_sites()]
     read_by_the_context = 0 if kind in ("implicit", "gpt2") else 1
-    assert [site for site in usual if site in served] == usual[read_by_the_context:]
-    assert not [site for site in served if site.position == 0 and site.layer is not None]
+    assert [site for site in usual if site in shortest] == usual[read_by_the_context:]
+    assert not [site for site in shortest if site.position == 0 and site.layer is not None]
 
 
 @pytest.mark.parametrize("mode", ["zero", "identity"])
@@ -83,7 +84,7 @@ def test_they_agree_without_softmax_and_with_no_context():
     ):
         drawn = task.counterfactuals(6, "factor", n_context=n_context, n_query=2, seed=0)
         sites = [fl.Site(site.hook, "query") for site in model.default_sites()]
-        assert len(assert_paths_agree(model, drawn, sites)) == len(sites)
+        assert assert_paths_agree(model, drawn, sites) == (sites if n_context else [])
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "explicit_transformer"])
@@ -94,9 +95,10 @@ def test_they_agree_without_softmax_and_with_no_context():
         lambda model: fl.das(model, TASK, "w[0]", rank=1, steps=5, n_episodes=600),
         lambda model: fl.patch(model, TASK, n_sources=2, n_episodes=600),
         lambda model: fl.patch(model, TASK, "mean", position=-1, n_episodes=64),
+        lambda model: fl.patch(model, TASK, "zero", n_episodes=64),
         lambda model: fl.steer(model, TASK, "w[0]", 1.0, n_episodes=600),
     ],
-    ids=["das", "task vectors", "ablation", "steer"],
+    ids=["das", "task vectors", "ablation", "ablation of every token", "steer"],
 )
 def test_analyses_give_the_same_table(kind, analyse):
     model = scrambled(tiny(kind))
@@ -121,7 +123,7 @@ def test_the_context_is_computed_once_however_many_steps_there_are(monkeypatch):
     monkeypatch.setattr(block, "forward", counting)
     few = whole_passes(1)
     assert whole_passes(6) == few
-    monkeypatch.setattr(shortcut, "free_memory", lambda device: 0)  # no room for keys and values
+    monkeypatch.setattr("factorlens.models.shortcut.free_memory", lambda device: 0)
     assert whole_passes(6) > few
 
 
