@@ -121,8 +121,8 @@ class PlantedModel(HookedModel):
         dim = len(self.cfg.roles)
         context, queries = tokens[:, N_FLAGS:].mT.split([layout.n_context, layout.n_query], dim=1)
         x, y = (context * (self.ablation is None)).split([dim, 1], dim=-1)
-        ridge = _RIDGE * torch.eye(dim).to(x)
-        estimate = torch.linalg.solve(x.mT @ x + ridge, x.mT @ y).mT
+        ridge = _RIDGE * torch.eye(dim, device=x.device, dtype=x.dtype)
+        estimate = torch.linalg.solve_ex(x.mT @ x + ridge, (x.mT @ y).to(x)).result.mT
         # They depend on the inputs alone, so they differ between episodes and tell nothing of w.
         distractors = 2**0.5 * torch.sin(x.sum(1, keepdim=True) @ self.W_distract)
         features = torch.cat([estimate, distractors], dim=-1)

@@ -112,7 +112,7 @@ def _identity(model: HookedModel, loop: Loop, batches: Batches) -> dict[str, Any
     if not isinstance(lengths, LengthRange):
         lengths = f"curriculum {storage.checksum({'lengths': torch.tensor(lengths)})[:16]}"
     identity = {
-        "model": {**model.describe(), "task": describe_task(batches.task)},
+        "model": {**model._describe(), "task": describe_task(batches.task)},
         "settings": asdict(loop.settings),
         "seed": batches.seed,
         "n_context": lengths,

@@ -4,10 +4,11 @@ import errno
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from factorlens.core import storage
 
@@ -20,21 +21,19 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / _LOCK_FILE, timeout=0)
+        self._held = ExitStack()
         self._unwritable: OSError | None = None
 
     def __enter__(self) -> Self:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             (self.path / _LOCK_FILE).touch()  # some versions of filelock take a refusal for a rival
-            self._lock.acquire()
+            self._held.enter_context(storage.lock(self.path / _LOCK_FILE, timeout=0))
         except Timeout:
             raise BlockingIOError(
                 f"Another call of train is using {self.path}. Wait for it, stop it, or choose "
                 "another folder."
             ) from None
-        except NotImplementedError:
-            pass  # some clusters' file systems have no locks
         except OSError as error:
             self._unwritable = error
             if not (self.path / storage.MANIFEST).is_file():  # a finished run can still be read
@@ -42,7 +41,7 @@ class RunFolder:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._lock.release()
+        self._held.close()
 
     def check_room(self, n_bytes: int) -> None:
         self._check_writable()

@@ -32,7 +32,7 @@ class Snapshots(Mapping[int, HookedModel]):
             model.save(self._folder / f"step-{step}", overwrite=True)
         else:
             weights = {name: value.cpu().clone() for name, value in model.state_dict().items()}
-            self._in_memory[step] = storage.Saved(model.describe(), weights)
+            self._in_memory[step] = storage.Saved(model._describe(), weights)
 
     def __iter__(self) -> Iterator[int]:
         if self._folder is None:

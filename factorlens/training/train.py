@@ -210,7 +210,7 @@ def _plan_batches(
     else:
         lengths = length_range(task.n_context if n_context is None else n_context)
     for length in torch.tensor(lengths).unique().tolist():
-        model.check_context(length)
+        model._check_context(length)
     if n_query is not None:
         check_count("n_query", n_query)
     else:

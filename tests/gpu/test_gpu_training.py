@@ -63,7 +63,7 @@ def test_no_option_makes_a_step_wait(gpu, name):
 
 
 @pytest.mark.parametrize(("optimizer", "precision"), [("adamw", "fp32"), ("muon", "bf16")])
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "planted"])  # it solves
+@pytest.mark.parametrize("name", VARIANTS)
 def test_no_model_makes_a_step_wait(gpu, name, optimizer, precision):
     model = VARIANTS[name]()
     assert_trains_without_waiting(gpu, model, steps=3, optimizer=optimizer, precision=precision)
