@@ -67,15 +67,15 @@ def train(name: str) -> None:
 def measure(name: str) -> None:
     model = fl.load(TRAINED / name)
     result = fl.evaluate(model, model.task, context_lengths=[], **EVALUATION)
-    record = {
-        "kind": model.kind,
-        "task": repr(model.task),
+    record = {  # the long columns are in the middle, which is where pandas cuts a wide table
         "metric": result.metric,
         "score": result.score,
         "context_free": result.context_free,
         "reference": result.reference,
-        **EVALUATION,
+        "kind": model.kind,
+        "task": repr(model.task),
         "command": f"python scripts/train_shipped.py {name}",
+        **EVALUATION,
     }
     (TRAINED / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
     print(f"{name}: {result}", flush=True)
