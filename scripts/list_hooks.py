@@ -39,7 +39,7 @@ def example(kind: str) -> fl.HookedModel:
     task = fl.make_task("linear_regression", dim=LATENT_WIDTH - (kind == "planted"))
     if kind == "planted":
         return fl.make_model(kind, task)
-    fields = KINDS[kind].config_class.field_names()
+    fields = KINDS[kind]._config_class.field_names()
     return fl.make_model(kind, task, **{name: SIZES[name] for name in SIZES if name in fields})
 
 

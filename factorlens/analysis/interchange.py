@@ -31,6 +31,7 @@ BOUNDLESS = "boundless"
 _COST_OF_A_DIRECTION = 0.05  # in Boundless DAS, as a share of the loss without an intervention
 
 
+@torch.autocast("cpu", enabled=False)  # a user's autocast is for the model
 def interchange(
     base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"], basis: Basis
 ) -> Float[Tensor, "*lead d"]:

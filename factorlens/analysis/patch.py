@@ -15,7 +15,9 @@ from factorlens.analysis.activations import (
     Vectors,
     as_sites,
     borrowed,
+    check_room,
     collect,
+    in_batches,
     placed,
     predict,
     usual_length,
@@ -156,14 +158,16 @@ class _Transfer:
 
     def vectors(self, model: Model, sites: Sequence[Site]) -> dict[Site, Vectors]:
         size = max(1, _COLLECTED_AT_ONCE // self.n_sources) * self.n_sources
-        means = [
-            {
-                site: vectors.unflatten(0, (-1, self.n_sources)).mean(1)
-                for site, vectors in collect(model, batch, sites).items()
-            }
-            for batch in self.sources.batches(size)
-        ]
-        return {site: torch.cat([each[site] for each in means]) for site in sites}
+        n_vectors, trial = (
+            len(self.sources) // self.n_sources,
+            collect(model, self.sources[0], sites),
+        )
+        means = {site: one.new_empty(n_vectors, *one.shape[1:]) for site, one in trial.items()}
+        for rows, batch in in_batches(self.sources, size):
+            own = slice(rows.start // self.n_sources, rows.stop // self.n_sources)
+            for site, vectors in collect(model, batch, sites).items():
+                means[site][own] = vectors.unflatten(0, (-1, self.n_sources)).mean(1)
+        return means
 
     def patched(self, base: Reruns, site: Site, vectors: Vectors) -> Answers:
         return base.under(site, lambda n: overwrite(base.model, site, vectors[self.vector_of[n]]))
@@ -200,6 +204,10 @@ class _Plan:
                 error.add_note("zero_shot=True empties the context. Leave it out to keep one.")
             raise
         swept = placed(model, sites, test.base)
+        # Validation takes as many vectors again.
+        check_room(
+            2 * len(test.sources) // n_sources, collect(model, test.sources[0], swept).values()
+        )
         vectors = cache(lambda request: draw(request).vectors(model, swept))
         base = cache(lambda request: Reruns(model, self.task, draw(request).base, swept))
 

@@ -48,6 +48,7 @@ class Prober:
     def __post_init__(self) -> None:
         self._intervals = Intervals()
 
+    @torch.autocast("cpu", enabled=False)  # a user's autocast is for the model
     def decode(
         self, control: str, features: Parts[Rows], questions: Sequence[Question]
     ) -> list[Decoded]:
@@ -98,15 +99,16 @@ class Prober:
 
     def working_bytes(self, n_rows: int, d: int, variables: Sequence[Variable]) -> int:
         """Roughly what `decode` needs besides the features, for so many rows in all parts."""
-        widths = [variable.width for variable in variables]
-        scoring = 24 * n_rows * max(widths)
+        n_fit, n_scored = n_rows * 3 // 5, n_rows // 4  # the most that any way of splitting gives
+        scoring = 12 * n_scored * max(variable.width for variable in variables)
         if self.estimator is not None:  # ours in float64, and the estimator's own
             return scoring + 16 * n_rows * d + 16 * d * d
-        rank = min(n_rows, d)
-        axes = 8 * (2 * rank * rank + 2 * rank * d + 3 * min(n_rows, CHUNK) * d)
-        paths = 8 * len(RIDGE_PENALTIES) * (d * sum(widths) + min(n_rows, CHUNK) * max(widths))
-        is_whitened = any(isinstance(variable, Categorical) for variable in variables)
-        return scoring + axes + paths + is_whitened * 4 * n_rows * rank
+        rank, chunk = min(n_fit, d), min(n_fit, CHUNK)
+        axes = 8 * (2 * rank * rank + rank * d + 2 * chunk * d)
+        widths = [each.width for each in variables if not isinstance(each, Categorical)]
+        paths = 8 * len(RIDGE_PENALTIES) * (d * sum(widths) + chunk * max(widths, default=0))
+        is_whitened = len(widths) < len(variables)
+        return scoring + axes + paths + is_whitened * 4 * n_fit * rank
 
 
 def _outcome(

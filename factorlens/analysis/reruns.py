@@ -52,6 +52,8 @@ class Reruns:
             parts.append(answers.cpu().float())
         self.vectors = reader.vectors
         self.unchanged = check_answers(task, torch.cat(parts))
+        if shortcut is not None:
+            shortcut.verify(self.unchanged[:2])
 
     def run(self, site: Site, rows: Rows, hook_for: Callable[[slice], Hook]) -> Answers:
         """Some rows' answers, with gradients. `hook_for` gets a pass's part of `rows`.

@@ -11,9 +11,18 @@ from torch import Tensor, nn
 _COLDEST = 0.1
 
 
+def _full_precision() -> torch.autocast:
+    """A user's autocast is for the model."""
+    return torch.autocast("cpu", enabled=False)
+
+
 def _build(name: str, seed: int, **options: int) -> Any:
     # Importing pyvene takes seconds and prints a notice; building draws on global state.
-    with contextlib.redirect_stdout(io.StringIO()), torch.random.fork_rng(devices=[]):
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        torch.random.fork_rng(devices=[]),
+        _full_precision(),
+    ):
         import pyvene
 
         torch.default_generator.manual_seed(seed)
@@ -37,13 +46,14 @@ class Rotation(nn.Module):
     def forward(
         self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
     ) -> Float[Tensor, "*lead d"]:
-        with nn.utils.parametrize.cached():
+        with nn.utils.parametrize.cached(), _full_precision():
             patched: Tensor = self.intervention(base, source)
         return patched
 
     @property
     def basis(self) -> Float[Tensor, "d rank"]:
-        weight: Tensor = self.intervention.rotate_layer.weight
+        with _full_precision():
+            weight: Tensor = self.intervention.rotate_layer.weight
         return weight.detach().clone()
 
 
@@ -62,7 +72,7 @@ class BoundlessRotation(nn.Module):
     def forward(
         self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
     ) -> Float[Tensor, "*lead d"]:
-        with nn.utils.parametrize.cached():  # it takes only [n, d]
+        with nn.utils.parametrize.cached(), _full_precision():  # it takes only [n, d]
             patched: Tensor = self.intervention(base.flatten(0, -2), source.flatten(0, -2))
         return patched.reshape(base.shape)
 
@@ -82,5 +92,6 @@ class BoundlessRotation(nn.Module):
     @property
     def basis(self) -> Float[Tensor, "d rank"]:
         """The directions inside the hardened mask."""
-        weight: Tensor = self.intervention.rotate_layer.weight
+        with _full_precision():
+            weight: Tensor = self.intervention.rotate_layer.weight
         return weight[:, : max(1, round(self.share.item() * self.d))].detach().clone()

@@ -52,7 +52,7 @@ class Subspace(Fitted):
 
     def __post_init__(self) -> None:
         basis = self.basis.detach().cpu().float()
-        if basis.ndim != 2 or not torch.allclose(basis.T @ basis, torch.eye(self.rank), atol=1e-3):
+        if basis.ndim != 2 or not _is_orthonormal(basis):
             raise ValueError(
                 "basis must be [d, rank] with orthonormal columns; torch.linalg.qr makes one."
             )
@@ -172,3 +172,8 @@ class Subspace(Fitted):
         return (
             f"Subspace({self.target!r}, site={self.site!r}, rank {self.rank} of {len(self.basis)})"
         )
+
+
+def _is_orthonormal(basis: Float[Tensor, "d rank"]) -> bool:
+    precise = basis.double()  # which a user's autocast leaves alone
+    return torch.allclose(precise.T @ precise, torch.eye(basis.shape[1]).to(precise), atol=1e-3)

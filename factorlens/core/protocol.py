@@ -47,6 +47,9 @@ class Shortcut(Protocol):
     def record(self, batch: Episodes, rows: slice) -> Float[Tensor, "batch n_query d_out"]:
         """An ordinary pass over these rows, of which it keeps what `resume` needs."""
 
+    def verify(self, answers: Float[Tensor, "batch n_query d_out"]) -> None:
+        """Stop serving any site from which the first rows do not get these answers again."""
+
     def resume(
         self, site: Site, rows: Int[Tensor, " batch"]
     ) -> Float[Tensor, "batch n_query d_out"]:

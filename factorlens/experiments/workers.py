@@ -49,8 +49,8 @@ def run_jobs(jobs: Sequence[Job], workers: int) -> Generator[tuple[Job, str | No
                 idle.append(worker)
                 yield job, future.result() if crash is None else job.fail(_explain(crash))
     finally:
-        for executor in executors.values():
-            executor.shutdown(kill_workers=True)
+        for worker, executor in executors.items():
+            executor.shutdown(kill_workers=worker not in idle)  # killing leaks semaphores
 
 
 def _environments(workers: int) -> list[dict[str, str]]:

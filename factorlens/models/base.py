@@ -24,7 +24,7 @@ from factorlens.models.config import ModelConfig
 from factorlens.models.hooked import LensModule
 from factorlens.models.layers import Embed, Mixer, Residual, make_norm
 from factorlens.models.lens import HookPoint
-from factorlens.models.observers import is_observed
+from factorlens.models.observers import is_observed, is_plain
 from factorlens.models.shortcut import BlockShortcut, Tail, is_in_stack
 from factorlens.models.tokens import N_FLAGS, Layout, Tokenizer, Tokens
 
@@ -52,8 +52,8 @@ class HookedModel(LensModule):
 
     kind: ClassVar[str]
     causal: ClassVar[bool] = False
-    config_class: ClassVar[type[ModelConfig]] = ModelConfig
-    sizes: ClassVar[Mapping[str, Mapping[str, Any]]]
+    _config_class: ClassVar[type[ModelConfig]] = ModelConfig
+    _sizes: ClassVar[Mapping[str, Mapping[str, Any]]]
 
     def __init__(self, cfg: ModelConfig, task: Task) -> None:
         super().__init__()
@@ -68,6 +68,7 @@ class HookedModel(LensModule):
         self.blocks = self._make_blocks(generator)
         self.ln_final = make_norm(cfg)
         self._add_parts(generator)
+        self._parts_as_built = tuple(self.modules())[1:]
         self.setup()
         self.eval()
 
@@ -120,8 +121,10 @@ class HookedModel(LensModule):
     ) -> Residual:
         """The final residual stream at the positions from `first` on."""
         unread = 0
-        if first and not is_observed(
-            self.blocks, *self.blocks[-1].modules(), *self.ln_final.modules()
+        if (
+            first
+            and first_block < len(self.blocks)
+            and is_plain(self.blocks, *self.blocks[-1].modules(), *self.ln_final.modules())
         ):
             unread = first  # nothing would see the last block's other positions
         normalized: Residual = self.ln_final(self.blocks(resid, mask, unread, first_block, past_of))
@@ -165,12 +168,22 @@ class HookedModel(LensModule):
         return min(max(1, _TOKENS_PER_PASS // self._tokenizer.layout(episodes).n_tokens), most)
 
     def _can_stop_early(self) -> bool:
-        return not is_observed(*self.modules())
+        return self._is_as_built()
+
+    def _is_as_built(self) -> bool:
+        """Whether it has no hooks, and none of its parts or methods has been replaced."""
+        modules = tuple(self.modules())
+        return (
+            type(self).__module__.startswith("factorlens.")
+            and modules[1:] == self._parts_as_built
+            and not is_observed(*modules)
+            and not any(callable(getattr(type(self), name, None)) for name in vars(self))
+        )
 
     def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> BlockShortcut | None:
         # A hook after the site would see too few tokens, and one before it may not be repeatable.
         tail = self._tail(self._tokenizer.layout(episodes))
-        if tail is None or is_observed(*self.modules()):
+        if tail is None or not self._is_as_built():
             return None
         shortcut = BlockShortcut(self, episodes, tail, sites)
         return shortcut if shortcut.sites and shortcut.fits() else None

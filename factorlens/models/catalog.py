@@ -51,11 +51,11 @@ def make_model(
     check_name("model", kind, KINDS)
     check_task(task)
     architecture = KINDS[kind]
-    check_name("size", size, architecture.sizes)
+    check_name("size", size, architecture._sizes)
     for name in overrides:
-        check_name(f"{kind} option", name, architecture.config_class.field_names())
-    config_class = architecture.config_class
-    fields = config_class.fill_in(task, architecture.sizes[size], {"seed": seed, **overrides})
+        check_name(f"{kind} option", name, architecture._config_class.field_names())
+    config_class = architecture._config_class
+    fields = config_class.fill_in(task, architecture._sizes[size], {"seed": seed, **overrides})
     return architecture(config_class(**fields), task)
 
 
@@ -66,7 +66,7 @@ def load_model(path: storage.PathLike, task: Task | None = None) -> HookedModel:
 def restore_model(
     path: storage.PathLike, record: Mapping[str, Any], weights: storage.Tensors, task: Task | None
 ) -> HookedModel:
-    """The model of `HookedModel.describe`, with these weights. `path` is for error messages."""
+    """The model of `HookedModel._describe`, with these weights. `path` is for error messages."""
     with storage.interpreting(path):
         kind, saved_task = str(record["kind"]), TaskRecord(**record["task"])
         x, y = variable_from_json(record["x"]), variable_from_json(record["y"])
@@ -90,6 +90,6 @@ def restore_model(
         task = task.with_fitted_tensors(fitted)
     weights = {name: each for name, each in weights.items() if not name.startswith(TASK_TENSORS)}
     with storage.interpreting(path):
-        model = KINDS[kind](KINDS[kind].config_class(**record["config"]), task)
+        model = KINDS[kind](KINDS[kind]._config_class(**record["config"]), task)
         model.to(weights["embed.W_E"].dtype).load_state_dict(weights)
     return model

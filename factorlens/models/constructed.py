@@ -61,8 +61,8 @@ class ConstructedModel(GPT2Model):
     """Three layers without softmax or normalisation, whose outputs count each label's votes."""
 
     kind = "constructed"
-    config_class = ConstructedConfig
-    sizes: ClassVar[dict[str, dict[str, Any]]] = {"small": {}, "paper": {}}
+    _config_class = ConstructedConfig
+    _sizes: ClassVar[dict[str, dict[str, Any]]] = {"small": {}, "paper": {}}
     cfg: ConstructedConfig
 
     def __init__(self, cfg: ConstructedConfig, task: Task, *, by_hand: bool = True) -> None:

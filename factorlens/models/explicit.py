@@ -218,8 +218,8 @@ class ExplicitModel(HookedModel):
 
 class ExplicitMLPModel(ExplicitModel):
     kind = "explicit_mlp"
-    config_class = ExplicitMLPConfig
-    sizes: ClassVar[dict[str, dict[str, Any]]] = {
+    _config_class = ExplicitMLPConfig
+    _sizes: ClassVar[dict[str, dict[str, Any]]] = {
         "small": {**SMALL_ENCODER, "predictor_layers": 3, "d_predictor": 128},
         "paper": {**PAPER_ENCODER, "predictor_layers": 3, "d_predictor": 512},
     }
@@ -231,9 +231,9 @@ class ExplicitMLPModel(ExplicitModel):
 
 class ExplicitTransformerModel(ExplicitModel):
     kind = "explicit_transformer"
-    config_class = ExplicitConfig
+    _config_class = ExplicitConfig
     predictor_reads_bottleneck_as_token = True
-    sizes: ClassVar[dict[str, dict[str, Any]]] = {
+    _sizes: ClassVar[dict[str, dict[str, Any]]] = {
         "small": {**SMALL_ENCODER, "predictor_layers": 2},
         "paper": {**PAPER_ENCODER, "predictor_layers": 4},
     }

@@ -12,7 +12,7 @@ Values = Float[Tensor, "*shape"]
 
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
-_LOWEST_LOGIT = -40.0  # much lower, the gate would be subnormal, which some CPUs multiply slowly
+_LOWEST_LOGIT = -40.0  # lower gates are zeroed, since some CPUs multiply subnormals slowly
 _FEWEST_VALUES = 2**15  # with fewer, several kernels cost more than one slow one
 
 
@@ -31,7 +31,7 @@ class _SigmoidGELU(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Values) -> tuple[Values, Values]:
-        gate = _odd_cubic(x, _CUBIC).clamp_min_(_LOWEST_LOGIT).sigmoid_()
+        gate = F.threshold_(_odd_cubic(x, _CUBIC), _LOWEST_LOGIT, -math.inf).sigmoid_()
         return x * gate, gate
 
     @staticmethod

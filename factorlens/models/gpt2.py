@@ -49,8 +49,8 @@ class GPT2Model(CausalModel):
     """Causal, with learned positions."""
 
     kind = "gpt2"
-    config_class = GPT2Config
-    sizes: ClassVar[dict[str, dict[str, Any]]] = {
+    _config_class = GPT2Config
+    _sizes: ClassVar[dict[str, dict[str, Any]]] = {
         "small": {"n_layers": 4, "d_model": 64, "n_heads": 4, "d_mlp": 128, "pos_init_std": 0.5},
         "paper": {"n_layers": 12, "d_model": 128, "n_heads": 4, "d_mlp": 512},
     }

@@ -16,7 +16,7 @@ class ImplicitModel(HookedModel):
     """One token an example, no positions, and no attention to any query."""
 
     kind = "implicit"
-    sizes: ClassVar[dict[str, dict[str, Any]]] = {
+    _sizes: ClassVar[dict[str, dict[str, Any]]] = {
         "small": {"n_layers": 4, "d_model": 64, "n_heads": 4, "d_mlp": 128},
         "paper": {"n_layers": 8, "d_model": 256, "n_heads": 4, "d_mlp": 512},
     }

@@ -43,8 +43,8 @@ class KnownDecoder(nn.Module):
 
 class KnownDecoderModel(ExplicitModel):
     kind = "known_decoder"
-    config_class = BottleneckConfig
-    sizes: ClassVar[dict[str, dict[str, Any]]] = {"small": SMALL_ENCODER, "paper": PAPER_ENCODER}
+    _config_class = BottleneckConfig
+    _sizes: ClassVar[dict[str, dict[str, Any]]] = {"small": SMALL_ENCODER, "paper": PAPER_ENCODER}
 
     def _make_predictor(self, x: Variable, d_out: int, generator: torch.Generator) -> nn.Module:
         decoder = KnownDecoder(self.cfg.d_model, self.task, generator)

@@ -94,8 +94,8 @@ class LSTMLayer(Mixer):
 
 class LSTMModel(CausalModel):
     kind = "lstm"
-    config_class = LSTMConfig
-    sizes: ClassVar[dict[str, dict[str, Any]]] = {
+    _config_class = LSTMConfig
+    _sizes: ClassVar[dict[str, dict[str, Any]]] = {
         "small": {"n_layers": 2, "d_model": 128},
         "paper": {"n_layers": 6, "d_model": 512},  # the paper says only that it is the wider model
     }

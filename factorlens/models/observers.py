@@ -5,6 +5,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
+from factorlens.models.lens import HookPoint
+
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -16,6 +18,18 @@ def is_observed(*modules: nn.Module) -> bool:
     """
     return any(getattr(torch_modules, "_global" + table) for table in _HOOK_TABLES) or any(
         "forward" in vars(module) or any(getattr(module, table) for table in _HOOK_TABLES)
+        for module in modules
+    )
+
+
+def is_plain(*modules: nn.Module) -> bool:
+    """Whether these parts of one of our models may be run on some of the tokens only.
+
+    A module that a user has spliced in could depend on the others, or on its place among them.
+    """
+    return not is_observed(*modules) and all(
+        type(module).__module__.startswith("factorlens.")
+        or type(module) in (HookPoint, nn.Identity, nn.Sequential)
         for module in modules
     )
 

@@ -69,8 +69,8 @@ class PlantedModel(HookedModel):
     """Solves the regression, writes the weights into a rotated bottleneck, and reads some back."""
 
     kind = "planted"
-    config_class = PlantedConfig
-    sizes: ClassVar[dict[str, dict[str, Any]]] = {"small": {"d_model": 16}}
+    _config_class = PlantedConfig
+    _sizes: ClassVar[dict[str, dict[str, Any]]] = {"small": {"d_model": 16}}
     cfg: PlantedConfig
 
     def __init__(self, cfg: PlantedConfig, task: Task, *, by_hand: bool = True) -> None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 Answers = Float[Tensor, "batch n_query d_out"]
 
+_ROUNDING = 1e-4
 _SHARE_OF_MEMORY = 0.5
+_COPIES_OF_A_STREAM = 4  # the analysis has yet to collect vectors of about that size, and must fit
 
 
 class Tail(NamedTuple):
@@ -60,7 +63,7 @@ class BlockShortcut:
         cfg, n_tokens = self._model.cfg, self._layout.n_tokens
         streams = cfg.d_model * sum(n_tokens - entry.first_token for entry in self._entries)
         past = len(self._blocks_with_past) * self._tail.first_token * 2 * cfg.n_heads * cfg.d_head
-        n_bytes = self._n_episodes * (streams + past) * cfg.dtype.itemsize
+        n_bytes = self._n_episodes * (_COPIES_OF_A_STREAM * streams + past) * cfg.dtype.itemsize
         return n_bytes <= _SHARE_OF_MEMORY * free_memory(self._model.device)
 
     def skips_context(self, site: Site) -> bool:
@@ -95,6 +98,14 @@ class BlockShortcut:
         keep("queries", model.to_tokens(batch)[:, :, self._layout.first_query :])
         return answers
 
+    def verify(self, answers: Answers) -> None:
+        """A last guard against changes to the model that its modules do not show."""
+        for entry, site in {entry: site for site, entry in self.sites.items()}.items():
+            resumed = self.resume(site, torch.arange(len(answers)))
+            tolerance = max(_ROUNDING, 4 * torch.finfo(resumed.dtype).eps) * answers.abs().max()
+            if not (resumed.to(answers) - answers).abs().max() <= tolerance:
+                self.sites = {each: own for each, own in self.sites.items() if own != entry}
+
     def resume(self, site: Site, rows: Int[Tensor, " batch"]) -> Answers:
         model, entry, rows = self._model, self.sites[site], rows.to(self._model.device)
         mask = None if self._tail.mask is None else self._tail.mask[entry.first_token :]
@@ -103,7 +114,7 @@ class BlockShortcut:
             return self._kept[key].index_select(0, rows)
 
         def past_of(block: int) -> Past | None:
-            if not entry.first_token or model.ablation is not None:
+            if not entry.first_token or ("k", block) not in self._kept:  # an ablated block has none
                 return None
             return Past(*(kept((name, block)) for name in Past._fields))
 

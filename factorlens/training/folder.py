@@ -29,12 +29,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             (self.path / _LOCK_FILE).touch()  # some versions of filelock take a refusal for a rival
             self._held.enter_context(storage.lock(self.path / _LOCK_FILE, timeout=0))
-        except Timeout:
-            raise BlockingIOError(
-                f"Another call of train is using {self.path}. Wait for it, stop it, or choose "
-                "another folder."
-            ) from None
-        except OSError as error:
+        except OSError as error:  # filelock's Timeout is one
             self._unwritable = error
             if not (self.path / storage.MANIFEST).is_file():  # a finished run can still be read
                 self._check_writable()
@@ -63,6 +58,11 @@ class RunFolder:
         self._check_writable()
 
     def _check_writable(self) -> None:
+        if isinstance(self._unwritable, Timeout):
+            raise BlockingIOError(
+                f"Another call of train is using {self.path}. Wait for it, stop it, or choose "
+                "another folder."
+            ) from None
         if error := self._unwritable:
             raise OSError(
                 error.errno,

@@ -12,6 +12,11 @@ from harness import in_turn, print_ratios, timed
 
 RANK, BATCH, LR = 10, 128, 0.01  # the last two are fit_das's defaults
 PEER = "TransformerLens fit_das"
+# At the second, a step uses the kept keys and values. It scores high only with one query for both.
+AGREEMENT = (
+    ("alchemy-explicit", "hook_bottleneck", False),
+    ("alchemy-implicit", "blocks.1.hook_resid_post", True),
+)
 
 
 def run(setup):
@@ -20,7 +25,8 @@ def run(setup):
     except ImportError:
         print("\nThis TransformerLens has no fit_das, so DAS is not measured.")
         return
-    check_agreement(interchange, setup)
+    for name, hook, same_query in AGREEMENT:
+        check_agreement(interchange, setup, name, fl.Site(hook), same_query)
     task = fl.make_task("hidden_factor", items="code", n_context=40)
     model = fl.make_model("gpt2", task, size="paper", **setup.size).to(setup.device)
     n_pairs, epochs = setup.pick((256, 20), (128, 1))
@@ -84,21 +90,30 @@ def joint_labels(task, episodes):
     return reduce(lambda joint, more: joint * task.y.n_classes + more, by_component)
 
 
-def check_agreement(interchange, setup):
+def check_agreement(interchange, setup, trained, site, same_query):
     """On a trained model, each fits on its own pairs, and both are scored on the same new ones."""
-    model = fl.load("alchemy-explicit").to(setup.device)
-    task, site, latent = model.task, fl.Site("hook_bottleneck"), "potion_map"
-    n_pairs, epochs = setup.pick((4096, 20), (1024, 10))
+    model = fl.load(trained).to(setup.device)
+    task, latent = model.task, "potion_map"
+    n_pairs, epochs = setup.pick((4096, 20), (1024, 6))
     options = {"rank": RANK, "steps": epochs * n_pairs // BATCH, "batch_size": BATCH, "lr": LR}
-    ours = fl.das(model, task, latent, sites=site, n_episodes=n_pairs, controls=False, **options)
-    drawn = task.counterfactuals(n_pairs, latent, split="train", seed=0)
+    ours = fl.das(
+        model,
+        task,
+        latent,
+        sites=site,
+        same_query=same_query,
+        n_episodes=n_pairs,
+        controls=False,
+        **options,
+    )
+    drawn = task.counterfactuals(n_pairs, latent, same_query=same_query, split="train", seed=0)
     bases = {
         "factorlens": ours.subspace.basis,
         PEER: fit_theirs(interchange, model, drawn, site, epochs),
     }
-    test = task.counterfactuals(setup.pick(8192, 2048), latent, seed=1)
+    test = task.counterfactuals(setup.pick(8192, 2048), latent, same_query=same_query, seed=1)
     scores = {name: adjusted_iia(interchange, model, site, test, b) for name, b in bases.items()}
-    print(f"\nAdjusted IIA for {latent} in alchemy-explicit, fitted on {n_pairs} pairs")
+    print(f"\nAdjusted IIA for {latent} in {trained} at {site}, fitted on {n_pairs} pairs")
     for name, score in scores.items():
         print(f"  {name:<44}{score:>10.3f}")
     assert min(scores.values()) > 0.5

@@ -80,6 +80,7 @@ def _hugging_face(ours, n_tokens):
         n_layer=cfg.n_layers,
         n_head=cfg.n_heads,
         n_inner=cfg.d_mlp,
+        activation_function="gelu_pytorch_tanh",  # the same as its default, and faster
         use_cache=False,
         bos_token_id=0,
         eos_token_id=0,

@@ -50,3 +50,10 @@ def test_a_control_groups_limit_counts(line, file, tmp_path, monkeypatch):
     assert memory.free_memory(torch.device("cpu")) > 0
     (tmp_path / file).write_text("1000000\n")
     assert memory.free_memory(torch.device("cpu")) == 0
+
+
+def test_task_vectors_that_cannot_fit_are_refused(monkeypatch):
+    monkeypatch.setattr(memory, "free_memory", lambda device: 10**8)
+    site = fl.Site("blocks.0.mlp.hook_post", "x")
+    with pytest.raises(MemoryError, match="192 MB"):
+        fl.patch(tiny("implicit", d_mlp=4000), TASK, sites=site, n_episodes=2000)

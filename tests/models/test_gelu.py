@@ -7,7 +7,7 @@ from torch import func
 
 from factorlens.models.gelu import gelu_new
 
-X = torch.cat([torch.linspace(-12, 12, 2**16), torch.tensor([-1e4, 1e4])])
+X = torch.cat([torch.linspace(-12, 12, 2**16), torch.tensor([-1e8, -1e4, 1e4, 1e8])])
 
 
 def gradient(f, x, **options):

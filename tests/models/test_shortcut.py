@@ -45,7 +45,10 @@ def outputs_and_gradients(model, drawn, sites):
 def assert_paths_agree(model, drawn, sites):
     """Returns the sites at which the context is not computed again."""
     shortcut = model._shortcut(drawn.base, sites)
-    served = shortcut.sites
+    served = dict(shortcut.sites)
+    with borrowed(model):
+        shortcut.verify(shortcut.record(drawn.base, slice(None)))
+    assert shortcut.sites == served
     short = outputs_and_gradients(model, drawn, sites)
     with general_path(model):
         assert model._shortcut(drawn.base, sites) is None
@@ -132,3 +135,72 @@ def test_a_users_hook_after_the_site_sees_every_token():
     with model.hooks([("blocks.1.hook_mlp_out", lambda value, hook: widths.add(value.shape[1]))]):
         fl.das(model, TASK, "w", sites="blocks.0.hook_resid_post", steps=2, n_episodes=32)
     assert widths == {2 * 6 + 1}
+
+
+class SilentAtFirstToken(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x) * (torch.arange(x.shape[1]) > 0)[:, None]
+
+
+def splice(model):
+    for block in model.blocks:
+        block.mlp = SilentAtFirstToken(block.mlp)
+    model.setup()
+
+
+def subclass(model):
+    class Doubled(type(model)):
+        def forward(self, *inputs, **options):
+            return 2 * super().forward(*inputs, **options)
+
+    model.__class__ = Doubled
+
+
+def replace_a_method(model):
+    model.predict = lambda episodes, own=model.predict: 2 * own(episodes)
+
+
+def replace_an_activation(model):
+    model.blocks[1].mlp.act_fn = lambda x: x - x.mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        splice,
+        subclass,
+        replace_a_method,
+        replace_an_activation,
+        lambda model: model.blocks.pop(1),
+        lambda model: setattr(model.blocks[1].attn, "ablation", "zero"),
+    ],
+)
+def test_a_model_that_the_user_has_changed_gives_its_own_answers(change):
+    model = scrambled(tiny("implicit", n_layers=3))
+    change(model)
+
+    def found():
+        options = {"sites": "blocks.0.hook_resid_post", "position": "query", "n_episodes": 32}
+        return fl.patch(model, TASK, "mean", **options).to_frame()["score"].tolist()
+
+    usual = found()
+    with model.hooks([("ln_final.hook_scale", lambda value, hook: None)]):  # no token is skipped
+        assert usual == pytest.approx(found(), abs=1e-4)
+
+
+@pytest.mark.parametrize("rank", [2, "boundless"])
+def test_das_and_probes_run_under_a_users_autocast(rank):
+    task = classification()
+    model, few = scrambled(tiny("gpt2", task)), {"n_episodes": 256, "controls": False}
+
+    def scores():
+        swapped = fl.das(model, task, "factor", rank=rank, steps=2, **few)
+        return swapped.raw, fl.probe(model, task, "factor_0", **few).score
+
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = scores()
+    assert rounded == pytest.approx(scores(), abs=0.1)

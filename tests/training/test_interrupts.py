@@ -109,6 +109,14 @@ def test_a_folder_in_use_is_refused_even_with_overwrite(unbroken, tmp_path):
     assert train(tmp_path, callbacks=[rival]).model.fingerprint() == unbroken.model.fingerprint()
 
 
+def test_a_finished_run_can_be_read_by_several_at_once(tmp_path):
+    finished = train(tmp_path).model.fingerprint()
+    with storage.lock(tmp_path / "run.lock"):
+        assert train(tmp_path).model.fingerprint() == finished
+        with pytest.raises(BlockingIOError, match="Another call of train"):
+            train(tmp_path, overwrite=True)
+
+
 def test_another_process_holds_the_folder_until_it_is_killed(tmp_path):
     code = "import sys, filelock\nwith filelock.FileLock(sys.argv[1]): print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
