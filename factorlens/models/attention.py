@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from factorlens.models.config import ModelConfig
-from factorlens.models.layers import Mixer, Residual, fan_in_weight, random_weight, zero_bias
+from factorlens.models.layers import Mixer, Residual, fan_in_weight, random_weight, widen, zero_bias
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import is_observed, through
 
@@ -67,7 +67,7 @@ class Attention(Mixer):
     def _project(self, x: Residual) -> tuple[PerHead, PerHead, PerHead]:
         weight = rearrange([self.W_Q, self.W_K, self.W_V], "qkv head m d -> (qkv head d) m")
         bias = torch.cat([self.b_Q, self.b_K, self.b_V]).flatten()
-        q, k, v = F.linear(x, weight, bias).unflatten(-1, (3, *self.b_Q.shape)).unbind(-3)
+        q, k, v = widen(x, weight.T, bias).unflatten(-1, (3, *self.b_Q.shape)).unbind(-3)
         return through(self.hook_q, q), through(self.hook_k, k), through(self.hook_v, v)
 
     def _mix(self, q: PerHead, k: PerHead, v: PerHead, mask: Mask, past: Past | None) -> PerHead:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from factorlens.core.variables import Variable
 from factorlens.models.config import ModelConfig
-from factorlens.models.gelu import gelu_new
+from factorlens.models.gelu import consuming_gelu_new, gelu_new
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import is_observed, through
 
@@ -35,6 +35,17 @@ def fan_in_weight(generator: torch.Generator, *shape: int, fan_in: int) -> nn.Pa
 
 def zero_bias(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
+
+
+def widen(
+    x: Float[Tensor, "*lead d_in"],
+    weight: Float[Tensor, "d_in d_out"],
+    bias: Float[Tensor, " d_out"],
+) -> Float[Tensor, "*lead d_out"]:
+    """A linear map. On a CPU torch's own first fills the output with the bias, which is slower."""
+    if x.device.type == "cpu" and not torch.is_autocast_enabled("cpu"):
+        return (x @ weight).add_(bias)
+    return F.linear(x, weight.T, bias)
 
 
 class Mixer(nn.Module):
@@ -119,10 +130,16 @@ class HiddenLayer(nn.Module):
 
 
 class MLP(HiddenLayer):
+    in_training_pass = False  # one that nothing observes
+
     def __init__(self, cfg: ModelConfig, generator: torch.Generator) -> None:
         super().__init__(cfg.d_model, cfg.d_mlp, cfg.act_fn, generator)
         self.W_out = fan_in_weight(generator, cfg.d_mlp, cfg.d_model, fan_in=cfg.d_mlp)
         self.b_out = zero_bias(cfg.d_model)
 
     def forward(self, x: Residual) -> Residual:
+        if self.in_training_pass and self.act_fn is gelu_new:
+            # Flat, because writing into a view would make autograd copy it.
+            hidden = consuming_gelu_new(widen(x.flatten(0, 1), self.W_in, self.b_in))
+            return F.linear(hidden, self.W_out.T, self.b_out).view(x.shape)
         return F.linear(super().forward(x), self.W_out.T, self.b_out)

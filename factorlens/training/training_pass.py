@@ -1,7 +1,8 @@
 """A model's pass in training: in the run's precision, and compiled where that is safe."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
 from factorlens.models.base import HookedModel, Predictions
+from factorlens.models.layers import MLP
 from factorlens.models.observers import is_observed
 from factorlens.training.batches import Batches
 from factorlens.training.loop import Loop
@@ -56,12 +58,28 @@ class TrainingPass:
         self._ran_compiled, run = False, _run
         batch = self._batches.at(step)
         # Compiled code would skip hooks silently, and a callback may add one at any step.
-        if self._compiled is not None and not is_observed(*self._modules):
+        is_alone = not is_observed(*self._modules)
+        if self._compiled is not None and is_alone:
             torch.compiler.cudagraph_mark_step_begin()
             self._ran_compiled, run = True, self._compiled  # type: ignore[assignment]
-        predictions, auxiliary_loss = run(self._model, batch, self._batches.device.type, self._bf16)
+        with self._announced(is_alone and not self._ran_compiled):
+            predictions, auxiliary_loss = run(
+                self._model, batch, self._batches.device.type, self._bf16
+            )
         loss = self._batches.task.loss(predictions.to(self._model.cfg.dtype), batch)
         return loss + auxiliary_loss
+
+    @contextmanager
+    def _announced(self, is_private: bool) -> Iterator[None]:
+        """MLPs may work in place while they know that only the loop will differentiate them."""
+        mlps = [module for module in self._modules if isinstance(module, MLP)] if is_private else []
+        try:
+            for mlp in mlps:
+                mlp.in_training_pass = True
+            yield
+        finally:
+            for mlp in mlps:
+                mlp.in_training_pass = False
 
     def update(self, loop: Loop) -> None:
         """The loop's next update, made again uncompiled if the compiler fails in either pass."""

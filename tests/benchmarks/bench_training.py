@@ -7,7 +7,7 @@ import torch
 
 import factorlens as fl
 from factorlens.training.hardware import has_native_bf16
-from harness import in_turn, print_ratios, timed
+from harness import now, print_ratios, timed
 from peers import installed_twins
 
 BATCH, N_CONTEXT, N_QUERY = 32, 40, 2
@@ -20,18 +20,19 @@ def run(setup):
     ours = fl.make_model("gpt2", task, size="paper", **setup.size).to(setup.device)
     twins = installed_twins(ours, N_TOKENS)
     check_agreement(task, ours, twins)
-    # On a GPU a round is long enough for `train` to compile, which the first round pays for.
-    steps = setup.pick(8 if setup.device.type == "cpu" else 1000, 2)
+    on_cpu = setup.device.type == "cpu"
+    steps, rounds = setup.pick((5, 11) if on_cpu else (300, 5), (2, 1))
     for precision in ("fp32", "bf16"):
         if precision == "bf16" and not (has_native_bf16(setup.device) or setup.trial):
             print("\nThis device has no native bfloat16, so that step is not measured.")
             continue
-        contenders = {"factorlens": partial(train_ours, ours, task, steps, precision, setup.device)}
-        for name, twin in twins.items():
-            contenders[name] = partial(train_twin, twin, ours, task, steps, precision, setup.device)
-        in_turn(contenders, 1)
-        seconds = in_turn(contenders, setup.pick(5, 1))[0]
-        per_step = {name: each / steps for name, each in seconds.items()}
+        trainers = {"factorlens": partial(train_ours, ours, not on_cpu)}
+        trainers |= {name: partial(train_twin, twin, ours) for name, twin in twins.items()}
+        seconds = {name: [] for name in trainers}
+        for _ in range(rounds):
+            for name, train in trainers.items():
+                seconds[name].append(time_a_step(partial(train, steps, precision), steps))
+        per_step = {name: statistics.median(each) for name, each in seconds.items()}
         print_ratios(f"A training step in {precision}, {BATCH} by {N_TOKENS} tokens", per_step)
         rate, peak = matmul_flops(ours.cfg) / per_step["factorlens"], matmul_peak(setup, precision)
         print(f"  {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a matmul peak of {peak / 1e9:.0f}")
@@ -47,24 +48,37 @@ def check_agreement(task, ours, twins):
             torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, msg=name)
 
 
-def train_ours(model, task, steps, precision, device):
-    settings = {"batch_size": BATCH, "optimizer": "adamw", "lr": LR, "n_query": N_QUERY}
-    fl.train(
-        model, task, steps=steps, precision=precision, device=device, progress=False, **settings
-    )
+def time_a_step(train, steps):
+    """The first steps are left out, since they allocate the optimiser's state, and may compile."""
+    first, marks = 1 + steps // 10, []
+
+    def after(step):
+        if step in (first, steps):
+            marks.append(now())
+
+    train(after)
+    return (marks[1] - marks[0]) / (steps - first)
 
 
-def train_twin(twin, ours, task, steps, precision, device):
-    optimizer = torch.optim.AdamW(twin.parameters(), LR, fused=True)
-    for step in range(steps):
-        episodes = task.sample(BATCH, n_query=N_QUERY, seed=step, device=device)
+def train_ours(model, compile, steps, precision, after):
+    options = {"batch_size": BATCH, "optimizer": "adamw", "lr": LR, "n_query": N_QUERY}
+    options |= {"precision": precision, "device": model.device, "compile": compile}
+    callbacks = [lambda progress: after(progress.step)]
+    fl.train(model, model.task, steps=steps, callbacks=callbacks, progress=False, **options)
+
+
+def train_twin(twin, ours, steps, precision, after):
+    optimizer, task = torch.optim.AdamW(twin.parameters(), LR, fused=True), ours.task
+    for step in range(1, steps + 1):
+        episodes = task.sample(BATCH, n_query=N_QUERY, seed=step, device=ours.device)
         tokens = ours._encode(episodes, check_values=False)
-        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+        with torch.autocast(ours.device.type, torch.bfloat16, enabled=precision == "bf16"):
             predictions = twin(tokens, N_CONTEXT)
         task.loss(predictions.float(), episodes).backward()
         torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        after(step)
 
 
 def matmul_flops(cfg):

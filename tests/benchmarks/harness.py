@@ -26,11 +26,8 @@ class Setup(NamedTuple):
 
 def timed(work):
     """The seconds that a call takes, and what it returns."""
-    _wait_for_the_gpu()
-    start = time.perf_counter()
-    returned = work()
-    _wait_for_the_gpu()
-    return time.perf_counter() - start, returned
+    start, returned = now(), work()
+    return now() - start, returned
 
 
 def in_turn(contenders, rounds):
@@ -51,6 +48,8 @@ def print_ratios(title, seconds, ours="factorlens"):
         print(f"  {name:<44}{shown:>10}{ratio}", flush=True)
 
 
-def _wait_for_the_gpu():
+def now():
+    """Once the GPU, if there is one, has caught up."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+    return time.perf_counter()

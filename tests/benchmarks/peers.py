@@ -24,7 +24,11 @@ class Twin(nn.Module):
 
 def installed_twins(ours, n_tokens):
     lens = f"TransformerLens {transformer_lens_version()}"
-    twins = {f"Hugging Face GPT-2 {transformers.__version__}": _hugging_face(ours, n_tokens)}
+    # Both activations are one function. The first is GPT-2's default, and the second is faster.
+    twins = {
+        f"Hugging Face {transformers.__version__}, {name}": _hugging_face(ours, n_tokens, name)
+        for name in ("gelu_new", "gelu_pytorch_tanh")
+    }
     if int(transformer_lens_version()[0]) < 4:
         return twins | {f"{lens}, HookedTransformer": _hooked_transformer(ours, n_tokens)}
     return twins | {f"{lens}, native": _native(ours, n_tokens)}
@@ -71,7 +75,7 @@ def _native(ours, n_tokens):
 
 
 @torch.no_grad()
-def _hugging_face(ours, n_tokens):
+def _hugging_face(ours, n_tokens, activation):
     cfg = ours.cfg
     config = transformers.GPT2Config(
         vocab_size=ours.task.y.width,
@@ -80,7 +84,7 @@ def _hugging_face(ours, n_tokens):
         n_layer=cfg.n_layers,
         n_head=cfg.n_heads,
         n_inner=cfg.d_mlp,
-        activation_function="gelu_pytorch_tanh",  # the same as its default, and faster
+        activation_function=activation,
         use_cache=False,
         bos_token_id=0,
         eos_token_id=0,
