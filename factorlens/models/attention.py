@@ -9,8 +9,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from factorlens.models.config import ModelConfig
-from factorlens.models.layers import Mixer, Residual, fan_in_weight, random_weight, widen, zero_bias
+from factorlens.models.layers import Mixer, Residual, fan_in_weight, random_weight, zero_bias
 from factorlens.models.lens import HookPoint
+from factorlens.models.linear import linear, widen
 from factorlens.models.observers import is_observed, through
 
 Mask = Bool[Tensor, "dest src"] | None
@@ -62,7 +63,7 @@ class Attention(Mixer):
             by_head = einsum(z, self.W_O, "b p head d, head d m -> b p head m")
             result: Float[Tensor, "batch pos head d_model"] = self.hook_result(by_head)
             return result.sum(-2) + self.b_O
-        return F.linear(z.flatten(-2), self.W_O.flatten(0, 1).T, self.b_O)
+        return linear(z.flatten(-2), self.W_O.flatten(0, 1), self.b_O)
 
     def _project(self, x: Residual) -> tuple[PerHead, PerHead, PerHead]:
         weight = rearrange([self.W_Q, self.W_K, self.W_V], "qkv head m d -> (qkv head d) m")
@@ -81,8 +82,10 @@ class Attention(Mixer):
         q = q * self.cfg.d_head**-0.5 if softmax else q
         # Joined to the new keys and values, the past would be copied and get gradients.
         scores = q @ k.mT if past is None else torch.cat([q @ past.k.mT, q @ k.mT], dim=-1)
-        if mask is not None:
-            scores = scores.masked_fill(~mask, float("-inf") if softmax else 0.0)
+        if mask is not None and softmax:  # added, as in the fused kernel; filling is slower
+            scores = scores.add_(scores.new_zeros(mask.shape).masked_fill_(~mask, float("-inf")))
+        elif mask is not None:
+            scores = scores.masked_fill(~mask, 0.0)
         scores = self.hook_attn_scores(scores)
         pattern = through(self.hook_pattern, scores.softmax(-1) if softmax else scores)
         if past is None:

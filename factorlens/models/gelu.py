@@ -4,6 +4,7 @@
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,14 +22,14 @@ _FEWEST_VALUES = 2**15  # with fewer, several kernels cost more than one slow on
 
 
 def gelu_new(x: Values) -> Values:
-    if x.requires_grad or not _suits(x):
+    if x.requires_grad or x.dtype != torch.float32 or not _suits(x):
         return F.gelu(x, approximate="tanh")
     return _gate(x).mul_(x)
 
 
 def consuming_gelu_new(x: Values) -> Values:
     """For one backward pass, and an `x` and an output gradient that nothing else reads."""
-    if not _suits(x):
+    if x.dtype not in (torch.float32, torch.bfloat16) or not (_suits(x) and x.is_contiguous()):
         return gelu_new(x)
     output: Tensor = _ConsumingGELU.apply(x)  # type: ignore[no-untyped-call]
     return output
@@ -39,14 +40,15 @@ class _ConsumingGELU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Values) -> Values:
-        slopes, one = torch.empty_like(x), x.new_ones(())
-        rows = max(1, _VALUES_AT_ONCE // x[0].numel())
-        for part, slope in zip(x.split(rows), slopes.split(rows), strict=True):
-            gate = _gate(part)
-            _quadratic(part, 3 * _CUBIC, slope).mul_(part.mul_(gate)).lerp_(one, gate)
-        ctx.mark_dirty(x)
+        # Not marked dirty, since autograd would then copy an x that is a view.
+        output, slopes = x.detach(), torch.empty_like(x)
+        overwrite = _look_up if x.dtype == torch.bfloat16 else _compute
+        width = x.shape[-1]
+        parts = (t.view(-1, width).split(1 + _VALUES_AT_ONCE // width) for t in (output, slopes))
+        for part, slope in zip(*parts, strict=True):
+            overwrite(part, slope)
         ctx.save_for_backward(slopes)
-        return x
+        return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Values) -> Values:
@@ -56,11 +58,32 @@ class _ConsumingGELU(torch.autograd.Function):
 def _suits(x: Values) -> bool:
     if torch.compiler.is_compiling():
         return False
-    return x.device.type == "cpu" and x.dtype == torch.float32 and x.numel() >= _FEWEST_VALUES
+    return x.device.type == "cpu" and x.numel() >= _FEWEST_VALUES
+
+
+def _compute(x: Values, slopes: Values) -> None:
+    gate = _gate(x)
+    _quadratic(x, 3 * _CUBIC, slopes).mul_(x.mul_(gate)).lerp_(x.new_ones(()), gate)
+
+
+def _look_up(x: Float[Tensor, "row column"], slopes: Float[Tensor, "row column"]) -> None:
+    bits = x.view(torch.uint16).long()
+    for table, out in zip(_bfloat16_tables(), (x, slopes), strict=True):
+        torch.gather(table.expand(len(x), -1), 1, bits, out=out)
+
+
+@cache
+def _bfloat16_tables() -> tuple[Float[Tensor, " bits"], Float[Tensor, " bits"]]:
+    """The value and the slope at each of the 65,536 numbers."""
+    x = torch.arange(2**16, device="cpu").to(torch.uint16).view(torch.bfloat16).double()
+    slopes = torch.empty_like(x)
+    _compute(x, slopes)
+    return x.bfloat16(), slopes.bfloat16()
 
 
 def _gate(x: Values) -> Values:
-    return F.threshold_(_quadratic(x, _CUBIC).mul_(x), _LOWEST_LOGIT, -math.inf).sigmoid_()
+    logit = _quadratic(x, _CUBIC).mul_(x)
+    return F.threshold(logit, _LOWEST_LOGIT, -math.inf, inplace=True).sigmoid_()
 
 
 def _quadratic(x: Values, factor: float, out: Values | None = None) -> Values:

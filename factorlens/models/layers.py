@@ -11,6 +11,7 @@ from factorlens.core.variables import Variable
 from factorlens.models.config import ModelConfig
 from factorlens.models.gelu import consuming_gelu_new, gelu_new
 from factorlens.models.lens import HookPoint
+from factorlens.models.linear import linear, widen
 from factorlens.models.observers import is_observed, through
 
 Residual = Float[Tensor, "batch pos d_model"]
@@ -35,17 +36,6 @@ def fan_in_weight(generator: torch.Generator, *shape: int, fan_in: int) -> nn.Pa
 
 def zero_bias(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
-
-
-def widen(
-    x: Float[Tensor, "*lead d_in"],
-    weight: Float[Tensor, "d_in d_out"],
-    bias: Float[Tensor, " d_out"],
-) -> Float[Tensor, "*lead d_out"]:
-    """A linear map. On a CPU torch's own first fills the output with the bias, which is slower."""
-    if x.device.type == "cpu" and not torch.is_autocast_enabled("cpu"):
-        return (x @ weight).add_(bias)
-    return F.linear(x, weight.T, bias)
 
 
 class Mixer(nn.Module):
@@ -125,7 +115,7 @@ class HiddenLayer(nn.Module):
         self.hook_post = HookPoint()  # [batch, pos, d_out]
 
     def forward(self, x: Float[Tensor, "batch pos d_in"]) -> Float[Tensor, "batch pos d_out"]:
-        pre = through(self.hook_pre, F.linear(x, self.W_in.T, self.b_in))
+        pre = through(self.hook_pre, linear(x, self.W_in, self.b_in))
         return through(self.hook_post, self.act_fn(pre))
 
 
@@ -139,7 +129,7 @@ class MLP(HiddenLayer):
 
     def forward(self, x: Residual) -> Residual:
         if self.in_training_pass and self.act_fn is gelu_new:
-            # Flat, because writing into a view would make autograd copy it.
-            hidden = consuming_gelu_new(widen(x.flatten(0, 1), self.W_in, self.b_in))
-            return F.linear(hidden, self.W_out.T, self.b_out).view(x.shape)
-        return F.linear(super().forward(x), self.W_out.T, self.b_out)
+            hidden = consuming_gelu_new(widen(x, self.W_in, self.b_in))
+        else:
+            hidden = super().forward(x)
+        return linear(hidden, self.W_out, self.b_out)

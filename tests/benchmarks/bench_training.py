@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import factorlens as fl
+from factorlens.models.linear import linear
 from factorlens.training.hardware import has_native_bf16
 from harness import now, print_ratios, timed
 from peers import installed_twins
@@ -88,10 +89,11 @@ def matmul_flops(cfg):
 
 
 def matmul_peak(setup, precision):
-    """The best rate that torch reaches on large square matrices."""
+    """The best rate that torch reaches on large square matrices, by either of its libraries."""
     dtype, rates = torch.bfloat16 if precision == "bf16" else torch.float32, []
     for n in setup.pick((1024, 2048) if setup.device.type == "cpu" else (4096, 8192), (64,)):
         matrix = torch.ones(n, n, dtype=dtype, device=setup.device)
-        seconds = [timed(partial(torch.mm, matrix, matrix))[0] for _ in range(7)]
-        rates.append(2 * n**3 / statistics.median(seconds))
+        for multiply in (partial(torch.mm, matrix), partial(linear, matrix[None], bias=matrix[0])):
+            seconds = [timed(partial(multiply, matrix))[0] for _ in range(7)]
+            rates.append(2 * n**3 / statistics.median(seconds))
     return max(rates)

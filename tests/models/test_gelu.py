@@ -42,6 +42,14 @@ def test_the_consuming_form_has_the_same_value_and_gradient():
     torch.testing.assert_close(found, exact, atol=2e-5, rtol=1e-6)
 
 
+def test_in_bfloat16_it_is_the_exact_function_rounded():
+    x = X.bfloat16().requires_grad_()
+    output, exact = consuming_gelu_new(x.clone()), torchs(x.double())
+    found = output, torch.autograd.grad(output, x, torch.ones_like(x))[0]
+    expected = exact.bfloat16(), torch.autograd.grad(exact.sum(), x)[0]
+    torch.testing.assert_close(found, expected, atol=1e-12, rtol=2**-7)
+
+
 def test_training_in_place_equals_training_with_torchs_kernel():
     model = scrambled(tiny("gpt2", regression(), d_mlp=256))
     twin = copy.deepcopy(model)
