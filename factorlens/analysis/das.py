@@ -103,30 +103,28 @@ def das(
         site, best_rank = swept[best // len(ranks)], candidates[best].basis.shape[1]
         pairs = Parts(*(each[site] for each in by_site))
 
-        def refit(other: Model, fit: Counterfactuals, test: Counterfactuals) -> Outcome:
-            fit_pairs, test_pairs = (
-                pairs_by_site(other, task, d, [site], fit_to)[site] for d in (fit, test)
-            )
-            return search.refit(fit_pairs, test_pairs, best_rank)
-
-        def control(name: str) -> Outcome | None:
+        chosen, found = [*chosen, "no_intervention"], {}
+        for name in chosen:
             if name == "context_free":
-                return pairs.test.outcome(ContextFree(task, length, seed)(drawn.test.target))
-            if name == "untrained":
-                if (fresh := model.untrained(derive_seed(seed, name))) is None:
-                    return None
-                with borrowed(fresh):
-                    return refit(fresh, drawn.fit, drawn.test)
-            if name == "isolation":
-                all_differ = replace(pairing, differ="all")
-                return refit(model, all_differ.draw(wanted.fit), all_differ.draw(wanted.test))
-            return search.control(name, pairs, best_rank)
+                found[name] = pairs.test.outcome(ContextFree(task, length, seed)(drawn.test.target))
+            elif name not in ("untrained", "isolation"):
+                found[name] = search.control(name, pairs, best_rank)
+        del by_site, pairs  # the other controls cache pairs of their own
 
-        if not leaves_others(parts, task.latents):
-            chosen = [name for name in chosen if name != "isolation"]
-        outcomes = {
-            name: found for name in (*chosen, "no_intervention") if (found := control(name))
-        }
+        def refit(other: Model, fit: Counterfactuals, test: Counterfactuals) -> Outcome:
+            basis = search.fit(pairs_by_site(other, task, fit, [site], fit_to)[site], best_rank)
+            return pairs_by_site(other, task, test, [site], fit_to)[site].intervene(basis)
+
+        if (
+            "untrained" in chosen
+            and (fresh := model.untrained(derive_seed(seed, "untrained"))) is not None
+        ):
+            with borrowed(fresh):
+                found["untrained"] = refit(fresh, drawn.fit, drawn.test)
+        if "isolation" in chosen and leaves_others(parts, task.latents):
+            all_differ = replace(pairing, differ="all").draw
+            found["isolation"] = refit(model, all_differ(wanted.fit), all_differ(wanted.test))
+    outcomes = {name: found[name] for name in chosen if name in found}
     return das_result(latent, split, search.metric, candidates, outcomes, subspaces)
 
 

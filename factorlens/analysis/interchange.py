@@ -10,6 +10,7 @@ from torch import Tensor
 
 from factorlens.analysis.activations import BATCH_SIZE
 from factorlens.analysis.metrics import Metric, Outcome, choose_metric, measure, point_score
+from factorlens.analysis.precision import full_precision
 from factorlens.analysis.result import Row
 from factorlens.analysis.rotation import BoundlessRotation, Rotation
 from factorlens.analysis.splitting import Parts
@@ -31,7 +32,7 @@ BOUNDLESS = "boundless"
 _COST_OF_A_DIRECTION = 0.05  # in Boundless DAS, as a share of the loss without an intervention
 
 
-@torch.autocast("cpu", enabled=False)  # a user's autocast is for the model
+@full_precision()
 def interchange(
     base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"], basis: Basis
 ) -> Float[Tensor, "*lead d"]:
@@ -149,9 +150,6 @@ class Search:
         row = replace(row, site=site, rank=basis.shape[1], validation=validation)
         return Candidate(row, basis, test)
 
-    def refit(self, fit: Pairs, test: Pairs, rank: int) -> Outcome:
-        return test.intervene(self.fit(fit, rank))
-
     def control(self, name: str, pairs: Parts[Pairs], rank: int) -> Outcome:
         """One of the controls that need nothing but the pairs."""
         generator = seeded_generator(self.seed, name)
@@ -159,7 +157,7 @@ class Search:
             return pairs.test.ceiling()
         if name == "null":
             shuffled = pairs.map(lambda part: part.with_shuffled_sources(generator))
-            return self.refit(shuffled.fit, shuffled.test, rank)
+            return shuffled.test.intervene(self.fit(shuffled.fit, rank))
         if name == "random_subspace":
             directions = torch.randn(pairs.test.base.shape[-1], rank, generator=generator)
             return pairs.test.intervene(torch.linalg.qr(directions).Q)

@@ -14,6 +14,7 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from factorlens.analysis.logistic import Blocks, LogisticPath, Weights
+from factorlens.analysis.precision import full_precision
 from factorlens.analysis.principal_axes import CHUNK, PrincipalAxes, Rows
 from factorlens.analysis.readout import IMPOSSIBLE, Readout
 from factorlens.core.variables import Categorical, Variable
@@ -51,7 +52,7 @@ class LinearReadouts:
         for variable, labels, checks in targets:
             if isinstance(variable, Categorical):
                 columns = zip(_flat(labels).T, _flat(checks).T, strict=True)
-                with torch.autocast("cpu", enabled=False):
+                with full_precision():
                     parts = [self._logistic(variable.n_classes, *column) for column in columns]
                 weight, bias = (torch.cat(each, dim=-1) for each in zip(*parts, strict=True))
             else:

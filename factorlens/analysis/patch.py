@@ -217,6 +217,7 @@ class _Plan:
 
         on_validation, on_test = (partial(patched, request) for request in self.wanted[1:])
         rows, site = sweep_sites(swept, on_validation, on_test, self.metric)
+        unchanged = base(self.wanted.test).unchanged
 
         def control(name: str) -> Answers | None:
             if name == "ceiling":
@@ -231,12 +232,13 @@ class _Plan:
                 )
             if (fresh := model.untrained(derive_seed(self.seed, name))) is None:
                 return None
+            base.cache_clear()  # to make room for the untrained model's
             with borrowed(fresh):
                 own = Reruns(fresh, self.task, test.base, [site])
                 return test.patched(own, site, test.vectors(fresh, [site])[site])
 
         answers = {name: control(name) for name in self.controls}
-        answers["no_intervention"] = base(self.wanted.test).unchanged
+        answers["no_intervention"] = unchanged
         outcomes = {name: test.outcome(each) for name, each in answers.items() if each is not None}
         edits = [TaskVector(site=each, n_context=self.n_context) for each in swept]
         return rows + control_rows(outcomes, self.metric, site), edits

@@ -11,6 +11,7 @@ from torch import Tensor
 from factorlens.analysis.intervals import Intervals
 from factorlens.analysis.linear_readouts import RIDGE_PENALTIES, LinearReadouts
 from factorlens.analysis.metrics import Metric, Outcome, choose_metric, point_score
+from factorlens.analysis.precision import full_precision
 from factorlens.analysis.principal_axes import CHUNK, Rows
 from factorlens.analysis.readout import Readout, constant_answer, fit_estimator
 from factorlens.analysis.result import Row
@@ -48,7 +49,7 @@ class Prober:
     def __post_init__(self) -> None:
         self._intervals = Intervals()
 
-    @torch.autocast("cpu", enabled=False)  # a user's autocast is for the model
+    @full_precision()
     def decode(
         self, control: str, features: Parts[Rows], questions: Sequence[Question]
     ) -> list[Decoded]:

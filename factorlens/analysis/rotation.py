@@ -8,12 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from factorlens.analysis.precision import full_precision
+
 _COLDEST = 0.1
-
-
-def _full_precision() -> torch.autocast:
-    """A user's autocast is for the model."""
-    return torch.autocast("cpu", enabled=False)
 
 
 def _build(name: str, seed: int, **options: int) -> Any:
@@ -21,7 +18,7 @@ def _build(name: str, seed: int, **options: int) -> Any:
     with (
         contextlib.redirect_stdout(io.StringIO()),
         torch.random.fork_rng(devices=[]),
-        _full_precision(),
+        full_precision(),
     ):
         import pyvene
 
@@ -46,13 +43,13 @@ class Rotation(nn.Module):
     def forward(
         self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
     ) -> Float[Tensor, "*lead d"]:
-        with nn.utils.parametrize.cached(), _full_precision():
+        with nn.utils.parametrize.cached(), full_precision():
             patched: Tensor = self.intervention(base, source)
         return patched
 
     @property
     def basis(self) -> Float[Tensor, "d rank"]:
-        with _full_precision():
+        with full_precision():
             weight: Tensor = self.intervention.rotate_layer.weight
         return weight.detach().clone()
 
@@ -72,7 +69,7 @@ class BoundlessRotation(nn.Module):
     def forward(
         self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
     ) -> Float[Tensor, "*lead d"]:
-        with nn.utils.parametrize.cached(), _full_precision():  # it takes only [n, d]
+        with nn.utils.parametrize.cached(), full_precision():  # it takes only [n, d]
             patched: Tensor = self.intervention(base.flatten(0, -2), source.flatten(0, -2))
         return patched.reshape(base.shape)
 
@@ -92,6 +89,6 @@ class BoundlessRotation(nn.Module):
     @property
     def basis(self) -> Float[Tensor, "d rank"]:
         """The directions inside the hardened mask."""
-        with _full_precision():
+        with full_precision():
             weight: Tensor = self.intervention.rotate_layer.weight
         return weight[:, : max(1, round(self.share.item() * self.d))].detach().clone()
