@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import ThreadpoolController
 
 import factorlens as fl
 from factorlens.analysis.linear_readouts import LOGISTIC_STRENGTHS, RIDGE_PENALTIES
@@ -21,6 +22,7 @@ from factorlens.analysis.splitting import hold_out_items, item_ids, requests
 from harness import in_turn, print_ratios
 
 BATCH_SIZE = 64
+THREAD_POOLS = ThreadpoolController()
 SAME_WORK, ONE_PENALTY = "scikit-learn, penalty chosen on validation", "scikit-learn, one penalty"
 
 
@@ -92,7 +94,8 @@ def sweep_by_hand(model, parts, positions, kept, labels, fit, validate=True):
         scores.append([])
         for targets in zip(*(labels[part].numpy() for part in used), strict=True):
             *seen, test = zip(features, targets, strict=True)
-            scores[-1].append(fit(*seen).score(*test))
+            with THREAD_POOLS.limit(limits=1):  # with two, scikit-learn takes several times as long
+                scores[-1].append(fit(*seen).score(*test))
     return np.array(scores)
 
 
