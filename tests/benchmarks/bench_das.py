@@ -1,14 +1,17 @@
-"""DAS against TransformerLens's `fit_das`. Both run our model, which is the faster one."""
+"""DAS against TransformerLens's `fit_das`, which runs our model too, and against pyvene."""
 
 from functools import partial, reduce
 
+import pyvene
 import torch
+import torch.nn.functional as F
 
 import factorlens as fl
 from factorlens.analysis.activations import borrowed
 from factorlens.analysis.das_pairs import pairs_by_site
 from factorlens.analysis.interchange import Search
 from harness import in_turn, print_ratios, timed
+from peers import hugging_face
 
 RANK, BATCH, LR = 10, 128, 0.01  # the last two are fit_das's defaults
 PEER = "TransformerLens fit_das"
@@ -46,7 +49,9 @@ def run(setup):
 
     title = f"DAS on {n_pairs} pairs for {epochs} epochs, caching included"
     middle = layers[(len(layers) - 1) // 2]
-    print_ratios(f"{title}, at {middle}", in_turn(contenders([middle]), setup.pick(3, 1))[0])
+    at_one = contenders([middle])
+    at_one["pyvene, on Hugging Face's GPT-2"] = partial(fit_pyvene, model, drawn, middle, epochs)
+    print_ratios(f"{title}, at {middle}", in_turn(at_one, setup.pick(3, 1))[0])
     ours = contenders(layers)
     peer = ours.pop(PEER)  # it takes minutes, so it runs once
     seconds = in_turn(ours, setup.pick(3, 1))[0] | {f"{PEER}, once": timed(peer)[0]}
@@ -77,6 +82,33 @@ def fit_theirs(interchange, model, drawn, site, epochs):
         batch_size=BATCH,
         lr=LR,
     ).basis
+
+
+def fit_pyvene(model, drawn, site, epochs):
+    base, source = (model.to_tokens(each) for each in (drawn.base, drawn.source))
+    last, labels = base.shape[2] - 1, joint_labels(model.task, drawn.target).to(model.device)
+    twin = hugging_face(model, last + 1, "gelu_pytorch_tanh").requires_grad_(False)
+    where = {"layer": site.layer, "component": "block_output", "low_rank_dimension": RANK}
+    config = pyvene.IntervenableConfig(
+        representations=[where], intervention_types=pyvene.LowRankRotatedSpaceIntervention
+    )
+    intervenable = pyvene.IntervenableModel(config, twin.body)
+    intervenable.set_device(model.device)
+    optimizer = torch.optim.Adam(intervenable.get_trainable_parameters(), LR)
+
+    def logits(rows, sources):
+        inputs = [{"inputs_embeds": twin.embed(tokens[rows])} for tokens in (base, sources)]
+        output = intervenable(inputs[0], inputs[1:], {"sources->base": last})[1]
+        return output.logits[:, -1] + twin.b_U
+
+    with torch.no_grad():
+        expected = joint_logits(model, base[:4])
+        torch.testing.assert_close(logits(slice(4), base), expected, atol=1e-4, rtol=1e-4)
+    for _ in range(epochs):
+        for rows in torch.arange(len(base)).split(BATCH):
+            F.cross_entropy(logits(rows, source), labels[rows]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def joint_logits(model, tokens):

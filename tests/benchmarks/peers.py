@@ -26,7 +26,7 @@ def installed_twins(ours, n_tokens):
     lens = f"TransformerLens {transformer_lens_version()}"
     # Both activations are one function. The first is GPT-2's default, and the second is faster.
     twins = {
-        f"Hugging Face {transformers.__version__}, {name}": _hugging_face(ours, n_tokens, name)
+        f"Hugging Face {transformers.__version__}, {name}": hugging_face(ours, n_tokens, name)
         for name in ("gelu_new", "gelu_pytorch_tanh")
     }
     if int(transformer_lens_version()[0]) < 4:
@@ -75,7 +75,7 @@ def _native(ours, n_tokens):
 
 
 @torch.no_grad()
-def _hugging_face(ours, n_tokens, activation):
+def hugging_face(ours, n_tokens, activation):
     cfg = ours.cfg
     config = transformers.GPT2Config(
         vocab_size=ours.task.y.width,
