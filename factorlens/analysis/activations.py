@@ -34,8 +34,9 @@ def borrowed(model: Model) -> Iterator[None]:
     """Put the model in eval mode with frozen weights, and hand it back as it was."""
     if not isinstance(model, Model):
         raise TypeError(
-            f"Expected a model from make_model or load, got {type(model).__name__}. For plain "
-            "tensors, use probe_tensors or das_tensors."
+            f"Expected a model from make_model or load, got {type(model).__name__}. Pass a "
+            "TransformerLens model through fl.wrap first. For plain tensors, use probe_tensors "
+            "or das_tensors."
         )
     modes = {module: module.training for module in model.modules()}
     flags = {p: p.requires_grad for module in modes for p in module.parameters(recurse=False)}
@@ -202,7 +203,7 @@ def _index(
     if activation.ndim < 3 or len(positions) not in (1, len(activation)):
         raise ValueError(
             f"{site.hook} has shape {list(activation.shape)}, which is not [episode, pos, ...]. "
-            "Choose another hook, such as hook_resid_post, or ask one query an episode."
+            "Hook a value in that layout, such as hook_resid_post, or ask one query an episode."
         )
     if site.head is None:
         return rows, positions

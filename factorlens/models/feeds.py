@@ -29,6 +29,8 @@ class Places(NamedTuple):
 class Feed(ABC):
     """One batch of episodes, as a model takes it."""
 
+    n_episodes: int
+
     @abstractmethod
     def tokens(self, device: torch.device) -> Any:
         """The model's input."""
@@ -67,7 +69,7 @@ class Functions:
 
 class _FunctionFeed(Feed):
     def __init__(self, functions: Functions, episodes: Episodes) -> None:
-        self._functions, self._episodes = functions, episodes
+        self._functions, self._episodes, self.n_episodes = functions, episodes, len(episodes)
 
     def tokens(self, device: torch.device) -> Any:
         def moved(value: Any) -> Any:

@@ -85,7 +85,7 @@ class _PromptFeed(Feed):
         self, prompts: Sequence[Prompt], n_query: int, label_tokens: list[int], padding: int
     ) -> None:
         self._n_query, self._n_context = n_query, len(prompts[0].y_ends)
-        self._label_tokens = label_tokens
+        self._label_tokens, self.n_episodes = label_tokens, len(prompts) // n_query
         self._lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
         self._width = width = int(self._lengths.max())
         self._rows = torch.tensor([p.tokens + [padding] * (width - len(p.tokens)) for p in prompts])

@@ -33,6 +33,9 @@ class WrappedModel:
         task: The task that it was wrapped for.
     """
 
+    model: nn.Module
+    task: Task
+
     def __init__(
         self,
         model: nn.Module,
@@ -137,6 +140,13 @@ class WrappedModel:
                 "Outside a forward pass of the wrapped model, locate needs the episodes. Run "
                 "hooks with the run_with_hooks of what wrap returned."
             )
+        found = self._locate_in(feed, site)
+        if episodes is not None:
+            return found
+        # With a row for each episode, a hook whose first axis is not the batch is refused.
+        return found._replace(positions=found.positions.expand(feed.n_episodes, -1))
+
+    def _locate_in(self, feed: Feed, site: Site) -> Location:
         position = "readout" if site.position is None else site.position
         if isinstance(position, int):
             return Location(site, *feed.at_index(position))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from outsiders import Regressor, seeded, state_of
+from outsiders import HookedRootModule, HookPoint, Regressor, seeded, state_of
 
 import factorlens as fl
 from factorlens.models.fingerprints import quick_checksum
@@ -223,3 +223,24 @@ def test_a_hook_that_runs_twice_or_has_no_position_axis_is_refused():
     model.blocks[1] = block
     with pytest.raises(ValueError, match="ran twice"):
         fl.probe(wrapped, task, "w", sites="blocks.0.hook_resid_post", n_episodes=20)
+
+
+@pytest.mark.parametrize("analyse", [fl.probe, fl.erase, fl.das])
+def test_a_hook_whose_first_axis_is_not_the_batch_is_refused(analyse):
+    class Recurrent(HookedRootModule):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.hook_state = torch.nn.GRU(2, 4, batch_first=True), HookPoint()
+            self.setup()
+
+        def forward(self, x):
+            return self.hook_state(self.gru(x)[1])[0, :, None, :1]  # hooked as [1, batch, d]
+
+    model = wrapped(Recurrent(), to_tokens=lambda e: e.x, positions={"readout": -1})
+    with pytest.raises(ValueError, match=r"not \[episode, pos"):
+        analyse(model, TASK, "w[0]", sites="hook_state", n_episodes=32)
+
+
+def test_a_model_that_is_not_wrapped_is_sent_to_wrap():
+    with pytest.raises(TypeError, match=r"fl\.wrap"):
+        fl.evaluate(Regressor(), TASK)
