@@ -14,7 +14,7 @@ from factorlens.core.latents import Latents, redraw_until
 from factorlens.core.lengths import ContextLength, length_range
 from factorlens.core.memory import check_memory
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator
-from factorlens.core.task_checks import check_shapes, check_trials
+from factorlens.core.task_checks import check_leaves_arguments, check_shapes, check_trials
 
 if TYPE_CHECKING:
     from factorlens.core.task import Task
@@ -142,7 +142,10 @@ def _try_sampling(
         draw = Draw(seeded_generator(0), split, step)
         latents = task.sample_latents(sizes[0], draw)
         check_shapes(f"{type(task).__name__}'s latent", task.latents, latents, sizes[:1])
-        return draw_episodes(task, sizes, latents, draw)
+        x, y = task.sample_examples(*sizes, latents, draw)
+        episodes = assemble(task, sizes, latents, x, y, draw)
+        check_leaves_arguments(task, x[:, n_context:], latents, draw)
+        return episodes
 
     def bytes_each(tensors: Iterable[Tensor], count: int) -> int:
         return sum(each.nbytes for each in tensors) // count

@@ -1,6 +1,7 @@
 """Finding the mistakes in a user's task before they turn into wrong numbers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
 from factorlens.core.lengths import length_range
+from factorlens.core.randomness import Draw
 from factorlens.core.variables import Opaque, Variable
 
 if TYPE_CHECKING:
@@ -62,6 +64,24 @@ def check_shapes(
             )
 
 
+def check_leaves_arguments(task: "Task", x: Tensor, latents: Latents, draw: Draw) -> None:
+    """A method that writes into x would put its answers into the model's input."""
+    calls: dict[str, Callable[[Tensor, Latents], object]] = {
+        "g": task.g,
+        "sample_outputs": lambda x, latents: task.sample_outputs(x, latents, draw),
+        "render": lambda x, latents: task.render(x, draw),
+    }
+    for name, call in calls.items():
+        own_x, own = x.clone(), {key: value.clone() for key, value in latents.items()}
+        with suppress(NotImplementedError):
+            call(own_x, own)
+        if not _are_equal([x, *latents.values()], [own_x, *(own[key] for key in latents)]):
+            raise RuntimeError(
+                f"{type(task).__name__}.{name} changes its arguments in place, which would "
+                "corrupt the episodes. Write `x = x * a` for `x *= a`, or clone them first."
+            )
+
+
 def check_trials(task: "Task", first: Episodes, second: Episodes) -> None:
     """Two draws from one seed must hold valid values, and the same ones."""
     who, declared = type(task).__name__, {**task.latents, **task.factors}
@@ -71,8 +91,13 @@ def check_trials(task: "Task", first: Episodes, second: Episodes) -> None:
         if isinstance(variable := declared[name], Variable):
             variable.check_values(f"{who}'s {name!r}", values)
     draws = ([each.x, each.y, *each.latents.values()] for each in (first, second))
-    if not all(a.allclose(b, equal_nan=True) for a, b in zip(*draws, strict=True)):
+    if not _are_equal(*draws):
         raise RuntimeError(
             f"{who} drew different episodes from one seed, so it probably uses global random "
             "state. Use draw.normal, draw.uniform or draw.integers, or pass draw.generator."
         )
+
+
+def _are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    pairs = zip(first, second, strict=True)
+    return all(a.shape == b.shape and a.allclose(b, equal_nan=True) for a, b in pairs)

@@ -152,6 +152,13 @@ def test_bad_arguments_are_named(call, message):
             RuntimeError,
             "global random state",
         ),
+        ({"g": lambda self, x, latents: x.mul_(2)}, RuntimeError, "g changes its arguments"),
+        ({"render": lambda self, x, draw: x.add_(1)}, RuntimeError, "render changes its"),
+        (
+            {"sample_outputs": lambda self, x, latents, _: x + latents["a"].neg_()[:, None, None]},
+            RuntimeError,
+            "sample_outputs changes its",
+        ),
         ({"x": None}, TypeError, "must declare `x`"),
         ({"g": lambda self, x, latents: x[..., 0]}, ValueError, r"y has shape \[16, 5\]"),
         ({"g": lambda self, x, latents: x.log()}, ValueError, "NaN"),
