@@ -5,21 +5,27 @@ import inspect
 import numbers
 import os
 import re
-from collections.abc import Mapping, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from functools import partial
-from types import CodeType, FunctionType
+from functools import cached_property, partial
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from factorlens.core import storage
 from factorlens.core.task import Task
 from factorlens.models.base import HookedModel
+from factorlens.models.fingerprints import quick_checksum, weights_of
+from factorlens.models.foreign import all_modules
+from factorlens.models.wrapped import WrappedModel
 
 _LONGEST_LABEL = 80
+_NOT_THE_USERS = ("factorlens", "builtins")
 
 
 def describe(value: object, *, _within: tuple[int, ...] = ()) -> Any:
@@ -29,10 +35,10 @@ def describe(value: object, *, _within: tuple[int, ...] = ()) -> Any:
     """
     if id(value) in _within:
         return "itself"
+    return _describe(value, partial(describe, _within=(*_within, id(value))), _within)
 
-    def inner(part: object) -> Any:
-        return describe(part, _within=(*_within, id(value)))
 
+def _describe(value: object, inner: Callable[[object], Any], within: tuple[int, ...]) -> Any:
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, np.generic):
@@ -59,7 +65,7 @@ def describe(value: object, *, _within: tuple[int, ...] = ()) -> Any:
     if isinstance(value, partial):
         return {"partial": inner([value.func, value.args, value.keywords])}
     if isinstance(value, FunctionType):
-        return {"function": value.__qualname__, "code": digest(_function_parts(value, inner))}
+        return {"function": value.__qualname__, "code": digest(_function_parts(value, within))}
     if isinstance(value, type) or inspect.isbuiltin(value):
         return {"name": f"{value.__module__}.{value.__qualname__}"}
     if is_dataclass(value):
@@ -82,26 +88,14 @@ def function_identity(function: object) -> Any:
     return [getattr(function, "__qualname__", type(owner).__qualname__), describe(state)]
 
 
-def code_fingerprint(function: object, values: Sequence[object]) -> str:
-    """Of the function and of the classes of users' tasks, to notice that they changed."""
-    values = list(values)
+def code_fingerprint(function: object, point: Mapping[str, object]) -> str:
+    """Of the function and of the user's classes among its arguments, to notice a change."""
+    values: list[object] = [point]
     while isinstance(function, partial):
-        values += [*function.args, *function.keywords.values()]
+        values += [function.args, function.keywords]
         function = function.func
-    is_plain = isinstance(function, FunctionType)
-    if not is_plain:
-        values.append(function.__self__ if inspect.ismethod(function) else function)
-    owners = [each for each in values if isinstance(each, Task)] + values[-1:] * (not is_plain)
-    members = [
-        (name, _unwrapped(member))
-        for owner in owners
-        for each in type(owner).__mro__
-        if not each.__module__.startswith(("factorlens", "builtins"))
-        for name, member in sorted(vars(each).items())
-        if not name.startswith("__") or isinstance(member, FunctionType)
-    ]
-    described = [_described_or_skipped(describe, member) for member in members]
-    return digest([function if is_plain else None, [each for each in described if each]])
+    owner = function.__self__ if inspect.ismethod(function) else function
+    return digest(_loosely([owner, values], (), getattr(owner, "__module__", "")))
 
 
 def folder_name(function: object, point: Mapping[str, object]) -> str:
@@ -135,13 +129,61 @@ def _describe_task(task: Task, inner: Any) -> dict[str, Any]:
     return described | ({"fitted": storage.checksum(fitted)} if fitted else {})
 
 
+def _loosely(value: object, within: tuple[int, ...], home: str) -> Any:
+    """For what code in the module `home` reads. A part with no description is left out."""
+    if id(value) in within:
+        return "itself"
+    inner = partial(_loosely, within=(*within, id(value)), home=home)
+    described = _described_or_skipped(partial(_describe, inner=inner, within=within), value)
+    if isinstance(value, type):
+        return [described, inner(_members(value))] if _is_own(value, home) else described
+    if isinstance(value, WrappedModel):
+        return inner([value.model, value.task])
+    if isinstance(value, nn.Module) and described is None:
+        described = [type(value).__qualname__, quick_checksum(weights_of(all_modules(value)))]
+    if _is_own(type(value), home) or isinstance(value, Namespace | SimpleNamespace):
+        return [
+            described,
+            inner(type(value)),
+            None if is_dataclass(value) else inner(_settings(value)),
+        ]
+    return described
+
+
+def _is_own(kind: type, home: str) -> bool:
+    is_ours = kind.__module__.startswith(_NOT_THE_USERS)
+    return not is_ours and (kind.__module__ == home or issubclass(kind, Task))
+
+
+def _members(kind: type) -> list[tuple[str, object]]:
+    return [
+        (name, _unwrapped(member))
+        for base in kind.__mro__
+        if _is_own(base, kind.__module__)
+        for name, member in sorted(vars(base).items())
+        if not name.startswith("__") or isinstance(member, FunctionType)
+    ]
+
+
+def _settings(instance: object) -> dict[str, object]:
+    """Its public attributes, without those that merely using it changes."""
+    return {
+        name: value
+        for name, value in getattr(instance, "__dict__", {}).items()
+        if not name.startswith("_")
+        and not isinstance(getattr(type(instance), name, None), cached_property)
+    }
+
+
 def _unwrapped(member: object) -> object:
     if isinstance(member, property):
         return member.fget
+    if isinstance(member, cached_property):
+        return member.func
     return member.__func__ if isinstance(member, staticmethod | classmethod) else member
 
 
-def _function_parts(function: FunctionType, inner: Any) -> list[Any]:
+def _function_parts(function: FunctionType, within: tuple[int, ...]) -> list[Any]:
     codes = _code_objects(function.__code__)
     names = [name for code in codes for name in code.co_names]
     read = [function.__globals__.get(name) for name in names]
@@ -155,7 +197,7 @@ def _function_parts(function: FunctionType, inner: Any) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that is not assigned yet
             values.append(cell.cell_contents)
-    described = [_described_or_skipped(inner, each) for each in values]
+    described = _loosely(values, (*within, id(function)), function.__module__)
     return [[code.co_code.hex() for code in codes], names, described]
 
 

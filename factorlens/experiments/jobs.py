@@ -14,6 +14,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from factorlens.analysis.das_result import DASResult
 from factorlens.analysis.result import Result
 from factorlens.core import storage
 from factorlens.experiments.job_keys import describe
@@ -97,15 +98,20 @@ def error_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def _beside_score(result: Result) -> Measures:
+    effect = {"effect": result.effect} if isinstance(result, DASResult) else {}
+    return {**effect, **result.controls}
+
+
 def _as_measures(returned: object) -> Measures:
     if isinstance(returned, Result):
-        returned = {"score": returned.score, **returned.controls}
+        returned = {"score": returned.score, **_beside_score(returned)}
     elif not isinstance(returned, Mapping):
         returned = {} if returned is None else {"score": returned}
     measures: Measures = {}
     for name, value in returned.items():
         if isinstance(value, Result):
-            measures |= {f"{name}_{control}": score for control, score in value.controls.items()}
+            measures |= {f"{name}_{other}": score for other, score in _beside_score(value).items()}
             value = value.score
         if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0:
             value = value.item()

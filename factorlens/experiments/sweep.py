@@ -37,7 +37,7 @@ _SUMMARY_COLUMNS = ("measure", "mean", "low", "high", "n_seeds")
 
 
 class ChangedCodeWarning(UserWarning):
-    """Finished jobs were made by other code."""
+    """A sweep returns the results of finished jobs, which other code made."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -171,6 +171,8 @@ def _expand(grid: Grid) -> list[Point]:
     for part in [grid] if isinstance(grid, Mapping) else grid:
         if not isinstance(part, Mapping):
             raise TypeError(f"A grid is a dict such as {{'seed': [0, 1]}}, got {part!r}.")
+        if isinstance(seeds := part.get("seed"), tuple):
+            raise TypeError(f"A tuple is one value, so it is not swept. Pass 'seed': {[*seeds]}.")
         axes = {
             name: list(values) if isinstance(values, list | range | np.ndarray) else [values]
             for name, values in part.items()
@@ -196,7 +198,7 @@ def _check_arguments(function: Callable[..., Any], points: Sequence[Point]) -> N
 
 def _plan(function: Callable[..., Any], points: Sequence[Point], out: Path) -> list[Job]:
     jobs = [
-        Job(function, p, out / folder_name(function, p), code_fingerprint(function, [*p.values()]))
+        Job(function, p, out / folder_name(function, p), code_fingerprint(function, p))
         for p in points
     ]
     counts = Counter(job.folder for job in jobs)

@@ -1,5 +1,6 @@
 """Running jobs in a bounded number of local processes."""
 
+import copy
 import os
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -26,7 +27,8 @@ def default_workers() -> int:
 def run_jobs(jobs: Sequence[Job], workers: int) -> Generator[tuple[Job, str | None], None, None]:
     """Each job as it ends, with its error. With no workers, they run in this process."""
     if workers == 0:
-        yield from ((job, job.run()) for job in jobs)
+        # As in a worker, a job gets its own arguments, or it would train the last one's model.
+        yield from ((job, copy.deepcopy(job).run()) for job in jobs)
         return
     environments = _environments(workers)
     waiting, idle = deque(jobs), deque(range(workers))

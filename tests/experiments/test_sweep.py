@@ -50,6 +50,7 @@ def test_one_seed_has_no_interval():
     assert sweep(square, {"a": 1, "seed": 0}).summary[["low", "high"]].isna().all(axis=None)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_finished_jobs_are_never_redone_even_in_a_moved_folder_or_a_larger_grid(tmp_path):
     first = sweep(square, {"a": [1, 2], "seed": 0}, out=tmp_path / "here")
     (tmp_path / "here").rename(tmp_path / "there")
@@ -118,6 +119,7 @@ def test_results_become_columns_and_texts_stay_text():
     [
         ({"a": [1, 1], "seed": 0}, ValueError, "twice"),
         ({"a": [], "seed": 0}, ValueError, "no value for 'a'"),
+        ({"a": 1, "seed": (0, 1)}, TypeError, r"Pass 'seed': \[0, 1\]"),
         ({"a": 1, "sed": 0}, TypeError, "does not take"),
         ({"a": object(), "seed": 0}, TypeError, "cannot tell one object from another"),
         ({"a": 1, "seed": 0, "out": "x"}, ValueError, "uses the name 'out'"),
@@ -252,3 +254,67 @@ def test_a_changed_global_or_task_class_gives_a_warning(tmp_path, monkeypatch):
     monkeypatch.setitem(CONFIG, "lr", 2)
     with pytest.warns(UserWarning, match="has changed"):
         sweep(job, {"task": make_task(0)}, out=tmp_path)
+
+
+NOTEBOOK = """
+import types
+import torch
+import factorlens as fl
+from helpers import Shift
+from outsiders import Regressor
+
+class Mine(Shift):
+    def g(self, x, latents):
+        return x
+
+class Config:
+    steps = 10
+
+config, names = Config(), types.SimpleNamespace(lr=1)
+mixed = {"steps": 10, "loss": torch.nn.MSELoss(), "other": object()}
+net, task = Regressor(), Mine()
+wrapped = fl.wrap(Regressor(), Shift(), to_tokens=lambda e: (e.x, e.y), to_predictions=abs)
+
+def job(task):
+    return len([Mine().sample(2), task.sample(2), config, names, mixed, net, wrapped])
+"""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "class Mine(Shift): n_context = 5",
+        "Config.steps = 11",
+        "config.steps = 11",
+        "names.lr = 2",
+        "mixed['steps'] = 11",
+        "net = Regressor()",
+        "next(wrapped.model.parameters()).data += 1",
+        "task.n_context = 5",
+    ],
+)
+def test_an_edit_in_a_notebook_gives_a_warning(edit, tmp_path):
+    cells = {"__name__": "notebook"}
+    exec(NOTEBOOK, cells)
+    again = partial(sweep, cells["job"], {"task": cells["task"]}, out=tmp_path)
+    with warnings.catch_warnings(action="error"):
+        assert again().table.equals(again().table)
+    exec(edit, cells)
+    with pytest.warns(fl.ChangedCodeWarning):
+        again()
+
+
+def test_jobs_in_this_process_do_not_share_their_arguments():
+    def grow(model, seed):
+        return model.unembed.b_U.data.add_(1).item()
+
+    grid = {"model": tiny("implicit"), "seed": range(3)}
+    assert sweep(grow, grid).table["score"].tolist() == [1, 1, 1]
+
+
+def test_das_gives_its_effect():
+    model = fl.make_model("planted", regression(), roles=("used", "unused"))
+    result = fl.das(model, model.task, "w[0]", rank=1, n_episodes=128, steps=5)
+    assert result.effect is not None
+    assert sweep(lambda seed: result, {"seed": 0}).table["effect"][0] == result.effect
+    assert sweep(lambda seed: {"w": result}, {"seed": 0}).table["w_effect"][0] == result.effect
