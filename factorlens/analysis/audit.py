@@ -105,6 +105,10 @@ def audit(
         "Device": str(model.device),
         "Versions": ", ".join(f"{name} {version(name)}" for name in packages),
     }
+    if hooks := [name for name, point in model.hook_dict.items() if point.fwd_hooks]:
+        origin["Under hooks at"] = ", ".join(hooks)
+    if model._ablation is not None:
+        origin["Inside"] = f"model.ablate_attention({model._ablation!r})"
     return Audit(verdicts, evaluation, pd.DataFrame(rows, columns=list(MAP_COLUMNS)), origin)
 
 

@@ -73,8 +73,8 @@ class Audit:
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         """To a path that ends in `.html`, the report. To any other, a folder that `fl.load` opens.
 
-        A report replaces one from the same call, task and weights. Anything else is replaced only
-        with `overwrite`.
+        A report replaces one with the same call, task, weights and findings. Anything else is
+        replaced only with `overwrite`.
         """
         file = Path(path).expanduser()
         if file.suffix.lower() not in (".html", ".htm"):
@@ -95,6 +95,10 @@ class Audit:
         for name in ("Model", "Task", "Call"):
             if f">{self.origin[name]}<" not in page:
                 return f"the report of another {name.lower()}"
+        # The same weights give other findings under other hooks.
+        findings = (self._performance(), *(verdict.text for verdict in self.verdicts.values()))
+        if not all(text in page for text in findings):
+            return "a report with other findings"
         return None
 
     def _results(self) -> Iterator[tuple[str, str, Result]]:

@@ -42,7 +42,9 @@ class Verdict:
         response: How much of the right change of the answer the model makes when the latent truly
             changes, with the ends of its interval.
         probe: The probe's result, with the Bayes ceiling among its controls where there is one.
-        das: The search on pairs that differ in this latent, if the model responds to it.
+            The untrained copies are the controls `untrained_1` to `untrained_5`.
+        das: The search on pairs that differ in this latent, if the model responds to it. Its
+            isolation control is the next attribute.
         isolation: The search on pairs that differ in all latents, if there are others.
     """
 

@@ -63,6 +63,8 @@ class Model(Protocol):
     It is for annotations. Do not implement it yourself, because it may gain members.
     """
 
+    _ablation: str | None
+
     @property
     def hook_dict(self) -> Mapping[str, Any]:
         """The `HookPoint`s by name."""

@@ -1,5 +1,6 @@
 import html
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -89,6 +90,17 @@ def test_the_report_opens_with_the_verdicts_and_replaces_only_a_report(audited, 
     page = html.unescape(file.read_text(encoding="utf-8"))
     parts = [audit.verdicts["w[1]"].text, "Layers and context", "Controls", audit.origin["Call"]]
     assert sorted(parts, key=page.index) == parts
+
+
+def test_a_report_under_other_hooks_says_so_and_replaces_no_other(tmp_path):
+    model, file = Planted(Shift(), ["a"]), tmp_path / "report.html"
+    audit = partial(fl.audit, model, model.task, "a", n_episodes=64, steps=3, maps=False)
+    audit(progress=False).save(file)
+    with model.hooks([("hook_bottleneck", lambda value, hook: value * 0.5)]):
+        hooked = audit(progress=False)
+    assert hooked.origin["Under hooks at"] == "hook_bottleneck"
+    with pytest.raises(FileExistsError, match="other findings"):
+        hooked.save(file)
 
 
 def test_the_recorded_call_gives_the_same_audit():
