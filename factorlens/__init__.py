@@ -35,12 +35,13 @@ if TYPE_CHECKING:
     from factorlens.core.registry import list_tasks, make_task
     from factorlens.core.settings import TrainingSettings
     from factorlens.core.site import Site
+    from factorlens.core.storage import FormatError
     from factorlens.core.task import Task
     from factorlens.core.variables import Categorical, Continuous, Opaque
     from factorlens.experiments.construction_check import ConstructionCheck, check_construction
     from factorlens.experiments.diagnose import Diagnosis, diagnose
     from factorlens.experiments.reproduce import StudyResult, reproduce
-    from factorlens.experiments.sweep import SweepResult, sweep
+    from factorlens.experiments.sweep import ChangedCodeWarning, SweepResult, sweep
     from factorlens.loading import load
     from factorlens.models.base import HookedModel
     from factorlens.models.catalog import make_model
@@ -78,12 +79,13 @@ _NAMES_BY_MODULE = {
     "core.registry": ["list_tasks", "make_task"],
     "core.settings": ["TrainingSettings"],
     "core.site": ["Site"],
+    "core.storage": ["FormatError"],
     "core.task": ["Task"],
     "core.variables": ["Categorical", "Continuous", "Opaque"],
     "experiments.construction_check": ["ConstructionCheck", "check_construction"],
     "experiments.diagnose": ["Diagnosis", "diagnose"],
     "experiments.reproduce": ["StudyResult", "reproduce"],
-    "experiments.sweep": ["SweepResult", "sweep"],
+    "experiments.sweep": ["ChangedCodeWarning", "SweepResult", "sweep"],
     "loading": ["load"],
     "models.base": ["HookedModel"],
     "models.catalog": ["make_model"],
@@ -99,6 +101,7 @@ __all__ = [
     "AttributionResult",
     "Audit",
     "Categorical",
+    "ChangedCodeWarning",
     "ConstructionCheck",
     "ContextLength",
     "Continuous",
@@ -108,6 +111,7 @@ __all__ = [
     "Episodes",
     "ErasureResult",
     "EvaluationResult",
+    "FormatError",
     "HookedModel",
     "InterventionResult",
     "Latents",

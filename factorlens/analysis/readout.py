@@ -96,7 +96,7 @@ def fit_estimator(
     """Standardise, then fit a clone to each component. `validation` shows if the map is affine."""
     mean, scale = mean_and_scale(fit)
     x, x_check = ((rows.whole() - mean).div_(scale) for rows in (fit, validation))
-    scalar = variable.component((0,) * len(variable.shape))
+    scalar = variable._component((0,) * len(variable.shape))
     columns = labels.reshape(len(labels), -1).T
     parts = [_fit_component(scalar, x, column, estimator, seed) for column in columns]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
@@ -123,6 +124,11 @@ class Result:
 
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         """Write a folder that `fl.load` opens."""
+        if Path(path).suffix.lower() in (".html", ".htm"):
+            raise ValueError(
+                f"{path} names a page, and only an audit is saved as one. Give a folder's name, "
+                "or use .plot() or .to_frame().to_html()."
+            )
         storage.save(path, "result", *self._to_saved(), overwrite=overwrite)
 
     def _to_saved(self) -> tuple[dict[str, Any], storage.Tensors]:

@@ -28,6 +28,7 @@ from factorlens.analysis.splitting import scoring_request
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
+from factorlens.core.site import Site
 from factorlens.core.task import Task, check_task
 from factorlens.report.labels import MODEL_ROW
 
@@ -51,6 +52,8 @@ class Subspace(Fitted):
     _kind = "subspace"
 
     def __post_init__(self) -> None:
+        if isinstance(self.site, str):
+            object.__setattr__(self, "site", Site(self.site))
         basis = self.basis.detach().cpu().float()
         if basis.ndim != 2 or not _is_orthonormal(basis):
             raise ValueError(
@@ -130,6 +133,8 @@ class Subspace(Fitted):
         """Score the subspace on new pairs without refitting it. The options are `das`'s."""
         metric = choose_metric("das", check_task(task).y, metric)
         length = usual_length(task, self.n_context if n_context is None else n_context)
+        if latent is None and self.target == Fitted.target and self.target not in task.latents:
+            raise ValueError("This subspace was not fitted for a latent. Name one with latent=.")
         latent = latent or self.target
         same_query = self.same_query if same_query is None else same_query
         pairing = Pairing(task, latent, differ or self.differ, same_query, length, self.n_query)

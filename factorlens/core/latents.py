@@ -45,7 +45,7 @@ def find_part(what: str, text: str, declared: Mapping[str, Variable | Opaque]) -
         not -size <= position < size for position, size in zip(index, variable.shape, strict=False)
     ):
         raise ValueError(f"{text!r} is out of range: {name!r} has shape {list(variable.shape)}.")
-    return Part(name, index, variable.component(index))
+    return Part(name, index, variable._component(index))
 
 
 def parts_to_swap(

@@ -43,7 +43,7 @@ class TrainingSettings:
         if self.clip_norm is not None:
             check_positive("clip_norm", self.clip_norm)
 
-    def rate_at(self, step: int) -> float:
+    def _rate_at(self, step: int) -> float:
         """The learning rate of an update, counted from 0."""
         warmup = min(self.warmup_steps, self.steps // 10)
         if step < warmup:

@@ -23,6 +23,7 @@ from filelock import FileLock
 from jaxtyping import Shaped
 from torch import Tensor
 
+from factorlens import __version__
 from factorlens.core.checks import check_count
 
 PathLike = str | os.PathLike[str]
@@ -132,8 +133,8 @@ def save(
         "tensors": {"sha256": digest, "bytes": len(data)},
         kind: record,
     }
-    text = to_json(manifest).encode()
-    if not overwrite and (folder / MANIFEST).is_file() and (folder / MANIFEST).read_bytes() != text:
+    text = to_json({"written_by": __version__, **manifest}).encode()
+    if not overwrite and (folder / MANIFEST).is_file() and not _holds(folder, manifest):
         raise FileExistsError(
             f"{folder} already holds something else saved by factorlens. Choose another folder, "
             "or pass overwrite=True."
@@ -150,6 +151,16 @@ def save(
     for old in folder.iterdir():
         if _OUR_FILES.fullmatch(old.name) and old != tensor_file:
             old.unlink()
+
+
+def _holds(folder: Path, manifest: Mapping[str, Any]) -> bool:
+    """Whether saving this would change no more than the release that is recorded."""
+    try:
+        found = _read_manifest(folder)[1]
+    except FormatError:
+        return False
+    found.pop("written_by", None)
+    return to_json(found) == to_json(manifest)
 
 
 def saved_kind(path: PathLike) -> str:

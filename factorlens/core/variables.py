@@ -76,7 +76,7 @@ class Variable(ABC):
                 f"{what} has shape {list(values.shape)}, but {self} needs {[*lead, *self.shape]}."
             )
 
-    def component(self, index: tuple[int, ...]) -> Self:
+    def _component(self, index: tuple[int, ...]) -> Self:
         """The variable that is left after indexing the first axes."""
         return replace(self, shape=self.shape[len(index) :])
 

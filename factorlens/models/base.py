@@ -50,6 +50,7 @@ class HookedModel(LensModule):
         causal: Whether it also predicts each context example from those before it.
     """
 
+    task: Task
     kind: ClassVar[str]
     causal: ClassVar[bool] = False
     _config_class: ClassVar[type[ModelConfig]] = ModelConfig

@@ -90,7 +90,7 @@ class Loop:
                 self._found_inf.masked_fill_(~both.isfinite().all(), 1.0)
                 self._unread.append(both)
             for optimizer in self._optimizers.values():
-                optimizer.param_groups[0]["lr"] = self.settings.rate_at(self.step)
+                optimizer.param_groups[0]["lr"] = self.settings._rate_at(self.step)
                 optimizer.step()
         finally:
             self._clear_gradients()

@@ -107,7 +107,7 @@ def history_table(
     losses: Sequence[float], metrics: Sequence[Mapping[str, Any]], settings: TrainingSettings
 ) -> pd.DataFrame:
     steps = range(1, len(losses) + 1)
-    rates = [settings.rate_at(step - 1) for step in steps]
+    rates = [settings._rate_at(step - 1) for step in steps]
     table = pd.DataFrame(dict(zip(HISTORY_COLUMNS, (steps, losses, rates), strict=True)))
     if not metrics:
         return table

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 import factorlens as fl
+from factorlens.core import storage
 from helpers import KINDS, Shift, classification, regression, scrambled, tiny
 
 
@@ -149,3 +150,13 @@ def test_a_full_disk_leaves_the_earlier_model_whole(saved, monkeypatch, failing_
         tiny("implicit", seed=1).save(saved, overwrite=True)
     assert fl.load(saved).fingerprint() == tiny("implicit").fingerprint()
     assert set(saved.iterdir()) == before
+
+
+def test_the_release_is_recorded_and_does_not_make_the_contents_others(tmp_path, monkeypatch):
+    def save_and_read():
+        storage.save(tmp_path, "job", {"a": (1, float("nan"))}, {}, overwrite=False)
+        return json.loads((tmp_path / storage.MANIFEST).read_text())["written_by"]
+
+    assert save_and_read() == fl.__version__
+    monkeypatch.setattr(storage, "__version__", "9.0")
+    assert save_and_read() == "9.0"
