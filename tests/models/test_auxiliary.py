@@ -19,7 +19,9 @@ def test_the_loss_adds_cross_entropies_at_every_x_token(kind):
     of_items += F.cross_entropy(second, episodes.factors["factor_2"])
     of_latent = F.cross_entropy(hidden, episodes.latents["factor"][:, None].expand(-1, 6))
     expected = F.cross_entropy(answers.mT, episodes.y) + 0.1 * (of_items / 2 + of_latent)
-    run = fl.train(model, task, episodes=episodes, steps=1, device="cpu", progress=False)
+    run = fl.train(
+        model, task, episodes=episodes, steps=1, device="cpu", precision="fp32", progress=False
+    )
     assert run.history["loss"][0] == pytest.approx(expected.item(), rel=1e-5)
 
 

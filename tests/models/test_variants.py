@@ -16,7 +16,15 @@ VARIANTS = [
 
 
 def first_loss(model, episodes):
-    run = fl.train(model, model.task, episodes=episodes, steps=1, device="cpu", progress=False)
+    run = fl.train(
+        model,
+        model.task,
+        episodes=episodes,
+        steps=1,
+        device="cpu",
+        precision="fp32",
+        progress=False,
+    )
     return run.history["loss"][0]
 
 
