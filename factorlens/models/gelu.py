@@ -69,7 +69,8 @@ def _compute(x: Values, slopes: Values) -> None:
 def _look_up(x: Float[Tensor, "row column"], slopes: Float[Tensor, "row column"]) -> None:
     bits = x.view(torch.uint16).long()
     for table, out in zip(_bfloat16_tables(), (x, slopes), strict=True):
-        torch.gather(table.expand(len(x), -1), 1, bits, out=out)
+        # As integers, because torch would gather bfloat16 by way of a float32 copy.
+        torch.gather(table.view(torch.int16).expand(len(x), -1), 1, bits, out=out.view(torch.int16))
 
 
 @cache

@@ -14,6 +14,7 @@ from factorlens.models.base import HookedModel, Predictions
 from factorlens.models.layers import MLP
 from factorlens.models.observers import is_observed
 from factorlens.training.batches import Batches
+from factorlens.training.heap import HeapAnchor
 from factorlens.training.loop import Loop
 
 Outputs = tuple[Predictions, Float[Tensor, ""] | float]
@@ -29,6 +30,7 @@ class TrainingPass:
         self._modules = tuple(model.modules())
         self._compiled: Callable[[HookedModel, Episodes, str, bool], Outputs] | None = None
         self._ran_compiled = False
+        self._anchor = HeapAnchor() if batches.device.type == "cpu" else None
 
     def choose(self, compile: bool | None, steps_left: int) -> None:
         """Whether to compile. `None` does so where it should repay its time."""
@@ -67,6 +69,8 @@ class TrainingPass:
                 self._model, batch, self._batches.device.type, self._bf16
             )
         loss = self._batches.task.loss(predictions.to(self._model.cfg.dtype), batch)
+        if self._anchor is not None:
+            self._anchor.raise_to_top()
         return loss + auxiliary_loss
 
     @contextmanager
