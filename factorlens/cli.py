@@ -4,8 +4,9 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
+
+from factorlens import __version__
 
 _INTERRUPTED = 130
 
@@ -78,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="factorlens", description="Find and test the hidden variables of in-context learners."
     )
-    parser.add_argument("--version", action="version", version=version("factorlens-icl"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "train an implicit and an explicit model, compare them, and write an audit's report"
     demo = commands.add_parser(

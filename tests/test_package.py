@@ -25,6 +25,7 @@ LAYERS = [
     "cli",
     "__main__",
 ]
+NO_LAYER = "from factorlens import __version__"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
@@ -32,7 +33,7 @@ def imports(file):
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
+        elif isinstance(node, ast.ImportFrom) and not node.level and ast.unparse(node) != NO_LAYER:
             yield node.module
 
 

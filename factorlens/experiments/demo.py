@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
+from factorlens import __version__
 from factorlens.analysis.audit import audit
 from factorlens.analysis.das import das
 from factorlens.analysis.das_result import DASResult
@@ -69,7 +69,7 @@ def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, 
         )
     summary = _summary(findings)
     footer = (
-        f"factorlens {version('factorlens-icl')}. Synthetic data from {task}, one seed. "
+        f"factorlens {__version__}. Synthetic data from {task}, one seed. "
         f"To make this page again: factorlens demo --steps {steps} --seed {seed}"
     )
     title = "Where two in-context learners keep a regression's weights"

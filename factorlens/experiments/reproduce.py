@@ -6,12 +6,12 @@ import shlex
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 import pandas as pd
 
+from factorlens import __version__
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, PathLike, tensors_checksum, write_file
@@ -162,7 +162,7 @@ def reproduce(
     command = ["factorlens", "reproduce", name]
     command += [str(word) for pair in options.items() if pair[1] is not None for word in pair]
     command += [word for task in chosen if tasks is not None for word in ("--task", task)]
-    footer = f"factorlens {version('factorlens-icl')}. To make this page: {shlex.join(command)}"
+    footer = f"factorlens {__version__}. To make this page: {shlex.join(command)}"
     write_study(folder, paper, figures, table, claims, settings=_listed(recipes), footer=footer)
     result = StudyResult(table, summary, claims, folder / "report.html")
     if len(failed := result.failures):
