@@ -29,6 +29,7 @@ RESULTS = ROOT / "docs" / "results.md"
 PAGES = sorted(set(filter(code_of, ROOT.glob("docs/*.md"))) - {RESULTS, *run_tutorials.PAGES})
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_gpt2_learns_the_hidden_factor_as_the_results_page_says():
     names = run_page(RESULTS)

@@ -14,10 +14,13 @@ QUICK = {"n_episodes": 64, "steps": 3, "progress": False}
 
 
 @pytest.mark.slow
-def test_planted_latents_get_the_right_verdicts_and_subspaces():
-    right, angles = calibration.planted(range(20))
+@pytest.mark.parametrize(
+    ("n_seeds", "n_right"), [(2, 2), pytest.param(20, 19, marks=pytest.mark.long)]
+)
+def test_planted_latents_get_the_right_verdicts_and_subspaces(n_seeds, n_right):
+    right, angles = calibration.planted(range(n_seeds))
     assert len(right) == 6
-    assert min(right.values()) >= 19
+    assert min(right.values()) >= n_right
     assert len(angles) == 3
     assert max(map(max, angles.values())) < 5
 

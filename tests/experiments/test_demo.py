@@ -7,6 +7,7 @@ from factorlens.report.labels import format_score
 from helpers import tiny
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_demo_finds_w_at_the_bottleneck(tmp_path, capsys):
     findings = run_demo(tmp_path, steps=1500, seed=0, overwrite=False)

@@ -91,6 +91,7 @@ def test_a_data_path_for_no_data_set_or_for_two_is_refused(tmp_path):
         fl.reproduce("fu", preset="paper", data=tmp_path, out=tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_mixing_in_the_fixed_mapping_teaches_random_mappings():
     accuracies = []

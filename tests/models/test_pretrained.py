@@ -25,6 +25,7 @@ def gpt2():
     return bridges.TransformerBridge.boot_transformers(NAME, device="cpu")
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_gpt2_infers_keeps_and_uses_the_relation(gpt2):
     task = fl.make_task("word_relation")

@@ -183,6 +183,7 @@ def test_wrong_options_are_explained(change, message):
         encoder_weights(Rendered(), **{"train_items": TRAIN, **QUICK, **change})
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_all_six_factors_can_be_decoded_from_held_out_images():
