@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from factorlens.analysis.attribute import AttributionResult, attribute
-    from factorlens.analysis.audit import audit
-    from factorlens.analysis.audit_result import Audit
-    from factorlens.analysis.das import das
-    from factorlens.analysis.das_result import DASResult
-    from factorlens.analysis.das_tensors import das_tensors
-    from factorlens.analysis.erase import ErasureResult, erase
+    from factorlens.analysis.alignment.das import das
+    from factorlens.analysis.alignment.result import DASResult
+    from factorlens.analysis.alignment.subspace import Subspace
+    from factorlens.analysis.alignment.tensors import das_tensors
+    from factorlens.analysis.audit.audit import audit
+    from factorlens.analysis.audit.result import Audit
+    from factorlens.analysis.audit.verdict import Verdict
     from factorlens.analysis.evaluate import EvaluationResult, evaluate
-    from factorlens.analysis.fitted_probe import Probe, ProbeResult
-    from factorlens.analysis.intervention_result import InterventionResult
-    from factorlens.analysis.patch import patch
-    from factorlens.analysis.probe import probe, probe_tensors
+    from factorlens.analysis.interventions.attribute import AttributionResult, attribute
+    from factorlens.analysis.interventions.erase import ErasureResult, erase
+    from factorlens.analysis.interventions.patch import patch
+    from factorlens.analysis.interventions.result import InterventionResult
+    from factorlens.analysis.interventions.steer import steer
+    from factorlens.analysis.probing.probe import probe, probe_tensors
+    from factorlens.analysis.probing.result import Probe, ProbeResult
     from factorlens.analysis.result import Result
     from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
-    from factorlens.analysis.steer import steer
-    from factorlens.analysis.subspace import Subspace
     from factorlens.analysis.tracking import plot_scores, track_scores
-    from factorlens.analysis.verdict import Verdict
     from factorlens.core.episodes import Episodes
     from factorlens.core.latents import Latents
     from factorlens.core.lengths import ContextLength
@@ -46,31 +46,31 @@ if TYPE_CHECKING:
     from factorlens.models.base import HookedModel
     from factorlens.models.catalog import make_model
     from factorlens.models.shipped import list_models
-    from factorlens.models.wrapping import wrap
+    from factorlens.models.wrapped.wrap import wrap
     from factorlens.training.loggers import log_to
     from factorlens.training.minimize import minimize
     from factorlens.training.run import Run
     from factorlens.training.train import Progress, train
 
 _NAMES_BY_MODULE = {
-    "analysis.attribute": ["AttributionResult", "attribute"],
-    "analysis.audit": ["audit"],
-    "analysis.audit_result": ["Audit"],
-    "analysis.das": ["das"],
-    "analysis.das_result": ["DASResult"],
-    "analysis.das_tensors": ["das_tensors"],
-    "analysis.erase": ["ErasureResult", "erase"],
+    "analysis.interventions.attribute": ["AttributionResult", "attribute"],
+    "analysis.audit.audit": ["audit"],
+    "analysis.audit.result": ["Audit"],
+    "analysis.alignment.das": ["das"],
+    "analysis.alignment.result": ["DASResult"],
+    "analysis.alignment.tensors": ["das_tensors"],
+    "analysis.interventions.erase": ["ErasureResult", "erase"],
     "analysis.evaluate": ["EvaluationResult", "evaluate"],
-    "analysis.fitted_probe": ["Probe", "ProbeResult"],
-    "analysis.intervention_result": ["InterventionResult"],
-    "analysis.patch": ["patch"],
-    "analysis.probe": ["probe", "probe_tensors"],
+    "analysis.probing.result": ["Probe", "ProbeResult"],
+    "analysis.interventions.result": ["InterventionResult"],
+    "analysis.interventions.patch": ["patch"],
+    "analysis.probing.probe": ["probe", "probe_tensors"],
     "analysis.result": ["Result"],
     "analysis.scores": ["icl_score", "in_context_score", "in_weights_score"],
-    "analysis.steer": ["steer"],
-    "analysis.subspace": ["Subspace"],
+    "analysis.interventions.steer": ["steer"],
+    "analysis.alignment.subspace": ["Subspace"],
     "analysis.tracking": ["plot_scores", "track_scores"],
-    "analysis.verdict": ["Verdict"],
+    "analysis.audit.verdict": ["Verdict"],
     "core.episodes": ["Episodes"],
     "core.latents": ["Latents"],
     "core.lengths": ["ContextLength"],
@@ -90,7 +90,7 @@ _NAMES_BY_MODULE = {
     "models.base": ["HookedModel"],
     "models.catalog": ["make_model"],
     "models.shipped": ["list_models"],
-    "models.wrapping": ["wrap"],
+    "models.wrapped.wrap": ["wrap"],
     "training.loggers": ["log_to"],
     "training.minimize": ["minimize"],
     "training.run": ["Run"],

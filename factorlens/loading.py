@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from factorlens.analysis.attribute import AttributionResult
-from factorlens.analysis.audit_result import Audit
-from factorlens.analysis.das_result import DASResult
-from factorlens.analysis.erase import ErasureResult
+from factorlens.analysis.alignment.result import DASResult
+from factorlens.analysis.alignment.subspace import Subspace
+from factorlens.analysis.audit.result import Audit
 from factorlens.analysis.evaluate import EvaluationResult
-from factorlens.analysis.fitted_probe import Probe, ProbeResult
-from factorlens.analysis.intervention_result import InterventionResult
+from factorlens.analysis.interventions.attribute import AttributionResult
+from factorlens.analysis.interventions.erase import ErasureResult
+from factorlens.analysis.interventions.result import InterventionResult
+from factorlens.analysis.probing.result import Probe, ProbeResult
 from factorlens.analysis.result import Result
-from factorlens.analysis.subspace import Subspace
 from factorlens.core import storage
 from factorlens.core.task import Task
 from factorlens.models.catalog import load_model

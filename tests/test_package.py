@@ -67,7 +67,8 @@ def test_whatever_is_imported_is_declared():
 
 
 def test_every_subpackage_is_shipped():
-    found = {f"factorlens.{file.parent.name}" for file in ROOT.glob("factorlens/*/__init__.py")}
+    folders = (file.parent.relative_to(ROOT) for file in ROOT.glob("factorlens/**/__init__.py"))
+    found = {".".join(folder.parts) for folder in folders}
     assert found <= set(PROJECT["tool"]["setuptools"]["packages"])
 
 

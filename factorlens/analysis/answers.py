@@ -10,7 +10,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import Ridge
 from torch import Tensor
 
-from factorlens.analysis.metrics import Outcome
+from factorlens.analysis.scoring import Outcome
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import derive_seed
 from factorlens.core.task import Task

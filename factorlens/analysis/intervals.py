@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.metrics import (
+from factorlens.analysis.scoring import (
     FORMULAS,
     Estimate,
     Metric,

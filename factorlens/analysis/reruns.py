@@ -6,7 +6,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from factorlens.analysis.activations import (
+from factorlens.analysis.answers import Answers
+from factorlens.analysis.passes import (
     BATCH_SIZE,
     Hook,
     Reader,
@@ -14,7 +15,6 @@ from factorlens.analysis.activations import (
     hooked,
     in_batches,
 )
-from factorlens.analysis.answers import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import Site

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from factorlens.analysis.activations import borrowed, predict, usual_length
 from factorlens.analysis.answers import Answers, outcome_of
 from factorlens.analysis.evaluate import episodes_seed
-from factorlens.analysis.fitted_probe import ProbeResult
-from factorlens.analysis.metrics import measure
-from factorlens.analysis.probe import probe
-from factorlens.analysis.probe_data import ALL_FACTORS, Target
+from factorlens.analysis.passes import borrowed, predict, usual_length
+from factorlens.analysis.probing.data import ALL_FACTORS, Target
+from factorlens.analysis.probing.probe import probe
+from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
+from factorlens.analysis.scoring import measure
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES, Model

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from factorlens.analysis.activations import borrowed, hooked
+from factorlens.analysis.passes import borrowed, hooked
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range

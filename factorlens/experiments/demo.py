@@ -8,12 +8,12 @@ from typing import NamedTuple
 import pandas as pd
 
 from factorlens import __version__
-from factorlens.analysis.audit import audit
-from factorlens.analysis.das import das
-from factorlens.analysis.das_result import DASResult
+from factorlens.analysis.alignment.das import das
+from factorlens.analysis.alignment.result import DASResult
+from factorlens.analysis.audit.audit import audit
 from factorlens.analysis.evaluate import EvaluationResult, evaluate
-from factorlens.analysis.fitted_probe import ProbeResult
-from factorlens.analysis.probe import probe
+from factorlens.analysis.probing.probe import probe
+from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Result
 from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, check_writable

@@ -21,8 +21,8 @@ from factorlens.core import storage
 from factorlens.core.task import Task
 from factorlens.models.base import HookedModel
 from factorlens.models.fingerprints import quick_checksum, weights_of
-from factorlens.models.foreign import all_modules
 from factorlens.models.wrapped import WrappedModel
+from factorlens.models.wrapped.foreign import all_modules
 
 _LONGEST_LABEL = 80
 _NOT_THE_USERS = ("factorlens", "builtins")

@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from factorlens.analysis.das_result import DASResult
+from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.result import Result
 from factorlens.core import storage
 from factorlens.experiments.job_keys import describe

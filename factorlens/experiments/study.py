@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from factorlens.analysis.das import das
+from factorlens.analysis.alignment.das import das
 from factorlens.analysis.evaluate import evaluate
-from factorlens.analysis.probe import probe
+from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.result import Result
 from factorlens.analysis.tracking import by_layer
 from factorlens.core.registry import make_task

@@ -6,7 +6,7 @@ import torch
 from scipy.linalg import subspace_angles
 
 import factorlens as fl
-from factorlens.analysis.rotation import Rotation
+from factorlens.analysis.alignment.rotation import Rotation
 from helpers import (
     KINDS,
     Planted,

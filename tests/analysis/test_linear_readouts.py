@@ -8,9 +8,13 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 
 import factorlens as fl
-from factorlens.analysis import linear_readouts
-from factorlens.analysis.linear_readouts import LOGISTIC_STRENGTHS, RIDGE_PENALTIES, LinearReadouts
-from factorlens.analysis.principal_axes import Rows
+from factorlens.analysis.probing import linear_readouts
+from factorlens.analysis.probing.linear_readouts import (
+    LOGISTIC_STRENGTHS,
+    RIDGE_PENALTIES,
+    LinearReadouts,
+)
+from factorlens.analysis.probing.principal_axes import Rows
 from helpers import noise_like
 
 N, D = 1500, 8

@@ -3,7 +3,7 @@ import torch
 from sklearn import metrics as sklearn_metrics
 
 import factorlens as fl
-from factorlens.analysis.metrics import Outcome, measure
+from factorlens.analysis.scoring import Outcome, measure
 from helpers import noise_like
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.given_latents import redirect
-from factorlens.analysis.patch import _in_groups
+from factorlens.analysis.interventions.given_latents import redirect
+from factorlens.analysis.interventions.patch import _in_groups
 from factorlens.analysis.splitting import Request, requests
 from helpers import Planted, PlantedRotate, Shift, regression, scrambled, tiny
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import factorlens as fl
-from factorlens.analysis.activations import borrowed
-from factorlens.analysis.das_pairs import pairs_by_site
-from factorlens.analysis.interchange import Search
+from factorlens.analysis.alignment.pairs import pairs_by_site
+from factorlens.analysis.alignment.search import Search
+from factorlens.analysis.passes import borrowed
 from harness import in_turn, print_ratios, timed
 from peers import hugging_face
 

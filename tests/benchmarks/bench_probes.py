@@ -16,8 +16,8 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import ThreadpoolController
 
 import factorlens as fl
-from factorlens.analysis.linear_readouts import LOGISTIC_STRENGTHS, RIDGE_PENALTIES
-from factorlens.analysis.probe_data import draw_episodes
+from factorlens.analysis.probing.data import draw_episodes
+from factorlens.analysis.probing.linear_readouts import LOGISTIC_STRENGTHS, RIDGE_PENALTIES
 from factorlens.analysis.splitting import hold_out_items, item_ids, requests
 from harness import in_turn, print_ratios
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.activations import collect
+from factorlens.analysis.passes import collect
 from factorlens.core import memory
 from helpers import regression, tiny
 

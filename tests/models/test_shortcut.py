@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.activations import borrowed
-from factorlens.analysis.das_pairs import pairs_by_site
+from factorlens.analysis.alignment.pairs import pairs_by_site
+from factorlens.analysis.passes import borrowed
 from helpers import KINDS, classification, noise_like, regression, scrambled, tiny
 
 TASK = regression()

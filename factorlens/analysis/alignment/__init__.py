@@ -1,0 +1,1 @@
+"""Distributed alignment search (DAS)."""

@@ -1,0 +1,108 @@
+"""From a task's counterfactuals to pairs of activations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+from jaxtyping import Float
+from torch import Tensor
+
+from factorlens.analysis.alignment.search import Outputs, Pairs, Rows
+from factorlens.analysis.answers import outcome_of
+from factorlens.analysis.passes import (
+    Activation,
+    Hook,
+    Vectors,
+    as_sites,
+    check_room,
+    collect,
+    predict,
+    write,
+)
+from factorlens.analysis.reruns import Reruns
+from factorlens.analysis.splitting import Parts, Request
+from factorlens.core.protocol import Model
+from factorlens.core.site import Site
+from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.variables import Categorical, Variable
+
+FIT_TARGETS = ("task", "model")
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """One way of drawing counterfactuals for one latent."""
+
+    task: Task
+    latent: str
+    differ: str
+    same_query: bool
+    n_context: int
+    n_query: int
+
+    def draw(self, request: Request) -> Counterfactuals:
+        return self.task.counterfactuals(
+            request.n_episodes,
+            self.latent,
+            differ=self.differ,
+            same_query=self.same_query,
+            n_context=self.n_context,
+            n_query=self.n_query,
+            split=request.split,
+            seed=request.seed,
+        )
+
+
+def check_room_for_pairs(
+    model: Model, pairing: Pairing, wanted: Parts[Request], sites: Sequence[Site] | None
+) -> None:
+    """Before anything large is drawn. A shortcut is left out, because it is optional."""
+    trial = pairing.draw(wanted.test._replace(n_episodes=1, split="validation")).base
+    vectors = collect(model, trial, as_sites(model, sites)).values()
+    n_pairs = sum(request.n_episodes for request in wanted)
+    check_room(n_pairs, [*vectors] * 2 + [trial.x, trial.y] * 3)
+
+
+def pairs_by_site(
+    model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[Site], fit_to: str = "task"
+) -> dict[Site, Pairs]:
+    """Base and source run once, whatever the number of sites and steps."""
+    source = collect(model, drawn.source, sites)
+    base = Reruns(model, task, drawn.base, sites, read=True)
+    counterfactual = cache(partial(predict, model, task, drawn.target))
+    if fit_to == "model":
+        counterfactual()  # now, because a fit runs with gradients on
+
+    def loss(outputs: Outputs, rows: Rows) -> Float[Tensor, ""]:
+        if fit_to == "model":
+            return _divergence(task.y, outputs, counterfactual()[rows])
+        return task.loss(outputs, drawn.target[rows])
+
+    def run(site: Site, vectors: Vectors, rows: Rows) -> Outputs:
+        def hook_for(part: slice) -> Hook:
+            def patch(activation: Activation, hook: object) -> Activation:
+                return write(model, site, activation, vectors[part])
+
+            return site.hook, patch
+
+        return base.run(site, rows, hook_for)
+
+    return {
+        site: Pairs(
+            base.vectors[site],
+            source[site],
+            run=partial(run, site),
+            loss=loss,
+            outcome=lambda outputs: outcome_of(task, outputs, drawn.target, base.unchanged),
+            counterfactual=counterfactual,
+        )
+        for site in sites
+    }
+
+
+def _divergence(y: Variable, outputs: Outputs, wanted: Outputs) -> Float[Tensor, ""]:
+    if not isinstance(y, Categorical):
+        return (y.to_standard(outputs) - y.to_standard(wanted)).square().mean()
+    # A class that the model rules out altogether must not give infinity less infinity.
+    got, want = (y.unflatten(each).log_softmax(-1).clamp(min=-1e4) for each in (outputs, wanted))
+    return (want.exp() * (want - got)).sum(-1).mean()

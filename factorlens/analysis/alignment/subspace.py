@@ -1,0 +1,184 @@
+"""A fitted subspace, as a tensor operation and as a hook."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float
+from scipy import linalg
+from torch import Tensor
+
+from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
+from factorlens.analysis.alignment.search import Candidate, interchange, score_row
+from factorlens.analysis.answers import ContextFree
+from factorlens.analysis.fitted import Fitted
+from factorlens.analysis.passes import (
+    Activation,
+    Hook,
+    borrowed,
+    collect,
+    read,
+    usual_length,
+    write,
+)
+from factorlens.analysis.result import Result
+from factorlens.analysis.scoring import Metric, choose_metric, metric_name
+from factorlens.analysis.splitting import scoring_request
+from factorlens.core import storage
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.site import Site
+from factorlens.core.task import Task, check_task
+from factorlens.report.labels import MODEL_ROW
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Subspace(Fitted):
+    """Directions in a site's raw activations.
+
+    Attributes:
+        basis: Orthonormal columns.
+        differ: The kind of pairs that it was fitted on, as in `das`.
+        same_query: Likewise.
+        n_query: Likewise.
+    """
+
+    basis: Float[Tensor, "d rank"]
+    differ: str = "one"
+    same_query: bool = False
+    n_query: int = 1
+
+    _kind = "subspace"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.site, str):
+            object.__setattr__(self, "site", Site(self.site))
+        basis = self.basis.detach().cpu().float()
+        if basis.ndim != 2 or not _is_orthonormal(basis):
+            raise ValueError(
+                "basis must be [d, rank] with orthonormal columns; torch.linalg.qr makes one."
+            )
+
+    @classmethod
+    def _fitted_on(cls, pairing: Pairing, found: Candidate, model_fingerprint: str) -> Self:
+        return cls(
+            basis=found.basis,
+            site=found.row.site,
+            target=pairing.latent,
+            n_context=pairing.n_context,
+            model_fingerprint=model_fingerprint,
+            differ=pairing.differ,
+            same_query=pairing.same_query,
+            n_query=pairing.n_query,
+        )
+
+    @property
+    def rank(self) -> int:
+        return self.basis.shape[-1]
+
+    def angles(self, other: "Subspace | Float[Tensor, 'd k']") -> Float[Tensor, " min_rank"]:
+        """The principal angles to another subspace, or to a matrix's columns, in rising degrees."""
+        columns = other.basis if isinstance(other, Subspace) else other.detach().cpu()
+        if columns.ndim != 2:
+            raise ValueError(f"Give the directions as columns, [d, k]; got {list(columns.shape)}.")
+        self._check_width(columns.T)
+        radians = linalg.subspace_angles(self.basis.double().numpy(), columns.double().numpy())
+        return torch.from_numpy(radians).flip(0).rad2deg().float()
+
+    def interchange(
+        self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
+    ) -> Float[Tensor, "*lead d"]:
+        """The base, with its part in the subspace replaced by the source's."""
+        self._check_width(base, source)
+        return interchange(base, source, self.basis)
+
+    def hook(self, model: Model, source: Episodes, *, allow_other_model: bool = False) -> Hook:
+        """A TransformerLens hook that swaps in the source's part of the subspace.
+
+        The source runs once, now. It has one episode or as many as the base, and its context may
+        be of another length.
+        """
+        with borrowed(model):
+            site = self._site_in(model, allow_other_model)
+            vectors = collect(model, source, [site])[site]
+
+        def swap(activation: Activation, hook: object) -> Activation:
+            base = read(model, site, activation)
+            for axis, what in enumerate(("episodes", f"positions at {site}")):
+                if vectors.shape[axis] not in (1, base.shape[axis]):
+                    raise ValueError(
+                        f"The source has {vectors.shape[axis]} {what}, and the base has "
+                        f"{base.shape[axis]}. Give the source as many, or one."
+                    )
+            return write(model, site, activation, self.interchange(base, vectors))
+
+        return site.hook, swap
+
+    def score(
+        self,
+        model: Model,
+        task: Task,
+        *,
+        latent: str | None = None,
+        differ: str | None = None,
+        same_query: bool | None = None,
+        split: str = "test",
+        n_context: int | None = None,
+        n_episodes: int = 1024,
+        metric: Metric | None = None,
+        seed: int = 0,
+        allow_other_model: bool = False,
+    ) -> Result:
+        """Score the subspace on new pairs without refitting it. The options are `das`'s."""
+        metric = choose_metric("das", check_task(task).y, metric)
+        length = usual_length(task, self.n_context if n_context is None else n_context)
+        if latent is None and self.target == Fitted.target and self.target not in task.latents:
+            raise ValueError("This subspace was not fitted for a latent. Name one with latent=.")
+        latent = latent or self.target
+        same_query = self.same_query if same_query is None else same_query
+        pairing = Pairing(task, latent, differ or self.differ, same_query, length, self.n_query)
+        with borrowed(model):
+            site = self._site_in(model, allow_other_model)
+            drawn = pairing.draw(scoring_request(n_episodes, split, seed))
+            pairs = pairs_by_site(model, task, drawn, [site])[site]
+            self._check_width(pairs.base)
+            context_free = ContextFree(task, length, seed)(drawn.target)
+            rows = (
+                score_row(MODEL_ROW, pairs.intervene(self.basis), metric),
+                score_row("context_free", pairs.outcome(context_free), metric),
+                score_row("no_intervention", pairs.intervene(None), metric),
+            )
+        return Result(
+            analysis="das",
+            target=latent,
+            split=split,
+            metric=metric_name(metric),
+            _rows=tuple(replace(row, site=site, rank=self.rank, n_context=length) for row in rows),
+        )
+
+    def _check_width(self, *activations: Float[Tensor, "... d"]) -> None:
+        for activation in activations:
+            if activation.shape[-1] != len(self.basis):
+                raise ValueError(
+                    f"The subspace lies in {len(self.basis)} dimensions, but the activation has "
+                    f"{activation.shape[-1]}."
+                )
+
+    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
+        pairs = {"differ": self.differ, "same_query": self.same_query, "n_query": self.n_query}
+        return {"origin": self._origin(), "pairs": pairs}, {"basis": self.basis}
+
+    @classmethod
+    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
+        return cls(**cls._read_origin(record["origin"]), **record["pairs"], basis=tensors["basis"])
+
+    def __repr__(self) -> str:
+        return (
+            f"Subspace({self.target!r}, site={self.site!r}, rank {self.rank} of {len(self.basis)})"
+        )
+
+
+def _is_orthonormal(basis: Float[Tensor, "d rank"]) -> bool:
+    precise = basis.double()  # which a user's autocast leaves alone
+    return torch.allclose(precise.T @ precise, torch.eye(basis.shape[1]).to(precise), atol=1e-3)

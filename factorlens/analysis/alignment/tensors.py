@@ -1,0 +1,139 @@
+"""DAS for users who have activations and no task."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from factorlens.analysis.alignment.result import DASResult, das_result
+from factorlens.analysis.alignment.search import Outputs, Pairs, Rows, Search, as_ranks
+from factorlens.analysis.alignment.subspace import Subspace
+from factorlens.analysis.passes import BATCH_SIZE
+from factorlens.analysis.result import Controls, best_index, choose_controls
+from factorlens.analysis.scoring import Metric, Outcome, choose_metric
+from factorlens.analysis.splitting import as_tensor, number_groups, split_groups
+from factorlens.core.checks import check_finite
+from factorlens.core.settings import TrainingSettings
+from factorlens.core.variables import Categorical, Continuous, Variable
+
+
+@torch.inference_mode(False)
+def das_tensors(
+    readout: Callable[..., Float[Tensor, "batch ..."]],
+    base: Float[Tensor, "n *positions d"],
+    source: Float[Tensor, "n *positions d"],
+    targets: Shaped[Tensor, "n ..."],
+    *,
+    rank: int | Iterable[int] | str,
+    inputs: Shaped[Tensor, "n ..."] | Sequence[Shaped[Tensor, "n ..."]] = (),
+    ceiling: Float[Tensor, "n ..."] | None = None,
+    groups: Any = None,
+    steps: int = 200,
+    batch_size: int = 64,
+    lr: float = 0.02,
+    metric: Metric | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> DASResult:
+    """Run DAS on activations that you collected yourself. Other options are `das`'s.
+
+    60% of the groups are for fitting, 20% for validation and 20% for the score.
+
+    Args:
+        readout: The rest of the model, differentiable and deterministic. It is called as
+            `readout(activations, *inputs)` on some rows, and returns values in the targets'
+            shape, or logits on an extra last axis.
+        base: The activations to intervene on.
+        source: The activations that the subspace's part comes from.
+        targets: The counterfactual answers: floats, or integer class labels.
+        rank: The subspace's dimension, a list to sweep, or `"boundless"`.
+        inputs: Whatever else the readout needs for each row, such as the base's tokens.
+        ceiling: The model's outputs on true counterfactual inputs. `.effect` needs them.
+        groups: A label for each row. No group is split across parts.
+        controls: `False`, or some of `"null"` and `"random_subspace"`.
+    """
+    base, source = as_tensor("base", base), as_tensor("source", source)
+    targets = as_tensor("targets", targets).cpu()
+    inputs = [
+        as_tensor("Each of inputs", each)
+        for each in (inputs if isinstance(inputs, list | tuple) else [inputs])
+    ]
+    if base.ndim < 2 or source.shape != base.shape:
+        raise ValueError(
+            "base and source must have one shape, [n, d] or [n, positions, d]; got "
+            f"{list(base.shape)} and {list(source.shape)}."
+        )
+    for name, values in (("targets", targets), *(("Each of inputs", each) for each in inputs)):
+        if len(values) != len(base):
+            raise ValueError(
+                f"{name} needs a row for each of {len(base)} pairs, got {len(values)}."
+            )
+    check_finite("base", base)
+    check_finite("source", source)
+
+    def run(activations: Float[Tensor, "batch ... d"], rows: Rows) -> Outputs:
+        return readout(activations.to(base), *(each[rows] for each in inputs)).cpu().float()
+
+    with torch.no_grad():
+        batches = torch.arange(len(base)).split(BATCH_SIZE)
+        unchanged = torch.cat([run(base[rows], rows) for rows in batches])
+    variable = _output_variable(unchanged, targets)
+    group_of = number_groups(groups, len(base))
+
+    def pairs_of(part: Rows) -> Pairs:
+        unchanged_scores = variable.score(_flat(unchanged[part]), targets[part])
+
+        def outcome(outputs: Outputs) -> Outcome:
+            scores = variable.score(_flat(outputs), targets[part])
+            return Outcome(
+                variable, _flat(outputs), targets[part], scores, group_of[part], unchanged_scores
+            )
+
+        return Pairs(
+            base[part].cpu().float(),
+            source[part].cpu().float(),
+            run=lambda activations, rows: run(activations, part[rows]),
+            loss=lambda outputs, rows: variable.loss(_flat(outputs), targets[part[rows]]).mean(),
+            outcome=outcome,
+        )
+
+    parts = split_groups(group_of, seed)
+    pairs, outcomes = parts.map(pairs_of), {}
+    if ceiling is not None:
+        ceiling = as_tensor("ceiling", ceiling).cpu().float()
+        if ceiling.shape != unchanged.shape:
+            raise ValueError(
+                f"ceiling has shape {list(ceiling.shape)}, but the readout's outputs have "
+                f"{list(unchanged.shape)}."
+            )
+        check_finite("ceiling", ceiling)
+        outcomes["ceiling"] = pairs.test.outcome(ceiling[parts.test])
+    settings = TrainingSettings(steps=steps, batch_size=batch_size, lr=lr)
+    search = Search(settings, choose_metric("das", variable, metric), seed)
+    chosen = choose_controls(controls, ("null", "random_subspace"))
+    candidates = [search.try_rank(pairs, each) for each in as_ranks(rank, base.shape[-1])]
+    subspace = Subspace(basis=candidates[best_index([each.row for each in candidates])].basis)
+    for name in (*chosen, "no_intervention"):
+        outcomes[name] = search.control(name, pairs, subspace.rank)
+    return das_result(subspace.target, "test", search.metric, candidates, outcomes, [subspace])
+
+
+def _flat(outputs: Outputs) -> Float[Tensor, "batch width"]:
+    return outputs.reshape(len(outputs), -1)
+
+
+def _output_variable(outputs: Outputs, targets: Shaped[Tensor, "n ..."]) -> Variable:
+    regression = targets.is_floating_point()
+    if targets.shape != (outputs.shape if regression else outputs.shape[:-1]):
+        raise ValueError(
+            f"The readout's outputs have shape {list(outputs.shape)}, and targets "
+            f"{list(targets.shape)}. Float targets need the same shape, and integer labels need "
+            "logits on an extra last axis."
+        )
+    check_finite("The readout's output", outputs)
+    shape = targets.shape[1:]
+    variable = Continuous(shape) if regression else Categorical(outputs.shape[-1], shape)
+    variable.check_values("targets", targets)
+    return variable

@@ -1,0 +1,1 @@
+"""All the analyses of a latent in one call, and the verdict on them."""

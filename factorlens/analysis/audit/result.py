@@ -1,0 +1,194 @@
+"""What an audit returns, as an object, a page and a file."""
+
+import html
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from factorlens.analysis.alignment.result import DASResult
+from factorlens.analysis.audit import verdict as rules
+from factorlens.analysis.audit.verdict import FINDINGS, Verdict
+from factorlens.analysis.evaluate import EvaluationResult
+from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.result import Result
+from factorlens.core import storage
+from factorlens.report.findings import plot_findings, plot_site_map
+from factorlens.report.html import Panel, Section, is_report, table_html, write_report
+from factorlens.report.labels import format_score, metric_label
+from factorlens.report.tables import readable_table, text_table
+
+MAP_COLUMNS = ("latent", "analysis", "site", "n_context", "score")
+
+_EVIDENCE: dict[str, tuple[type[Result], str]] = {
+    "probe": (ProbeResult, "the probe"),
+    "das": (DASResult, "DAS, where only it differs"),
+    "isolation": (DASResult, "DAS, where all latents differ"),
+}
+_RULES = (
+    f"Decodable: a probe gets {rules.DECODABLE_MARGIN:.0%} of the way from shuffled labels to a "
+    f"perfect score. Learned: it beats {rules.N_UNTRAINED} untrained copies by more than another "
+    f"one would. Used: the effect of a swap is at least {rules.USED_EFFECT}, where 0 is the null "
+    f"and 1 the ceiling. Isolated: it is at least {rules.ISOLATED_EFFECT} when all latents differ. "
+    "A finding is open if its 95% interval includes the threshold. Sites and ranks are chosen on "
+    "validation data, and all scores are on other episodes."
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit:
+    """The result of `audit`.
+
+    Attributes:
+        verdicts: A `Verdict` for each latent or component, by name.
+        evaluation: How well the model does the task.
+        maps: A row for each `latent`, `analysis`, `site` and `n_context`, with its `score`.
+        origin: What it takes to run the audit again, as texts.
+    """
+
+    verdicts: Mapping[str, Verdict]
+    evaluation: EvaluationResult
+    maps: pd.DataFrame
+    origin: Mapping[str, str]
+
+    def to_frame(self) -> pd.DataFrame:
+        """The rows of every result behind the verdicts, with the columns of any analysis."""
+        frames = [
+            result.to_frame().assign(analysis=kind, target=name)
+            for name, kind, result in self._results()
+        ]
+        whole = pd.concat([self.evaluation.to_frame(), *frames], ignore_index=True)
+        return whole.astype({"analysis": "string", "target": "string"})
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The four findings for each latent."""
+        rows = {name: v._words() for name, v in self.verdicts.items()}
+        return plot_findings(rows, FINDINGS, ax)
+
+    def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
+        """To a path that ends in `.html`, the report. To any other, a folder that `fl.load` opens.
+
+        A report replaces one with the same call, task, weights and findings. Anything else is
+        replaced only with `overwrite`.
+        """
+        file = Path(path).expanduser()
+        if file.suffix.lower() not in (".html", ".htm"):
+            storage.save(file, "audit", *self._pack(), overwrite=overwrite)
+        elif file.exists() and not overwrite and (other := self._how_foreign(file)):
+            raise FileExistsError(
+                f"{file} is {other}. Choose another name, or pass overwrite=True."
+            )
+        else:
+            footer = "Verdicts are about this one model, and linear structure at the swept sites."
+            write_report(file, "What the model does with each latent", self._sections(), footer)
+
+    def _how_foreign(self, file: Path) -> str | None:
+        """What the file is, unless it is this audit's own report."""
+        if not (file.is_file() and is_report(file)):
+            return "not a report"
+        page = html.unescape(file.read_text(encoding="utf-8", errors="replace"))
+        for name in ("Model", "Task", "Call"):
+            if f">{self.origin[name]}<" not in page:
+                return f"the report of another {name.lower()}"
+        # The same weights give other findings under other hooks.
+        findings = (self._performance(), *(verdict.text for verdict in self.verdicts.values()))
+        if not all(text in page for text in findings):
+            return "a report with other findings"
+        return None
+
+    def _results(self) -> Iterator[tuple[str, str, Result]]:
+        for name, verdict in self.verdicts.items():
+            yield from (
+                (name, kind, found) for kind in _EVIDENCE if (found := getattr(verdict, kind))
+            )
+
+    def _readable(self) -> pd.DataFrame:
+        rows = [
+            (
+                name,
+                *v._words(),
+                v.site or "",
+                v.rank or "",
+            )
+            for name, v in self.verdicts.items()
+        ]
+        return pd.DataFrame(rows, columns=["latent", *FINDINGS, "site", "rank"])
+
+    def _performance(self) -> str:
+        found = self.evaluation
+        labels = {"reference": "the reference predictor", "context_free": "ignoring the context"}
+        others = " and ".join(
+            f"{format_score(score, found.metric)} for {labels[name]}"
+            for name, score in found.controls.items()
+        )
+        score = f"{format_score(found.score, found.metric)} for the model"
+        return f"{metric_label(found.metric)} on {found.split} data is {score}, against {others}."
+
+    def _sections(self) -> list[Section]:
+        maps = []
+        for (name, kind), rows in self.maps.groupby(["latent", "analysis"], sort=False):
+            label = metric_label(getattr(self.verdicts[str(name)], str(kind)).metric)
+            table = rows.pivot(index="site", columns="n_context", values="score")
+            table = table.loc[list(dict.fromkeys(rows["site"]))]
+            numbers = table.map(partial(format_score, metric="r2")).reset_index()
+            title, height = f"{name}: {_EVIDENCE[str(kind)][1]}", 1.2 + 0.36 * len(table)
+            maps.append(Panel(title, partial(plot_site_map, table, label), numbers, height))
+        controls = [
+            Panel(f"{name}: {_EVIDENCE[kind][1]}", found.plot, readable_table(found.to_frame()))
+            for name, kind, found in self._results()
+        ]
+        controls = [
+            replace(p, height=1.0 + 0.3 * len(p.table)) for p in controls if p.table is not None
+        ]
+        sentences = [(name, verdict.text) for name, verdict in self.verdicts.items()]
+        text = (
+            "Probes are fitted at each length, on a quarter of the episodes at the shorter ones. "
+            "Subspaces are fitted at the longest and scored at the others,"
+            " and all but the chosen site's had a short fit."
+        )
+        return [
+            Section("Verdicts", self._performance(), table=self._readable(), entries=sentences),
+            *([Section("Layers and context lengths", text, maps)] if maps else []),
+            Section("Controls", _RULES, controls),
+            Section("To run it again", "", entries=list(self.origin.items())),
+        ]
+
+    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
+        plain = ("name", *FINDINGS, "text", "response")
+        verdicts = {n: {f: getattr(v, f) for f in plain} for n, v in self.verdicts.items()}
+        tensors: dict[str, Tensor] = {}
+        for name, kind, found in self._results():
+            verdicts[name][kind], own = found._to_saved()
+            tensors |= {f"{list(verdicts).index(name)}/{kind}/{n}": each for n, each in own.items()}
+        record = {
+            "verdicts": list(verdicts.values()),
+            "evaluation": self.evaluation._to_saved()[0],
+            "maps": self.maps.to_numpy().tolist(),
+            "origin": dict(self.origin),
+        }
+        return record, tensors
+
+    @classmethod
+    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
+        verdicts = {}
+        for index, saved in enumerate(record["verdicts"]):
+            fields = {**saved, "response": saved["response"] and tuple(saved["response"])}
+            for kind, (result_class, _) in _EVIDENCE.items():
+                own = storage.under(tensors, f"{index}/{kind}/")
+                fields[kind] = result_class._restore(saved[kind], own) if kind in saved else None
+            verdicts[saved["name"]] = Verdict(**fields)
+        evaluation = EvaluationResult._restore(record["evaluation"], {})
+        maps = pd.DataFrame(record["maps"], columns=list(MAP_COLUMNS))
+        return cls(verdicts, evaluation, maps, record["origin"])
+
+    def __repr__(self) -> str:
+        sentences = (f"{name}: {verdict.text}" for name, verdict in self.verdicts.items())
+        return "\n\n".join([self._performance(), text_table(self._readable()), *sentences])
+
+    def _repr_html_(self) -> str:
+        return table_html(self._performance(), self._readable())

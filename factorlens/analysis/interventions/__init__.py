@@ -1,0 +1,1 @@
+"""Changing activations, and judging by the answers."""

@@ -1,0 +1,222 @@
+"""Which heads and MLPs write a subspace?"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from factorlens.analysis.alignment.subspace import Subspace
+from factorlens.analysis.interventions.leace import random_basis
+from factorlens.analysis.interventions.result import leading
+from factorlens.analysis.interventions.writers import Writers
+from factorlens.analysis.passes import as_sites, borrowed, placed, usual_length
+from factorlens.analysis.result import (
+    Controls,
+    Result,
+    Row,
+    best_index,
+    choose_controls,
+    mark_selected,
+)
+from factorlens.analysis.scoring import Outcome, measure, point_score
+from factorlens.analysis.splitting import requests
+from factorlens.core import storage
+from factorlens.core.episodes import Episodes
+from factorlens.core.latents import Latents
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import seeded_generator
+from factorlens.core.site import Site
+from factorlens.core.task import Task, check_task
+from factorlens.core.variables import Continuous
+from factorlens.report.html import table_html
+from factorlens.report.labels import MODEL_ROW
+from factorlens.report.maps import fits_on_map, plot_share_map
+from factorlens.report.plots import plot_bars
+from factorlens.report.tables import readable_table, text_table
+
+Coordinates = Float[Tensor, "batch k rank"]
+
+_BIASES = "biases"
+_SPLIT_AT_ONCE = 128
+_LARGEST_GAP = 1e-3  # as a share of the coordinates' spread
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class AttributionResult(Result):
+    """The result of `attribute`. `.score` is the share of the writer that led on validation data.
+
+    Attributes:
+        total: The test episodes' coordinates in the subspace, `[episode, position, rank]`.
+        parts: What each writer added to them, by its name. They sum to `total`.
+        latents: Those episodes' latents.
+    """
+
+    total: Coordinates
+    parts: Mapping[str, Coordinates]
+    latents: Latents
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each part's covariance with the total, over the total's variance. They sum to 1."""
+        return dict(zip(self.parts, (row.score for row in self._rows), strict=False))
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """A map of layer against head or, if the parts do not fit on one, a bar for each."""
+        table, inner = self.to_frame(), slice(1, len(self.parts) - 1)  # not embedding or biases
+        heads = [row.site.head if row.site else None for row in self._rows[inner]]
+        if fits_on_map(table[inner], heads):
+            embedding, *_, biases = self.shares.values()
+            return plot_share_map(table[inner], heads, embedding, biases, ax)
+        return plot_bars(table, ax)
+
+    def _shown(self) -> pd.DataFrame:
+        return readable_table(leading(self.to_frame()))
+
+    def _headline(self) -> str:
+        return f"{super()._headline()}, the largest of {len(self.parts)} on validation data"
+
+    def __repr__(self) -> str:
+        return f"{self._headline()}\n{text_table(self._shown())}"
+
+    def _repr_html_(self) -> str:
+        return table_html(self._headline(), self._shown())
+
+    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
+        tensors = {f"latents/{name}": value.clone() for name, value in self.latents.items()}
+        tensors |= {"total": self.total.clone(), "parts": torch.stack(list(self.parts.values()))}
+        return {"parts": list(self.parts)}, tensors
+
+    @classmethod
+    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
+        return {
+            "total": tensors["total"],
+            "parts": dict(zip(record["parts"], tensors["parts"], strict=True)),
+            "latents": storage.under(tensors, "latents/"),
+        }
+
+
+def attribute(
+    model: Model,
+    task: Task,
+    subspace: Subspace,
+    *,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int = 1024,
+    controls: Controls = True,
+    seed: int = 0,
+    allow_other_model: bool = False,
+) -> AttributionResult:
+    """Split a subspace's content into what the embedding, each head and each MLP wrote there.
+
+    These are direct contributions: a head that only feeds a later MLP gets none. It raises unless
+    the parts add up to the activation.
+
+    Args:
+        model: The model.
+        task: The task.
+        subspace: One from `das`, or your own `Subspace(basis=..., site=...)`. Its site is in the
+            residual stream, or directly after the final norm, as a bottleneck is.
+        split: The episodes to score on.
+        n_context: The context length. By default the subspace's, or the middle of the task's range.
+        n_episodes: Validation data, on which the largest writer is picked, and test data take half
+            as many each.
+        controls: `False`, or `"random_subspace"`: that writer's share of a random subspace.
+        seed: Fixes the episodes and the control.
+        allow_other_model: Accept a subspace that was fitted on other weights.
+    """
+    if not isinstance(subspace, Subspace):
+        raise TypeError(
+            f"Expected a Subspace, such as das(...).subspace or fl.Subspace(basis=..., site=...); "
+            f"got {type(subspace).__name__}."
+        )
+    length = usual_length(check_task(task), subspace.n_context if n_context is None else n_context)
+    chosen = choose_controls(controls, ["random_subspace"])
+    validation, test = (
+        task.sample(each.n_episodes, n_context=length, split=each.split, seed=each.seed)
+        for each in requests(task, n_episodes, split, seed)[1:]
+    )
+    generator = seeded_generator(seed, "random_subspace")
+    at_random = random_basis(len(subspace.basis), subspace.rank, generator)
+    with borrowed(model):
+        [site] = placed(
+            model, as_sites(model, subspace._site_in(model, allow_other_model)), test[:2]
+        )
+        writers = Writers.find(model, site, test)
+        _, [checked] = _coordinates(model, writers, validation, subspace, [])
+        sites, [own, random] = _coordinates(model, writers, test, subspace, [at_random])
+
+    rows = [
+        Row(
+            MODEL_ROW,
+            *measure("error_removed", _share(own, index)),
+            site=each,
+            label=None if each else _BIASES,
+            validation=point_score("error_removed", _share(checked, index)),
+        )
+        for index, each in enumerate([*sites, None])
+    ]
+    best = best_index(rows)
+    rows = mark_selected(rows, best) + [
+        Row(name, *measure("error_removed", _share(random, best)), site=rows[best].site)
+        for name in chosen
+    ]
+    name = "a subspace" if subspace.target == Subspace.target else subspace.target
+    return AttributionResult(
+        analysis="attribute",
+        target=f"{name} in {site}",
+        split=split,
+        metric="variance_share",
+        _rows=tuple(replace(row, n_context=length) for row in rows),
+        total=own[-1].float(),
+        parts=dict(zip([*map(str, sites), _BIASES], own[:-1].float(), strict=True)),
+        latents=test.latents,
+    )
+
+
+def _coordinates(
+    model: Model,
+    writers: Writers,
+    episodes: Episodes,
+    subspace: Subspace,
+    other_bases: list[Float[Tensor, "d rank"]],
+) -> tuple[list[Site], list[Float[Tensor, "term batch k rank"]]]:
+    """In the subspace and in each other basis: the writers' parts, the biases and the whole."""
+    bases, projected = torch.cat([subspace.basis.double(), *other_bases], dim=1), []
+    for batch in episodes.batches(_SPLIT_AT_ONCE):
+        split = writers.split(model, batch)
+        subspace._check_width(split.whole)
+        terms = [*split.parts.values(), split.biases, split.whole]
+        projected.append(torch.stack([term.double() @ bases for term in terms]))
+    by_basis = list(torch.cat(projected, dim=1).split(subspace.rank, dim=-1))
+    whole = by_basis[0][-1]
+    if (whole - whole.mean(0)).norm() <= 1e-5 * whole.norm():
+        raise ValueError(
+            f"The subspace's content at {writers.site} is the same in every episode, so there is "
+            "no variance to share out. Choose a later site, or other directions."
+        )
+    for each in by_basis:
+        gap, spread = (each[:-1].sum(0) - each[-1]).norm(), (each[-1] - each[-1].mean(0)).norm()
+        if gap > _LARGEST_GAP * spread:
+            raise ValueError(
+                f"The embedding, heads, MLPs and biases do not add up to {writers.site}: they miss "
+                f"by {gap / spread:.1%} of its spread. The model may normalise between them, run "
+                "in half precision, or have a hook that edits the residual stream. Use float32, "
+                "and remove such hooks."
+            )
+    return list(split.parts), by_basis
+
+
+def _share(terms: Float[Tensor, "term batch k rank"], index: int) -> Outcome:
+    """An outcome whose share of error removed is covariance over variance."""
+    part, whole = (each - each.mean(0) for each in (terms[index], terms[-1]))
+    covariance, variance = (part * whole).sum((1, 2)), whole.square().sum((1, 2))
+    rows = torch.arange(len(whole))
+    return Outcome(
+        Continuous(), covariance[:, None], variance, variance - covariance, rows, variance
+    )

@@ -1,0 +1,232 @@
+"""Does the model still work once a variable can no longer be read linearly?"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from factorlens.analysis.answers import ContextFree, outcome_of
+from factorlens.analysis.interventions.leace import (
+    Code,
+    Erasure,
+    Projection,
+    changing,
+    fit_leace,
+    random_basis,
+)
+from factorlens.analysis.interventions.result import InterventionResult, control_rows, sweep_sites
+from factorlens.analysis.passes import (
+    Hook,
+    Sites,
+    Vectors,
+    borrowed,
+    hooked,
+    predict,
+    usual_length,
+)
+from factorlens.analysis.probing.data import ProbeData, Target, find_target
+from factorlens.analysis.probing.probe import _sites_to_sweep, probe
+from factorlens.analysis.probing.readout import check_estimator
+from factorlens.analysis.probing.result import target_name
+from factorlens.analysis.result import Controls, Result, choose_controls
+from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
+from factorlens.analysis.splitting import requests
+from factorlens.core import storage
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import derive_seed, seeded_generator
+from factorlens.core.site import Site
+from factorlens.core.task import Task, check_task
+from factorlens.core.variables import Variable, infer_variable
+from factorlens.report.labels import MODEL_ROW
+
+_CONTROLS = ("shuffled_labels", "random_subspace", "context_free")
+_SAMPLES_PER_DIMENSION = 4
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ErasureResult(InterventionResult):
+    """The result of `erase`. `.score` is the model's, after the erasure.
+
+    Attributes:
+        probe_after: A new probe's score on the erased site. Its controls are the same probe with
+            the random erasures and with none, and the constant answer.
+    """
+
+    probe_after: Result
+
+    @property
+    def rank(self) -> int:
+        """The number of directions that are removed at the selected site."""
+        return self._selected[MODEL_ROW].rank or 0
+
+    def _headline(self) -> str:
+        return f"{super()._headline()}, rank {self.rank}"
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n\n{self.probe_after!r}"
+
+    def _repr_html_(self) -> str:
+        return super()._repr_html_() + self.probe_after._repr_html_()
+
+    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
+        record, tensors = super()._pack()
+        return {**record, "probe_after": self.probe_after._to_saved()[0]}, tensors
+
+    @classmethod
+    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
+        probe_after = Result._restore(record["probe_after"], {})
+        return {**super()._unpack(record, tensors), "probe_after": probe_after}
+
+
+def erase(
+    model: Model,
+    task: Task,
+    target: Target,
+    *,
+    sites: Sites = None,
+    estimator: Any = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int = 2048,
+    metric: Metric | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> ErasureResult:
+    """Erase a variable with LEACE at each site in turn, and score the model's answers.
+
+    The site where that does most harm is picked on validation data. A new probe is then fitted
+    there, on other episodes than the eraser's.
+
+    Args:
+        model: The model.
+        task: The task.
+        target: As in `probe`: a latent, a component, an item factor or a function of episodes.
+        sites: One site or hook name, or a list to sweep. By default, the residual stream at every
+            layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
+        estimator: The probe's, as in `probe`. A nonlinear one may still find the target.
+        split: The episodes to score on.
+        n_context: The context length. By default the middle of the task's range.
+        n_episodes: Episodes to fit the eraser on, and likewise the probe; validation and test take
+            half as many each. It should be many times the site's width.
+        metric: For the model's answers: `"mse"` (the default), `"mae"` or `"r2"`; for classes,
+            `"accuracy"` (the default) or `"cross_entropy"`; or a function of
+            `(predictions, targets)`. Sites are always chosen by the default.
+        controls: `False`, or some of `"shuffled_labels"`, `"random_subspace"` and
+            `"context_free"`. `"no_intervention"` is always reported.
+        seed: Fixes the episodes and the controls.
+    """
+    length, part = usual_length(check_task(task), n_context), find_target(task, target)
+    reported, chosen = (
+        choose_metric("evaluate", task.y, metric),
+        choose_controls(controls, _CONTROLS),
+    )
+    wanted = requests(task, n_episodes, split, seed)
+    fit = ProbeData.draw(task, target, wanted.fit, length)
+    validation, test = (
+        task.sample(each.n_episodes, n_context=length, split=each.split, seed=each.seed)
+        for each in wanted[1:]
+    )
+    variable = part.variable if part else infer_variable("The target", fit.labels)
+    assert isinstance(variable, Variable)
+    check_estimator(estimator, variable)
+    with borrowed(model):
+        swept = _sites_to_sweep(model, sites, fit)
+        vectors = fit.activations(model, swept, None)
+        _warn_of_few_samples(vectors)
+
+        def eraser(data: ProbeData, site: Site) -> Projection:
+            samples = data.samples(vectors[site], data.items_at(model, site))
+            labels = variable.encode(samples.labels)  # classes as one-hots, not as numbers
+            return fit_leace(samples.features, Code.fit(labels)(labels))
+
+        projections = {site: eraser(fit, site) for site in swept}
+
+        def answered(episodes: Episodes, hooks: list[Hook]) -> Outcome:
+            with hooked(model, hooks):
+                return outcome_of(task, predict(model, task, episodes), episodes)
+
+        def erased(episodes: Episodes, site: Site) -> Outcome:
+            return answered(episodes, [changing(model, site, projections[site].apply)])
+
+        rows, site = sweep_sites(
+            swept, partial(erased, validation), partial(erased, test), reported, worst=True
+        )
+        found = projections[site]
+        variants = {MODEL_ROW: [changing(model, site, found.apply)]}
+        if "shuffled_labels" in chosen:
+            # Random directions can miss what the model uses, but this takes them from the data.
+            order = torch.randperm(n_episodes, generator=seeded_generator(seed, "shuffled_labels"))
+            unrelated = eraser(replace(fit, labels=fit.labels[order]), site)
+            variants["shuffled_labels"] = [changing(model, site, unrelated.apply)]
+        if "random_subspace" in chosen:
+            generator = seeded_generator(seed, "random_subspace")
+            basis = random_basis(len(found.mean), found.rank, generator)
+            at_random = Projection.orthogonal(found.mean, basis)
+            variants["random_subspace"] = [changing(model, site, at_random.apply)]
+        variants["no_intervention"] = []
+        outcomes = {n: answered(test, hooks) for n, hooks in variants.items() if n != MODEL_ROW}
+        if "context_free" in chosen:
+            outcomes["context_free"] = outcome_of(task, ContextFree(task, length, seed)(test), test)
+        rows += control_rows(outcomes, reported, site)
+
+        probe_rows = []
+        for name, hooks in variants.items():
+            with hooked(model, hooks):
+                probed = probe(
+                    model,
+                    task,
+                    target,
+                    sites=site,
+                    estimator=estimator,
+                    split=split,
+                    n_context=length,
+                    n_episodes=n_episodes,
+                    controls=[] if hooks else ["constant"],
+                    # On the eraser's own episodes, a linear probe would fail by construction.
+                    seed=derive_seed(seed, "probe"),
+                )
+            probe_rows += [replace(probed._rows[0], control=name), *probed._rows[1:]]
+        fingerprint = model.fingerprint()
+    return ErasureResult(
+        analysis="erase",
+        target=target_name(target),
+        split=split,
+        metric=metric_name(reported),
+        _rows=tuple(
+            replace(row, n_context=length, rank=projections[row.site or site].rank) for row in rows
+        ),
+        _edits=tuple(
+            Erasure(
+                site=each,
+                target=target_name(target),
+                n_context=length,
+                model_fingerprint=fingerprint,
+                tensors=projection._asdict(),
+            )
+            for each, projection in projections.items()
+        ),
+        probe_after=Result(
+            analysis="probe",
+            target=f"{target_name(target)} after its erasure",
+            split=split,
+            metric=probed.metric,
+            _rows=tuple(probe_rows),
+        ),
+    )
+
+
+def _warn_of_few_samples(vectors: Mapping[Site, Vectors]) -> None:
+    for site, each in vectors.items():
+        n_episodes, n_positions, width = each.shape
+        if n_episodes * n_positions < _SAMPLES_PER_DIMENSION * width:
+            warnings.warn(
+                f"The eraser has {n_episodes * n_positions} samples for the {width} dimensions of "
+                f"{site}, so the target may survive in new episodes. Raise n_episodes, and look at "
+                ".probe_after.",
+                stacklevel=3,
+            )
+            return

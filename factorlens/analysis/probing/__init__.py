@@ -1,0 +1,1 @@
+"""Reading a variable from activations."""

@@ -1,0 +1,289 @@
+"""Is a variable decodable from the activations?"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, overload
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from factorlens.analysis.passes import (
+    BATCH_SIZE,
+    Sites,
+    as_sites,
+    borrowed,
+    placed,
+    usual_length,
+)
+from factorlens.analysis.probing.data import (
+    ProbeData,
+    Target,
+    ablation_mode,
+    draw_episodes,
+    find_target,
+)
+from factorlens.analysis.probing.principal_axes import Rows
+from factorlens.analysis.probing.prober import Prober, Question
+from factorlens.analysis.probing.readout import check_estimator
+from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
+from factorlens.analysis.probing.sweep import Aim, ProbeSweep
+from factorlens.analysis.result import Controls, choose_controls
+from factorlens.analysis.scoring import Metric, choose_metric, metric_name
+from factorlens.analysis.splitting import Request, as_tensor, number_groups, requests, split_groups
+from factorlens.core.checks import check_count, check_finite
+from factorlens.core.memory import check_memory
+from factorlens.core.protocol import Model, NoSuchRoleError
+from factorlens.core.site import Site
+from factorlens.core.task import Task, check_task
+from factorlens.core.variables import infer_variable
+from factorlens.report.labels import MODEL_ROW
+
+_TENSOR_CONTROLS = ("shuffled_labels", "constant")
+_CONTROLS = ("bayes", "untrained", "raw_input", *_TENSOR_CONTROLS)
+
+
+@overload
+def probe(  # type: ignore[overload-overlap]  # a string is a sequence of strings
+    model: Model,
+    task: Task,
+    target: Target,
+    *,
+    sites: Sites = None,
+    ablate_attention: bool | str = False,
+    estimator: Any = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int | None = None,
+    metric: Metric | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> ProbeResult: ...
+
+
+@overload
+def probe(
+    model: Model,
+    task: Task,
+    target: Sequence[Target],
+    *,
+    sites: Sites = None,
+    ablate_attention: bool | str = False,
+    estimator: Any = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int | None = None,
+    metric: Metric | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> dict[str, ProbeResult]: ...
+
+
+def probe(
+    model: Model,
+    task: Task,
+    target: Target | Sequence[Target],
+    *,
+    sites: Sites = None,
+    ablate_attention: bool | str = False,
+    estimator: Any = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int | None = None,
+    metric: Metric | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> ProbeResult | dict[str, ProbeResult]:
+    """Decode a variable at each site, pick the best on validation data, and score on test data.
+
+    Args:
+        model: The model.
+        task: The task.
+        target: A latent (`"w"`), a component (`"w[0]"`), an item factor, `"factors"` for all of
+            those, or a function from episodes to one row each. A function's floats are regressed
+            and its integers classified. A list or tuple of targets gives a dict of results by name.
+            They share the passes over the episodes, and each is what it would be alone.
+        sites: One site or hook name, or a list to sweep. By default, the residual stream at every
+            layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
+        ablate_attention: `True` or `"zero"` removes attention's output. `"identity"` passes its
+            normalised input through.
+        estimator: Any scikit-learn estimator. It is cloned, and gets standardised activations. By
+            default, ridge or logistic regression with the penalty chosen on validation data.
+        split: The episodes to score on.
+        n_context: The context length. By default the middle of the task's range.
+        n_episodes: Episodes to fit on; validation and test take half as many each. By default
+            4,096, and down to 256 for sites with many positions.
+        metric: `"r2"` (the default), `"mse"` or `"mae"`; for classes, `"accuracy"`; or a function
+            of `(predictions, targets)`. Sites are always chosen by the default.
+        controls: `False`, or some of `"bayes"`, `"untrained"`, `"raw_input"`,
+            `"shuffled_labels"` and `"constant"`.
+        seed: Fixes the episodes and the controls.
+    """
+    if isinstance(target, Sequence) and not isinstance(target, str):
+        targets, is_several = _by_name(target), True
+    else:
+        targets, is_several = {target_name(target): target}, False
+    with borrowed(model):
+        listed = None if sites is None else as_sites(model, sites)
+    results = probe_each(
+        model,
+        task,
+        {name: (each, listed) for name, each in targets.items()},
+        ablate_attention=ablate_attention,
+        estimator=estimator,
+        split=split,
+        n_context=n_context,
+        n_episodes=n_episodes,
+        metric=metric,
+        controls=controls,
+        seed=seed,
+    )
+    return results if is_several else next(iter(results.values()))
+
+
+def probe_each(
+    model: Model,
+    task: Task,
+    targets: Mapping[str, tuple[Target, Sequence[Site] | None]],
+    *,
+    ablate_attention: bool | str = False,
+    estimator: Any = None,
+    split: str,
+    n_context: int | None,
+    n_episodes: int | None,
+    metric: Metric | None = None,
+    controls: Controls,
+    seed: int,
+) -> dict[str, ProbeResult]:
+    """`probe`, where each target has sites of its own."""
+    length, ablation = usual_length(check_task(task), n_context), ablation_mode(ablate_attention)
+    parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
+    chosen, prober = choose_controls(controls, _CONTROLS), Prober(estimator, metric, seed)
+    with borrowed(model):
+        episodes = draw_episodes(task, Request(2, "validation", seed), length)
+        # A smaller draw is not the start of a larger one, so only equal sizes can share a pass.
+        by_size: dict[int, list[Aim]] = defaultdict(list)
+        for name, (target, sites) in targets.items():
+            trial = ProbeData.of(task, target, episodes)
+            aim = Aim(name, target, parts[name], _sites_to_sweep(model, sites, trial), trial)
+            variable = aim.variable([trial.labels])
+            check_estimator(estimator, variable)
+            choose_metric("probe", variable, metric)
+            most_positions = max(len(trial.items_at(model, site)) for site in aim.sites)
+            usual = min(max(8192 // most_positions, 256), 4096)
+            size = usual if n_episodes is None else check_count("n_episodes", n_episodes)
+            by_size[size].append(aim)
+        sweeps = [
+            ProbeSweep(
+                model, task, aims, requests(task, n, split, seed), length, ablation, chosen, prober
+            )
+            for n, aims in by_size.items()
+        ]
+        for sweep in sweeps:
+            sweep.check_room()
+        results: dict[str, ProbeResult] = {}
+        while sweeps:  # each is dropped, with its episodes, before the next is drawn
+            results |= sweeps.pop(0).run()
+    return {name: results[name] for name in targets}
+
+
+def probe_tensors(
+    activations: Float[Tensor, "n *positions d"],
+    labels: Shaped[Tensor, "n ..."],
+    *,
+    per_position: bool | None = None,
+    groups: Any = None,
+    estimator: Any = None,
+    metric: Metric | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> ProbeResult:
+    """Probe activations that you collected yourself. Other options are `probe`'s.
+
+    60% of the groups are for fitting, 20% for validation and 20% for the score.
+
+    Args:
+        activations: `[n, d]`, or `[n, positions, d]` for several samples an episode.
+        labels: Floats to regress, or integers to classify.
+        per_position: Whether labels are `[n, positions, ...]`, or an episode's positions share
+            one. It is needed where the shapes allow both.
+        groups: A label for each row, such as its episode or item. No group is split across
+            parts. Without it, rows are taken to be independent.
+        controls: `False`, or some of `"shuffled_labels"` and `"constant"`.
+    """
+    features, labels = (
+        as_tensor("activations", activations).cpu(),
+        as_tensor("labels", labels).cpu(),
+    )
+    if features.ndim not in (2, 3) or len(features) != len(labels):
+        raise ValueError(
+            "activations must be [n, d] or [n, positions, d], with n rows of labels; got "
+            f"{list(features.shape)} and {list(labels.shape)}."
+        )
+    if not all(chunk.isfinite().all() for chunk in features.split(BATCH_SIZE)):
+        check_finite("activations", features)
+    could_be = features.ndim == 3 and labels.shape[:2] == features.shape[:2]
+    if (could_be and per_position is None) or (per_position and not could_be):
+        raise ValueError(
+            f"With activations {list(features.shape)} and labels {list(labels.shape)}, say whether "
+            "each position has its own label: per_position=True needs labels [n, positions, ...]."
+        )
+    flat = features.flatten(0, -2)
+    row_of = torch.arange(len(labels)).repeat_interleave(len(flat) // len(labels))
+    group_of = number_groups(groups, len(labels))[row_of]
+    label_of = labels.flatten(0, 1) if per_position else labels[row_of]
+    variable, prober = infer_variable("labels", label_of), Prober(estimator, metric, seed)
+    check_estimator(estimator, variable)
+    reported = choose_metric("probe", variable, metric)
+    chosen = choose_controls(controls, _TENSOR_CONTROLS)
+    check_memory(
+        f"Probing {len(flat):,} vectors of length {flat.shape[1]:,}",
+        prober.working_bytes(len(flat), flat.shape[1], [variable]),
+        "Pass fewer rows or positions.",
+    )
+    kept = split_groups(group_of, seed)
+    rows = kept.map(lambda each: Rows(flat, each))
+    question = Question(variable, kept.map(label_of.__getitem__), kept.map(group_of.__getitem__))
+    (found,) = prober.decode(MODEL_ROW, rows, [question])
+    pending = [found.row]
+    if "shuffled_labels" in chosen:
+        pending.append(prober.decode("shuffled_labels", rows, [prober.shuffled(question)])[0].row)
+    if "constant" in chosen:
+        pending.append(prober.constant(question))
+    return ProbeResult(
+        analysis="probe",
+        target="labels",
+        split="test",
+        metric=metric_name(reported),
+        _rows=tuple(row() for row in pending),
+        _probes=(Probe(_readout=found.readout),),
+    )
+
+
+def _by_name(targets: Sequence[Target]) -> dict[str, Target]:
+    if not targets:
+        raise ValueError("The list of targets is empty. Name at least one.")
+    named: dict[str, Target] = {}
+    for target in targets:
+        if named.setdefault(name := target_name(target), target) != target:
+            raise ValueError(
+                f"Two targets are both called {name!r}, and results are returned by name. Define "
+                "each function with def, under a name of its own."
+            )
+    return named
+
+
+def _sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[Site]:
+    listed = as_sites(model, sites)
+    if trial.per_item:
+        role = "x" if trial.episodes.n_context else "query"
+        listed = [replace(s, position=role) if s.position is None else s for s in listed]
+    if sites is not None:
+        return placed(model, listed, trial.episodes)
+    swept = []
+    for site in listed:
+        with suppress(NoSuchRoleError):  # a bottleneck has no item's token
+            swept += placed(model, [site], trial.episodes)
+    return swept or placed(model, listed, trial.episodes)

@@ -1,0 +1,220 @@
+"""A fitted probe, and the result that holds it."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from factorlens.analysis.fitted import BySite, Fitted, pack_all, unpack_all
+from factorlens.analysis.passes import Activation, Hook, borrowed, collect, read, usual_length
+from factorlens.analysis.probing.data import ALL_FACTORS, ProbeData, Target
+from factorlens.analysis.probing.readout import Readout, constant_answer, sample_outcome
+from factorlens.analysis.result import Result, Row
+from factorlens.analysis.scoring import Metric, choose_metric, measure, metric_name
+from factorlens.analysis.splitting import is_test_item, scoring_request, share_items
+from factorlens.core import storage
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.task import Task
+from factorlens.core.variables import variable_from_json, variable_to_json
+from factorlens.report.labels import MODEL_ROW
+
+_NOT_SAVED = (
+    "A nonlinear estimator can only be saved by pickling, which factorlens never does. "
+    "Fit it again when you need it, or use a linear one."
+)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Probe(Fitted):
+    """Reads a variable from raw activations. Call it on a `[..., d]` tensor.
+
+    It returns values in the variable's shape or, for classes, scores on an extra last axis.
+
+    Attributes:
+        ablate_attention: The ablation mode that it was fitted under, or `None`.
+    """
+
+    ablate_attention: str | None = None
+    _readout: Readout
+    _target_is_function: bool = False
+    _seen_items: Int[Tensor, " n"] | None = None
+    _seed: int = 0
+
+    _kind = "probe"
+
+    @property
+    def weight(self) -> Float[Tensor, "d width"] | None:
+        """With `bias`, the probe as `activations @ weight + bias`; `None` if it is nonlinear."""
+        return None if self._readout.weight is None else self._readout.weight.float()
+
+    @property
+    def bias(self) -> Float[Tensor, " width"] | None:
+        """See `weight`."""
+        return None if self._readout.bias is None else self._readout.bias.float()
+
+    def __call__(self, activations: Float[Tensor, "*lead d"]) -> Float[Tensor, "..."]:
+        return self._readout.variable.unflatten(self._readout(torch.as_tensor(activations)))
+
+    def hook(
+        self, model: Model, readings: list[Float[Tensor, "..."]], *, allow_other_model: bool = False
+    ) -> Hook:
+        """A TransformerLens hook that appends the probe's output, `[batch, k, ...]`, to a list.
+
+        If the probe was fitted with attention ablated, run it inside `model.ablate_attention()`.
+        """
+        site = self._site_in(model, allow_other_model)
+
+        def record(activation: Activation, hook: object) -> None:
+            readings.append(self(read(model, site, activation)))
+
+        return site.hook, record
+
+    def reader(
+        self, model: Model, *, allow_other_model: bool = False
+    ) -> Callable[[Episodes], Int[Tensor, "batch n_items n_factors"]]:
+        """For the probe of `in_weights_score`, a function from episodes to the factors it reads.
+
+        As `make_model`'s `reader=`, it puts the constructed model on a learned representation.
+        """
+        site, length = self._site_in(model, allow_other_model), self.n_context
+        ablation = self.ablate_attention
+        if self.target != ALL_FACTORS or ablation is None or site.position != "x" or not length:
+            raise ValueError(
+                "A reader needs a probe of all item factors at the x tokens, with attention "
+                "ablated. Use fl.in_weights_score(model, task).probe."
+            )
+
+        def read_factors(episodes: Episodes) -> Int[Tensor, "batch n_items n_factors"]:
+            self._site_in(model, allow_other_model)  # it may have been trained further
+            # Ablated tokens do not interact, so items can stand at the positions the probe knows.
+            n_items = episodes.n_context + episodes.n_query
+            places = torch.arange(-(-n_items // length) * length).reshape(-1, length) % n_items
+            x = episodes.x[:, places].flatten(0, 1)
+            y = episodes.y_query.new_zeros(*x.shape[:2], *episodes.y_query.shape[2:])
+            with borrowed(model), model.ablate_attention(ablation):
+                vectors = collect(model, Episodes(x, y, x[:, :1], y[:, :1]), [site])[site]
+            return self(vectors.reshape(len(episodes), -1, vectors.shape[-1])[:, :n_items]).argmax(
+                -1
+            )
+
+        return read_factors
+
+    def score(
+        self,
+        model: Model,
+        task: Task,
+        *,
+        target: Target | None = None,
+        split: str = "test",
+        n_context: int | None = None,
+        n_episodes: int = 2048,
+        metric: Metric | None = None,
+        seed: int = 0,
+        allow_other_model: bool = False,
+    ) -> Result:
+        """Score the probe on new episodes without refitting it. The options are `probe`'s.
+
+        Items that it was fitted or selected on are left out.
+        """
+        if target is None and self._target_is_function:
+            raise ValueError(f"This probe's target was a function. Pass {self.target} as target=.")
+        variable = self._readout.variable
+        metric = choose_metric("probe", variable, metric)
+        length = usual_length(task, self.n_context if n_context is None else n_context)
+        with borrowed(model):
+            site = self._site_in(model, allow_other_model)
+            request = scoring_request(n_episodes, split, seed)
+            data = ProbeData.draw(task, target or self.target, request, length)
+            vectors = data.activations(model, [site], self.ablate_attention)[site]
+            samples = data.samples(vectors, data.items_at(model, site))
+        variable.check_values("The target", samples.labels)
+        if data.per_item and self._seen_items is not None:
+            if share_items(samples.groups, self._seen_items):
+                unseen = ~torch.isin(samples.groups, self._seen_items)
+                samples = samples.take(unseen & is_test_item(samples.groups, self._seed))
+            if not len(samples.groups):
+                raise ValueError(f"The probe has seen every item of {split!r}. Use split='test'.")
+        constant = constant_answer(variable, samples.labels).expand(len(samples.labels), -1)
+        outcomes = {
+            MODEL_ROW: self._readout.outcome(samples),
+            "constant": sample_outcome(variable, constant, samples),
+        }
+        return Result(
+            analysis="probe",
+            target=target_name(target or self.target),
+            split=split,
+            metric=metric_name(metric),
+            _rows=tuple(
+                Row(name, *measure(metric, outcome), site=site, n_context=length)
+                for name, outcome in outcomes.items()
+            ),
+        )
+
+    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
+        if self._readout.weight is None or self._readout.bias is None:
+            raise TypeError(_NOT_SAVED)
+        tensors = {"weight": self._readout.weight, "bias": self._readout.bias}
+        if self._seen_items is not None:
+            tensors["seen_items"] = self._seen_items
+        record = {
+            "origin": self._origin(),
+            "variable": variable_to_json(self._readout.variable),
+            "ablate_attention": self.ablate_attention,
+            "target_is_function": self._target_is_function,
+            "seed": self._seed,
+        }
+        return record, tensors
+
+    @classmethod
+    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
+        variable, weight = variable_from_json(record["variable"]), tensors["weight"]
+        return cls(
+            **cls._read_origin(record["origin"]),
+            ablate_attention=record["ablate_attention"],
+            _readout=Readout(variable, len(weight), weight, tensors["bias"]),
+            _target_is_function=record["target_is_function"],
+            _seed=record["seed"],
+            _seen_items=tensors.get("seen_items"),
+        )
+
+    def __repr__(self) -> str:
+        return f"Probe({self.target!r}, site={self.site!r}, d={self._readout.d_in})"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ProbeResult(Result):
+    """The result of `probe` or `probe_tensors`."""
+
+    _probes: tuple[Probe, ...]
+
+    @property
+    def probe(self) -> Probe:
+        """The probe at the selected site."""
+        for probe in self._probes:
+            if probe.site == self.site:
+                return probe
+        raise ValueError(f"This result was saved without its probe. {_NOT_SAVED}")
+
+    @property
+    def probes(self) -> BySite[Probe]:
+        """The probe at each swept site, by `Site` or by hook name."""
+        return BySite(self._probes)
+
+    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
+        linear = [probe for probe in self._probes if probe.weight is not None]
+        if len(linear) < len(self._probes):
+            warnings.warn(f"Saving the scores without the probes. {_NOT_SAVED}", stacklevel=3)
+        return pack_all(linear)
+
+    @classmethod
+    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
+        return {"_probes": unpack_all(Probe, record, tensors)}
+
+
+def target_name(target: Target) -> str:
+    return target if isinstance(target, str) else getattr(target, "__name__", "function")

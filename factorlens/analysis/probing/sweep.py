@@ -1,0 +1,259 @@
+"""Probing several targets at several sites, with one pass over the episodes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from factorlens.analysis.passes import Vectors, borrowed
+from factorlens.analysis.probing.data import ProbeData, Target, activations_of, draw_episodes
+from factorlens.analysis.probing.principal_axes import Rows
+from factorlens.analysis.probing.prober import Decoded, PendingRow, Prober, Question
+from factorlens.analysis.probing.result import Probe, ProbeResult
+from factorlens.analysis.result import Row, best_index, mark_selected
+from factorlens.analysis.scoring import choose_metric, metric_name
+from factorlens.analysis.splitting import Parts, Request, hold_out_items
+from factorlens.core.episodes import Episodes
+from factorlens.core.latents import Part
+from factorlens.core.memory import check_memory
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import derive_seed
+from factorlens.core.site import Site
+from factorlens.core.task import Task
+from factorlens.core.variables import Variable, infer_variable
+from factorlens.report.labels import MODEL_ROW
+
+_LABELS = {"bayes": "Bayes ceiling"}
+
+
+@dataclass(frozen=True, eq=False)
+class Aim:
+    """A target, and the sites at which to look for it.
+
+    Attributes:
+        part: What the target names, or `None` for a function.
+        trial: Two episodes, which show the shapes of everything.
+    """
+
+    name: str
+    target: Target
+    part: Part | None
+    sites: Sequence[Site]
+    trial: ProbeData
+
+    def variable(self, labels: Iterable[Tensor]) -> Variable:
+        if self.part is None:
+            return infer_variable("The target", torch.cat(list(labels)))
+        assert isinstance(self.part.variable, Variable)
+        return self.part.variable
+
+
+class _Sampling(NamedTuple):
+    """Which of a site's vectors are samples. Sites at the same items' tokens share it."""
+
+    items: Int[Tensor, " k"]
+    kept: Parts[Int[Tensor, " n"] | None]
+    groups: Parts[Int[Tensor, " n"]]
+    seen_items: Int[Tensor, " seen"] | None
+
+    def features(self, vectors: Iterable[Vectors]) -> Parts[Rows]:
+        return Parts(*(Rows(v.flatten(0, 1), k) for v, k in zip(vectors, self.kept, strict=True)))
+
+
+@dataclass
+class ProbeSweep:
+    """The probes of targets that share their episodes. The model must be borrowed."""
+
+    model: Model
+    task: Task
+    aims: Sequence[Aim]
+    wanted: Parts[Request]
+    length: int
+    ablation: str | None
+    controls: Sequence[str]
+    prober: Prober
+
+    def check_room(self) -> None:
+        """Refuse what cannot fit, judging by the trial episodes."""
+        trial, n_episodes = self.aims[0].trial, sum(each.n_episodes for each in self.wanted)
+        vectors = activations_of(self.model, trial.episodes, self._sites(), self.ablation)
+        kept = sum(each[0].nbytes for each in vectors.values()) + _bytes_each(trial.episodes)
+        working = 0
+        for site, aims in self._by_site((aim, site) for aim in self.aims for site in aim.sites):
+            k, d = vectors[site].shape[1:]
+            variables = [aim.variable([aim.trial.labels]) for aim in aims]
+            # Each sample's labels and group, and the terms that its interval is made of.
+            kept += k * (8 + sum(8 * variable.size for variable in variables))
+            working = max(working, self.prober.working_bytes(n_episodes * k, d, variables))
+            if "raw_input" in self.controls:
+                raw = aims[0].trial.raw_inputs(aims[0].trial.items_at(self.model, site))[0]
+                fitting = self.prober.working_bytes(n_episodes * k, raw.shape[1], variables)
+                working = max(working, n_episodes * raw.nbytes + fitting)
+        check_memory(
+            f"Probing {len(vectors)} site{'s' * (len(vectors) > 1)} with "
+            f"n_episodes={self.wanted.fit.n_episodes:,}",
+            n_episodes * kept + working,
+            "Lower n_episodes, or choose fewer sites or positions.",
+        )
+
+    def run(self) -> dict[str, ProbeResult]:
+        episodes = self.wanted.map(lambda each: draw_episodes(self.task, each, self.length))
+        self._data = {
+            aim: Parts(*(ProbeData.of(self.task, aim.target, each) for each in episodes))
+            for aim in self.aims
+        }
+        self._variables = {
+            aim: aim.variable(each.labels for each in data) for aim, data in self._data.items()
+        }
+        self._samplings: dict[tuple[int, ...], _Sampling] = {}
+        self._controls: dict[Aim, dict[str, PendingRow]] = {aim: {} for aim in self.aims}
+
+        decoded, selected = self._sweep(episodes)
+        if "untrained" in self.controls:
+            self._untrained(episodes, selected)
+        if "raw_input" in self.controls:
+            for site, aims in self._by_site(selected.items()):
+                items = self._sampling(aims[0], site).items
+                raw = [each.raw_inputs(items) for each in self._data[aims[0]]]
+                self._control("raw_input", site, aims, raw)
+        if "bayes" in self.controls:
+            self._bayes(selected)
+        if "constant" in self.controls:
+            for aim, site in selected.items():
+                self._controls[aim]["constant"] = self.prober.constant(self._question(aim, site))
+        fingerprint = self.model.fingerprint()
+        return {
+            aim.name: self._result(aim, decoded[aim], selected[aim], fingerprint)
+            for aim in self.aims
+        }
+
+    def _sweep(
+        self, episodes: Parts[Episodes]
+    ) -> tuple[dict[Aim, dict[Site, Decoded]], dict[Aim, Site]]:
+        """All that needs the model's activations, which are freed afterwards."""
+        vectors_at = self._collect(self.model, episodes, self._sites())
+        decoded: dict[Aim, dict[Site, Decoded]] = {aim: {} for aim in self.aims}
+        for site, aims in self._by_site((aim, site) for aim in self.aims for site in aim.sites):
+            for aim, found in self._decode(MODEL_ROW, site, aims, vectors_at(site)):
+                decoded[aim][site] = found
+        selected = {}
+        for aim in self.aims:
+            scores = (decoded[aim][site].validation for site in aim.sites)
+            unscored = [Row(MODEL_ROW, 0, 0, 0, validation=score) for score in scores]
+            selected[aim] = aim.sites[best_index(unscored)]
+        if "shuffled_labels" in self.controls:
+            for site, aims in self._by_site(selected.items()):
+                self._control("shuffled_labels", site, aims, vectors_at(site))
+        return decoded, selected
+
+    def _untrained(self, episodes: Parts[Episodes], selected: Mapping[Aim, Site]) -> None:
+        if (fresh := self.model.untrained(derive_seed(self.prober.seed, "untrained"))) is None:
+            return
+        with borrowed(fresh):
+            vectors_at = self._collect(fresh, episodes, list(dict.fromkeys(selected.values())))
+        for site, aims in self._by_site(selected.items()):
+            self._control("untrained", site, aims, vectors_at(site))
+
+    def _bayes(self, selected: Mapping[Aim, Site]) -> None:
+        parts = {aim: aim.part for aim in self.aims if aim.part and not aim.trial.per_item}
+        posteriors = self._data[self.aims[0]].test.posteriors(list(parts.values())) if parts else []
+        for aim, posterior in zip(parts, posteriors, strict=True):
+            if posterior is not None:
+                question = self._question(aim, selected[aim])
+                answers = posterior[question.groups.test]
+                self._controls[aim]["bayes"] = self.prober.score("bayes", question, answers)
+
+    def _control(
+        self, name: str, site: Site, aims: Sequence[Aim], vectors: Iterable[Vectors]
+    ) -> None:
+        for aim, found in self._decode(name, site, aims, vectors):
+            self._controls[aim][name] = found.row
+
+    def _decode(
+        self, control: str, site: Site, aims: Sequence[Aim], vectors: Iterable[Vectors]
+    ) -> Iterable[tuple[Aim, Decoded]]:
+        questions = [self._question(aim, site) for aim in aims]
+        if control == "shuffled_labels":
+            questions = [self.prober.shuffled(question) for question in questions]
+        features = self._sampling(aims[0], site).features(vectors)
+        return zip(aims, self.prober.decode(control, features, questions), strict=True)
+
+    def _result(
+        self, aim: Aim, decoded: Mapping[Site, Decoded], selected: Site, fingerprint: str
+    ) -> ProbeResult:
+        swept = [replace(decoded[site].row(), site=site) for site in aim.sites]
+        controls = [
+            replace(self._controls[aim][name](), site=selected, label=_LABELS.get(name))
+            for name in self.controls
+            if name in self._controls[aim]
+        ]
+        rows = mark_selected(swept, aim.sites.index(selected)) + controls
+        probes = (
+            Probe(
+                site=site,
+                target=aim.name,
+                n_context=self.length,
+                model_fingerprint=fingerprint,
+                ablate_attention=self.ablation,
+                _readout=decoded[site].readout,
+                _target_is_function=aim.part is None,
+                _seen_items=self._sampling(aim, site).seen_items,
+                _seed=self.prober.seed,
+            )
+            for site in aim.sites
+        )
+        return ProbeResult(
+            analysis="probe",
+            target=aim.name,
+            split=self.wanted.test.split,
+            metric=metric_name(choose_metric("probe", self._variables[aim], self.prober.metric)),
+            _rows=tuple(replace(row, n_context=self.length) for row in rows),
+            _probes=tuple(probes),
+        )
+
+    def _sites(self) -> list[Site]:
+        return list(dict.fromkeys(site for aim in self.aims for site in aim.sites))
+
+    def _collect(
+        self, model: Model, episodes: Parts[Episodes], sites: Sequence[Site]
+    ) -> Callable[[Site], Parts[Vectors]]:
+        collected = episodes.map(lambda each: activations_of(model, each, sites, self.ablation))
+        return lambda site: collected.map(lambda each: each[site])
+
+    @staticmethod
+    def _by_site(places: Iterable[tuple[Aim, Site]]) -> list[tuple[Site, list[Aim]]]:
+        """Those that have the same samples. Item factors go apart, since they hold out items."""
+        together: dict[tuple[Site, bool], list[Aim]] = defaultdict(list)
+        for aim, site in places:
+            together[site, aim.trial.per_item].append(aim)
+        return [(site, aims) for (site, _), aims in together.items()]
+
+    def _question(self, aim: Aim, site: Site) -> Question:
+        sampling, labels = self._sampling(aim, site), []
+        for data, kept in zip(self._data[aim], sampling.kept, strict=True):
+            labels.append(data.sample_labels(sampling.items)[slice(None) if kept is None else kept])
+        name = f"The target {aim.name!r}"
+        return Question(self._variables[aim], Parts(*labels), sampling.groups, name)
+
+    def _sampling(self, aim: Aim, site: Site) -> _Sampling:
+        items = aim.trial.items_at(self.model, site)
+        if (key := (aim.trial.per_item, *items.tolist())) not in self._samplings:
+            groups = self._data[aim].map(lambda each: each.sample_groups(items))
+            sampling = _Sampling(items, Parts(None, None, None), groups, None)
+            if aim.trial.per_item:
+                kept = hold_out_items(groups, self.prober.seed).map(lambda x: x.nonzero()[:, 0])
+                groups = Parts(*(each[rows] for each, rows in zip(groups, kept, strict=True)))
+                seen = torch.cat([groups.fit, groups.validation]).unique()
+                sampling = _Sampling(items, Parts(*kept), groups, seen)
+            self._samplings[key] = sampling
+        return self._samplings[key]
+
+
+def _bytes_each(episodes: Episodes) -> int:
+    named = (*episodes.latents.values(), *episodes.factors.values(), *episodes.extras.values())
+    tensors = (each for each in (episodes.x, episodes.y, *named) if isinstance(each, Tensor))
+    return sum(each[0].nbytes for each in tensors)

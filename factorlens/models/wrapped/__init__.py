@@ -1,0 +1,5 @@
+"""Models from outside."""
+
+from factorlens.models.wrapped.model import WrappedModel
+
+__all__ = ["WrappedModel"]

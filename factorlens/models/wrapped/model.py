@@ -1,0 +1,277 @@
+"""The model protocol, for a model that is not ours."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from factorlens.core.checks import check_name
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import ABLATION_MODES, Location, NoSuchRoleError
+from factorlens.core.site import Site
+from factorlens.core.task import Task
+from factorlens.models.fingerprints import quick_checksum, weights_of
+from factorlens.models.lens import ActivationCache, HookPoint
+from factorlens.models.observers import is_observed
+from factorlens.models.wrapped import foreign
+from factorlens.models.wrapped.ablation import ablated, attention_outputs, is_inside_attention
+from factorlens.models.wrapped.feeds import Feed
+
+Predictions = Float[Tensor, "batch prediction d_out"]
+NameFilter = Callable[[str], bool]
+
+
+class WrappedModel:
+    """What `wrap` returns. It holds no weights, and leaves no hook on the model between calls.
+
+    Attributes:
+        model: The user's model itself.
+        task: The task that it was wrapped for.
+    """
+
+    model: nn.Module
+    task: Task
+
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        feed: Callable[[Episodes], Feed],
+        sites: Sequence[Site] | None,
+        make_untrained: Callable[[int], nn.Module] | None,
+    ) -> None:
+        self.model, self.task = check_model(model), task
+        self._make_feed, self._sites, self._make_untrained = feed, sites, make_untrained
+        self._ablation: str | None = None
+        self._running: Feed | None = None
+        self._check_names(site.hook for site in sites or ())
+
+    @property
+    def hook_dict(self) -> Mapping[str, HookPoint]:
+        return foreign.named_points(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters(), torch.empty(0)).device
+
+    def modules(self) -> Iterator[nn.Module]:
+        return foreign.all_modules(self.model)
+
+    def to_tokens(self, episodes: Episodes) -> Any:
+        """The model's input, which holds no query label."""
+        return self._feed(episodes).tokens(self.device)
+
+    def __call__(self, episodes: Episodes) -> Predictions:
+        """The predictions of one forward pass, with the queries last."""
+        return self._run(self._feed(episodes))
+
+    def predict(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
+        """The predictions for the queries alone, in several passes if that saves memory."""
+        feed = self._feed(episodes)
+        size = feed.episodes_per_pass() or len(episodes)
+        # A hook may hold a value for each episode, so it has to see them all at once.
+        if size >= len(episodes) or is_observed(*foreign.hook_points(self.model)):
+            return self._run(feed)[:, -episodes.n_query :]
+        return torch.cat([self(part) for part in episodes.batches(size)])[:, -episodes.n_query :]
+
+    def run_with_hooks(
+        self,
+        episodes: Episodes,
+        *,
+        fwd_hooks: Iterable[tuple[str | NameFilter, Callable[..., Any]]] = (),
+    ) -> Predictions:
+        """The predictions with these hooks added. Each sees the name that it was added under."""
+        hooks, required, points = [], [], self.hook_dict
+        for name, function in fwd_hooks:
+            if callable(name):
+                # A filter may match one point of a bridge under several names.
+                matches = {points[each]: each for each in points if name(each)}
+                hooks += [(each, function) for each in matches.values()]
+            else:
+                hooks.append((name, function))
+                required.append(name)
+        return self._run_hooked(episodes, hooks, required)
+
+    def run_with_cache(
+        self, episodes: Episodes, *, names_filter: str | Sequence[str] | NameFilter | None = None
+    ) -> tuple[Predictions, ActivationCache]:
+        """The predictions and an `ActivationCache`. By default it leaves out the unembedding."""
+        required: list[str] = []
+        if names_filter is None:
+            names = [name for name in self.hook_dict if "unembed" not in name]
+        elif callable(names_filter):
+            names = list(filter(names_filter, self.hook_dict))
+        else:
+            names = required = [names_filter] if isinstance(names_filter, str) else [*names_filter]
+        cache: dict[str, Tensor] = {}
+
+        def keep(value: Any, hook: Any) -> None:
+            if isinstance(value, Tensor):
+                cache[hook.name] = value.detach()
+
+        predictions = self._run_hooked(episodes, [(name, keep) for name in names], required)
+        model: Any = self.model
+        return predictions, ActivationCache(cache, model)
+
+    def default_sites(self) -> list[Site]:
+        """Those given to `wrap`, or else the residual stream after each block."""
+        if self._sites is not None:
+            return list(self._sites)
+        names = [name for name in self.hook_dict if name.endswith("hook_resid_post")]
+        if not names:
+            raise ValueError(
+                "This model has no hook_resid_post to sweep by default. Pass sites= to the "
+                "analysis or to wrap."
+            )
+        order = foreign.block_prefixes(self.hook_dict)
+        rank = {prefix + "hook_resid_post": index for index, prefix in enumerate(order)}
+        return [Site(name) for name in sorted(names, key=lambda name: rank.get(name, len(rank)))]
+
+    def locate(self, site: Site, episodes: Episodes | None = None) -> Location:
+        """A site's tokens in these episodes or, from inside a hook, in the running pass."""
+        self._check_site(site)
+        feed = self._running if episodes is None else self._feed(episodes)
+        if feed is None:
+            raise RuntimeError(
+                "Outside a forward pass of the wrapped model, locate needs the episodes. Run "
+                "hooks with the run_with_hooks of what wrap returned."
+            )
+        found = self._locate_in(feed, site)
+        if episodes is not None:
+            return found
+        # With a row for each episode, a hook whose first axis is not the batch is refused.
+        return found._replace(positions=found.positions.expand(feed.n_episodes, -1))
+
+    def _locate_in(self, feed: Feed, site: Site) -> Location:
+        position = "readout" if site.position is None else site.position
+        if isinstance(position, int):
+            return Location(site, *feed.at_index(position))
+        present = [role for role, places in feed.roles.items() if len(places.items)]
+        if position not in feed.roles:
+            raise NoSuchRoleError(
+                f"It is not known which tokens have the role {position!r}. Tell wrap with "
+                "positions=, such as {'query': -1}, or give the site a token index."
+            )
+        if position not in present:
+            raise NoSuchRoleError(
+                f"With an empty context there is no {position!r} token. Use one of {present}."
+            )
+        return Location(replace(site, position=position), *feed.roles[position])
+
+    @contextmanager
+    def ablate_attention(self, mode: str = "zero") -> Iterator[None]:
+        """Replace each `hook_attn_out` with zeros or, with `"identity"`, the output of `ln1`.
+
+        It holds for passes of this object only, not for calls of the user's model itself.
+        """
+        check_name("ablation mode", mode, ABLATION_MODES)
+        attention_outputs(self.model)
+        before, self._ablation = self._ablation, mode
+        try:
+            yield
+        finally:
+            self._ablation = before
+
+    def untrained(self, seed: int) -> "WrappedModel | None":
+        """A fresh model from the function given to `wrap`, wrapped alike, or else `None`."""
+        if self._make_untrained is None:
+            return None
+        seed %= 2**32  # NumPy takes no larger one
+        # Most models draw their weights from global state.
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+            torch.manual_seed(seed)
+            model = self._make_untrained(seed)
+        fresh = WrappedModel(model, self.task, self._make_feed, self._sites, self._make_untrained)
+        if fresh.fingerprint() == self.fingerprint():
+            raise ValueError(
+                "The function given as untrained= returned this model's own weights. Build a new "
+                "model in it, and load no weights."
+            )
+        fresh._ablation = self._ablation
+        return fresh
+
+    def fingerprint(self) -> str:
+        """A checksum of the weights."""
+        return quick_checksum(weights_of(self.modules()))
+
+    def __repr__(self) -> str:
+        return f"wrap({type(self.model).__name__}, {self.task!r})"
+
+    def _episodes_per_pass(self, episodes: Episodes, most: int) -> int:
+        if is_observed(*foreign.hook_points(self.model)):
+            return most
+        return min(self._feed(episodes[:most]).episodes_per_pass() or most, most)
+
+    def _can_stop_early(self) -> bool:
+        return False  # a hook point might run twice, which only the whole pass shows
+
+    def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> None:
+        return None
+
+    def _feed(self, episodes: Episodes) -> Feed:
+        if not isinstance(episodes, Episodes):
+            raise TypeError(
+                f"A wrapped model takes Episodes, got {type(episodes).__name__}. For tokens, call "
+                "the model itself, which is .model."
+            )
+        if not len(episodes) or not episodes.n_query:
+            raise ValueError("The input has no query. Pass at least one episode, with n_query>=1.")
+        return self._make_feed(episodes)
+
+    def _run(self, feed: Feed) -> Predictions:
+        outer, self._running = self._running, feed  # a hook may call the model
+        try:
+            with nullcontext() if self._ablation is None else ablated(self.model, self._ablation):
+                return feed.run(self.model, self.device)
+        finally:
+            self._running = outer
+
+    def _run_hooked(
+        self,
+        episodes: Episodes,
+        hooks: Sequence[tuple[str, Callable[..., Any]]],
+        required: Sequence[str],
+    ) -> Predictions:
+        self._check_names(required)
+        with foreign.attached(self.model, hooks) as ran:
+            predictions = self(episodes)
+        if idle := [name for name in required if name not in ran]:
+            raise ValueError(
+                f"{idle[0]} did not run. Some hook points have to be switched on in the model, "
+                "such as hook_result with set_use_attn_result(True)."
+            )
+        return predictions
+
+    def _check_names(self, names: Iterable[str]) -> None:
+        points = self.hook_dict
+        for name in names:
+            check_name("hook", name, points)
+
+    def _check_site(self, site: Site) -> None:
+        points = self.hook_dict
+        check_name("hook", site.hook, points)
+        if not foreign.has_token_axis(points[site.hook]):
+            raise ValueError(
+                f"{site.hook} is not laid out as [batch, pos, ...], so it has no vector for one "
+                "token. Choose another hook, such as hook_z or hook_resid_post."
+            )
+        if self._ablation is not None and is_inside_attention(self.model, points[site.hook]):
+            raise ValueError(
+                f"{site.hook} is inside attention, which is ablated. Choose a site in the "
+                "residual stream or an MLP."
+            )
+
+
+def check_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module) or not isinstance(getattr(model, "hook_dict", 0), Mapping):
+        raise TypeError(
+            "Expected a HookedRootModule, HookedTransformer or TransformerBridge, got "
+            f"{type(model).__name__}. Load a Hugging Face model with "
+            "TransformerBridge.boot_transformers, and end your own model's __init__ with "
+            "self.setup()."
+        )
+    return model

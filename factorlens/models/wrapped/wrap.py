@@ -1,0 +1,88 @@
+"""`wrap`: the analyses on other people's models."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from factorlens.core.episodes import Episodes
+from factorlens.core.site import Site
+from factorlens.core.task import Task, check_task
+from factorlens.models.wrapped.feeds import Feed, Functions, Positions
+from factorlens.models.wrapped.model import WrappedModel, check_model
+from factorlens.models.wrapped.prompt_feed import Prompting
+
+
+def wrap(
+    model: nn.Module,
+    task: Task,
+    *,
+    to_tokens: Callable[[Episodes], Any] | None = None,
+    to_predictions: Callable[[Any], Tensor] | None = None,
+    positions: Positions | None = None,
+    template: str | None = None,
+    labels: Sequence[str] | None = None,
+    sites: str | Site | Iterable[str | Site] | None = None,
+    untrained: Callable[[int], nn.Module] | None = None,
+) -> WrappedModel:
+    r"""Make someone else's model fit the analyses, without copying or moving it.
+
+    Give `to_tokens` and `to_predictions` or, for a causal language model, a `template`. The result
+    is a `Model`. Calling it, `run_with_hooks` and `run_with_cache` all take episodes.
+
+    Args:
+        model: A `HookedRootModule`, `HookedTransformer` or `TransformerBridge`.
+        task: The task. For a template, it needs a method `texts(episodes)` that gives each
+            episode's inputs as strings, the context's and then the queries'.
+        to_tokens: From episodes to the model's input: a tensor, a tuple of arguments or a dict of
+            keyword arguments. In these episodes `y_query` is all zeros.
+        to_predictions: From the model's output to `[batch, n, d_out]`, with logits for class
+            labels: a prediction for each query, or for each example and then each query.
+        positions: The token indices of each role, such as `{"query": -1}`, or a function from
+            episodes to such a dict. A role has one index for each of its examples, or a row of
+            those for each episode. `"readout"`, which a bare hook name means, defaults to
+            `"query"`.
+        template: One example of a prompt, such as `" {x}: {y}\n"`. The roles are found from it.
+            Predictions are the log probabilities of the labels' first tokens, which must differ.
+        labels: For a template, the word for each class of y. By default `task.labels`.
+        sites: What `sites=None` sweeps in an analysis. By default every `hook_resid_post`.
+        untrained: From a seed to a new model of the same architecture with fresh weights. torch's
+            global seed is set during the call. Without it, analyses have no untrained control.
+    """
+    check_model(model)
+    check_task(task)
+    for name, function in (
+        ("to_tokens", to_tokens),
+        ("to_predictions", to_predictions),
+        ("untrained", untrained),
+    ):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
+    if isinstance(untrained, nn.Module):
+        raise TypeError("untrained must be a function from a seed to a new model, not a model.")
+    feed: Callable[[Episodes], Feed]
+    if template is not None:
+        if any(each is not None for each in (to_tokens, to_predictions, positions)):
+            raise TypeError(
+                "A template takes the place of to_tokens, to_predictions and positions. Pass one "
+                "or the others."
+            )
+        feed = Prompting(model, task, template, labels)
+    elif to_tokens is None or to_predictions is None:
+        raise TypeError(
+            "wrap needs both to_tokens= and to_predictions= or, for a language model, template=."
+        )
+    elif labels is not None:
+        raise TypeError("labels= is for a template. Leave it out, and pick them in to_predictions.")
+    else:
+        feed = Functions(task, to_tokens, to_predictions, positions)
+    return WrappedModel(model, task, feed, _as_sites(sites), untrained)
+
+
+def _as_sites(sites: str | Site | Iterable[str | Site] | None) -> list[Site] | None:
+    if sites is None:
+        return None
+    listed = [sites] if isinstance(sites, str | Site) else list(sites)
+    if not listed:
+        raise ValueError("sites is empty. Name at least one, or pass None for every layer.")
+    return [site if isinstance(site, Site) else Site(site) for site in listed]
