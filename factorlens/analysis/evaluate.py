@@ -7,7 +7,8 @@ import torch
 from matplotlib.axes import Axes
 
 from factorlens.analysis.answers import Answers, ContextFree, has_own_metric, outcome_of
-from factorlens.analysis.passes import borrowed, predict, usual_length
+from factorlens.analysis.passes import borrowed, predict
+from factorlens.analysis.plan import usual_length
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
 from factorlens.analysis.scoring import Estimate, Metric, choose_metric, measure, metric_name
 from factorlens.core.checks import check_count, check_positive

@@ -9,13 +9,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from factorlens.core.checks import check_count, check_finite, check_name
+from factorlens.core.checks import check_finite, check_name
 from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import length_range
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.site import Site
-from factorlens.core.task import Task, check_task
+from factorlens.core.task import Task
 
 Sites = str | Site | Iterable[str | Site] | None
 Vectors = Float[Tensor, "batch k d"]
@@ -63,13 +62,6 @@ def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[None]:
             model.hook_dict[name].add_hook(function, level=level)
             stack.callback(model.hook_dict[name].remove_hooks, "fwd", level=level)
         yield
-
-
-def usual_length(task: Task, n_context: int | None) -> int:
-    """The one context length at which an analysis reports."""
-    if n_context is None:
-        return length_range(check_task(task).n_context).middle
-    return check_count("n_context", n_context, at_least=0)
 
 
 def as_sites(model: Model, sites: Sites) -> list[Site]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from factorlens.analysis.answers import Answers, outcome_of
 from factorlens.analysis.evaluate import episodes_seed
-from factorlens.analysis.passes import borrowed, predict, usual_length
+from factorlens.analysis.passes import borrowed, predict
+from factorlens.analysis.plan import usual_length
 from factorlens.analysis.probing.data import ALL_FACTORS, Target
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.probing.result import ProbeResult

@@ -1,53 +1,16 @@
 """Dividing data into fit, validation and test parts that share no episode or item."""
 
-from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.core.checks import check_count
+from factorlens.analysis.plan import FEWEST_GROUPS, Parts
 from factorlens.core.randomness import derive_seed, seeded_generator
-from factorlens.core.task import Task
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 _SHARES = (0.6, 0.2, 0.2)
-_FEWEST_GROUPS = 10
-
-
-class Parts(NamedTuple, Generic[T]):
-    fit: T
-    validation: T
-    test: T
-
-    def map(self, function: Callable[[T], U]) -> "Parts[U]":
-        return Parts(*map(function, self))
-
-
-class Request(NamedTuple):
-    """How many episodes to draw for a part, and from where."""
-
-    n_episodes: int
-    split: str
-    seed: int
-
-
-def requests(task: Task, n_episodes: int, split: str, seed: int) -> Parts[Request]:
-    """Three independent draws: `n_episodes` to fit on, and half as many to select and to score."""
-    half = check_count("n_episodes", n_episodes, at_least=_FEWEST_GROUPS) // 2
-    return Parts(
-        Request(n_episodes, task.fit_split, derive_seed(seed, "fit")),
-        Request(half, "validation", derive_seed(seed, "validation")),
-        scoring_request(half, split, seed),
-    )
-
-
-def scoring_request(n_episodes: int, split: str, seed: int) -> Request:
-    return Request(n_episodes, split, derive_seed(seed, "score"))
 
 
 def as_tensor(what: str, values: Any) -> Shaped[Tensor, "n ..."]:
@@ -75,9 +38,9 @@ def number_groups(groups: Any, n_rows: int) -> Int[Tensor, " n"]:
 def split_groups(groups: Int[Tensor, " n"], seed: int) -> Parts[Int[Tensor, " rows"]]:
     """The rows of each part, such that no group is in two."""
     n_groups = int(groups.max()) + 1
-    if n_groups < _FEWEST_GROUPS:
+    if n_groups < FEWEST_GROUPS:
         raise ValueError(
-            f"There are {n_groups} independent rows or groups, and {_FEWEST_GROUPS} are needed to "
+            f"There are {n_groups} independent rows or groups, and {FEWEST_GROUPS} are needed to "
             "hold some out."
         )
     place = torch.randperm(n_groups, generator=seeded_generator(seed, "split"))[groups]

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 
 from factorlens.analysis.answers import standard_score
 from factorlens.analysis.evaluate import episodes_seed, evaluate
-from factorlens.analysis.passes import usual_length
+from factorlens.analysis.plan import usual_length
 from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.lengths import length_range
 from factorlens.core.sampling import SPLITS, sample_with_answers

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from factorlens.analysis.evaluate import evaluate
-from factorlens.analysis.passes import usual_length
+from factorlens.analysis.plan import usual_length
 from factorlens.analysis.result import Result, Row
 from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
 from factorlens.analysis.tracking import by_layer

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.splitting import requests
+from factorlens.analysis.plan import Plan
 from helpers import noise_like, regression, scrambled, tiny
 
 TASK = regression()
 N = 300  # more than one batch
-REQUEST = requests(TASK, N, "test", 0).test
+REQUEST = Plan.of(TASK, "test", None, N, 0).parts().test
 EPISODES = TASK.sample(REQUEST.n_episodes, split="test", seed=REQUEST.seed)
 BASIS = torch.linalg.qr(noise_like(torch.empty(16, 3))).Q
 LAST = "blocks.1.hook_resid_post"

@@ -6,7 +6,7 @@ import torch
 from outsiders import TEMPLATE, language_model, relation, state_of
 
 import factorlens as fl
-from factorlens.analysis.splitting import requests
+from factorlens.analysis.plan import Plan
 from helpers import regression, scrambled, tiny
 
 LAST = "blocks.1.hook_resid_post"
@@ -107,7 +107,7 @@ def test_a_wrapped_model_has_the_heads_that_its_weights_give(own):
     task = relation()
     model = fl.wrap(own, task, template=TEMPLATE)
     result = analyse("attribute", model, task)
-    request = requests(task, 32, "test", 0).test
+    request = Plan.of(task, "test", None, 32, 0).parts().test
     episodes, name = task.sample(16, split="test", seed=request.seed), "blocks.1.attn.hook_z"
     positions = model.locate(fl.Site(name), episodes).positions[:, 0]
     z = model.run_with_cache(episodes, names_filter=name)[1][name][range(16), positions]

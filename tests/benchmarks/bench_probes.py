@@ -16,9 +16,9 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import ThreadpoolController
 
 import factorlens as fl
-from factorlens.analysis.probing.data import draw_episodes
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.linear_readouts import LOGISTIC_STRENGTHS, RIDGE_PENALTIES
-from factorlens.analysis.splitting import hold_out_items, item_ids, requests
+from factorlens.analysis.splitting import hold_out_items, item_ids
 from harness import in_turn, print_ratios
 
 BATCH_SIZE = 64
@@ -31,7 +31,7 @@ def run(setup):
     n_context, n_episodes = setup.pick((40, 192), (20, 192))
     task = fl.make_task("hidden_factor", items="code", factor_sizes=sizes, n_context=n_context)
     model = fl.make_model("gpt2", task, **setup.size).to(setup.device)
-    parts = requests(task, n_episodes, "test", 0).map(lambda r: draw_episodes(task, r, n_context))
+    parts = Plan(task, "test", n_context, n_episodes, 0).parts().map(Plan.sample)
     sweep = f"{model.cfg.n_layers} layers x {len(task.factors)} targets"
     episodes = f"{' + '.join(str(len(part)) for part in parts)} episodes"
     described = f"{sweep}, {episodes} of {2 * n_context + 1} tokens"

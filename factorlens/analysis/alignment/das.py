@@ -1,32 +1,26 @@
 """Does the model use a latent, and in which subspace?"""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
+from factorlens.analysis.alignment.driver import Aligner
 from factorlens.analysis.alignment.pairs import (
     FIT_TARGETS,
     Pairing,
-    check_room_for_pairs,
-    pairs_by_site,
 )
-from factorlens.analysis.alignment.result import DASResult, das_result
+from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Search, as_ranks
-from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.answers import ContextFree
-from factorlens.analysis.passes import Sites, as_sites, borrowed, placed, usual_length
+from factorlens.analysis.passes import Sites, as_sites, borrowed, placed
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, best_index, choose_controls
-from factorlens.analysis.scoring import Metric, Outcome, choose_metric
-from factorlens.analysis.splitting import Parts, requests
+from factorlens.analysis.scoring import Metric, choose_metric
 from factorlens.core.checks import check_name
-from factorlens.core.latents import Part, leaves_others, parts_to_swap
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.settings import TrainingSettings
-from factorlens.core.task import Counterfactuals, Task, check_task
-from factorlens.core.variables import Variable
+from factorlens.core.task import Task, check_task
 
 _CONTROLS = ("ceiling", "isolation", "null", "untrained", "random_subspace", "context_free")
-_LARGEST_DEFAULT_RANK = 10  # as in Mittal et al.
 
 
 def das(
@@ -83,59 +77,34 @@ def das(
     check_name("value of fit_to", fit_to, FIT_TARGETS)
     settings = TrainingSettings(steps=steps, batch_size=batch_size, lr=lr)
     search = Search(settings, choose_metric("das", check_task(task).y, metric), seed)
-    chosen, length = choose_controls(controls, _CONTROLS), usual_length(task, n_context)
-    pairing = Pairing(task, latent, differ, same_query, length, n_query)
-    wanted = requests(task, n_episodes, split, seed)
+    wanted, plan = (
+        choose_controls(controls, _CONTROLS),
+        Plan.of(task, split, n_context, n_episodes, seed),
+    )
+    pairing = Pairing(latent, differ, same_query, n_query)
+    aligner = Aligner(model, pairing, plan.parts(), search, fit_to)
     with borrowed(model):
         listed = as_sites(model, sites)
-        check_room_for_pairs(model, pairing, wanted, listed)
-        drawn = wanted.map(pairing.draw)
-        parts = parts_to_swap(latent, task.latents, task.swap_together)
-        swept = placed(model, listed, drawn.test.base)
-        by_site = drawn.map(lambda each: pairs_by_site(model, task, each, swept, fit_to))
-        narrowest = min(pairs.base.shape[-1] for pairs in by_site.test.values())
-        ranks = as_ranks(min(default_rank(parts), narrowest) if rank is None else rank, narrowest)
+        aligner.check_room(listed)
+        by_site = aligner.pairs(placed(model, listed, aligner.drawn.test.base))
+        narrowest = min(pairs.test.base.shape[-1] for pairs in by_site.values())
+        ranks = as_ranks(min(aligner.default_rank, narrowest) if rank is None else rank, narrowest)
+        tried = [search.try_rank(by_site[site], each, site) for site in by_site for each in ranks]
+        best = tried[best_index([each.row for each in tried])]
+        site, best_rank = best.row.site, best.basis.shape[1]
+        assert site is not None
 
-        candidates, subspaces, fingerprint = [], [], model.fingerprint()
-        for site in swept:
-            tried = [
-                search.try_rank(Parts(*(each[site] for each in by_site)), r, site) for r in ranks
-            ]
-            candidates += tried
-            at_best_rank = tried[best_index([each.row for each in tried])]
-            subspaces.append(Subspace._fitted_on(pairing, at_best_rank, fingerprint))
-        best = best_index([each.row for each in candidates])
-        site, best_rank = swept[best // len(ranks)], candidates[best].basis.shape[1]
-        pairs = Parts(*(each[site] for each in by_site))
-
-        chosen, found = [*chosen, "no_intervention"], {}
-        for name in chosen:
+        wanted, pairs, found = [*wanted, "no_intervention"], by_site[site], {}
+        for name in wanted:
             if name == "context_free":
-                found[name] = pairs.test.outcome(ContextFree(task, length, seed)(drawn.test.target))
+                baseline = ContextFree(task, plan.n_context, seed)
+                found[name] = pairs.test.outcome(baseline(aligner.drawn.test.target))
             elif name not in ("untrained", "isolation"):
                 found[name] = search.control(name, pairs, best_rank)
         del by_site, pairs  # the other controls cache pairs of their own
-
-        def refit(other: Model, fit: Counterfactuals, test: Counterfactuals) -> Outcome:
-            basis = search.fit(pairs_by_site(other, task, fit, [site], fit_to)[site], best_rank)
-            return pairs_by_site(other, task, test, [site], fit_to)[site].intervene(basis)
-
-        if (
-            "untrained" in chosen
-            and (fresh := model.untrained(derive_seed(seed, "untrained"))) is not None
-        ):
-            with borrowed(fresh):
-                found["untrained"] = refit(fresh, drawn.fit, drawn.test)
-        if "isolation" in chosen and leaves_others(parts, task.latents):
-            all_differ = replace(pairing, differ="all").draw
-            found["isolation"] = refit(model, all_differ(wanted.fit), all_differ(wanted.test))
-    outcomes = {name: found[name] for name in chosen if name in found}
-    return das_result(latent, split, search.metric, candidates, outcomes, subspaces)
-
-
-def default_rank(parts: Iterable[Part]) -> int:
-    widths = (
-        part.variable.width if isinstance(part.variable, Variable) else _LARGEST_DEFAULT_RANK
-        for part in parts
-    )
-    return min(sum(widths) + 1, _LARGEST_DEFAULT_RANK)
+        fresh = model.untrained(derive_seed(seed, "untrained")) if "untrained" in wanted else None
+        if fresh is not None:
+            found["untrained"] = aligner.refitted(fresh, site, best_rank)
+        if "isolation" in wanted and aligner.has_others:
+            found["isolation"] = aligner.with_all_differing().refitted(model, site, best_rank)
+        return aligner.result(tried, best, {name: found[name] for name in wanted if name in found})

@@ -13,14 +13,12 @@ from factorlens.analysis.passes import (
     Activation,
     Hook,
     Vectors,
-    as_sites,
-    check_room,
     collect,
     predict,
     write,
 )
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.reruns import Reruns
-from factorlens.analysis.splitting import Parts, Request
 from factorlens.core.protocol import Model
 from factorlens.core.site import Site
 from factorlens.core.task import Counterfactuals, Task
@@ -33,34 +31,22 @@ FIT_TARGETS = ("task", "model")
 class Pairing:
     """One way of drawing counterfactuals for one latent."""
 
-    task: Task
     latent: str
-    differ: str
-    same_query: bool
-    n_context: int
-    n_query: int
+    differ: str = "one"
+    same_query: bool = False
+    n_query: int = 1
 
-    def draw(self, request: Request) -> Counterfactuals:
-        return self.task.counterfactuals(
-            request.n_episodes,
+    def draw(self, plan: Plan) -> Counterfactuals:
+        return plan.task.counterfactuals(
+            plan.n_episodes,
             self.latent,
             differ=self.differ,
             same_query=self.same_query,
-            n_context=self.n_context,
+            n_context=plan.n_context,
             n_query=self.n_query,
-            split=request.split,
-            seed=request.seed,
+            split=plan.split,
+            seed=plan.seed,
         )
-
-
-def check_room_for_pairs(
-    model: Model, pairing: Pairing, wanted: Parts[Request], sites: Sequence[Site] | None
-) -> None:
-    """Before anything large is drawn. A shortcut is left out, because it is optional."""
-    trial = pairing.draw(wanted.test._replace(n_episodes=1, split="validation")).base
-    vectors = collect(model, trial, as_sites(model, sites)).values()
-    n_pairs = sum(request.n_episodes for request in wanted)
-    check_room(n_pairs, [*vectors] * 2 + [trial.x, trial.y] * 3)
 
 
 def pairs_by_site(

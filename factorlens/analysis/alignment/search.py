@@ -10,10 +10,10 @@ from torch import Tensor
 
 from factorlens.analysis.alignment.rotation import BoundlessRotation, Rotation
 from factorlens.analysis.passes import BATCH_SIZE
+from factorlens.analysis.plan import Parts
 from factorlens.analysis.precision import full_precision
 from factorlens.analysis.result import Row
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
-from factorlens.analysis.splitting import Parts
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.randomness import derive_seed, seeded_generator
 from factorlens.core.settings import TrainingSettings

@@ -13,18 +13,10 @@ from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
 from factorlens.analysis.alignment.search import Candidate, interchange, score_row
 from factorlens.analysis.answers import ContextFree
 from factorlens.analysis.fitted import Fitted
-from factorlens.analysis.passes import (
-    Activation,
-    Hook,
-    borrowed,
-    collect,
-    read,
-    usual_length,
-    write,
-)
+from factorlens.analysis.passes import Activation, Hook, borrowed, collect, read, write
+from factorlens.analysis.plan import Plan, usual_length
 from factorlens.analysis.result import Result
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
-from factorlens.analysis.splitting import scoring_request
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -61,12 +53,14 @@ class Subspace(Fitted):
             )
 
     @classmethod
-    def _fitted_on(cls, pairing: Pairing, found: Candidate, model_fingerprint: str) -> Self:
+    def _fitted_on(
+        cls, pairing: Pairing, n_context: int, found: Candidate, model_fingerprint: str
+    ) -> Self:
         return cls(
             basis=found.basis,
             site=found.row.site,
             target=pairing.latent,
-            n_context=pairing.n_context,
+            n_context=n_context,
             model_fingerprint=model_fingerprint,
             differ=pairing.differ,
             same_query=pairing.same_query,
@@ -133,14 +127,15 @@ class Subspace(Fitted):
         """Score the subspace on new pairs without refitting it. The options are `das`'s."""
         metric = choose_metric("das", check_task(task).y, metric)
         length = usual_length(task, self.n_context if n_context is None else n_context)
+        plan = Plan(task, split, length, n_episodes, seed)
         if latent is None and self.target == Fitted.target and self.target not in task.latents:
             raise ValueError("This subspace was not fitted for a latent. Name one with latent=.")
         latent = latent or self.target
         same_query = self.same_query if same_query is None else same_query
-        pairing = Pairing(task, latent, differ or self.differ, same_query, length, self.n_query)
+        pairing = Pairing(latent, differ or self.differ, same_query, self.n_query)
         with borrowed(model):
             site = self._site_in(model, allow_other_model)
-            drawn = pairing.draw(scoring_request(n_episodes, split, seed))
+            drawn = pairing.draw(plan.scoring())
             pairs = pairs_by_site(model, task, drawn, [site])[site]
             self._check_width(pairs.base)
             context_free = ContextFree(task, length, seed)(drawn.target)

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
+from factorlens.analysis.alignment.driver import Aligner
 from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
 from factorlens.analysis.alignment.search import Search
 from factorlens.analysis.audit.result import MAP_COLUMNS, Audit
@@ -24,11 +25,11 @@ from factorlens.analysis.audit.verdict import (
     judge_swaps,
 )
 from factorlens.analysis.evaluate import evaluate
-from factorlens.analysis.passes import Sites, as_sites, borrowed, usual_length
+from factorlens.analysis.passes import Sites, as_sites, borrowed
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.probe import probe_each
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.scoring import choose_metric, point_score
-from factorlens.analysis.splitting import requests, scoring_request
 from factorlens.core.checks import check_count
 from factorlens.core.latents import find_part, parts_to_swap
 from factorlens.core.protocol import Model
@@ -80,12 +81,13 @@ def audit(
     if reason := check_task(task).why_no_latents:
         raise ValueError(f"{type(task).__name__} has no latent to audit: {reason}.")
     names = _names(task, latents)
-    length = check_count("n_context", usual_length(task, n_context))
+    plan = Plan.of(task, split, n_context, n_episodes, seed)
+    length = check_count("n_context", plan.n_context)
     check_count("n_episodes", n_episodes, at_least=10 * _MAP_SHARE)
     settings = TrainingSettings(steps=steps, batch_size=32, lr=0.03)
     with borrowed(model):
         listed = None if sites is None else as_sites(model, sites)
-        auditor = _Auditor(model, task, names, listed, split, length, n_episodes, settings, seed)
+        auditor = _Auditor(model, plan, names, listed, settings)
         options: dict[str, Any] = {"split": split, "n_context": length, "n_episodes": n_episodes}
         evaluation = evaluate(model, task, context_lengths=[], seed=seed, **options)
         verdicts: dict[str, Verdict] = {}
@@ -115,16 +117,13 @@ def audit(
 @dataclass
 class _Auditor:
     model: Model
-    task: Task
+    plan: Plan
     names: Sequence[str]
     sites: Sequence[Site] | None
-    split: str
-    length: int
-    n_episodes: int
     settings: TrainingSettings
-    seed: int
 
     def __post_init__(self) -> None:
+        self.task, self.length, self.seed = self.plan.task, self.plan.n_context, self.plan.seed
         self._swaps: dict[tuple[object, ...], Swaps] = {}
         self._shorter: dict[int, dict[str, ProbeResult]] = {}
 
@@ -174,8 +173,7 @@ class _Auditor:
     def _swap_map(self, verdict: Verdict, length: int) -> list[MapRow]:
         if (found := verdict.das) is None:
             return []
-        request = scoring_request(self.n_episodes // _MAP_SHARE, self.split, self.seed)
-        drawn = Pairing(self.task, found.target, "one", False, length, 1).draw(request)
+        drawn = Pairing(found.target).draw(self._shortened(length).scoring())
         hooks = list(self.model.hook_dict)
         sites = sorted(found.subspaces, key=lambda s: (s.position == "y", hooks.index(s.hook)))
         scores = {
@@ -186,9 +184,7 @@ class _Auditor:
 
     @cached_property
     def _constant(self) -> set[str]:
-        latents = self.task.sample(
-            self.n_episodes, n_context=self.length, split="validation", seed=self.seed
-        ).latents
+        latents = replace(self.plan, split="validation").sample().latents
         parts = {name: find_part("latent", name, self.task.latents) for name in self.names}
         values = {name: part.select(latents[part.name]) for name, part in parts.items()}
         return {name for name, each in values.items() if each.eq(each[0]).all()}
@@ -217,8 +213,13 @@ class _Auditor:
 
     def _probe_shorter(self, name: str, length: int) -> ProbeResult:
         def probed(names: Iterable[str]) -> dict[str, ProbeResult]:
-            sites, fewer = dict.fromkeys(names, self.sites), self.n_episodes // _MAP_SHARE
-            return self._probe(self.model, sites, n_context=length, n_episodes=fewer)
+            sites = dict.fromkeys(names, self.sites)
+            return probe_each(
+                self.model,
+                self._shortened(length),
+                {n: (n, s) for n, s in sites.items()},
+                controls=False,
+            )
 
         if length not in self._shorter:
             self._shorter[length] = {}
@@ -226,13 +227,14 @@ class _Auditor:
                 self._shorter[length] = probed(self._probed)
         return self._shorter[length].get(name) or probed([name])[name]
 
+    def _shortened(self, length: int) -> Plan:
+        return replace(self.plan, n_context=length, n_episodes=self.plan.n_episodes // _MAP_SHARE)
+
     def _probe(
-        self, model: Model, sites: Mapping[str, Sequence[Site] | None], **changes: Any
+        self, model: Model, sites: Mapping[str, Sequence[Site] | None], controls: Any = False
     ) -> dict[str, ProbeResult]:
-        options: dict[str, Any] = {"split": self.split, "seed": self.seed, "controls": False}
-        options |= {"n_context": self.length, "n_episodes": self.n_episodes}
         targets = {name: (name, own) for name, own in sites.items()}
-        return probe_each(model, self.task, targets, **options | changes)
+        return probe_each(model, self.plan, targets, controls=controls)
 
     def _swap(self, name: str) -> tuple[Swaps, list[str]]:
         """Latents that only swap together share one search."""
@@ -241,11 +243,11 @@ class _Auditor:
         swapped = whole if grouped else name
         parts = parts_to_swap(swapped, self.task.latents, self.task.swap_together)
         if (key := tuple((part.name, part.index) for part in parts)) not in self._swaps:
-            pairing = Pairing(self.task, swapped, "one", False, self.length, 1)
-            wanted = requests(self.task, self.n_episodes, self.split, self.seed)
-            wanted = wanted._replace(test=wanted.test._replace(n_episodes=self.n_episodes))
+            plans = self.plan.parts()._replace(test=self.plan.scoring())
             search = Search(self.settings, choose_metric("das", self.task.y), self.seed)
-            self._swaps[key] = SwapAudit(self.model, pairing, wanted, search, self.sites).run()
+            self._swaps[key] = SwapAudit(
+                Aligner(self.model, Pairing(swapped), plans, search, "model"), self.sites
+            ).run()
         return self._swaps[key], [part.name for part in parts if grouped and part.name != name]
 
 

@@ -7,17 +7,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from factorlens.analysis.alignment.das import default_rank
-from factorlens.analysis.alignment.pairs import Pairing, check_room_for_pairs, pairs_by_site
-from factorlens.analysis.alignment.result import DASResult, das_result
+from factorlens.analysis.alignment.driver import Aligner
+from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Basis, Candidate, Pairs, Search, interchange
-from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.answers import outcome_of
 from factorlens.analysis.audit.verdict import COPY_CONTROL, Swaps, responds
 from factorlens.analysis.passes import BATCH_SIZE, Vectors, collect, placed, predict
+from factorlens.analysis.plan import Parts
 from factorlens.analysis.scoring import Estimate, Outcome, bootstrap, point_score, summarise
-from factorlens.analysis.splitting import Parts, Request
-from factorlens.core.latents import leaves_others, parts_to_swap
 from factorlens.core.protocol import Model, NoSuchRoleError
 from factorlens.core.site import Site
 from factorlens.core.task import Counterfactuals
@@ -38,30 +35,29 @@ class SwapAudit:
         sites: The user's, or `None` for the model's own, and then its label tokens if need be.
     """
 
-    model: Model
-    pairing: Pairing
-    wanted: Parts[Request]
-    search: Search
+    aligner: Aligner
     sites: Sequence[Site] | None
 
+    @property
+    def model(self) -> Model:
+        return self.aligner.model
+
+    @property
+    def search(self) -> Search:
+        return self.aligner.search
+
     def run(self) -> Swaps:
-        task = self.pairing.task
-        check_room_for_pairs(self.model, self.pairing, self.wanted, self.sites)
-        parts = parts_to_swap(self.pairing.latent, task.latents, task.swap_together)
-        has_others, test = leaves_others(parts, task.latents), self.pairing.draw(self.wanted.test)
-        response = self._response(test)
+        self.aligner.check_room(self.sites)
+        has_others, response = self.aligner.has_others, self._response(self.aligner.drawn.test)
         if responds(response) is False or math.isnan(response.score):
             return Swaps(response, has_others)
-        drawn = Parts(
-            self.pairing.draw(self.wanted.fit), self.pairing.draw(self.wanted.validation), test
-        )
-        found, *limits = self._find(drawn, default_rank(parts))
+        found, *limits = self._find(self.aligner.drawn, self.aligner.default_rank)
         isolation = self._isolate(found) if has_others else None
         return Swaps(response, has_others, found, isolation, *limits)
 
     def _response(self, drawn: Counterfactuals) -> Estimate:
         """What a true change of the latent gains the model, as a share of what it gains g."""
-        task, sides = self.pairing.task, (drawn.target, drawn.base)
+        task, sides = self.aligner.task, (drawn.target, drawn.base)
         model, exact = (
             bootstrap("accuracy_gain", outcome_of(task, after, drawn.target, before))
             for after, before in (
@@ -79,7 +75,7 @@ class SwapAudit:
         scouted: dict[Site, Candidate] = {}
         mediates: dict[Site, bool] = {}
         for sites in self._stages(drawn.test):
-            for site, (own, true_change) in self._pairs(drawn, sites).items():
+            for site, (own, true_change) in self._pairs(self.aligner, sites).items():
                 pairs[site], mediates[site] = own, _mediates(own.fit, true_change)
                 scouted[site] = brief.try_rank(own, min(rank, _cap(own)), site)
             best = max(scouted, key=lambda site: (mediates[site], _validation(scouted[site])))
@@ -88,18 +84,18 @@ class SwapAudit:
                 break
         ladder, chosen, needs_more_room = self._climb(pairs[best], best, rank, ceiling)
         others = [each for site, each in scouted.items() if site != best]
-        result = self._result(self.pairing, pairs[best], chosen, ladder + others, others, {})
+        result = self._result(self.aligner, pairs[best], chosen, ladder + others, {})
         return result, not mediates[best], needs_more_room
 
     def _isolate(self, found: DASResult) -> DASResult:
         assert found.site is not None
-        pairing = replace(self.pairing, differ="all")
-        pairs = self._pairs(self.wanted.map(pairing.draw), [found.site])[found.site][0]
+        aligner = self.aligner.with_all_differing()
+        pairs = self._pairs(aligner, [found.site])[found.site][0]
         chosen = self._fit(pairs, found.rank, found.site)
         # The same draw, with the source asked the base's query: as if all its latents were taken.
-        source = replace(pairing, same_query=True).draw(self.wanted.test).source
-        copied = pairs.test.outcome(predict(self.model, pairing.task, source))
-        return self._result(pairing, pairs, chosen, [chosen], [], {COPY_CONTROL: copied})
+        source = replace(aligner.pairing, same_query=True).draw(aligner.plans.test).source
+        copied = pairs.test.outcome(predict(self.model, aligner.task, source))
+        return self._result(aligner, pairs, chosen, [chosen], {COPY_CONTROL: copied})
 
     def _climb(
         self, pairs: Parts[Pairs], site: Site, start: int, ceiling: float
@@ -149,14 +145,13 @@ class SwapAudit:
         return [usual, at_labels] if at_labels else [usual]
 
     def _pairs(
-        self, drawn: Parts[Counterfactuals], sites: Sequence[Site]
+        self, aligner: Aligner, sites: Sequence[Site]
     ) -> dict[Site, tuple[Parts[Pairs], Vectors]]:
         """Each site's pairs, and how a true change of the latent changes the first few."""
-        task = self.pairing.task
-        by_part = drawn.map(lambda each: pairs_by_site(self.model, task, each, sites, "model"))
+        by_site, drawn = aligner.pairs(sites), aligner.drawn
         found = {}
         for site, target in collect(self.model, drawn.fit.target[:BATCH_SIZE], sites).items():
-            fit, validation, test = (each[site] for each in by_part)
+            fit, validation, test = by_site[site]
             change = target - fit.base[: len(target)]
             # Base and target share their inputs, so what is loud but unrelated cancels here. From a
             # random start, a fit among such features often settles on swapping nothing. But a swap
@@ -171,11 +166,10 @@ class SwapAudit:
 
     def _result(
         self,
-        pairing: Pairing,
+        aligner: Aligner,
         pairs: Parts[Pairs],
         chosen: Candidate,
         tried: Sequence[Candidate],
-        elsewhere: Sequence[Candidate],
         further: dict[str, Outcome],
     ) -> DASResult:
         names, rank = (
@@ -183,15 +177,7 @@ class SwapAudit:
             chosen.basis.shape[1],
         )
         controls = {name: self.search.control(name, pairs, rank) for name in names} | further
-        fingerprint = self.model.fingerprint()
-        subspaces = [
-            Subspace._fitted_on(pairing, each, fingerprint) for each in (chosen, *elsewhere)
-        ]
-        best = next(index for index, each in enumerate(tried) if each is chosen)
-        metric = self.search.metric
-        return das_result(
-            pairing.latent, self.wanted.test.split, metric, tried, controls, subspaces, best
-        )
+        return aligner.result(tried, chosen, controls)
 
 
 def _mediates(pairs: Pairs, true_change: Vectors) -> bool:

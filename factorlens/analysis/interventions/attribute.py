@@ -14,7 +14,8 @@ from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.interventions.leace import random_basis
 from factorlens.analysis.interventions.result import leading
 from factorlens.analysis.interventions.writers import Writers
-from factorlens.analysis.passes import as_sites, borrowed, placed, usual_length
+from factorlens.analysis.passes import as_sites, borrowed, placed
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import (
     Controls,
     Result,
@@ -24,14 +25,13 @@ from factorlens.analysis.result import (
     mark_selected,
 )
 from factorlens.analysis.scoring import Outcome, measure, point_score
-from factorlens.analysis.splitting import requests
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.site import Site
-from factorlens.core.task import Task, check_task
+from factorlens.core.task import Task
 from factorlens.core.variables import Continuous
 from factorlens.report.html import table_html
 from factorlens.report.labels import MODEL_ROW
@@ -135,12 +135,10 @@ def attribute(
             f"Expected a Subspace, such as das(...).subspace or fl.Subspace(basis=..., site=...); "
             f"got {type(subspace).__name__}."
         )
-    length = usual_length(check_task(task), subspace.n_context if n_context is None else n_context)
+    length = subspace.n_context if n_context is None else n_context
+    plan = Plan.of(task, split, length, n_episodes, seed)
     chosen = choose_controls(controls, ["random_subspace"])
-    validation, test = (
-        task.sample(each.n_episodes, n_context=length, split=each.split, seed=each.seed)
-        for each in requests(task, n_episodes, split, seed)[1:]
-    )
+    validation, test = map(Plan.sample, plan.parts()[1:])
     generator = seeded_generator(seed, "random_subspace")
     at_random = random_basis(len(subspace.basis), subspace.rank, generator)
     with borrowed(model):
@@ -172,7 +170,7 @@ def attribute(
         target=f"{name} in {site}",
         split=split,
         metric="variance_share",
-        _rows=tuple(replace(row, n_context=length) for row in rows),
+        _rows=tuple(replace(row, n_context=plan.n_context) for row in rows),
         total=own[-1].float(),
         parts=dict(zip([*map(str, sites), _BIASES], own[:-1].float(), strict=True)),
         latents=test.latents,

@@ -18,28 +18,20 @@ from factorlens.analysis.interventions.leace import (
     random_basis,
 )
 from factorlens.analysis.interventions.result import InterventionResult, control_rows, sweep_sites
-from factorlens.analysis.passes import (
-    Hook,
-    Sites,
-    Vectors,
-    borrowed,
-    hooked,
-    predict,
-    usual_length,
-)
+from factorlens.analysis.passes import Hook, Sites, Vectors, borrowed, hooked, predict
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ProbeData, Target, find_target
-from factorlens.analysis.probing.probe import _sites_to_sweep, probe
+from factorlens.analysis.probing.probe import probe, sites_to_sweep
 from factorlens.analysis.probing.readout import check_estimator
 from factorlens.analysis.probing.result import target_name
 from factorlens.analysis.result import Controls, Result, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
-from factorlens.analysis.splitting import requests
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed, seeded_generator
 from factorlens.core.site import Site
-from factorlens.core.task import Task, check_task
+from factorlens.core.task import Task
 from factorlens.core.variables import Variable, infer_variable
 from factorlens.report.labels import MODEL_ROW
 
@@ -119,22 +111,19 @@ def erase(
             `"context_free"`. `"no_intervention"` is always reported.
         seed: Fixes the episodes and the controls.
     """
-    length, part = usual_length(check_task(task), n_context), find_target(task, target)
+    plan, part = Plan.of(task, split, n_context, n_episodes, seed), find_target(task, target)
     reported, chosen = (
         choose_metric("evaluate", task.y, metric),
         choose_controls(controls, _CONTROLS),
     )
-    wanted = requests(task, n_episodes, split, seed)
-    fit = ProbeData.draw(task, target, wanted.fit, length)
-    validation, test = (
-        task.sample(each.n_episodes, n_context=length, split=each.split, seed=each.seed)
-        for each in wanted[1:]
-    )
+    plans, length = plan.parts(), plan.n_context
+    fit = ProbeData.draw(plans.fit, target)
+    validation, test = map(Plan.sample, plans[1:])
     variable = part.variable if part else infer_variable("The target", fit.labels)
     assert isinstance(variable, Variable)
     check_estimator(estimator, variable)
     with borrowed(model):
-        swept = _sites_to_sweep(model, sites, fit)
+        swept = sites_to_sweep(model, sites, fit)
         vectors = fit.activations(model, swept, None)
         _warn_of_few_samples(vectors)
 

@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from factorlens.analysis.splitting import Request
+from factorlens.analysis.plan import Plan
 from factorlens.core import sampling
 from factorlens.core.counterfactuals import with_exact_answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
-from factorlens.core.randomness import Draw, derive_seed
+from factorlens.core.randomness import Draw
 from factorlens.core.task import Task
 
 
@@ -31,25 +31,23 @@ def check_has_g(task: Task, analysis: str) -> None:
         )
 
 
-def draw_latents(task: Task, request: Request, purpose: str) -> Latents:
-    return sampling.draw_latents(task, request.n_episodes, _stream(task, request, None, purpose))
+def draw_latents(plan: Plan, purpose: str) -> Latents:
+    return sampling.draw_latents(plan.task, plan.n_episodes, _stream(plan, None, purpose))
 
 
-def episodes_with(task: Task, latents: Latents, request: Request, n_context: int) -> Episodes:
+def episodes_with(plan: Plan, latents: Latents) -> Episodes:
     """One episode for each row of the latents."""
-    draw, sizes = _stream(task, request, n_context, "sources"), (_count(latents), n_context, 1)
-    return sampling.draw_episodes(task, sizes, latents, draw)
+    draw, sizes = _stream(plan, plan.n_context, "sources"), (_count(latents), plan.n_context, 1)
+    return sampling.draw_episodes(plan.task, sizes, latents, draw)
 
 
-def redirect(
-    task: Task, request: Request, n_context: int, change: Callable[[Latents], Latents]
-) -> Redirection:
+def redirect(plan: Plan, change: Callable[[Latents], Latents]) -> Redirection:
     """As in `Task.counterfactuals`, the queries are drawn under the changed latents."""
-    latents = draw_latents(task, request, "base")
-    wanted, sizes = change(latents), (request.n_episodes, n_context, 1)
-    draw = _stream(task, request, n_context, "examples")
+    task, latents = plan.task, draw_latents(plan, "base")
+    wanted, sizes = change(latents), (plan.n_episodes, plan.n_context, 1)
+    draw = _stream(plan, plan.n_context, "examples")
 
-    queries = task.sample_examples(*sizes, wanted, draw.copy())[0][:, n_context:]
+    queries = task.sample_examples(*sizes, wanted, draw.copy())[0][:, plan.n_context :]
     # Both replay one stream, so that only the latents set them apart.
     return Redirection(
         *(with_exact_answers(task, sizes, each, draw.copy(), queries) for each in (latents, wanted))
@@ -67,6 +65,6 @@ def _count(latents: Latents) -> int:
     return len(next(iter(latents.values())))
 
 
-def _stream(task: Task, request: Request, n_context: int | None, purpose: str) -> Draw:
-    seed = derive_seed(request.seed, purpose)
-    return sampling.begin(task, request.n_episodes, n_context, 1, request.split, seed)[0]
+def _stream(plan: Plan, n_context: int | None, purpose: str) -> Draw:
+    seed = plan.apart(purpose).seed
+    return sampling.begin(plan.task, plan.n_episodes, n_context, 1, plan.split, seed)[0]

@@ -37,18 +37,17 @@ from factorlens.analysis.passes import (
     in_batches,
     placed,
     predict,
-    usual_length,
 )
+from factorlens.analysis.plan import Parts, Plan
 from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.result import Controls, Row, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
-from factorlens.analysis.splitting import Parts, Request, requests
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model, NoSuchRoleError
 from factorlens.core.randomness import derive_seed
 from factorlens.core.site import ROLES, Site
-from factorlens.core.task import Task, check_task
+from factorlens.core.task import Task
 
 _VECTOR_CONTROLS = ("ceiling", "null", "untrained", "context_free")
 _ABLATION_CONTROLS = ("context_free",)
@@ -106,10 +105,10 @@ def patch(
         raise TypeError(f"zero_shot must be True or False, got {zero_shot!r}.")
     if not is_vector and (zero_shot or n_sources != 1):
         raise ValueError("zero_shot and n_sources are for task vectors. Leave them out to ablate.")
-    plan = _Plan(
-        check_task(task),
-        usual_length(task, n_context),
-        requests(task, n_episodes, split, seed),
+    plan = Plan.of(task, split, n_context, n_episodes, seed)
+    patcher = _Patcher(
+        task,
+        plan.parts(),
         choose_metric("evaluate", task.y, metric),
         choose_controls(controls, _VECTOR_CONTROLS if is_vector else _ABLATION_CONTROLS),
         seed,
@@ -118,22 +117,22 @@ def patch(
         if is_vector or sites is not None:
             listed = as_sites(model, sites)
         else:
-            listed = _heads_and_mlps(model, plan.sample(plan.wanted.test._replace(n_episodes=2)))
+            listed = _heads_and_mlps(model, patcher.plans.test.sized(2).sample())
         listed = [replace(s, position=position) if s.position is None else s for s in listed]
         if is_vector:
-            rows, edits = plan.transfer(
+            rows, edits = patcher.transfer(
                 model, listed, check_count("n_sources", n_sources), zero_shot
             )
             target = "a task vector" if n_sources == 1 else f"the mean of {n_sources} task vectors"
             target += " with no context" if zero_shot else " in another context"
         else:
-            rows, edits = plan.ablate(model, list(dict.fromkeys(listed)), replacement)
+            rows, edits = patcher.ablate(model, list(dict.fromkeys(listed)), replacement)
             target = f"{replacement} ablation"
     return InterventionResult(
         analysis="patch",
         target=target,
         split=split,
-        metric=metric_name(plan.metric),
+        metric=metric_name(patcher.metric),
         _rows=tuple(replace(row, n_context=plan.n_context) for row in rows),
         _edits=tuple(edits),
     )
@@ -178,25 +177,23 @@ class _Transfer:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Patcher:
     task: Task
-    n_context: int
-    wanted: Parts[Request]
+    plans: Parts[Plan]
     metric: Metric
     controls: Sequence[str]
     seed: int
 
-    def sample(self, request: Request) -> Episodes:
-        return self.task.sample(
-            request.n_episodes, n_context=self.n_context, split=request.split, seed=request.seed
-        )
+    @property
+    def n_context(self) -> int:
+        return self.plans.test.n_context
 
     def transfer(
         self, model: Model, sites: Sequence[Site], n_sources: int, zero_shot: bool
     ) -> tuple[list[Row], Sequence[Edit]]:
         check_has_g(self.task, "A task vector")
         draw = cache(partial(self._draw_transfer, n_sources=n_sources, zero_shot=zero_shot))
-        test = draw(self.wanted.test)
+        test = draw(self.plans.test)
         try:
             predict(model, self.task, test.base[:2])
         except ValueError as error:
@@ -208,16 +205,16 @@ class _Plan:
         check_room(
             2 * len(test.sources) // n_sources, collect(model, test.sources[0], swept).values()
         )
-        vectors = cache(lambda request: draw(request).vectors(model, swept))
-        base = cache(lambda request: Reruns(model, self.task, draw(request).base, swept))
+        vectors = cache(lambda plan: draw(plan).vectors(model, swept))
+        base = cache(lambda plan: Reruns(model, self.task, draw(plan).base, swept))
 
-        def patched(request: Request, site: Site) -> Outcome:
-            drawn = draw(request)
-            return drawn.outcome(drawn.patched(base(request), site, vectors(request)[site]))
+        def patched(plan: Plan, site: Site) -> Outcome:
+            drawn = draw(plan)
+            return drawn.outcome(drawn.patched(base(plan), site, vectors(plan)[site]))
 
-        on_validation, on_test = (partial(patched, request) for request in self.wanted[1:])
+        on_validation, on_test = (partial(patched, plan) for plan in self.plans[1:])
         rows, site = sweep_sites(swept, on_validation, on_test, self.metric)
-        unchanged = base(self.wanted.test).unchanged
+        unchanged = base(self.plans.test).unchanged
 
         def control(name: str) -> Answers | None:
             if name == "ceiling":
@@ -228,7 +225,7 @@ class _Plan:
                 # Episodes are drawn independently, so each one's neighbour is a stranger.
                 strangers = replace(test, vector_of=test.vector_of.roll(1))
                 return strangers.patched(
-                    base(self.wanted.test), site, vectors(self.wanted.test)[site]
+                    base(self.plans.test), site, vectors(self.plans.test)[site]
                 )
             if (fresh := model.untrained(derive_seed(self.seed, name))) is None:
                 return None
@@ -243,22 +240,22 @@ class _Plan:
         edits = [TaskVector(site=each, n_context=self.n_context) for each in swept]
         return rows + control_rows(outcomes, self.metric, site), edits
 
-    def _draw_transfer(self, request: Request, n_sources: int, zero_shot: bool) -> _Transfer:
-        latents = draw_latents(self.task, request, "task vectors")
-        base, target = redirect(self.task, request, self.n_context, lambda _: latents)
+    def _draw_transfer(self, plan: Plan, n_sources: int, zero_shot: bool) -> _Transfer:
+        latents = draw_latents(plan, "task vectors")
+        base, target = redirect(plan, lambda _: latents)
         vector_of = _in_groups(latent_ids(latents), n_sources)
         a_member = torch.zeros(int(vector_of.max()) + 1, dtype=torch.long)
         a_member[vector_of] = torch.arange(len(vector_of))
         rows = a_member.repeat_interleave(n_sources)
         shared = {name: value[rows] for name, value in latents.items()}
-        sources = episodes_with(self.task, shared, request, self.n_context)
+        sources = episodes_with(plan, shared)
         base = target.without_context() if zero_shot else base
         return _Transfer(self.task, base, target, sources, n_sources, vector_of)
 
     def ablate(
         self, model: Model, sites: Sequence[Site], replacement: str
     ) -> tuple[list[Row], Sequence[Edit]]:
-        fit, validation, test = self.wanted.map(self.sample)
+        fit, validation, test = self.plans.map(Plan.sample)
         is_mean = replacement == "mean"
         # Zeros need only the widths, and the proof that each hook runs.
         means = _means_by_role(model, fit if is_mean else fit[:2], sites)

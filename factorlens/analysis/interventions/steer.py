@@ -25,20 +25,11 @@ from factorlens.analysis.interventions.steering import (
     checked_values,
     encode_values,
 )
-from factorlens.analysis.passes import (
-    Sites,
-    Vectors,
-    as_sites,
-    borrowed,
-    collect,
-    placed,
-    predict,
-    usual_length,
-)
+from factorlens.analysis.passes import Sites, Vectors, as_sites, borrowed, collect, placed, predict
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
-from factorlens.analysis.splitting import Request, requests
 from factorlens.core.latents import Latents, Part, parts_to_swap
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator
@@ -108,7 +99,8 @@ def steer(
         choose_metric("evaluate", task.y, metric),
         choose_controls(controls, _CONTROLS),
     )
-    length, wanted = usual_length(task, n_context), requests(task, n_episodes, split, seed)
+    plans = Plan.of(task, split, n_context, n_episodes, seed).parts()
+    length = plans.test.n_context
 
     def encode(latents: Latents) -> Float[Tensor, "batch width"]:
         own = [part.select(latents[part.name]) for part in parts]
@@ -121,10 +113,10 @@ def steer(
         return changed
 
     @cache
-    def draw(request: Request) -> Redirection:
-        return redirect(task, request, length, set_value)
+    def draw(plan: Plan) -> Redirection:
+        return redirect(plan, set_value)
 
-    fit = task.sample(n_episodes, n_context=length, split=wanted.fit.split, seed=wanted.fit.seed)
+    fit = plans.fit.sample()
     code, encoded = Code.fit(encode(fit.latents)), encode_values(variables, values)
     check_seen(code, encoded)
     with borrowed(model):
@@ -143,19 +135,19 @@ def steer(
             for site, vectors in collect(model, fit, swept).items()
         }
 
-        reruns = cache(lambda request: Reruns(model, task, draw(request).base, swept))
+        reruns = cache(lambda plan: Reruns(model, task, draw(plan).base, swept))
 
-        def steered(request: Request, site: Site) -> Outcome:
-            answers = reruns(request).under(site, lambda _: edits[site].hook(model))
-            return outcome_of(task, answers, draw(request).target)
+        def steered(plan: Plan, site: Site) -> Outcome:
+            answers = reruns(plan).under(site, lambda _: edits[site].hook(model))
+            return outcome_of(task, answers, draw(plan).target)
 
-        on_validation, on_test = (partial(steered, request) for request in wanted[1:])
+        on_validation, on_test = (partial(steered, plan) for plan in plans[1:])
         rows, site = sweep_sites(swept, on_validation, on_test, reported)
-        base, target, edit = reruns(wanted.test), draw(wanted.test).target, edits[site]
+        base, target, edit = reruns(plans.test), draw(plans.test).target, edits[site]
 
         def control(name: str) -> Answers:
             if name == "null":
-                others = encode(draw_latents(task, wanted.test, name))
+                others = encode(draw_latents(plans.test, name))
                 return base.under(site, lambda n: edit.towards(model, others[n]))
             if name == "random_subspace":
                 turned = edit.turned_at_random(seeded_generator(seed, name))

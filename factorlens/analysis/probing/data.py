@@ -9,8 +9,9 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from factorlens.analysis.passes import BATCH_SIZE, Vectors, collect
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.readout import Samples
-from factorlens.analysis.splitting import Request, as_tensor, item_ids
+from factorlens.analysis.splitting import as_tensor, item_ids
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Part, find_part
 from factorlens.core.protocol import NO_ITEM, Model, NoSuchRoleError
@@ -55,11 +56,6 @@ def _joint_variable(task: Task) -> Categorical:
     return Categorical(max(each.width for each in factors), len(factors))
 
 
-def draw_episodes(task: Task, request: Request, n_context: int) -> Episodes:
-    n_episodes, split, seed = request
-    return task.sample(n_episodes, n_context=n_context, split=split, seed=seed)
-
-
 def activations_of(
     model: Model, episodes: Episodes, sites: Sequence[Site], ablation: str | None
 ) -> dict[Site, Vectors]:
@@ -77,8 +73,8 @@ class ProbeData:
     per_item: bool
 
     @classmethod
-    def draw(cls, task: Task, target: Target, request: Request, n_context: int) -> "ProbeData":
-        return cls.of(task, target, draw_episodes(task, request, n_context))
+    def draw(cls, plan: Plan, target: Target) -> "ProbeData":
+        return cls.of(plan.task, target, plan.sample())
 
     @classmethod
     def of(cls, task: Task, target: Target, episodes: Episodes) -> "ProbeData":

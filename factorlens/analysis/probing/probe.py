@@ -10,19 +10,12 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from factorlens.analysis.passes import (
-    BATCH_SIZE,
-    Sites,
-    as_sites,
-    borrowed,
-    placed,
-    usual_length,
-)
+from factorlens.analysis.passes import BATCH_SIZE, Sites, as_sites, borrowed, placed
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import (
     ProbeData,
     Target,
     ablation_mode,
-    draw_episodes,
     find_target,
 )
 from factorlens.analysis.probing.principal_axes import Rows
@@ -32,15 +25,16 @@ from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
 from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
-from factorlens.analysis.splitting import Request, as_tensor, number_groups, requests, split_groups
+from factorlens.analysis.splitting import as_tensor, number_groups, split_groups
 from factorlens.core.checks import check_count, check_finite
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model, NoSuchRoleError
 from factorlens.core.site import Site
-from factorlens.core.task import Task, check_task
+from factorlens.core.task import Task
 from factorlens.core.variables import infer_variable
 from factorlens.report.labels import MODEL_ROW
 
+_FEWEST_EPISODES, _MOST_EPISODES = 256, 4096
 _TENSOR_CONTROLS = ("shuffled_labels", "constant")
 _CONTROLS = ("bayes", "untrained", "raw_input", *_TENSOR_CONTROLS)
 
@@ -129,56 +123,49 @@ def probe(
         listed = None if sites is None else as_sites(model, sites)
     results = probe_each(
         model,
-        task,
+        Plan.of(task, split, n_context, _MOST_EPISODES if n_episodes is None else n_episodes, seed),
         {name: (each, listed) for name, each in targets.items()},
+        fewer_for_many_positions=n_episodes is None,
         ablate_attention=ablate_attention,
         estimator=estimator,
-        split=split,
-        n_context=n_context,
-        n_episodes=n_episodes,
         metric=metric,
         controls=controls,
-        seed=seed,
     )
     return results if is_several else next(iter(results.values()))
 
 
 def probe_each(
     model: Model,
-    task: Task,
+    plan: Plan,
     targets: Mapping[str, tuple[Target, Sequence[Site] | None]],
     *,
+    fewer_for_many_positions: bool = False,
     ablate_attention: bool | str = False,
     estimator: Any = None,
-    split: str,
-    n_context: int | None,
-    n_episodes: int | None,
     metric: Metric | None = None,
     controls: Controls,
-    seed: int,
 ) -> dict[str, ProbeResult]:
     """`probe`, where each target has sites of its own."""
-    length, ablation = usual_length(check_task(task), n_context), ablation_mode(ablate_attention)
+    task, ablation = plan.task, ablation_mode(ablate_attention)
     parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
-    chosen, prober = choose_controls(controls, _CONTROLS), Prober(estimator, metric, seed)
+    chosen, prober = choose_controls(controls, _CONTROLS), Prober(estimator, metric, plan.seed)
     with borrowed(model):
-        episodes = draw_episodes(task, Request(2, "validation", seed), length)
+        episodes = plan.trial()
         # A smaller draw is not the start of a larger one, so only equal sizes can share a pass.
         by_size: dict[int, list[Aim]] = defaultdict(list)
         for name, (target, sites) in targets.items():
             trial = ProbeData.of(task, target, episodes)
-            aim = Aim(name, target, parts[name], _sites_to_sweep(model, sites, trial), trial)
+            aim = Aim(name, target, parts[name], sites_to_sweep(model, sites, trial), trial)
             variable = aim.variable([trial.labels])
             check_estimator(estimator, variable)
             choose_metric("probe", variable, metric)
             most_positions = max(len(trial.items_at(model, site)) for site in aim.sites)
-            usual = min(max(8192 // most_positions, 256), 4096)
-            size = usual if n_episodes is None else check_count("n_episodes", n_episodes)
+            size = check_count("n_episodes", plan.n_episodes)
+            if fewer_for_many_positions:
+                size = min(max(2 * size // most_positions, _FEWEST_EPISODES), size)
             by_size[size].append(aim)
         sweeps = [
-            ProbeSweep(
-                model, task, aims, requests(task, n, split, seed), length, ablation, chosen, prober
-            )
+            ProbeSweep(model, aims, plan.sized(n).parts(), ablation, chosen, prober)
             for n, aims in by_size.items()
         ]
         for sweep in sweeps:
@@ -275,7 +262,7 @@ def _by_name(targets: Sequence[Target]) -> dict[str, Target]:
     return named
 
 
-def _sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[Site]:
+def sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[Site]:
     listed = as_sites(model, sites)
     if trial.per_item:
         role = "x" if trial.episodes.n_context else "query"

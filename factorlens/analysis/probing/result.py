@@ -10,12 +10,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.analysis.fitted import BySite, Fitted, pack_all, unpack_all
-from factorlens.analysis.passes import Activation, Hook, borrowed, collect, read, usual_length
+from factorlens.analysis.passes import Activation, Hook, borrowed, collect, read
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ALL_FACTORS, ProbeData, Target
 from factorlens.analysis.probing.readout import Readout, constant_answer, sample_outcome
 from factorlens.analysis.result import Result, Row
 from factorlens.analysis.scoring import Metric, choose_metric, measure, metric_name
-from factorlens.analysis.splitting import is_test_item, scoring_request, share_items
+from factorlens.analysis.splitting import is_test_item, share_items
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -125,11 +126,11 @@ class Probe(Fitted):
             raise ValueError(f"This probe's target was a function. Pass {self.target} as target=.")
         variable = self._readout.variable
         metric = choose_metric("probe", variable, metric)
-        length = usual_length(task, self.n_context if n_context is None else n_context)
+        length = self.n_context if n_context is None else n_context
+        plan = Plan.of(task, split, length, n_episodes, seed)
         with borrowed(model):
             site = self._site_in(model, allow_other_model)
-            request = scoring_request(n_episodes, split, seed)
-            data = ProbeData.draw(task, target or self.target, request, length)
+            data = ProbeData.draw(plan.scoring(), target or self.target)
             vectors = data.activations(model, [site], self.ablate_attention)[site]
             samples = data.samples(vectors, data.items_at(model, site))
         variable.check_values("The target", samples.labels)
@@ -150,7 +151,7 @@ class Probe(Fitted):
             split=split,
             metric=metric_name(metric),
             _rows=tuple(
-                Row(name, *measure(metric, outcome), site=site, n_context=length)
+                Row(name, *measure(metric, outcome), site=site, n_context=plan.n_context)
                 for name, outcome in outcomes.items()
             ),
         )

@@ -10,20 +10,20 @@ from jaxtyping import Int
 from torch import Tensor
 
 from factorlens.analysis.passes import Vectors, borrowed
-from factorlens.analysis.probing.data import ProbeData, Target, activations_of, draw_episodes
+from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.probing.data import ProbeData, Target, activations_of
 from factorlens.analysis.probing.principal_axes import Rows
 from factorlens.analysis.probing.prober import Decoded, PendingRow, Prober, Question
 from factorlens.analysis.probing.result import Probe, ProbeResult
 from factorlens.analysis.result import Row, best_index, mark_selected
 from factorlens.analysis.scoring import choose_metric, metric_name
-from factorlens.analysis.splitting import Parts, Request, hold_out_items
+from factorlens.analysis.splitting import hold_out_items
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Part
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.site import Site
-from factorlens.core.task import Task
 from factorlens.core.variables import Variable, infer_variable
 from factorlens.report.labels import MODEL_ROW
 
@@ -69,17 +69,15 @@ class ProbeSweep:
     """The probes of targets that share their episodes. The model must be borrowed."""
 
     model: Model
-    task: Task
     aims: Sequence[Aim]
-    wanted: Parts[Request]
-    length: int
+    plans: Parts[Plan]
     ablation: str | None
     controls: Sequence[str]
     prober: Prober
 
     def check_room(self) -> None:
         """Refuse what cannot fit, judging by the trial episodes."""
-        trial, n_episodes = self.aims[0].trial, sum(each.n_episodes for each in self.wanted)
+        trial, n_episodes = self.aims[0].trial, sum(each.n_episodes for each in self.plans)
         vectors = activations_of(self.model, trial.episodes, self._sites(), self.ablation)
         kept = sum(each[0].nbytes for each in vectors.values()) + _bytes_each(trial.episodes)
         working = 0
@@ -95,15 +93,15 @@ class ProbeSweep:
                 working = max(working, n_episodes * raw.nbytes + fitting)
         check_memory(
             f"Probing {len(vectors)} site{'s' * (len(vectors) > 1)} with "
-            f"n_episodes={self.wanted.fit.n_episodes:,}",
+            f"n_episodes={self.plans.fit.n_episodes:,}",
             n_episodes * kept + working,
             "Lower n_episodes, or choose fewer sites or positions.",
         )
 
     def run(self) -> dict[str, ProbeResult]:
-        episodes = self.wanted.map(lambda each: draw_episodes(self.task, each, self.length))
+        episodes = self.plans.map(Plan.sample)
         self._data = {
-            aim: Parts(*(ProbeData.of(self.task, aim.target, each) for each in episodes))
+            aim: Parts(*(ProbeData.of(aim.trial.task, aim.target, each) for each in episodes))
             for aim in self.aims
         }
         self._variables = {
@@ -196,7 +194,7 @@ class ProbeSweep:
             Probe(
                 site=site,
                 target=aim.name,
-                n_context=self.length,
+                n_context=self.plans.test.n_context,
                 model_fingerprint=fingerprint,
                 ablate_attention=self.ablation,
                 _readout=decoded[site].readout,
@@ -209,9 +207,9 @@ class ProbeSweep:
         return ProbeResult(
             analysis="probe",
             target=aim.name,
-            split=self.wanted.test.split,
+            split=self.plans.test.split,
             metric=metric_name(choose_metric("probe", self._variables[aim], self.prober.metric)),
-            _rows=tuple(replace(row, n_context=self.length) for row in rows),
+            _rows=tuple(replace(row, n_context=self.plans.test.n_context) for row in rows),
             _probes=tuple(probes),
         )
 

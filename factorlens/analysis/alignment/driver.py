@@ -1,0 +1,97 @@
+"""DAS on a model and a task: the one route from a latent to pairs, and from fits to a result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
+from factorlens.analysis.alignment.result import DASResult, das_result
+from factorlens.analysis.alignment.search import Candidate, Pairs, Search
+from factorlens.analysis.alignment.subspace import Subspace
+from factorlens.analysis.passes import as_sites, borrowed, check_room, collect
+from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.result import best_index
+from factorlens.analysis.scoring import Outcome
+from factorlens.core.latents import Part, leaves_others, parts_to_swap
+from factorlens.core.protocol import Model
+from factorlens.core.site import Site
+from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.variables import Variable
+
+_LARGEST_DEFAULT_RANK = 10  # as in Mittal et al.
+
+
+@dataclass(frozen=True)
+class Aligner:
+    """Searches one borrowed model for one latent."""
+
+    model: Model
+    pairing: Pairing
+    plans: Parts[Plan]
+    search: Search
+    fit_to: str
+
+    @property
+    def task(self) -> Task:
+        return self.plans.test.task
+
+    @cached_property
+    def drawn(self) -> Parts[Counterfactuals]:
+        return self.plans.map(self.pairing.draw)
+
+    @property
+    def has_others(self) -> bool:
+        """Whether some latents stay put when this one is swapped."""
+        return leaves_others(self._swapped, self.task.latents)
+
+    @property
+    def default_rank(self) -> int:
+        widths = (
+            part.variable.width if isinstance(part.variable, Variable) else _LARGEST_DEFAULT_RANK
+            for part in self._swapped
+        )
+        return min(sum(widths) + 1, _LARGEST_DEFAULT_RANK)
+
+    def check_room(self, sites: Sequence[Site] | None) -> None:
+        """Before anything large is drawn. A shortcut is left out, because it is optional."""
+        trial = self.pairing.draw(replace(self.plans.test, n_episodes=1, split="validation")).base
+        vectors = collect(self.model, trial, as_sites(self.model, sites)).values()
+        n_pairs = sum(plan.n_episodes for plan in self.plans)
+        check_room(n_pairs, [*vectors] * 2 + [trial.x, trial.y] * 3)
+
+    def pairs(self, sites: Sequence[Site]) -> dict[Site, Parts[Pairs]]:
+        by_part = self.drawn.map(lambda each: self._pairs(self.model, each, sites))
+        return {site: Parts(*(each[site] for each in by_part)) for site in sites}
+
+    def with_all_differing(self) -> Self:
+        return replace(self, pairing=replace(self.pairing, differ="all"))
+
+    def refitted(self, model: Model, site: Site, rank: int) -> Outcome:
+        """A control's own fit at the chosen site and rank, so it needs no validation pairs."""
+        with borrowed(model):
+            found = self.search.fit(self._pairs(model, self.drawn.fit, [site])[site], rank)
+            return self._pairs(model, self.drawn.test, [site])[site].intervene(found)
+
+    def result(
+        self, tried: Sequence[Candidate], chosen: Candidate, controls: Mapping[str, Outcome]
+    ) -> DASResult:
+        """It has each site's best subspace, and the chosen one at its site."""
+        fingerprint, subspaces = self.model.fingerprint(), []
+        for site in dict.fromkeys(each.row.site for each in tried):
+            own = [each for each in tried if each.row.site == site]
+            best = chosen if site == chosen.row.site else own[best_index([c.row for c in own])]
+            n_context = self.plans.test.n_context
+            subspaces.append(Subspace._fitted_on(self.pairing, n_context, best, fingerprint))
+        index = next(index for index, each in enumerate(tried) if each is chosen)
+        latent, split = self.pairing.latent, self.plans.test.split
+        return das_result(latent, split, self.search.metric, tried, controls, subspaces, index)
+
+    @property
+    def _swapped(self) -> list[Part]:
+        return parts_to_swap(self.pairing.latent, self.task.latents, self.task.swap_together)
+
+    def _pairs(
+        self, model: Model, drawn: Counterfactuals, sites: Sequence[Site]
+    ) -> dict[Site, Pairs]:
+        return pairs_by_site(model, self.task, drawn, sites, self.fit_to)
