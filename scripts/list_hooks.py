@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import factorlens as fl
-from factorlens.core.protocol import NoSuchRoleError
+from factorlens.core.batch import NoSuchRoleError
 from factorlens.models.catalog import KINDS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "hooks.md"

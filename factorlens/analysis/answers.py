@@ -11,12 +11,11 @@ from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from factorlens.analysis.scoring import Outcome
+from factorlens.core.batch import Answers as Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import derive_seed
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical
-
-Answers = Float[Tensor, "batch n_query d_out"]
 
 _N_EPISODES = 4096
 _LEAF_SIZES = (2, 8, 32, 128)

@@ -162,7 +162,7 @@ def check_room(n_episodes: int, for_each: Iterable[Tensor]) -> None:
 def collect(model: Model, episodes: Episodes, sites: Sequence[Site]) -> dict[Site, Vectors]:
     """Every site's vectors from one pass, on the CPU."""
     reader, stop_early = Reader(model, len(episodes), sites), model._can_stop_early()
-    for rows, batch in in_batches(episodes, model._episodes_per_pass(episodes, BATCH_SIZE)):
+    for rows, batch in in_batches(episodes, model.prepare(episodes).episodes_per_pass(BATCH_SIZE)):
         with reader.reading(rows, stop_early=stop_early):
             model.predict(batch)
     return reader.vectors
@@ -170,7 +170,7 @@ def collect(model: Model, episodes: Episodes, sites: Sequence[Site]) -> dict[Sit
 
 def predict(model: Model, task: Task, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
     """The answers to the queries, on the CPU."""
-    batches = episodes.batches(model._episodes_per_pass(episodes, BATCH_SIZE))
+    batches = episodes.batches(model.prepare(episodes).episodes_per_pass(BATCH_SIZE))
     return check_answers(task, torch.cat([model.predict(each).cpu().float() for each in batches]))
 
 

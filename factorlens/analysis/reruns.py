@@ -43,8 +43,8 @@ class Reruns:
         read: bool = False,
     ) -> None:
         self.model, self._task, self._episodes = model, task, episodes
-        self._per_pass = model._episodes_per_pass(episodes, BATCH_SIZE)
-        self._shortcut = shortcut = model._shortcut(episodes, sites)
+        self._per_pass = model.prepare(episodes).episodes_per_pass(BATCH_SIZE)
+        self._shortcut = shortcut = model.prepare(episodes).shortcut(sites)
         reader, parts = Reader(model, len(episodes), sites if read else ()), []
         for rows, batch in in_batches(episodes, self._per_pass):
             with reader.reading(rows):

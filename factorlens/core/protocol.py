@@ -1,59 +1,18 @@
 """All that an analysis may know about a model."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
+from factorlens.core.batch import Batch, Location
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
 
 ABLATION_MODES = ("zero", "identity")
-NO_ITEM = -1
-
-
-class NoSuchRoleError(ValueError):
-    """A hook point has no token of the role asked for."""
-
-
-class Location(NamedTuple):
-    """The tokens that a site means.
-
-    Attributes:
-        site: The site, with the natural position filled in.
-        positions: Indices into the hook's position axis. One row serves every episode.
-        items: The example that each position belongs to, counting the context and then the
-            queries, or `NO_ITEM`.
-    """
-
-    site: Site
-    positions: Int[Tensor, "#batch k"]
-    items: Int[Tensor, " k"]
-
-
-class Shortcut(Protocol):
-    """Runs some episodes again from a site, and recomputes only what the site can change."""
-
-    @property
-    def sites(self) -> Collection[Site]:
-        """Those of the sites asked for that it serves."""
-
-    def skips_context(self, site: Site) -> bool:
-        """Whether only a few tokens are recomputed, so that many episodes can share a pass."""
-
-    def record(self, batch: Episodes, rows: slice) -> Float[Tensor, "batch n_query d_out"]:
-        """An ordinary pass over these rows, of which it keeps what `resume` needs."""
-
-    def verify(self, answers: Float[Tensor, "batch n_query d_out"]) -> None:
-        """Stop serving any site from which the first rows do not get these answers again."""
-
-    def resume(
-        self, site: Site, rows: Int[Tensor, " batch"]
-    ) -> Float[Tensor, "batch n_query d_out"]:
-        """The answers for recorded rows, under whatever hook is now at the site."""
 
 
 @runtime_checkable
@@ -79,6 +38,9 @@ class Model(Protocol):
     def to_tokens(self, episodes: Episodes) -> Shaped[Tensor, "batch ... pos"]:
         """The model's input, which holds no query label."""
 
+    def prepare(self, episodes: Episodes) -> Batch:
+        """The episodes as this model takes them, with their tokens' roles. It runs nothing."""
+
     def predict(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
         """The answers to the queries."""
 
@@ -100,11 +62,5 @@ class Model(Protocol):
     def fingerprint(self) -> str:
         """A checksum that tells this model's weights from any other's."""
 
-    def _episodes_per_pass(self, episodes: Episodes, most: int) -> int:
-        """How many of these to run at once. With a user's hook on the model, `most`."""
-
     def _can_stop_early(self) -> bool:
         """Whether a pass may be abandoned once some hooks have run, with nobody noticing."""
-
-    def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> Shortcut | None:
-        """A way to resume from some of these sites, if there is a sound one."""

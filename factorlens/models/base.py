@@ -3,41 +3,36 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from factorlens.core import storage
+from factorlens.core.batch import Batch, Location
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
-from factorlens.core.protocol import ABLATION_MODES, Location, NoSuchRoleError
+from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.registry import describe_task, task_tensors
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Variable, variable_to_json
 from factorlens.models.attention import Mask
+from factorlens.models.batch import LayoutRoles, NativeBatch
 from factorlens.models.blocks import PastOf, make_blocks
 from factorlens.models.config import ModelConfig
 from factorlens.models.hooked import LensModule
 from factorlens.models.layers import Embed, Mixer, Residual, make_norm
 from factorlens.models.lens import HookPoint
 from factorlens.models.observers import is_observed, is_plain
-from factorlens.models.shortcut import BlockShortcut, Tail, is_in_stack
+from factorlens.models.shortcut import Tail, is_in_stack
 from factorlens.models.tokens import N_FLAGS, Layout, Tokenizer, Tokens
 
 Predictions = Float[Tensor, "batch prediction d_out"]
-
-_TOKENS_PER_PASS = 4096  # on a CPU, more are slower, because they outgrow its caches
-
-
-class PositionAxis(NamedTuple):
-    """The tokens along one hook's position axis. The first role is the natural one."""
-
-    roles: Mapping[str, Sequence[int]]
-    items: Sequence[int]
+RolesAndItems = tuple[Mapping[str, Sequence[int]], Sequence[int]]
+"""Along one hook's position axis: each role's tokens, the natural role first, and their items."""
 
 
 class HookedModel(LensModule):
@@ -91,8 +86,8 @@ class HookedModel(LensModule):
         """The queries' outputs, from the tail's final residual stream."""
         raise NotImplementedError
 
-    def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
-        return PositionAxis(layout.roles, layout.items)
+    def _position_axis(self, hook: str, layout: Layout) -> RolesAndItems:
+        return layout.roles, layout.items
 
     def _x_read(self) -> Variable:
         """What a token holds of its item."""
@@ -163,11 +158,6 @@ class HookedModel(LensModule):
         finally:
             self._running_layout, self._skipped_tokens = outer
 
-    def _episodes_per_pass(self, episodes: Episodes, most: int) -> int:
-        if self.device.type != "cpu" or is_observed(*self.modules()):
-            return most
-        return min(max(1, _TOKENS_PER_PASS // self._tokenizer.layout(episodes).n_tokens), most)
-
     def _can_stop_early(self) -> bool:
         return self._is_as_built()
 
@@ -180,14 +170,6 @@ class HookedModel(LensModule):
             and not is_observed(*modules)
             and not any(callable(getattr(type(self), name, None)) for name in vars(self))
         )
-
-    def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> BlockShortcut | None:
-        # A hook after the site would see too few tokens, and one before it may not be repeatable.
-        tail = self._tail(self._tokenizer.layout(episodes))
-        if tail is None or not self._is_as_built():
-            return None
-        shortcut = BlockShortcut(self, episodes, tail, sites)
-        return shortcut if shortcut.sites and shortcut.fits() else None
 
     def _check_context(self, n_context: int) -> None:
         """Raise unless the model accepts a context of this length."""
@@ -206,6 +188,10 @@ class HookedModel(LensModule):
         """One float tensor that marks each token's role and holds no query label."""
         return self._encode(episodes, check_values=True).to(self.embed.W_E)
 
+    def prepare(self, episodes: Episodes) -> Batch:
+        """The episodes as this model takes them, with their tokens' roles. It runs nothing."""
+        return NativeBatch(self, episodes)
+
     def predict(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
         """The predictions for the queries alone."""
         predictions: Predictions = self(episodes)
@@ -217,32 +203,13 @@ class HookedModel(LensModule):
 
     def locate(self, site: Site, episodes: Episodes | None = None) -> Location:
         """A site's tokens in these episodes or, from inside a hook, in the running pass."""
-        check_name("hook", site.hook, self.hook_dict)
-        layout = self._running_layout if episodes is None else self._tokenizer.layout(episodes)
-        if layout is None:
+        if episodes is not None:
+            return self.prepare(episodes).locate(site)
+        if self._running_layout is None:
             raise RuntimeError("Outside a forward pass, locate needs the episodes.")
-        roles, items = self._position_axis(site.hook, layout)
-        position = next(iter(roles)) if site.position is None else site.position
-        if isinstance(position, int):
-            if not -len(items) <= position < len(items):
-                raise ValueError(
-                    f"Position {position} is out of range: {site.hook} has {len(items)} here."
-                )
-            positions = [position % len(items)]
-        else:
-            positions = list(roles.get(position, ()))
-            if not positions:
-                present = [role for role, tokens in roles.items() if tokens]
-                raise NoSuchRoleError(
-                    f"In the {self.kind} model, {site.hook} has no {position!r} token. "
-                    f"Use one of the roles {present}, or a token index."
-                )
-        skipped = self._skipped_tokens if episodes is None and is_in_stack(site.hook) else 0
-        return Location(
-            replace(site, position=position),
-            torch.tensor([positions]) - skipped,
-            torch.tensor([items[index] for index in positions]),
-        )
+        found = LayoutRoles(self, self._running_layout).locate(site)
+        skipped = self._skipped_tokens if is_in_stack(site.hook) else 0
+        return found._replace(positions=found.positions - skipped)
 
     @contextmanager
     def ablate_attention(self, mode: str = "zero") -> Iterator[None]:

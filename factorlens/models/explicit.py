@@ -8,13 +8,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count, check_positive
 from factorlens.core.episodes import Episodes
-from factorlens.core.protocol import NO_ITEM
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Variable
-from factorlens.models.base import HookedModel, PositionAxis, Predictions
+from factorlens.models.base import HookedModel, Predictions, RolesAndItems
 from factorlens.models.blocks import make_blocks
 from factorlens.models.config import ModelConfig
 from factorlens.models.latent_head import LatentHead, declared_latents
@@ -200,17 +200,17 @@ class ExplicitModel(HookedModel):
         predictions: Predictions = self.predictor(bottleneck, queries)
         return predictions
 
-    def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
+    def _position_axis(self, hook: str, layout: Layout) -> RolesAndItems:
         context, queries = layout.items[: layout.n_context], layout.items[layout.n_context :]
         if hook == "hook_bottleneck":
-            return PositionAxis({"readout": [0]}, [NO_ITEM])
+            return {"readout": [0]}, [NO_ITEM]
         if not hook.startswith("predictor."):
             roles = {"readout": [len(context)], "x": context, "y": context}
-            return PositionAxis(roles, [*context, NO_ITEM])
+            return roles, [*context, NO_ITEM]
         if self.predictor_reads_bottleneck_as_token:
             roles = {"query": [*range(1, len(queries) + 1)], "readout": [0]}
-            return PositionAxis(roles, [NO_ITEM, *queries])
-        return PositionAxis({"query": range(len(queries))}, queries)
+            return roles, [NO_ITEM, *queries]
+        return {"query": range(len(queries))}, queries
 
     def default_sites(self) -> list[Site]:
         return [*super().default_sites(), Site("hook_bottleneck")]

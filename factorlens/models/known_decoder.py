@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical, Variable
-from factorlens.models.base import PositionAxis, Predictions
+from factorlens.models.base import Predictions, RolesAndItems
 from factorlens.models.explicit import (
     PAPER_ENCODER,
     SMALL_ENCODER,
@@ -56,7 +56,7 @@ class KnownDecoderModel(ExplicitModel):
         predictions: Predictions = self.predictor(bottleneck, queries, self.task)
         return predictions
 
-    def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
+    def _position_axis(self, hook: str, layout: Layout) -> RolesAndItems:
         is_latents = hook.startswith("predictor.")
         return super()._position_axis("hook_bottleneck" if is_latents else hook, layout)
 

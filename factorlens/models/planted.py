@@ -8,12 +8,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count, check_name, check_positive
-from factorlens.core.protocol import NO_ITEM
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Continuous
-from factorlens.models.base import HookedModel, PositionAxis, Predictions
+from factorlens.models.base import HookedModel, Predictions, RolesAndItems
 from factorlens.models.config import ModelConfig
 from factorlens.models.layers import random_weight
 from factorlens.models.lens import HookPoint
@@ -131,8 +131,8 @@ class PlantedModel(HookedModel):
         answers: Predictions = queries[..., :dim] @ weights.mT
         return answers
 
-    def _position_axis(self, hook: str, layout: Layout) -> PositionAxis:
-        return PositionAxis({"readout": [0]}, [NO_ITEM])
+    def _position_axis(self, hook: str, layout: Layout) -> RolesAndItems:
+        return {"readout": [0]}, [NO_ITEM]
 
 
 def _plant(

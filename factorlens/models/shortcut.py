@@ -6,9 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
+from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import free_memory
 from factorlens.core.site import Site
@@ -16,8 +17,6 @@ from factorlens.models.attention import Mask, Past
 
 if TYPE_CHECKING:
     from factorlens.models.base import HookedModel
-
-Answers = Float[Tensor, "batch n_query d_out"]
 
 _ROUNDING = 1e-4
 _SHARE_OF_MEMORY = 0.5

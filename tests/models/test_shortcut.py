@@ -44,14 +44,14 @@ def outputs_and_gradients(model, drawn, sites):
 
 def assert_paths_agree(model, drawn, sites):
     """Returns the sites at which the context is not computed again."""
-    shortcut = model._shortcut(drawn.base, sites)
+    shortcut = model.prepare(drawn.base).shortcut(sites)
     served = dict(shortcut.sites)
     with borrowed(model):
         shortcut.verify(shortcut.record(drawn.base, slice(None)))
     assert shortcut.sites == served
     short = outputs_and_gradients(model, drawn, sites)
     with general_path(model):
-        assert model._shortcut(drawn.base, sites) is None
+        assert model.prepare(drawn.base).shortcut(sites) is None
         general = outputs_and_gradients(model, drawn, list(served))
     for site in served:
         torch.testing.assert_close(short[site], general[site], atol=1e-4, rtol=0, msg=str(site))

@@ -15,7 +15,8 @@ from factorlens.analysis.audit.verdict import COPY_CONTROL, Swaps, responds
 from factorlens.analysis.passes import BATCH_SIZE, Vectors, collect, placed, predict
 from factorlens.analysis.plan import Parts
 from factorlens.analysis.scoring import Estimate, Outcome, bootstrap, point_score, summarise
-from factorlens.core.protocol import Model, NoSuchRoleError
+from factorlens.core.batch import NoSuchRoleError
+from factorlens.core.protocol import Model
 from factorlens.core.site import Site
 from factorlens.core.task import Counterfactuals
 

@@ -20,8 +20,9 @@ from factorlens.analysis.passes import (
     write,
 )
 from factorlens.core import storage
+from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.episodes import Episodes
-from factorlens.core.protocol import Model, NoSuchRoleError
+from factorlens.core.protocol import Model
 from factorlens.core.site import ROLES, Site
 
 ANY_TOKEN = "any"

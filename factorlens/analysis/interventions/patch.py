@@ -42,9 +42,10 @@ from factorlens.analysis.plan import Parts, Plan
 from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.result import Controls, Row, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
+from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
-from factorlens.core.protocol import Model, NoSuchRoleError
+from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.site import ROLES, Site
 from factorlens.core.task import Task

@@ -12,9 +12,10 @@ from factorlens.analysis.passes import BATCH_SIZE, Vectors, collect
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.readout import Samples
 from factorlens.analysis.splitting import as_tensor, item_ids
+from factorlens.core.batch import NO_ITEM, NoSuchRoleError
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Part, find_part
-from factorlens.core.protocol import NO_ITEM, Model, NoSuchRoleError
+from factorlens.core.protocol import Model
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical, Opaque

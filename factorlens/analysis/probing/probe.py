@@ -26,9 +26,10 @@ from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
 from factorlens.analysis.splitting import as_tensor, number_groups, split_groups
+from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_finite
 from factorlens.core.memory import check_memory
-from factorlens.core.protocol import Model, NoSuchRoleError
+from factorlens.core.protocol import Model
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import infer_variable

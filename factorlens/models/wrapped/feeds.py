@@ -1,32 +1,25 @@
 """How episodes get into someone else's model, and what comes out. Here, by the user's functions."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 
+from factorlens.core.batch import NO_ITEM, Found, NoSuchRoleError, Roles
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
-from factorlens.core.protocol import NO_ITEM
 from factorlens.core.site import ROLES
 from factorlens.core.task import Task
 
 Positions = Mapping[str, Any] | Callable[[Episodes], Mapping[str, Any]]
 
 
-class Places(NamedTuple):
-    """Some tokens, and the example that each belongs to, as in `Location`."""
-
-    positions: Int[Tensor, "#batch k"]
-    items: Int[Tensor, " k"]
-
-
-class Feed(ABC):
+class Feed(Roles):
     """One batch of episodes, as a model takes it."""
 
     n_episodes: int
@@ -41,16 +34,28 @@ class Feed(ABC):
 
     @property
     @abstractmethod
-    def roles(self) -> Mapping[str, Places]:
+    def roles(self) -> Mapping[str, Found]:
         """The tokens of each role that is known."""
-
-    @abstractmethod
-    def at_index(self, index: int) -> Places:
-        """The tokens that a site with this token index means."""
 
     def episodes_per_pass(self) -> int | None:
         """How many of these episodes fit in a modest amount of memory, if that is known."""
         return None
+
+    def _natural(self, hook: str) -> str:
+        return "readout"
+
+    def _at_role(self, hook: str, role: str) -> Found:
+        if role not in self.roles:
+            raise NoSuchRoleError(
+                f"It is not known which tokens have the role {role!r}. Tell wrap with "
+                "positions=, such as {'query': -1}, or give the site a token index."
+            )
+        present = [name for name, (_, items) in self.roles.items() if len(items)]
+        if role not in present:
+            raise NoSuchRoleError(
+                f"With an empty context there is no {role!r} token. Use one of {present}."
+            )
+        return self.roles[role]
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ class _FunctionFeed(Feed):
         return predictions
 
     @cached_property
-    def roles(self) -> Mapping[str, Places]:
+    def roles(self) -> Mapping[str, Found]:
         given = self._functions.positions or {}
         by_role = given(self._episodes) if callable(given) else given
         if not isinstance(by_role, Mapping):
@@ -109,10 +114,10 @@ class _FunctionFeed(Feed):
                 "positions must be a dict from roles to token indices, such as {'query': -1}, or "
                 f"a function from episodes to one. Got {type(by_role).__name__}."
             )
-        roles = {role: self._places(role, indices) for role, indices in by_role.items()}
+        roles = {role: self._checked(role, indices) for role, indices in by_role.items()}
         return {"readout": roles["query"], **roles} if "query" in roles else roles
 
-    def at_index(self, index: int) -> Places:
+    def _at_index(self, hook: str, index: int) -> Found:
         # A row for each episode could agree on the item in one batch and not in the next.
         owners = [
             item
@@ -120,9 +125,9 @@ class _FunctionFeed(Feed):
             if len(positions) == 1
             for item in items[positions[0] == index].tolist()
         ]
-        return Places(torch.tensor([[index]]), torch.tensor(owners[:1] or [NO_ITEM]))
+        return torch.tensor([[index]]), torch.tensor(owners[:1] or [NO_ITEM])
 
-    def _places(self, role: str, indices: Any) -> Places:
+    def _checked(self, role: str, indices: Any) -> Found:
         check_name("role in positions", role, ROLES)
         episodes = self._episodes
         items = torch.arange(episodes.n_context + episodes.n_query)
@@ -143,7 +148,7 @@ class _FunctionFeed(Feed):
                 f"{'context example' if role in ('x', 'y') else 'query'}. Make positions a "
                 "function of the episodes."
             )
-        return Places(positions.long(), items)
+        return positions.long(), items
 
 
 def _is_integer(values: Tensor) -> bool:

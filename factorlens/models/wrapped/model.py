@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from factorlens.core.batch import Batch, Location
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
-from factorlens.core.protocol import ABLATION_MODES, Location, NoSuchRoleError
+from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.models.fingerprints import quick_checksum, weights_of
@@ -19,6 +19,7 @@ from factorlens.models.lens import ActivationCache, HookPoint
 from factorlens.models.observers import is_observed
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.ablation import ablated, attention_outputs, is_inside_attention
+from factorlens.models.wrapped.batch import WrappedBatch
 from factorlens.models.wrapped.feeds import Feed
 
 Predictions = Float[Tensor, "batch prediction d_out"]
@@ -64,6 +65,10 @@ class WrappedModel:
     def to_tokens(self, episodes: Episodes) -> Any:
         """The model's input, which holds no query label."""
         return self._feed(episodes).tokens(self.device)
+
+    def prepare(self, episodes: Episodes) -> Batch:
+        """The episodes as this model takes them, with their tokens' roles. It runs nothing."""
+        return WrappedBatch(self, episodes)
 
     def __call__(self, episodes: Episodes) -> Predictions:
         """The predictions of one forward pass, with the queries last."""
@@ -133,34 +138,17 @@ class WrappedModel:
 
     def locate(self, site: Site, episodes: Episodes | None = None) -> Location:
         """A site's tokens in these episodes or, from inside a hook, in the running pass."""
+        if episodes is not None:
+            return self.prepare(episodes).locate(site)
         self._check_site(site)
-        feed = self._running if episodes is None else self._feed(episodes)
-        if feed is None:
+        if (feed := self._running) is None:
             raise RuntimeError(
                 "Outside a forward pass of the wrapped model, locate needs the episodes. Run "
                 "hooks with the run_with_hooks of what wrap returned."
             )
-        found = self._locate_in(feed, site)
-        if episodes is not None:
-            return found
+        found = feed.locate(site)
         # With a row for each episode, a hook whose first axis is not the batch is refused.
         return found._replace(positions=found.positions.expand(feed.n_episodes, -1))
-
-    def _locate_in(self, feed: Feed, site: Site) -> Location:
-        position = "readout" if site.position is None else site.position
-        if isinstance(position, int):
-            return Location(site, *feed.at_index(position))
-        present = [role for role, places in feed.roles.items() if len(places.items)]
-        if position not in feed.roles:
-            raise NoSuchRoleError(
-                f"It is not known which tokens have the role {position!r}. Tell wrap with "
-                "positions=, such as {'query': -1}, or give the site a token index."
-            )
-        if position not in present:
-            raise NoSuchRoleError(
-                f"With an empty context there is no {position!r} token. Use one of {present}."
-            )
-        return Location(replace(site, position=position), *feed.roles[position])
 
     @contextmanager
     def ablate_attention(self, mode: str = "zero") -> Iterator[None]:
@@ -201,16 +189,8 @@ class WrappedModel:
     def __repr__(self) -> str:
         return f"wrap({type(self.model).__name__}, {self.task!r})"
 
-    def _episodes_per_pass(self, episodes: Episodes, most: int) -> int:
-        if is_observed(*foreign.hook_points(self.model)):
-            return most
-        return min(self._feed(episodes[:most]).episodes_per_pass() or most, most)
-
     def _can_stop_early(self) -> bool:
         return False  # a hook point might run twice, which only the whole pass shows
-
-    def _shortcut(self, episodes: Episodes, sites: Sequence[Site]) -> None:
-        return None
 
     def _feed(self, episodes: Episodes) -> Feed:
         if not isinstance(episodes, Episodes):

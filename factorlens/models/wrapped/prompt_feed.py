@@ -13,12 +13,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from factorlens.core.batch import NO_ITEM, Found
 from factorlens.core.episodes import Episodes
-from factorlens.core.protocol import NO_ITEM
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical
 from factorlens.models.observers import is_observed
-from factorlens.models.wrapped.feeds import Feed, Places
+from factorlens.models.wrapped.feeds import Feed
 from factorlens.models.wrapped.foreign import has_token_axis, hook_points, is_bridge
 from factorlens.models.wrapped.prompts import Prompt, Prompter, Question
 
@@ -94,17 +94,17 @@ class _PromptFeed(Feed):
         examples = torch.arange(self._n_context).repeat(n_query)
         queries = self._n_context + torch.arange(n_query)
         self._roles = {
-            "readout": Places(self._end_to_end(self._lengths[:, None] - 1), queries),
-            "query": Places(self._end_to_end(x_ends[:, -1:]), queries),
-            "x": Places(self._end_to_end(x_ends[:, :-1]), examples),
-            "y": Places(self._end_to_end(y_ends), examples),
+            "readout": (self._end_to_end(self._lengths[:, None] - 1), queries),
+            "query": (self._end_to_end(x_ends[:, -1:]), queries),
+            "x": (self._end_to_end(x_ends[:, :-1]), examples),
+            "y": (self._end_to_end(y_ends), examples),
         }
 
     @property
-    def roles(self) -> Mapping[str, Places]:
+    def roles(self) -> Mapping[str, Found]:
         return self._roles
 
-    def at_index(self, index: int) -> Places:
+    def _at_index(self, hook: str, index: int) -> Found:
         shortest = int(self._lengths.min())
         if not -shortest <= index < shortest:
             raise ValueError(
@@ -114,7 +114,7 @@ class _PromptFeed(Feed):
             return self._roles["readout"]
         # Items differ in length, so any other index may be in another item in the next prompt.
         positions = self._end_to_end(index % self._lengths[:, None])
-        return Places(positions, torch.full((self._n_query,), NO_ITEM))
+        return positions, torch.full((self._n_query,), NO_ITEM)
 
     def tokens(self, device: torch.device) -> Int[Tensor, "batch pos"]:
         return self._rows.reshape(-1, self._n_query * self._width).to(device)

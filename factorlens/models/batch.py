@@ -1,0 +1,71 @@
+"""Episodes as our own architectures take them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from factorlens.core.batch import Batch, Found, Location, NoSuchRoleError, Roles
+from factorlens.core.checks import check_name
+from factorlens.core.episodes import Episodes
+from factorlens.core.site import Site
+from factorlens.models.observers import is_observed
+from factorlens.models.shortcut import BlockShortcut
+from factorlens.models.tokens import Layout, Tokens
+
+if TYPE_CHECKING:
+    from factorlens.models.base import HookedModel
+
+_TOKENS_PER_PASS = 4096  # on a CPU, more are slower, because they outgrow its caches
+
+
+class LayoutRoles(Roles):
+    def __init__(self, model: "HookedModel", layout: Layout) -> None:
+        self._model, self._layout = model, layout
+
+    def locate(self, site: Site) -> Location:
+        check_name("hook", site.hook, self._model.hook_dict)
+        return super().locate(site)
+
+    def _natural(self, hook: str) -> str:
+        return next(iter(self._model._position_axis(hook, self._layout)[0]))
+
+    def _at_role(self, hook: str, role: str) -> Found:
+        roles, items = self._model._position_axis(hook, self._layout)
+        if not (positions := list(roles.get(role, ()))):
+            raise NoSuchRoleError(
+                f"In the {self._model.kind} model, {hook} has no {role!r} token. Use one of the "
+                f"roles {[name for name, tokens in roles.items() if tokens]}, or a token index."
+            )
+        return torch.tensor([positions]), torch.tensor([items[index] for index in positions])
+
+    def _at_index(self, hook: str, index: int) -> Found:
+        items = self._model._position_axis(hook, self._layout)[1]
+        if not -len(items) <= index < len(items):
+            raise ValueError(f"Position {index} is out of range: {hook} has {len(items)} here.")
+        return torch.tensor([[index % len(items)]]), torch.tensor([items[index]])
+
+
+class NativeBatch(Batch):
+    def __init__(self, model: "HookedModel", episodes: Episodes) -> None:
+        super().__init__(episodes)
+        self._model, self._layout = model, model._tokenizer.layout(episodes)
+
+    def tokens(self) -> Tokens:
+        return self._model.to_tokens(self.episodes)
+
+    def locate(self, site: Site) -> Location:
+        return LayoutRoles(self._model, self._layout).locate(site)
+
+    def episodes_per_pass(self, most: int) -> int:
+        if self._model.device.type != "cpu" or is_observed(*self._model.modules()):
+            return most
+        return min(max(1, _TOKENS_PER_PASS // self._layout.n_tokens), most)
+
+    def shortcut(self, sites: Sequence[Site]) -> BlockShortcut | None:
+        # A hook after the site would see too few tokens, and one before it may not be repeatable.
+        tail = self._model._tail(self._layout)
+        if tail is None or not self._model._is_as_built():
+            return None
+        shortcut = BlockShortcut(self._model, self.episodes, tail, sites)
+        return shortcut if shortcut.sites and shortcut.fits() else None
