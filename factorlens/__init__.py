@@ -6,7 +6,7 @@ The public names are imported on first use, because torch and TransformerLens ta
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 if TYPE_CHECKING:
     from factorlens.analysis.alignment.das import das
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from factorlens.core.randomness import Draw
     from factorlens.core.registry import list_tasks, make_task
     from factorlens.core.settings import TrainingSettings
-    from factorlens.core.site import Site
+    from factorlens.core.site import Joint, Site
     from factorlens.core.storage import FormatError
     from factorlens.core.task import Task
     from factorlens.core.variables import Categorical, Continuous, Opaque
@@ -78,7 +78,7 @@ _NAMES_BY_MODULE = {
     "core.randomness": ["Draw"],
     "core.registry": ["list_tasks", "make_task"],
     "core.settings": ["TrainingSettings"],
-    "core.site": ["Site"],
+    "core.site": ["Joint", "Site"],
     "core.storage": ["FormatError"],
     "core.task": ["Task"],
     "core.variables": ["Categorical", "Continuous", "Opaque"],
@@ -114,6 +114,7 @@ __all__ = [
     "FormatError",
     "HookedModel",
     "InterventionResult",
+    "Joint",
     "Latents",
     "Model",
     "Opaque",

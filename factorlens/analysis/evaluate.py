@@ -7,6 +7,7 @@ import torch
 from matplotlib.axes import Axes
 
 from factorlens.analysis.answers import Answers, ContextFree, has_own_metric, outcome_of
+from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import borrowed, predict
 from factorlens.analysis.plan import usual_length
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
@@ -130,6 +131,7 @@ def evaluate(
         target=f"y with {100 * flip_labels:g}% of the labels flipped" if flip_labels else "y",
         split=split,
         metric=str(task.metric) if by_task else metric_name(reported),
+        origin=origin_of(model, seed),
         _rows=tuple(rows),
     )
 

@@ -1,13 +1,19 @@
 """What probes and subspaces share: where they came from, and how they are saved."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 from factorlens.core import storage
 from factorlens.core.checks import unknown_name
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+    Joint,
+    members,
+    site_from_json,
+    site_to_json,
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -21,7 +27,7 @@ class Fitted:
         model_fingerprint: A checksum of the model's weights.
     """
 
-    site: Site | None = None
+    site: AnySite | None = None
     target: str = "labels"
     n_context: int | None = None
     model_fingerprint: str | None = None
@@ -41,7 +47,7 @@ class Fitted:
 
     def _origin(self) -> dict[str, Any]:
         return {
-            "site": self.site and asdict(self.site),
+            "site": site_to_json(self.site),
             "target": self.target,
             "n_context": self.n_context,
             "model_fingerprint": self.model_fingerprint,
@@ -49,9 +55,9 @@ class Fitted:
 
     @staticmethod
     def _read_origin(origin: Mapping[str, Any]) -> dict[str, Any]:
-        return {**origin, "site": origin["site"] and Site(**origin["site"])}
+        return {**origin, "site": site_from_json(origin["site"])}
 
-    def _site_in(self, model: Model, allow_other_model: bool) -> Site:
+    def _site_in(self, model: Model, allow_other_model: bool) -> AnySite:
         if self.site is None:
             raise ValueError(
                 f"This {self._kind} was fitted on plain tensors, so it has no site. Apply it to "
@@ -68,25 +74,16 @@ class Fitted:
 F = TypeVar("F", bound=Fitted)
 
 
-class BySite(Mapping[Site, F]):
+class BySite(Mapping[AnySite, F]):
     """What was fitted at each swept site. A hook's name serves as a key if it is unambiguous."""
 
     def __init__(self, fitted: Sequence[F]) -> None:
         self._by_site = {item.site: item for item in fitted if item.site is not None}
 
-    def __getitem__(self, key: Site | str) -> F:
-        if key in self._by_site:
-            return self._by_site[key]
-        matches = [
-            site for site in self if key in (site.hook, str(site), replace(site, position=None))
-        ]
-        if len(matches) > 1:
-            raise KeyError(f"{key} was swept at several sites. Choose one of {matches}.")
-        if not matches:
-            raise unknown_name("swept site", str(key), map(str, self))
-        return self._by_site[matches[0]]
+    def __getitem__(self, key: AnySite | str) -> F:
+        return self._by_site[find_site(key, list(self))]
 
-    def __iter__(self) -> Iterator[Site]:
+    def __iter__(self) -> Iterator[AnySite]:
         return iter(self._by_site)
 
     def __len__(self) -> int:
@@ -94,6 +91,22 @@ class BySite(Mapping[Site, F]):
 
     def __repr__(self) -> str:
         return repr(self._by_site)
+
+
+def find_site(key: AnySite | str, swept: Sequence[AnySite]) -> AnySite:
+    """The swept site that a site or a name means."""
+    matches = [site for site in swept if site == key]
+    matches = matches or [site for site in swept if key in (site.hook, str(site), _unplaced(site))]
+    if len(matches) > 1:
+        raise KeyError(f"{key} was swept at several sites. Choose one of {matches}.")
+    if not matches:
+        raise unknown_name("swept site", str(key), map(str, swept))
+    return matches[0]
+
+
+def _unplaced(site: AnySite) -> AnySite:
+    bare = [replace(each, position=None) for each in members(site)]
+    return Joint(bare) if isinstance(site, Joint) else bare[0]
 
 
 def pack_all(fitted: Sequence[Fitted]) -> tuple[dict[str, Any], storage.Tensors]:

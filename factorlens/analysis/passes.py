@@ -3,23 +3,34 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from factorlens.core.batch import NoSuchPositionError
 from factorlens.core.checks import check_finite, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+    Joint,
+    Site,
+    Sites,
+    list_sites,
+    members,
+    plain_sites,
+)
 from factorlens.core.task import Task
 
-Sites = str | Site | Iterable[str | Site] | None
 Vectors = Float[Tensor, "batch k d"]
 Activation = Float[Tensor, "batch pos ..."]
-Hook = tuple[str, Callable[..., Any]]
+Hook = tuple[Any, Callable[..., Any]]
+"""A hook point's name, or a filter of names, and the function to call there."""
 
 BATCH_SIZE = 256
 
@@ -59,19 +70,34 @@ def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[None]:
     level = next(_private_levels)
     with ExitStack() as stack:
         for name, function in hooks:
-            model.hook_dict[name].add_hook(function, level=level)
-            stack.callback(model.hook_dict[name].remove_hooks, "fwd", level=level)
+            for each in filter(name, model.hook_dict) if callable(name) else [name]:
+                call = partial(_as_named, each, function) if callable(name) else function
+                model.hook_dict[each].add_hook(call, level=level)
+                stack.callback(model.hook_dict[each].remove_hooks, "fwd", level=level)
         yield
 
 
-def as_sites(model: Model, sites: Sites) -> list[Site]:
+def together(hooks: Sequence[Hook]) -> Hook:
+    """Hooks at named points, as one."""
+    if len(hooks) == 1:
+        return hooks[0]
+    names = {name for name, _ in hooks}
+
+    def call(activation: Activation, hook: Any) -> Activation:
+        for name, function in hooks:
+            if len(names) == 1 or name == hook.name:
+                changed = function(activation, hook=hook)
+                activation = activation if changed is None else changed
+        return activation
+
+    return hooks[0][0] if len(names) == 1 else names.__contains__, call
+
+
+def as_sites(model: Model, sites: Sites) -> list[AnySite]:
     if sites is None:
-        return model.default_sites()
-    listed = [sites] if isinstance(sites, str | Site) else list(sites)
-    if not listed:
-        raise ValueError("sites is empty. Name at least one, or pass None for every layer.")
-    resolved = [site if isinstance(site, Site) else Site(site) for site in listed]
-    for site in resolved:
+        return list(model.default_sites())
+    resolved = list_sites(sites)
+    for site in plain_sites(resolved):
         check_name("hook", site.hook, model.hook_dict)
         if site.hook.endswith(_PAIRWISE_HOOKS):
             raise ValueError(
@@ -81,9 +107,30 @@ def as_sites(model: Model, sites: Sites) -> list[Site]:
     return resolved
 
 
-def placed(model: Model, sites: Iterable[Site], episodes: Episodes) -> list[Site]:
+def placed(model: Model, sites: Iterable[AnySite], episodes: Episodes) -> list[AnySite]:
     """The distinct sites, with their natural positions filled in."""
-    return list(dict.fromkeys(model.locate(site, episodes).site for site in sites))
+    batch = model.prepare(episodes)
+
+    def place(site: AnySite) -> AnySite:
+        found = [batch.locate(each).site for each in members(site)]
+        return Joint(found) if isinstance(site, Joint) else found[0]
+
+    return list(dict.fromkeys(map(place, sites)))
+
+
+def join(vectors: Sequence[Vectors]) -> Vectors:
+    """A joint's vectors, from those of its sites."""
+    if len({each.shape[1] for each in vectors}) > 1:
+        vectors = [each.flatten(1)[:, None] for each in vectors]
+    return vectors[0] if len(vectors) == 1 else torch.cat(list(vectors), dim=-1)
+
+
+def unjoin(vectors: Vectors, like: Sequence[Vectors]) -> list[Vectors]:
+    """The inverse of `join`, given vectors of each site's shape."""
+    if len(like) == 1:
+        return [vectors]
+    parts = vectors.split([each[0].numel() // vectors.shape[1] for each in like], dim=-1)
+    return [part.reshape(-1, *each.shape[1:]) for part, each in zip(parts, like, strict=True)]
 
 
 def read(model: Model, site: Site, activation: Activation) -> Vectors:
@@ -96,6 +143,40 @@ def write(model: Model, site: Site, activation: Activation, vectors: Vectors) ->
     index, changed = _index(model, site, activation), activation.clone()
     changed[index] = vectors.to(activation).reshape(activation[index].shape)
     return changed
+
+
+def overwrite(model: Model, site: Site, vectors: Vectors) -> Hook:
+    def patch(activation: Activation, hook: object) -> Activation:
+        return filled(model, site, activation, vectors)
+
+    return site.hook, patch
+
+
+def filled(model: Model, site: Site, activation: Activation, vectors: Vectors) -> Activation:
+    """`write`, where one episode's or one position's vectors may stand for all."""
+    shape = read(model, site, activation).shape
+    if vectors.shape[1] not in (1, shape[1]) or vectors.shape[2] != shape[2]:
+        raise ValueError(
+            f"The patch has {vectors.shape[1]} positions of {vectors.shape[2]} dimensions, but "
+            f"{site} has {shape[1]} of {shape[2]} here. Use the same model, and a source with as "
+            "many positions, or one."
+        )
+    return write(model, site, activation, vectors.expand(shape))
+
+
+def shapes_at(model: Model, episodes: Episodes, hooks: Iterable[str]) -> dict[str, torch.Size]:
+    """The activation's shape at each of these hooks that runs, in the order in which they do."""
+    shapes = {}
+
+    def recorder(name: str) -> Hook:
+        def record(activation: Activation, hook: object) -> None:
+            shapes[name] = activation.shape
+
+        return name, record
+
+    with hooked(model, [recorder(name) for name in hooks]):
+        model.predict(episodes[:2])
+    return shapes
 
 
 def in_batches(episodes: Episodes, size: int) -> Iterator[tuple[slice, Episodes]]:
@@ -159,13 +240,13 @@ def check_room(n_episodes: int, for_each: Iterable[Tensor]) -> None:
     check_memory(f"Keeping the activations of {n_episodes:,} episodes", n_bytes, fix)
 
 
-def collect(model: Model, episodes: Episodes, sites: Sequence[Site]) -> dict[Site, Vectors]:
+def collect(model: Model, episodes: Episodes, sites: Sequence[AnySite]) -> dict[AnySite, Vectors]:
     """Every site's vectors from one pass, on the CPU."""
-    reader, stop_early = Reader(model, len(episodes), sites), model._can_stop_early()
+    reader, stop_early = Reader(model, len(episodes), plain_sites(sites)), model._can_stop_early()
     for rows, batch in in_batches(episodes, model.prepare(episodes).episodes_per_pass(BATCH_SIZE)):
         with reader.reading(rows, stop_early=stop_early):
             model.predict(batch)
-    return reader.vectors
+    return {site: join([reader.vectors[each] for each in members(site)]) for site in sites}
 
 
 def predict(model: Model, task: Task, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
@@ -187,16 +268,26 @@ def check_answers(
     return predictions
 
 
+def _as_named(name: str, function: Callable[..., Any], activation: Activation, hook: Any) -> Any:
+    """Under a bridge, a point's own name need not be the one that it was found under."""
+    return function(activation, hook=SimpleNamespace(name=name))
+
+
 def _index(
     model: Model, site: Site, activation: Activation
 ) -> tuple[Int[Tensor, "..."] | int, ...]:
-    rows = torch.arange(len(activation), device=activation.device)[:, None]
-    positions = model.locate(site).positions.to(activation.device)
+    positions = model.locate(site).positions
     if activation.ndim < 3 or len(positions) not in (1, len(activation)):
         raise ValueError(
             f"{site.hook} has shape {list(activation.shape)}, which is not [episode, pos, ...]. "
             "Hook a value in that layout, such as hook_resid_post, or ask one query an episode."
         )
+    if not -activation.shape[1] <= positions.min() <= positions.max() < activation.shape[1]:
+        raise NoSuchPositionError(
+            f"{site} is out of range: {site.hook} has {activation.shape[1]} tokens here."
+        )
+    rows = torch.arange(len(activation), device=activation.device)[:, None]
+    positions = positions.to(activation.device)
     if site.head is None:
         return rows, positions
     if activation.ndim != 4:

@@ -1,6 +1,7 @@
 """Running the same episodes many times, under a hook at one site or another."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Int
@@ -9,15 +10,26 @@ from torch import Tensor
 from factorlens.analysis.answers import Answers
 from factorlens.analysis.passes import (
     BATCH_SIZE,
+    Activation,
     Hook,
     Reader,
+    Vectors,
     check_answers,
     hooked,
     in_batches,
+    join,
+    together,
+    unjoin,
+    write,
 )
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+    Site,
+    members,
+    plain_sites,
+)
 from factorlens.core.task import Task
 
 Rows = Int[Tensor, " batch"]
@@ -30,7 +42,6 @@ class Reruns:
 
     Attributes:
         unchanged: The answers with no intervention.
-        vectors: With `read`, each site's vectors.
     """
 
     def __init__(
@@ -38,29 +49,50 @@ class Reruns:
         model: Model,
         task: Task,
         episodes: Episodes,
-        sites: Sequence[Site],
+        sites: Sequence[AnySite],
         *,
         read: bool = False,
     ) -> None:
         self.model, self._task, self._episodes = model, task, episodes
-        self._per_pass = model.prepare(episodes).episodes_per_pass(BATCH_SIZE)
-        self._shortcut = shortcut = model.prepare(episodes).shortcut(sites)
-        reader, parts = Reader(model, len(episodes), sites if read else ()), []
+        prepared, plain = model.prepare(episodes), plain_sites(sites)
+        self._per_pass = prepared.episodes_per_pass(BATCH_SIZE)
+        self._shortcut = shortcut = prepared.shortcut(plain)
+        reader, parts = Reader(model, len(episodes), plain if read else ()), []
         for rows, batch in in_batches(episodes, self._per_pass):
             with reader.reading(rows):
                 answers = model.predict(batch) if shortcut is None else shortcut.record(batch, rows)
             parts.append(answers.cpu().float())
-        self.vectors = reader.vectors
+        self._vectors = reader.vectors
         self.unchanged = check_answers(task, torch.cat(parts))
         if shortcut is not None:
             shortcut.verify(self.unchanged[:2])
 
-    def run(self, site: Site, rows: Rows, hook_for: Callable[[slice], Hook]) -> Answers:
+    def vectors(self, site: AnySite) -> Vectors:
+        """With `read`, those of a site, or of any joint of the sites."""
+        return join([self._vectors[each] for each in members(site)])
+
+    def patched(self, site: AnySite, vectors: Vectors, rows: Rows) -> Answers:
+        """With `read`, some rows' answers when their vectors at the site are these."""
+        sites = members(site)
+        parts = unjoin(vectors, [self._vectors[each] for each in sites])
+
+        def patch(at: Site, new: Vectors, activation: Activation, hook: object) -> Activation:
+            return write(self.model, at, activation, new)
+
+        def hook_for(part: slice) -> Hook:
+            pairs = zip(sites, parts, strict=True)
+            return together([(at.hook, partial(patch, at, new[part])) for at, new in pairs])
+
+        return self.run(site, rows, hook_for)
+
+    def run(self, site: AnySite, rows: Rows, hook_for: Callable[[slice], Hook]) -> Answers:
         """Some rows' answers, with gradients. `hook_for` gets a pass's part of `rows`.
 
         The hook must be at this site, and find its tokens with `read` and `write`.
         """
-        shortcut = self._shortcut if self._shortcut and site in self._shortcut.sites else None
+        shortcut = self._shortcut
+        if shortcut and not all(each in shortcut.sites for each in members(site)):
+            shortcut = None
         size = BATCH_SIZE if shortcut and shortcut.skips_context(site) else self._per_pass
         parts = []
         for part in (slice(start, start + size) for start in range(0, len(rows), size)):
@@ -71,7 +103,7 @@ class Reruns:
                     parts.append(self.model.predict(self._episodes[rows[part]]))
         return torch.cat(parts).cpu().float()
 
-    def under(self, site: Site, hook_for: Callable[[slice], Hook]) -> Answers:
+    def under(self, site: AnySite, hook_for: Callable[[slice], Hook]) -> Answers:
         """Every episode's answers."""
         return check_answers(
             self._task, self.run(site, torch.arange(len(self._episodes)), hook_for)

@@ -10,7 +10,10 @@ from matplotlib.axes import Axes
 
 from factorlens.core import storage
 from factorlens.core.checks import check_name
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+    site_from_json,
+)
 from factorlens.report.html import table_html
 from factorlens.report.labels import MODEL_ROW, format_score, metric_label
 from factorlens.report.plots import plot_bars
@@ -50,7 +53,7 @@ class Row:
     score: float
     low: float
     high: float
-    site: Site | None = None
+    site: AnySite | None = None
     rank: int | None = None
     n_context: int | None = None
     validation: float | None = None
@@ -71,12 +74,15 @@ class Result:
         target: What was predicted, decoded or swapped.
         split: The data that the scores are on.
         metric: The name of what the scores measure.
+        origin: The `"Versions"`, `"Device"`, `"Dtype"` and `"Seed"` that made it, as texts. Release
+            0.1.0 recorded none.
     """
 
     analysis: str
     target: str
     split: str
     metric: str
+    origin: Mapping[str, str]
     _rows: tuple[Row, ...]
 
     @property
@@ -90,7 +96,7 @@ class Result:
         return self._selected[MODEL_ROW].low, self._selected[MODEL_ROW].high
 
     @property
-    def site(self) -> Site | None:
+    def site(self) -> AnySite | None:
         """The site that did best on validation data."""
         return self._selected[MODEL_ROW].site
 
@@ -136,6 +142,7 @@ class Result:
         record = {
             "class": type(self).__name__,
             "fields": {n: getattr(self, n) for n in ("analysis", "target", "split", "metric")},
+            "origin": dict(self.origin),
             "rows": [asdict(row) for row in self._rows],
             **extra,
         }
@@ -143,10 +150,9 @@ class Result:
 
     @classmethod
     def _restore(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
-        rows = (
-            Row(**{**row, "site": row["site"] and Site(**row["site"])}) for row in record["rows"]
-        )
-        return cls(**record["fields"], _rows=tuple(rows), **cls._unpack(record, tensors))
+        rows = (Row(**{**row, "site": site_from_json(row["site"])}) for row in record["rows"])
+        fields = {**record["fields"], "origin": record.get("origin", {})}
+        return cls(**fields, _rows=tuple(rows), **cls._unpack(record, tensors))
 
     def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
         """A subclass's own fields, as JSON and tensors."""

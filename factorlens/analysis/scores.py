@@ -6,6 +6,7 @@ from typing import Any
 
 from factorlens.analysis.answers import Answers, outcome_of
 from factorlens.analysis.evaluate import episodes_seed
+from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import borrowed, predict
 from factorlens.analysis.plan import usual_length
 from factorlens.analysis.probing.data import ALL_FACTORS, Target
@@ -108,7 +109,14 @@ def icl_score(
             with borrowed(fresh):
                 rows.append(row("untrained", lambda each: predict(fresh, task, each)))
     found = tuple(each for each in rows if each is not None)
-    return Result(analysis="icl_score", target="y", split=split, metric=metric, _rows=found)
+    return Result(
+        analysis="icl_score",
+        target="y",
+        split=split,
+        metric=metric,
+        origin=origin_of(model, seed),
+        _rows=found,
+    )
 
 
 def readable_latent(task: Task) -> str | None:

@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.core.episodes import Episodes
-from factorlens.core.site import Site
+from factorlens.core.site import LAST_EXAMPLE, AnySite, Site
 
 NO_ITEM = -1
 
@@ -20,6 +22,10 @@ Found = tuple[Int[Tensor, "#batch k"], Int[Tensor, " k"]]
 
 class NoSuchRoleError(ValueError):
     """A hook point has no token of the role asked for."""
+
+
+class NoSuchPositionError(ValueError):
+    """Some token positions do not fit these episodes, as at another context length."""
 
 
 class Location(NamedTuple):
@@ -42,9 +48,9 @@ class Shortcut(Protocol):
 
     @property
     def sites(self) -> Collection[Site]:
-        """Those of the sites asked for that it serves."""
+        """Those of the sites asked for that it serves, alone or in any joint of them."""
 
-    def skips_context(self, site: Site) -> bool:
+    def skips_context(self, site: AnySite) -> bool:
         """Whether only a few tokens are recomputed, so that many episodes can share a pass."""
 
     def record(self, batch: Episodes, rows: slice) -> Answers:
@@ -53,7 +59,7 @@ class Shortcut(Protocol):
     def verify(self, answers: Answers) -> None:
         """Stop serving any site from which the first rows do not get these answers again."""
 
-    def resume(self, site: Site, rows: Int[Tensor, " batch"]) -> Answers:
+    def resume(self, site: AnySite, rows: Int[Tensor, " batch"]) -> Answers:
         """The answers for recorded rows, under whatever hook is now at the site."""
 
 
@@ -85,9 +91,26 @@ class Roles(ABC):
 
     def locate(self, site: Site) -> Location:
         position = self._natural(site.hook) if site.position is None else site.position
-        if isinstance(position, str):
-            return Location(replace(site, position=position), *self._at_role(site.hook, position))
-        return Location(site, *self._at_index(site.hook, position))
+        if position == LAST_EXAMPLE:
+            found = self._of_last_example(site.hook)
+        elif isinstance(position, str):
+            found = self._at_role(site.hook, position)
+        else:
+            indices = position if isinstance(position, tuple) else (position,)
+            found = side_by_side([self._at_index(site.hook, index) for index in indices])
+        return Location(replace(site, position=position), *found)
+
+    def _of_last_example(self, hook: str) -> Found:
+        found: list[Found] = []
+        for role in ("x", "y"):
+            with suppress(NoSuchRoleError):  # one is enough
+                positions, items = self._at_role(hook, role)
+                last = items == items.max()
+                if not (found and torch.equal(found[0][0], positions[:, last])):
+                    found.append((positions[:, last], items[last]))
+        if not found:
+            raise NoSuchRoleError(f"No token of {hook} is known to be an example's x or y.")
+        return side_by_side(found)
 
     @abstractmethod
     def _natural(self, hook: str) -> str:
@@ -99,3 +122,9 @@ class Roles(ABC):
 
     @abstractmethod
     def _at_index(self, hook: str, index: int) -> Found: ...
+
+
+def side_by_side(found: Sequence[Found]) -> Found:
+    n_rows = max(len(positions) for positions, _ in found)
+    positions = torch.cat([each.expand(n_rows, -1) for each, _ in found], dim=1)
+    return positions, torch.cat([items for _, items in found])

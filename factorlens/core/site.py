@@ -1,12 +1,19 @@
-"""A place in a model: a hook point, token positions, and perhaps one head."""
+"""A place in a model: a hook point, token positions, and perhaps one head. Or several as one."""
 
 import numbers
 import re
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from typing import Any
 
 from factorlens.core.checks import check_count, check_name
 
 ROLES = ("query", "readout", "x", "y")
+LAST_EXAMPLE, SEPARATOR = "last_example", "separator"
+
+_MOST_INDICES_SHOWN = 4
+
+Position = int | str | tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -15,14 +22,15 @@ class Site:
 
     Attributes:
         hook: A hook point's full name.
-        position: A token index, or a role: `"query"`, `"readout"`, or the context's `"x"` or
-            `"y"` tokens. `None` takes the natural one. A probe treats a role's positions as
-            separate samples, and an intervention patches them all.
+        position: A token index, a tuple of them, or a role: `"query"`, `"readout"`, the context's
+            `"x"` or `"y"` tokens, those of its `"last_example"`, or a prompt's `"separator"`
+            tokens. `None` takes the natural one. A probe treats several positions as separate
+            samples, and an intervention patches them all.
         head: One head, at hooks that have a head axis. Without it the heads are concatenated.
     """
 
     hook: str
-    position: int | str | None = None
+    position: Position = None
     _: KW_ONLY
     head: int | None = None
 
@@ -31,8 +39,10 @@ class Site:
             raise TypeError(f"A site needs a hook's name as a string, got {self.hook!r}.")
         if isinstance(self.position, numbers.Integral):
             object.__setattr__(self, "position", int(self.position))
+        elif isinstance(self.position, tuple | list | range):
+            object.__setattr__(self, "position", _as_indices(self.position))
         elif self.position is not None:
-            check_name("role", self.position, ROLES)
+            check_name("role", self.position, (*ROLES, LAST_EXAMPLE, SEPARATOR))
         if self.head is not None:
             object.__setattr__(self, "head", check_count("head", self.head, at_least=0))
 
@@ -43,5 +53,98 @@ class Site:
         return int(match[1]) if match else None
 
     def __str__(self) -> str:
-        head = "" if self.head is None else f" head {self.head}"
-        return self.hook + head + ("" if self.position is None else f" @ {self.position}")
+        head, position = "" if self.head is None else f" head {self.head}", self.position
+        if isinstance(position, tuple):
+            shown = [*position[:2], "...", position[-1]]
+            position = ", ".join(
+                map(str, shown if len(position) > _MOST_INDICES_SHOWN else position)
+            )
+        return self.hook + head + ("" if position is None else f" @ {position}")
+
+
+@dataclass(frozen=True, init=False)
+class Joint:
+    """Several sites as one.
+
+    A probe or a subspace sees their vectors end to end: position by position if all have as many
+    positions, and otherwise as one vector for each episode. An intervention changes them together.
+
+    Attributes:
+        sites: Given as sites or hook names.
+    """
+
+    sites: tuple[Site, ...]
+
+    def __init__(self, sites: Iterable["str | Site | Joint"]) -> None:
+        if isinstance(sites, str) or not isinstance(sites, Iterable):
+            raise TypeError(f"Joint takes a list of sites or hook names, got {sites!r}.")
+        found = plain_sites(map(as_site, sites))
+        if not found:
+            raise ValueError("A Joint needs at least one site.")
+        object.__setattr__(self, "sites", tuple(found))
+
+    @property
+    def hook(self) -> str:
+        """The hooks' names, with " + " between them."""
+        return " + ".join(dict.fromkeys(site.hook for site in self.sites))
+
+    @property
+    def layer(self) -> int | None:
+        """The block's number, if all the sites are in one."""
+        layers = {site.layer for site in self.sites}
+        return layers.pop() if len(layers) == 1 else None
+
+    def __str__(self) -> str:
+        return " + ".join(map(str, self.sites))
+
+
+AnySite = Site | Joint
+Sites = str | AnySite | Iterable[str | AnySite] | None
+
+
+def as_site(site: str | AnySite) -> AnySite:
+    return site if isinstance(site, Site | Joint) else Site(site)
+
+
+def list_sites(sites: str | AnySite | Iterable[str | AnySite]) -> list[AnySite]:
+    listed = [sites] if isinstance(sites, str | Site | Joint) else list(sites)
+    if not listed:
+        raise ValueError("sites is empty. Name at least one, or pass None for every layer.")
+    return [as_site(site) for site in listed]
+
+
+def members(site: AnySite) -> tuple[Site, ...]:
+    return site.sites if isinstance(site, Joint) else (site,)
+
+
+def joined(sites: Sequence[Site]) -> AnySite:
+    return sites[0] if len(sites) == 1 else Joint(sites)
+
+
+def plain_sites(sites: Iterable[AnySite]) -> list[Site]:
+    """Each once, with every joint taken apart."""
+    return list(dict.fromkeys(member for site in sites for member in members(site)))
+
+
+def at_position(site: AnySite, position: Position) -> AnySite:
+    """With this position wherever there is none."""
+    if isinstance(site, Joint):
+        return Joint(at_position(each, position) for each in site.sites)
+    return replace(site, position=position) if site.position is None else site
+
+
+def site_to_json(site: AnySite | None) -> dict[str, Any] | None:
+    return None if site is None else asdict(site)
+
+
+def site_from_json(record: Mapping[str, Any] | None) -> AnySite | None:
+    if record is None:
+        return None
+    return Joint(Site(**each) for each in record["sites"]) if "sites" in record else Site(**record)
+
+
+def _as_indices(indices: Sequence[object]) -> tuple[int, ...]:
+    whole = [int(each) for each in indices if isinstance(each, numbers.Integral)]
+    if not whole or len(set(whole)) < len(indices):
+        raise ValueError(f"Several positions must be distinct token indices, got {indices!r}.")
+    return tuple(whole)

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from factorlens.core.batch import Batch, Found, Location, NoSuchRoleError, Roles
+from factorlens.core.batch import (
+    Batch,
+    Found,
+    Location,
+    NoSuchPositionError,
+    NoSuchRoleError,
+    Roles,
+)
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
@@ -42,7 +49,9 @@ class LayoutRoles(Roles):
     def _at_index(self, hook: str, index: int) -> Found:
         items = self._model._position_axis(hook, self._layout)[1]
         if not -len(items) <= index < len(items):
-            raise ValueError(f"Position {index} is out of range: {hook} has {len(items)} here.")
+            raise NoSuchPositionError(
+                f"Position {index} is out of range: {hook} has {len(items)} here."
+            )
         return torch.tensor([[index % len(items)]]), torch.tensor([items[index]])
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import free_memory
-from factorlens.core.site import Site
+from factorlens.core.site import AnySite, Site, members
 from factorlens.models.attention import Mask, Past
 
 if TYPE_CHECKING:
@@ -53,20 +53,27 @@ class BlockShortcut:
         self._layout = model._tokenizer.layout(episodes)
         entries = {site: self._entry(site, episodes) for site in sites}
         self.sites = {site: entry for site, entry in entries.items() if entry is not None}
-        self._entries, n_blocks = set(self.sites.values()), len(model.blocks)
-        with_past = [entry.block for entry in self._entries if entry.first_token]
+        own, n_blocks = set(self.sites.values()), len(model.blocks)
+        # A joint starts at its earliest block, with the tokens that any of its sites needs.
+        self._entries = {
+            block: Entry(block, min(each.first_token for each in own if each.block >= block))
+            for block in {entry.block for entry in own}
+        }
+        with_past = [entry.block for entry in own if entry.first_token]
         self._blocks_with_past = range(min(with_past, default=n_blocks), n_blocks)
         self._kept: dict[Hashable, Tensor] = {}
 
     def fits(self) -> bool:
         cfg, n_tokens = self._model.cfg, self._layout.n_tokens
-        streams = cfg.d_model * sum(n_tokens - entry.first_token for entry in self._entries)
+        streams = cfg.d_model * sum(
+            n_tokens - entry.first_token for entry in self._entries.values()
+        )
         past = len(self._blocks_with_past) * self._tail.first_token * 2 * cfg.n_heads * cfg.d_head
         n_bytes = self._n_episodes * (_COPIES_OF_A_STREAM * streams + past) * cfg.dtype.itemsize
         return n_bytes <= _SHARE_OF_MEMORY * free_memory(self._model.device)
 
-    def skips_context(self, site: Site) -> bool:
-        return self.sites[site].first_token > 0
+    def skips_context(self, site: AnySite) -> bool:
+        return self._start(site).first_token > 0
 
     def record(self, batch: Episodes, rows: slice) -> Answers:
         model = self._model
@@ -87,7 +94,7 @@ class BlockShortcut:
             def watch(module: nn.Module, see: Callable[[Tensor], None]) -> None:
                 stack.enter_context(module.register_forward_pre_hook(lambda _, args: see(args[0])))
 
-            for entry in self._entries:
+            for entry in self._entries.values():
                 watch([*model.blocks, model.ln_final][entry.block], partial(keep_stream, entry))
             for block in self._blocks_with_past:
                 for name in Past._fields:
@@ -105,8 +112,8 @@ class BlockShortcut:
             if not (resumed.to(answers) - answers).abs().max() <= tolerance:
                 self.sites = {each: own for each, own in self.sites.items() if own != entry}
 
-    def resume(self, site: Site, rows: Int[Tensor, " batch"]) -> Answers:
-        model, entry, rows = self._model, self.sites[site], rows.to(self._model.device)
+    def resume(self, site: AnySite, rows: Int[Tensor, " batch"]) -> Answers:
+        model, entry, rows = self._model, self._start(site), rows.to(self._model.device)
         mask = None if self._tail.mask is None else self._tail.mask[entry.first_token :]
 
         def kept(key: Hashable) -> Tensor:
@@ -118,13 +125,18 @@ class BlockShortcut:
             return Past(*(kept((name, block)) for name in Past._fields))
 
         with model._running(self._layout, entry.first_token):
-            resid = kept(entry)
+            stream = self._entries[entry.block]
+            resid = kept(stream)[:, entry.first_token - stream.first_token :]
             if entry.block:
                 resid = model.hook_dict[f"blocks.{entry.block - 1}.hook_resid_post"](resid)
             first = self._tail.first_token - entry.first_token
             tail = model._transform(resid, mask, first, entry.block, past_of)
             outputs = model._answer(tail, kept("queries"))
         return model._tokenizer.y.from_standard(outputs)
+
+    def _start(self, site: AnySite) -> Entry:
+        blocks, first_tokens = zip(*(self.sites[each] for each in members(site)), strict=True)
+        return Entry(min(blocks), min(first_tokens))
 
     def _entry(self, site: Site, episodes: Episodes) -> Entry | None:
         block, first_token = len(self._model.blocks), self._tail.first_token

@@ -10,7 +10,7 @@ from factorlens.analysis.alignment.pairs import (
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Search, as_ranks
 from factorlens.analysis.answers import ContextFree
-from factorlens.analysis.passes import Sites, as_sites, borrowed, placed
+from factorlens.analysis.passes import as_sites, borrowed, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric
@@ -18,6 +18,9 @@ from factorlens.core.checks import check_name
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.settings import TrainingSettings
+from factorlens.core.site import (
+    Sites,
+)
 from factorlens.core.task import Task, check_task
 
 _CONTROLS = ("ceiling", "isolation", "null", "untrained", "random_subspace", "context_free")

@@ -9,13 +9,16 @@ from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
 from factorlens.analysis.alignment.result import DASResult, das_result
 from factorlens.analysis.alignment.search import Candidate, Pairs, Search
 from factorlens.analysis.alignment.subspace import Subspace
+from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import as_sites, borrowed, check_room, collect
 from factorlens.analysis.plan import Parts, Plan
 from factorlens.analysis.result import best_index
 from factorlens.analysis.scoring import Outcome
 from factorlens.core.latents import Part, leaves_others, parts_to_swap
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+)
 from factorlens.core.task import Counterfactuals, Task
 from factorlens.core.variables import Variable
 
@@ -53,21 +56,21 @@ class Aligner:
         )
         return min(sum(widths) + 1, _LARGEST_DEFAULT_RANK)
 
-    def check_room(self, sites: Sequence[Site] | None) -> None:
+    def check_room(self, sites: Sequence[AnySite] | None) -> None:
         """Before anything large is drawn. A shortcut is left out, because it is optional."""
         trial = self.pairing.draw(replace(self.plans.test, n_episodes=1, split="validation")).base
         vectors = collect(self.model, trial, as_sites(self.model, sites)).values()
         n_pairs = sum(plan.n_episodes for plan in self.plans)
         check_room(n_pairs, [*vectors] * 2 + [trial.x, trial.y] * 3)
 
-    def pairs(self, sites: Sequence[Site]) -> dict[Site, Parts[Pairs]]:
+    def pairs(self, sites: Sequence[AnySite]) -> dict[AnySite, Parts[Pairs]]:
         by_part = self.drawn.map(lambda each: self._pairs(self.model, each, sites))
         return {site: Parts(*(each[site] for each in by_part)) for site in sites}
 
     def with_all_differing(self) -> Self:
         return replace(self, pairing=replace(self.pairing, differ="all"))
 
-    def refitted(self, model: Model, site: Site, rank: int) -> Outcome:
+    def refitted(self, model: Model, site: AnySite, rank: int) -> Outcome:
         """A control's own fit at the chosen site and rank, so it needs no validation pairs."""
         with borrowed(model):
             found = self.search.fit(self._pairs(model, self.drawn.fit, [site])[site], rank)
@@ -85,13 +88,22 @@ class Aligner:
             subspaces.append(Subspace._fitted_on(self.pairing, n_context, best, fingerprint))
         index = next(index for index, each in enumerate(tried) if each is chosen)
         latent, split = self.pairing.latent, self.plans.test.split
-        return das_result(latent, split, self.search.metric, tried, controls, subspaces, index)
+        return das_result(
+            latent,
+            split,
+            self.search.metric,
+            tried,
+            controls,
+            subspaces,
+            origin_of(self.model, self.search.seed),
+            index,
+        )
 
     @property
     def _swapped(self) -> list[Part]:
         return parts_to_swap(self.pairing.latent, self.task.latents, self.task.swap_together)
 
     def _pairs(
-        self, model: Model, drawn: Counterfactuals, sites: Sequence[Site]
-    ) -> dict[Site, Pairs]:
+        self, model: Model, drawn: Counterfactuals, sites: Sequence[AnySite]
+    ) -> dict[AnySite, Pairs]:
         return pairs_by_site(model, self.task, drawn, sites, self.fit_to)

@@ -10,17 +10,15 @@ from torch import Tensor
 from factorlens.analysis.alignment.search import Outputs, Pairs, Rows
 from factorlens.analysis.answers import outcome_of
 from factorlens.analysis.passes import (
-    Activation,
-    Hook,
-    Vectors,
     collect,
     predict,
-    write,
 )
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.reruns import Reruns
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+)
 from factorlens.core.task import Counterfactuals, Task
 from factorlens.core.variables import Categorical, Variable
 
@@ -50,8 +48,8 @@ class Pairing:
 
 
 def pairs_by_site(
-    model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[Site], fit_to: str = "task"
-) -> dict[Site, Pairs]:
+    model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[AnySite], fit_to: str = "task"
+) -> dict[AnySite, Pairs]:
     """Base and source run once, whatever the number of sites and steps."""
     source = collect(model, drawn.source, sites)
     base = Reruns(model, task, drawn.base, sites, read=True)
@@ -64,20 +62,11 @@ def pairs_by_site(
             return _divergence(task.y, outputs, counterfactual()[rows])
         return task.loss(outputs, drawn.target[rows])
 
-    def run(site: Site, vectors: Vectors, rows: Rows) -> Outputs:
-        def hook_for(part: slice) -> Hook:
-            def patch(activation: Activation, hook: object) -> Activation:
-                return write(model, site, activation, vectors[part])
-
-            return site.hook, patch
-
-        return base.run(site, rows, hook_for)
-
     return {
         site: Pairs(
-            base.vectors[site],
+            base.vectors(site),
             source[site],
-            run=partial(run, site),
+            run=partial(base.patched, site),
             loss=loss,
             outcome=lambda outputs: outcome_of(task, outputs, drawn.target, base.unchanged),
             counterfactual=counterfactual,

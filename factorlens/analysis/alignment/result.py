@@ -106,6 +106,7 @@ def das_result(
     candidates: Sequence[Candidate],
     controls: Mapping[str, Outcome],
     subspaces: Sequence[Subspace],
+    origin: Mapping[str, str],
     best: int | None = None,
 ) -> DASResult:
     """The result of a sweep whose controls ran at its best site and rank."""
@@ -124,6 +125,7 @@ def das_result(
         target=latent,
         split=split,
         metric=metric_name(metric),
+        origin=origin,
         _rows=tuple(replace(row, n_context=subspaces[0].n_context) for row in rows),
         _subspaces=tuple(subspaces),
     )

@@ -17,7 +17,9 @@ from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure,
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.randomness import derive_seed, seeded_generator
 from factorlens.core.settings import TrainingSettings
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+)
 from factorlens.report.labels import MODEL_ROW
 from factorlens.training.batches import Epochs
 from factorlens.training.loop import Loop
@@ -140,10 +142,10 @@ class Search:
             pass
         return rotation.basis
 
-    def try_rank(self, pairs: Parts[Pairs], rank: Rank, site: Site | None = None) -> Candidate:
+    def try_rank(self, pairs: Parts[Pairs], rank: Rank, site: AnySite | None = None) -> Candidate:
         return self.score(pairs, self.fit(pairs.fit, rank), site)
 
-    def score(self, pairs: Parts[Pairs], basis: Basis, site: Site | None) -> Candidate:
+    def score(self, pairs: Parts[Pairs], basis: Basis, site: AnySite | None) -> Candidate:
         check, test = pairs.validation.intervene(basis), pairs.test.intervene(basis)
         validation = point_score(str(choose_metric("das", check.variable)), check)
         row = score_row(MODEL_ROW, test, self.metric)

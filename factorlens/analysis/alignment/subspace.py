@@ -13,6 +13,7 @@ from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
 from factorlens.analysis.alignment.search import Candidate, interchange, score_row
 from factorlens.analysis.answers import ContextFree
 from factorlens.analysis.fitted import Fitted
+from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import Activation, Hook, borrowed, collect, read, write
 from factorlens.analysis.plan import Plan, usual_length
 from factorlens.analysis.result import Result
@@ -20,7 +21,9 @@ from factorlens.analysis.scoring import Metric, choose_metric, metric_name
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    Site,
+)
 from factorlens.core.task import Task, check_task
 from factorlens.report.labels import MODEL_ROW
 
@@ -149,6 +152,7 @@ class Subspace(Fitted):
             target=latent,
             split=split,
             metric=metric_name(metric),
+            origin=origin_of(model, seed),
             _rows=tuple(replace(row, site=site, rank=self.rank, n_context=length) for row in rows),
         )
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from factorlens.analysis.alignment.result import DASResult, das_result
 from factorlens.analysis.alignment.search import Outputs, Pairs, Rows, Search, as_ranks
 from factorlens.analysis.alignment.subspace import Subspace
+from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric
@@ -117,7 +118,15 @@ def das_tensors(
     subspace = Subspace(basis=candidates[best_index([each.row for each in candidates])].basis)
     for name in (*chosen, "no_intervention"):
         outcomes[name] = search.control(name, pairs, subspace.rank)
-    return das_result(subspace.target, "test", search.metric, candidates, outcomes, [subspace])
+    return das_result(
+        subspace.target,
+        "test",
+        search.metric,
+        candidates,
+        outcomes,
+        [subspace],
+        origin_of(base, seed),
+    )
 
 
 def _flat(outputs: Outputs) -> Float[Tensor, "batch width"]:

@@ -25,7 +25,7 @@ from factorlens.analysis.audit.verdict import (
     judge_swaps,
 )
 from factorlens.analysis.evaluate import evaluate
-from factorlens.analysis.passes import Sites, as_sites, borrowed
+from factorlens.analysis.passes import as_sites, borrowed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.probe import probe_each
 from factorlens.analysis.probing.result import ProbeResult
@@ -35,7 +35,10 @@ from factorlens.core.latents import find_part, parts_to_swap
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.settings import TrainingSettings
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    Site,
+    Sites,
+)
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW

@@ -17,7 +17,9 @@ from factorlens.analysis.plan import Parts
 from factorlens.analysis.scoring import Estimate, Outcome, bootstrap, point_score, summarise
 from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    Site,
+)
 from factorlens.core.task import Counterfactuals
 
 _SLACK = 0.05  # of the ceiling: a rank that gains less than this is not needed

@@ -12,7 +12,9 @@ from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.scoring import Estimate
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    Site,
+)
 from factorlens.report.labels import format_score, metric_label
 
 DECODABLE_MARGIN = 0.1  # of the way from the shuffled labels' score to 1

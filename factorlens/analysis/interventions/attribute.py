@@ -14,6 +14,7 @@ from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.interventions.leace import random_basis
 from factorlens.analysis.interventions.result import leading
 from factorlens.analysis.interventions.writers import Writers
+from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import as_sites, borrowed, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import (
@@ -30,7 +31,10 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    Joint,
+    Site,
+)
 from factorlens.core.task import Task
 from factorlens.core.variables import Continuous
 from factorlens.report.html import table_html
@@ -68,7 +72,7 @@ class AttributionResult(Result):
     def plot(self, ax: Axes | None = None) -> Axes:
         """A map of layer against head or, if the parts do not fit on one, a bar for each."""
         table, inner = self.to_frame(), slice(1, len(self.parts) - 1)  # not embedding or biases
-        heads = [row.site.head if row.site else None for row in self._rows[inner]]
+        heads = [row.site.head if isinstance(row.site, Site) else None for row in self._rows[inner]]
         if fits_on_map(table[inner], heads):
             embedding, *_, biases = self.shares.values()
             return plot_share_map(table[inner], heads, embedding, biases, ax)
@@ -145,6 +149,8 @@ def attribute(
         [site] = placed(
             model, as_sites(model, subspace._site_in(model, allow_other_model)), test[:2]
         )
+        if isinstance(site, Joint):
+            raise ValueError("A Joint is not one residual stream. Use a subspace at one site.")
         writers = Writers.find(model, site, test)
         _, [checked] = _coordinates(model, writers, validation, subspace, [])
         sites, [own, random] = _coordinates(model, writers, test, subspace, [at_random])
@@ -170,6 +176,7 @@ def attribute(
         target=f"{name} in {site}",
         split=split,
         metric="variance_share",
+        origin=origin_of(model, seed),
         _rows=tuple(replace(row, n_context=plan.n_context) for row in rows),
         total=own[-1].float(),
         parts=dict(zip([*map(str, sites), _BIASES], own[:-1].float(), strict=True)),

@@ -1,11 +1,10 @@
 """What an intervention does at one site."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from factorlens.analysis.fitted import Fitted
@@ -13,17 +12,18 @@ from factorlens.analysis.interventions.given_latents import latent_ids
 from factorlens.analysis.passes import (
     Activation,
     Hook,
-    Vectors,
     collect,
-    hooked,
-    read,
-    write,
+    filled,
+    overwrite,
 )
 from factorlens.core import storage
 from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.site import ROLES, Site
+from factorlens.core.site import (
+    ROLES,
+    Site,
+)
 
 ANY_TOKEN = "any"
 
@@ -87,40 +87,7 @@ class Ablation(Edit):
             for role in (role for role in ROLES if role in self.tensors):
                 with suppress(NoSuchRoleError):  # an empty context has no x or y
                     at_role = replace(site, position=role)
-                    changed = _filled(model, at_role, changed, self.tensors[role][None, None])
+                    changed = filled(model, at_role, changed, self.tensors[role][None, None])
             return changed
 
         return site.hook, ablate
-
-
-def overwrite(model: Model, site: Site, vectors: Vectors) -> Hook:
-    def patch(activation: Activation, hook: object) -> Activation:
-        return _filled(model, site, activation, vectors)
-
-    return site.hook, patch
-
-
-def shapes_at(model: Model, episodes: Episodes, hooks: Iterable[str]) -> dict[str, torch.Size]:
-    """The activation's shape at each of these hooks that runs, in the order in which they do."""
-    shapes = {}
-
-    def recorder(name: str) -> Hook:
-        def record(activation: Activation, hook: object) -> None:
-            shapes[name] = activation.shape
-
-        return name, record
-
-    with hooked(model, [recorder(name) for name in hooks]):
-        model.predict(episodes[:2])
-    return shapes
-
-
-def _filled(model: Model, site: Site, activation: Activation, vectors: Vectors) -> Activation:
-    shape = read(model, site, activation).shape
-    if vectors.shape[1] not in (1, shape[1]) or vectors.shape[2] != shape[2]:
-        raise ValueError(
-            f"The patch has {vectors.shape[1]} positions of {vectors.shape[2]} dimensions, but "
-            f"{site} has {shape[1]} of {shape[2]} here. Use the same model, and a source with as "
-            "many positions, or one."
-        )
-    return write(model, site, activation, vectors.expand(shape))

@@ -1,7 +1,7 @@
 """Does the model still work once a variable can no longer be read linearly?"""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,8 @@ from factorlens.analysis.interventions.leace import (
     random_basis,
 )
 from factorlens.analysis.interventions.result import InterventionResult, control_rows, sweep_sites
-from factorlens.analysis.passes import Hook, Sites, Vectors, borrowed, hooked, predict
+from factorlens.analysis.origin import origin_of
+from factorlens.analysis.passes import Hook, Vectors, borrowed, hooked, predict
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ProbeData, Target, find_target
 from factorlens.analysis.probing.probe import probe, sites_to_sweep
@@ -30,7 +31,13 @@ from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed, seeded_generator
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+    Site,
+    Sites,
+    members,
+    plain_sites,
+)
 from factorlens.core.task import Task
 from factorlens.core.variables import Variable, infer_variable
 from factorlens.report.labels import MODEL_ROW
@@ -124,38 +131,44 @@ def erase(
     check_estimator(estimator, variable)
     with borrowed(model):
         swept = sites_to_sweep(model, sites, fit)
-        vectors = fit.activations(model, swept, None)
+        vectors = fit.activations(model, plain_sites(swept), None)
         _warn_of_few_samples(vectors)
 
-        def eraser(data: ProbeData, site: Site) -> Projection:
+        def eraser(data: ProbeData, site: AnySite) -> Projection:
             samples = data.samples(vectors[site], data.items_at(model, site))
             labels = variable.encode(samples.labels)  # classes as one-hots, not as numbers
             return fit_leace(samples.features, Code.fit(labels)(labels))
 
-        projections = {site: eraser(fit, site) for site in swept}
+        projections = {site: eraser(fit, site) for site in plain_sites(swept)}
+
+        def applied(site: AnySite, projection_at: Callable[[Site], Projection]) -> list[Hook]:
+            return [changing(model, each, projection_at(each).apply) for each in members(site)]
 
         def answered(episodes: Episodes, hooks: list[Hook]) -> Outcome:
             with hooked(model, hooks):
                 return outcome_of(task, predict(model, task, episodes), episodes)
 
-        def erased(episodes: Episodes, site: Site) -> Outcome:
-            return answered(episodes, [changing(model, site, projections[site].apply)])
+        def erased(episodes: Episodes, site: AnySite) -> Outcome:
+            return answered(episodes, applied(site, projections.__getitem__))
 
         rows, site = sweep_sites(
             swept, partial(erased, validation), partial(erased, test), reported, worst=True
         )
-        found = projections[site]
-        variants = {MODEL_ROW: [changing(model, site, found.apply)]}
+        variants = {MODEL_ROW: applied(site, projections.__getitem__)}
         if "shuffled_labels" in chosen:
             # Random directions can miss what the model uses, but this takes them from the data.
             order = torch.randperm(n_episodes, generator=seeded_generator(seed, "shuffled_labels"))
-            unrelated = eraser(replace(fit, labels=fit.labels[order]), site)
-            variants["shuffled_labels"] = [changing(model, site, unrelated.apply)]
+            shuffled = replace(fit, labels=fit.labels[order])
+            variants["shuffled_labels"] = applied(site, partial(eraser, shuffled))
         if "random_subspace" in chosen:
             generator = seeded_generator(seed, "random_subspace")
-            basis = random_basis(len(found.mean), found.rank, generator)
-            at_random = Projection.orthogonal(found.mean, basis)
-            variants["random_subspace"] = [changing(model, site, at_random.apply)]
+
+            def at_random(site: Site) -> Projection:
+                found = projections[site]
+                basis = random_basis(len(found.mean), found.rank, generator)
+                return Projection.orthogonal(found.mean, basis)
+
+            variants["random_subspace"] = applied(site, at_random)
         variants["no_intervention"] = []
         outcomes = {n: answered(test, hooks) for n, hooks in variants.items() if n != MODEL_ROW}
         if "context_free" in chosen:
@@ -180,14 +193,14 @@ def erase(
                 )
             probe_rows += [replace(probed._rows[0], control=name), *probed._rows[1:]]
         fingerprint = model.fingerprint()
+    ranks = {s: sum(projections[each].rank for each in members(s)) for s in swept}
     return ErasureResult(
         analysis="erase",
         target=target_name(target),
         split=split,
         metric=metric_name(reported),
-        _rows=tuple(
-            replace(row, n_context=length, rank=projections[row.site or site].rank) for row in rows
-        ),
+        origin=origin_of(model, seed),
+        _rows=tuple(replace(row, n_context=length, rank=ranks[row.site or site]) for row in rows),
         _edits=tuple(
             Erasure(
                 site=each,
@@ -203,12 +216,13 @@ def erase(
             target=f"{target_name(target)} after its erasure",
             split=split,
             metric=probed.metric,
+            origin=origin_of(model, seed),
             _rows=tuple(probe_rows),
         ),
     )
 
 
-def _warn_of_few_samples(vectors: Mapping[Site, Vectors]) -> None:
+def _warn_of_few_samples(vectors: Mapping[AnySite, Vectors]) -> None:
     for site, each in vectors.items():
         n_episodes, n_positions, width = each.shape
         if n_episodes * n_positions < _SAMPLES_PER_DIMENSION * width:

@@ -10,7 +10,9 @@ from torch import Tensor
 from factorlens.analysis.interventions.edits import Edit
 from factorlens.analysis.passes import Activation, Hook, read, write
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    Site,
+)
 
 Features = Float[Tensor, "n d"]
 Encoded = Float[Tensor, "n width"]

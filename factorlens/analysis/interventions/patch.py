@@ -1,7 +1,7 @@
 """Replacing a site's whole activation: task vectors, and ablations."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -16,8 +16,6 @@ from factorlens.analysis.interventions.edits import (
     Ablation,
     Edit,
     TaskVector,
-    overwrite,
-    shapes_at,
 )
 from factorlens.analysis.interventions.given_latents import (
     check_has_g,
@@ -27,16 +25,20 @@ from factorlens.analysis.interventions.given_latents import (
     redirect,
 )
 from factorlens.analysis.interventions.result import InterventionResult, control_rows, sweep_sites
+from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import (
-    Sites,
+    Hook,
     Vectors,
     as_sites,
     borrowed,
     check_room,
     collect,
     in_batches,
+    overwrite,
     placed,
     predict,
+    shapes_at,
+    together,
 )
 from factorlens.analysis.plan import Parts, Plan
 from factorlens.analysis.reruns import Reruns
@@ -47,7 +49,15 @@ from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
-from factorlens.core.site import ROLES, Site
+from factorlens.core.site import (
+    ROLES,
+    AnySite,
+    Site,
+    Sites,
+    at_position,
+    members,
+    plain_sites,
+)
 from factorlens.core.task import Task
 
 _VECTOR_CONTROLS = ("ceiling", "null", "untrained", "context_free")
@@ -118,8 +128,8 @@ def patch(
         if is_vector or sites is not None:
             listed = as_sites(model, sites)
         else:
-            listed = _heads_and_mlps(model, patcher.plans.test.sized(2).sample())
-        listed = [replace(s, position=position) if s.position is None else s for s in listed]
+            listed = [*_heads_and_mlps(model, patcher.plans.test.sized(2).sample())]
+        listed = [at_position(s, position) for s in listed]
         if is_vector:
             rows, edits = patcher.transfer(
                 model, listed, check_count("n_sources", n_sources), zero_shot
@@ -134,6 +144,7 @@ def patch(
         target=target,
         split=split,
         metric=metric_name(patcher.metric),
+        origin=origin_of(model, seed),
         _rows=tuple(replace(row, n_context=plan.n_context) for row in rows),
         _edits=tuple(edits),
     )
@@ -156,7 +167,8 @@ class _Transfer:
     n_sources: int
     vector_of: Int[Tensor, " batch"]
 
-    def vectors(self, model: Model, sites: Sequence[Site]) -> dict[Site, Vectors]:
+    def vectors(self, model: Model, swept: Sequence[AnySite]) -> dict[AnySite, Vectors]:
+        sites = plain_sites(swept)
         size = max(1, _COLLECTED_AT_ONCE // self.n_sources) * self.n_sources
         n_vectors, trial = (
             len(self.sources) // self.n_sources,
@@ -169,8 +181,12 @@ class _Transfer:
                 means[site][own] = vectors.unflatten(0, (-1, self.n_sources)).mean(1)
         return means
 
-    def patched(self, base: Reruns, site: Site, vectors: Vectors) -> Answers:
-        return base.under(site, lambda n: overwrite(base.model, site, vectors[self.vector_of[n]]))
+    def patched(self, base: Reruns, site: AnySite, vectors: Mapping[AnySite, Vectors]) -> Answers:
+        def hook_for(rows: slice) -> Hook:
+            own = self.vector_of[rows]
+            return together([overwrite(base.model, at, vectors[at][own]) for at in members(site)])
+
+        return base.under(site, hook_for)
 
     def outcome(self, answers: Answers) -> Outcome:
         # Episodes that share a vector share its luck, so they are resampled together.
@@ -190,7 +206,7 @@ class _Patcher:
         return self.plans.test.n_context
 
     def transfer(
-        self, model: Model, sites: Sequence[Site], n_sources: int, zero_shot: bool
+        self, model: Model, sites: Sequence[AnySite], n_sources: int, zero_shot: bool
     ) -> tuple[list[Row], Sequence[Edit]]:
         check_has_g(self.task, "A task vector")
         draw = cache(partial(self._draw_transfer, n_sources=n_sources, zero_shot=zero_shot))
@@ -209,9 +225,9 @@ class _Patcher:
         vectors = cache(lambda plan: draw(plan).vectors(model, swept))
         base = cache(lambda plan: Reruns(model, self.task, draw(plan).base, swept))
 
-        def patched(plan: Plan, site: Site) -> Outcome:
+        def patched(plan: Plan, site: AnySite) -> Outcome:
             drawn = draw(plan)
-            return drawn.outcome(drawn.patched(base(plan), site, vectors(plan)[site]))
+            return drawn.outcome(drawn.patched(base(plan), site, vectors(plan)))
 
         on_validation, on_test = (partial(patched, plan) for plan in self.plans[1:])
         rows, site = sweep_sites(swept, on_validation, on_test, self.metric)
@@ -225,20 +241,18 @@ class _Patcher:
             if name == "null":
                 # Episodes are drawn independently, so each one's neighbour is a stranger.
                 strangers = replace(test, vector_of=test.vector_of.roll(1))
-                return strangers.patched(
-                    base(self.plans.test), site, vectors(self.plans.test)[site]
-                )
+                return strangers.patched(base(self.plans.test), site, vectors(self.plans.test))
             if (fresh := model.untrained(derive_seed(self.seed, name))) is None:
                 return None
             base.cache_clear()  # to make room for the untrained model's
             with borrowed(fresh):
                 own = Reruns(fresh, self.task, test.base, [site])
-                return test.patched(own, site, test.vectors(fresh, [site])[site])
+                return test.patched(own, site, test.vectors(fresh, [site]))
 
         answers = {name: control(name) for name in self.controls}
         answers["no_intervention"] = unchanged
         outcomes = {name: test.outcome(each) for name, each in answers.items() if each is not None}
-        edits = [TaskVector(site=each, n_context=self.n_context) for each in swept]
+        edits = [TaskVector(site=each, n_context=self.n_context) for each in plain_sites(swept)]
         return rows + control_rows(outcomes, self.metric, site), edits
 
     def _draw_transfer(self, plan: Plan, n_sources: int, zero_shot: bool) -> _Transfer:
@@ -254,12 +268,12 @@ class _Patcher:
         return _Transfer(self.task, base, target, sources, n_sources, vector_of)
 
     def ablate(
-        self, model: Model, sites: Sequence[Site], replacement: str
+        self, model: Model, sites: Sequence[AnySite], replacement: str
     ) -> tuple[list[Row], Sequence[Edit]]:
         fit, validation, test = self.plans.map(Plan.sample)
         is_mean = replacement == "mean"
         # Zeros need only the widths, and the proof that each hook runs.
-        means = _means_by_role(model, fit if is_mean else fit[:2], sites)
+        means = _means_by_role(model, fit if is_mean else fit[:2], plain_sites(sites))
         fingerprint = model.fingerprint()
         edits = {
             site: Ablation(
@@ -268,13 +282,14 @@ class _Patcher:
                 model_fingerprint=fingerprint,
                 tensors=means[site] if is_mean else {ANY_TOKEN: means[site][ANY_TOKEN].zero_()},
             )
-            for site in sites
+            for site in plain_sites(sites)
         }
 
         reruns = {each: Reruns(model, self.task, each, sites) for each in (validation, test)}
 
-        def ablated(episodes: Episodes, site: Site) -> Outcome:
-            answers = reruns[episodes].under(site, lambda _: edits[site].hook(model))
+        def ablated(episodes: Episodes, site: AnySite) -> Outcome:
+            hook = together([edits[each].hook(model) for each in members(site)])
+            answers = reruns[episodes].under(site, lambda _: hook)
             return outcome_of(self.task, answers, episodes)
 
         rows, site = sweep_sites(
@@ -328,7 +343,7 @@ def _means_by_role(
 
     parts = {site: parts_of(site) for site in sites}
     wanted = [part for by_role in parts.values() for part in by_role.values()]
-    sums: dict[Site, Float[Tensor, " d"]] = {}
+    sums: dict[AnySite, Float[Tensor, " d"]] = {}
     for batch in episodes.batches(_COLLECTED_AT_ONCE):
         for part, vectors in collect(model, batch, wanted).items():
             sums[part] = vectors.double().mean(1).sum(0) + sums.get(part, 0)

@@ -8,16 +8,20 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from factorlens.analysis.fitted import BySite, pack_all, unpack_all
+from factorlens.analysis.fitted import BySite, find_site, pack_all, unpack_all
 from factorlens.analysis.interventions.edits import Ablation, Edit, TaskVector
 from factorlens.analysis.interventions.leace import Erasure
 from factorlens.analysis.interventions.steering import Steering
-from factorlens.analysis.passes import Hook, borrowed
+from factorlens.analysis.passes import Hook, borrowed, together
 from factorlens.analysis.result import Result, Row, mark_selected
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
 from factorlens.core import storage
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+    Site,
+    members,
+)
 from factorlens.core.variables import Categorical
 from factorlens.report.html import table_html
 from factorlens.report.labels import MODEL_ROW, literal, metric_label
@@ -43,7 +47,7 @@ class InterventionResult(Result):
         model: Model,
         to: Any = None,
         *,
-        site: Site | str | None = None,
+        site: AnySite | str | None = None,
         allow_other_model: bool = False,
     ) -> Hook:
         """The intervention as a TransformerLens hook, `(name, function)`.
@@ -57,14 +61,16 @@ class InterventionResult(Result):
         """
         chosen = self.site if site is None else site
         assert chosen is not None
-        edit = BySite(self._edits)[chosen]
+        swept = [row.site for row in self._rows if row.control == MODEL_ROW and row.site]
+        edits = [BySite(self._edits)[each] for each in members(find_site(chosen, swept))]
         with borrowed(model):
-            edit._site_in(model, allow_other_model)
-            return edit.hook(model, to)
+            edits[0]._site_in(model, allow_other_model)
+            return together([edit.hook(model, to) for edit in edits])
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Every site's score and the controls, or for ablations a map of layer against head."""
-        heads = [edit.site.head for edit in self._edits]
+        swept = [row.site for row in self._rows if row.control == MODEL_ROW]
+        heads = [site.head if isinstance(site, Site) else None for site in swept]
         if isinstance(self._edits[0], Ablation) and fits_on_map(self.to_frame(), heads):
             return plot_ablation_map(self.to_frame(), heads, ax)
         ax = plot_bars(self.to_frame(), ax)
@@ -77,8 +83,9 @@ class InterventionResult(Result):
         return readable_table(leading(table) if isinstance(self._edits[0], Ablation) else table)
 
     def _headline(self) -> str:
-        many = isinstance(self._edits[0], Ablation) and len(self._edits) > 1
-        note = f", the most harmful of {len(self._edits)} on validation data" if many else ""
+        n_sites = sum(row.control == MODEL_ROW for row in self._rows)
+        many = isinstance(self._edits[0], Ablation) and n_sites > 1
+        note = f", the most harmful of {n_sites} on validation data" if many else ""
         return super()._headline() + note
 
     def __repr__(self) -> str:
@@ -104,13 +111,13 @@ def leading(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def sweep_sites(
-    sites: Sequence[Site],
-    on_validation: Callable[[Site], Outcome],
-    on_test: Callable[[Site], Outcome],
+    sites: Sequence[AnySite],
+    on_validation: Callable[[AnySite], Outcome],
+    on_test: Callable[[AnySite], Outcome],
     metric: Metric,
     *,
     worst: bool = False,
-) -> tuple[list[Row], Site]:
+) -> tuple[list[Row], AnySite]:
     """A row for each site, and the one with the best or the worst answers on validation data."""
     rows, merits = [], []
     for site in sites:
@@ -125,7 +132,9 @@ def sweep_sites(
     return mark_selected(rows, best), sites[best]
 
 
-def control_rows(outcomes: Mapping[str, Outcome | None], metric: Metric, site: Site) -> list[Row]:
+def control_rows(
+    outcomes: Mapping[str, Outcome | None], metric: Metric, site: AnySite
+) -> list[Row]:
     return [
         Row(name, *measure(metric, outcome), site=site)
         for name, outcome in outcomes.items()

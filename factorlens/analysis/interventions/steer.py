@@ -1,6 +1,6 @@
 """Making the model answer as if a latent had a chosen value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -25,7 +25,17 @@ from factorlens.analysis.interventions.steering import (
     checked_values,
     encode_values,
 )
-from factorlens.analysis.passes import Sites, Vectors, as_sites, borrowed, collect, placed, predict
+from factorlens.analysis.origin import origin_of
+from factorlens.analysis.passes import (
+    Hook,
+    Vectors,
+    as_sites,
+    borrowed,
+    collect,
+    placed,
+    predict,
+    together,
+)
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.result import Controls, choose_controls
@@ -33,7 +43,13 @@ from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_n
 from factorlens.core.latents import Latents, Part, parts_to_swap
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+    Joint,
+    Sites,
+    members,
+    plain_sites,
+)
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import Variable, variable_to_json
 
@@ -94,6 +110,11 @@ def steer(
             )
         if sites is not None:
             raise ValueError("A subspace has its own site. Pass sites= or subspace=, not both.")
+        if isinstance(subspace.site, Joint):
+            raise ValueError(
+                "Steering changes each site of a Joint by itself, and this subspace mixes them. "
+                "Pass sites=subspace.site instead."
+            )
         n_context = subspace.n_context if n_context is None else n_context
     reported, chosen = (
         choose_metric("evaluate", task.y, metric),
@@ -123,46 +144,57 @@ def steer(
         if subspace is not None:
             sites = subspace._site_in(model, allow_other_model)
         swept, fingerprint = placed(model, as_sites(model, sites), fit[:2]), model.fingerprint()
+        plain = plain_sites(swept)
+        collected = collect(model, fit, plain)
         edits = {
             site: Steering(
                 site=site,
                 target=latent,
                 n_context=length,
                 model_fingerprint=fingerprint,
-                tensors={**_fit(vectors, code, encode(fit.latents), subspace), "value": encoded},
+                tensors={
+                    **_fit(collected[site], code, encode(fit.latents), subspace),
+                    "value": encoded,
+                },
                 notes={"variables": {n: variable_to_json(v) for n, v in variables.items()}},
             )
-            for site, vectors in collect(model, fit, swept).items()
+            for site in plain
         }
+        del collected
+
+        def at(site: AnySite, hook_of: Callable[[Steering], Hook]) -> Hook:
+            return together([hook_of(edits[each]) for each in members(site)])
 
         reruns = cache(lambda plan: Reruns(model, task, draw(plan).base, swept))
 
-        def steered(plan: Plan, site: Site) -> Outcome:
-            answers = reruns(plan).under(site, lambda _: edits[site].hook(model))
+        def steered(plan: Plan, site: AnySite) -> Outcome:
+            answers = reruns(plan).under(site, lambda _: at(site, lambda edit: edit.hook(model)))
             return outcome_of(task, answers, draw(plan).target)
 
         on_validation, on_test = (partial(steered, plan) for plan in plans[1:])
         rows, site = sweep_sites(swept, on_validation, on_test, reported)
-        base, target, edit = reruns(plans.test), draw(plans.test).target, edits[site]
+        base, target = reruns(plans.test), draw(plans.test).target
 
         def control(name: str) -> Answers:
             if name == "null":
                 others = encode(draw_latents(plans.test, name))
-                return base.under(site, lambda n: edit.towards(model, others[n]))
+                return base.under(site, lambda n: at(site, lambda e: e.towards(model, others[n])))
             if name == "random_subspace":
-                turned = edit.turned_at_random(seeded_generator(seed, name))
-                return base.under(site, lambda _: turned.hook(model))
+                generator = seeded_generator(seed, name)
+                turned = at(site, lambda edit: edit.turned_at_random(generator).hook(model))
+                return base.under(site, lambda _: turned)
             if name == "context_free":
                 return ContextFree(task, length, seed)(target)
             return predict(model, task, target) if name == "ceiling" else base.unchanged
 
         outcomes = {n: outcome_of(task, control(n), target) for n in (*chosen, "no_intervention")}
-    ranks = {each: len(edits[each].tensors["writer"]) for each in swept}
+    ranks = {s: sum(len(edits[each].tensors["writer"]) for each in members(s)) for s in swept}
     return InterventionResult(
         analysis="steer",
         target=", ".join(map(_describe, variables, values)),
         split=split,
         metric=metric_name(reported),
+        origin=origin_of(model, seed),
         _rows=tuple(
             replace(row, n_context=length, rank=ranks[row.site or site])
             for row in rows + control_rows(outcomes, reported, site)

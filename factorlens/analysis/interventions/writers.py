@@ -7,11 +7,12 @@ from typing import NamedTuple, Self
 
 import torch
 
-from factorlens.analysis.interventions.edits import overwrite, shapes_at
-from factorlens.analysis.passes import Vectors, collect, hooked
+from factorlens.analysis.passes import Vectors, collect, hooked, overwrite, shapes_at
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    Site,
+)
 
 _STREAM = re.compile(r"(?P<stack>.*blocks\.)(?P<layer>\d+)\.hook_resid_(?P<stage>pre|mid|post)")
 _AFTER_FINAL_NORM = ("hook_bottleneck", "ln_final.hook_normalized")

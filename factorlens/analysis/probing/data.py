@@ -16,7 +16,10 @@ from factorlens.core.batch import NO_ITEM, NoSuchRoleError
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Part, find_part
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+    members,
+)
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical, Opaque
 
@@ -58,8 +61,8 @@ def _joint_variable(task: Task) -> Categorical:
 
 
 def activations_of(
-    model: Model, episodes: Episodes, sites: Sequence[Site], ablation: str | None
-) -> dict[Site, Vectors]:
+    model: Model, episodes: Episodes, sites: Sequence[AnySite], ablation: str | None
+) -> dict[AnySite, Vectors]:
     with nullcontext() if ablation is None else model.ablate_attention(ablation):
         return collect(model, episodes, sites)
 
@@ -97,12 +100,16 @@ class ProbeData:
         return cls(task, episodes, part.select(episodes.latents[part.name]), per_item=False)
 
     def activations(
-        self, model: Model, sites: Sequence[Site], ablation: str | None
-    ) -> dict[Site, Vectors]:
+        self, model: Model, sites: Sequence[AnySite], ablation: str | None
+    ) -> dict[AnySite, Vectors]:
         return activations_of(model, self.episodes, sites, ablation)
 
-    def items_at(self, model: Model, site: Site) -> Int[Tensor, " k"]:
-        items = model.locate(site, self.episodes).items
+    def items_at(self, model: Model, site: AnySite) -> Int[Tensor, " k"]:
+        batch = model.prepare(self.episodes)
+        items, *others = (batch.locate(each).items for each in members(site))
+        for other in others:  # as `join` lays the vectors out
+            same_count = len(other) == len(items)
+            items = items.where(items == other, NO_ITEM) if same_count else torch.tensor([NO_ITEM])
         if self.per_item and (items == NO_ITEM).any():
             raise NoSuchRoleError(
                 f"{site} belongs to no item, so it has no factors. Use the role 'x' or 'query'."

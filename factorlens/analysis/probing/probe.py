@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, overload
 
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from factorlens.analysis.passes import BATCH_SIZE, Sites, as_sites, borrowed, placed
+from factorlens.analysis.origin import origin_of
+from factorlens.analysis.passes import BATCH_SIZE, as_sites, borrowed, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import (
     ProbeData,
@@ -30,7 +30,11 @@ from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_finite
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+    Sites,
+    at_position,
+)
 from factorlens.core.task import Task
 from factorlens.core.variables import infer_variable
 from factorlens.report.labels import MODEL_ROW
@@ -138,7 +142,7 @@ def probe(
 def probe_each(
     model: Model,
     plan: Plan,
-    targets: Mapping[str, tuple[Target, Sequence[Site] | None]],
+    targets: Mapping[str, tuple[Target, Sequence[AnySite] | None]],
     *,
     fewer_for_many_positions: bool = False,
     ablate_attention: bool | str = False,
@@ -201,10 +205,8 @@ def probe_tensors(
             parts. Without it, rows are taken to be independent.
         controls: `False`, or some of `"shuffled_labels"` and `"constant"`.
     """
-    features, labels = (
-        as_tensor("activations", activations).cpu(),
-        as_tensor("labels", labels).cpu(),
-    )
+    given = as_tensor("activations", activations)
+    features, labels = given.cpu(), as_tensor("labels", labels).cpu()
     if features.ndim not in (2, 3) or len(features) != len(labels):
         raise ValueError(
             "activations must be [n, d] or [n, positions, d], with n rows of labels; got "
@@ -245,6 +247,7 @@ def probe_tensors(
         target="labels",
         split="test",
         metric=metric_name(reported),
+        origin=origin_of(given, seed),
         _rows=tuple(row() for row in pending),
         _probes=(Probe(_readout=found.readout),),
     )
@@ -263,11 +266,11 @@ def _by_name(targets: Sequence[Target]) -> dict[str, Target]:
     return named
 
 
-def sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[Site]:
+def sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[AnySite]:
     listed = as_sites(model, sites)
     if trial.per_item:
         role = "x" if trial.episodes.n_context else "query"
-        listed = [replace(s, position=role) if s.position is None else s for s in listed]
+        listed = [at_position(s, role) for s in listed]
     if sites is not None:
         return placed(model, listed, trial.episodes)
     swept = []

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -10,7 +11,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.analysis.fitted import BySite, Fitted, pack_all, unpack_all
-from factorlens.analysis.passes import Activation, Hook, borrowed, collect, read
+from factorlens.analysis.origin import origin_of
+from factorlens.analysis.passes import (
+    Activation,
+    Hook,
+    Vectors,
+    borrowed,
+    collect,
+    join,
+    read,
+    together,
+)
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ALL_FACTORS, ProbeData, Target
 from factorlens.analysis.probing.readout import Readout, constant_answer, sample_outcome
@@ -20,6 +31,10 @@ from factorlens.analysis.splitting import is_test_item, share_items
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
+from factorlens.core.site import (
+    Site,
+    members,
+)
 from factorlens.core.task import Task
 from factorlens.core.variables import variable_from_json, variable_to_json
 from factorlens.report.labels import MODEL_ROW
@@ -70,10 +85,14 @@ class Probe(Fitted):
         """
         site = self._site_in(model, allow_other_model)
 
-        def record(activation: Activation, hook: object) -> None:
-            readings.append(self(read(model, site, activation)))
+        found: dict[Site, Vectors] = {}
 
-        return site.hook, record
+        def record(at: Site, activation: Activation, hook: object) -> None:
+            found[at] = read(model, at, activation)
+            if len(found) == len(members(site)):
+                readings.append(self(join([found.pop(each) for each in members(site)])))
+
+        return together([(each.hook, partial(record, each)) for each in members(site)])
 
     def reader(
         self, model: Model, *, allow_other_model: bool = False
@@ -84,7 +103,8 @@ class Probe(Fitted):
         """
         site, length = self._site_in(model, allow_other_model), self.n_context
         ablation = self.ablate_attention
-        if self.target != ALL_FACTORS or ablation is None or site.position != "x" or not length:
+        at_x = all(each.position == "x" for each in members(site))
+        if self.target != ALL_FACTORS or ablation is None or not at_x or not length:
             raise ValueError(
                 "A reader needs a probe of all item factors at the x tokens, with attention "
                 "ablated. Use fl.in_weights_score(model, task).probe."
@@ -150,6 +170,7 @@ class Probe(Fitted):
             target=target_name(target or self.target),
             split=split,
             metric=metric_name(metric),
+            origin=origin_of(model, seed),
             _rows=tuple(
                 Row(name, *measure(metric, outcome), site=site, n_context=plan.n_context)
                 for name, outcome in outcomes.items()

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import Vectors, borrowed
 from factorlens.analysis.plan import Parts, Plan
 from factorlens.analysis.probing.data import ProbeData, Target, activations_of
@@ -23,7 +24,9 @@ from factorlens.core.latents import Part
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    AnySite,
+)
 from factorlens.core.variables import Variable, infer_variable
 from factorlens.report.labels import MODEL_ROW
 
@@ -42,7 +45,7 @@ class Aim:
     name: str
     target: Target
     part: Part | None
-    sites: Sequence[Site]
+    sites: Sequence[AnySite]
     trial: ProbeData
 
     def variable(self, labels: Iterable[Tensor]) -> Variable:
@@ -131,10 +134,10 @@ class ProbeSweep:
 
     def _sweep(
         self, episodes: Parts[Episodes]
-    ) -> tuple[dict[Aim, dict[Site, Decoded]], dict[Aim, Site]]:
+    ) -> tuple[dict[Aim, dict[AnySite, Decoded]], dict[Aim, AnySite]]:
         """All that needs the model's activations, which are freed afterwards."""
         vectors_at = self._collect(self.model, episodes, self._sites())
-        decoded: dict[Aim, dict[Site, Decoded]] = {aim: {} for aim in self.aims}
+        decoded: dict[Aim, dict[AnySite, Decoded]] = {aim: {} for aim in self.aims}
         for site, aims in self._by_site((aim, site) for aim in self.aims for site in aim.sites):
             for aim, found in self._decode(MODEL_ROW, site, aims, vectors_at(site)):
                 decoded[aim][site] = found
@@ -148,7 +151,7 @@ class ProbeSweep:
                 self._control("shuffled_labels", site, aims, vectors_at(site))
         return decoded, selected
 
-    def _untrained(self, episodes: Parts[Episodes], selected: Mapping[Aim, Site]) -> None:
+    def _untrained(self, episodes: Parts[Episodes], selected: Mapping[Aim, AnySite]) -> None:
         if (fresh := self.model.untrained(derive_seed(self.prober.seed, "untrained"))) is None:
             return
         with borrowed(fresh):
@@ -156,7 +159,7 @@ class ProbeSweep:
         for site, aims in self._by_site(selected.items()):
             self._control("untrained", site, aims, vectors_at(site))
 
-    def _bayes(self, selected: Mapping[Aim, Site]) -> None:
+    def _bayes(self, selected: Mapping[Aim, AnySite]) -> None:
         parts = {aim: aim.part for aim in self.aims if aim.part and not aim.trial.per_item}
         posteriors = self._data[self.aims[0]].test.posteriors(list(parts.values())) if parts else []
         for aim, posterior in zip(parts, posteriors, strict=True):
@@ -166,13 +169,13 @@ class ProbeSweep:
                 self._controls[aim]["bayes"] = self.prober.score("bayes", question, answers)
 
     def _control(
-        self, name: str, site: Site, aims: Sequence[Aim], vectors: Iterable[Vectors]
+        self, name: str, site: AnySite, aims: Sequence[Aim], vectors: Iterable[Vectors]
     ) -> None:
         for aim, found in self._decode(name, site, aims, vectors):
             self._controls[aim][name] = found.row
 
     def _decode(
-        self, control: str, site: Site, aims: Sequence[Aim], vectors: Iterable[Vectors]
+        self, control: str, site: AnySite, aims: Sequence[Aim], vectors: Iterable[Vectors]
     ) -> Iterable[tuple[Aim, Decoded]]:
         questions = [self._question(aim, site) for aim in aims]
         if control == "shuffled_labels":
@@ -181,7 +184,7 @@ class ProbeSweep:
         return zip(aims, self.prober.decode(control, features, questions), strict=True)
 
     def _result(
-        self, aim: Aim, decoded: Mapping[Site, Decoded], selected: Site, fingerprint: str
+        self, aim: Aim, decoded: Mapping[AnySite, Decoded], selected: AnySite, fingerprint: str
     ) -> ProbeResult:
         swept = [replace(decoded[site].row(), site=site) for site in aim.sites]
         controls = [
@@ -209,35 +212,36 @@ class ProbeSweep:
             target=aim.name,
             split=self.plans.test.split,
             metric=metric_name(choose_metric("probe", self._variables[aim], self.prober.metric)),
+            origin=origin_of(self.model, self.prober.seed),
             _rows=tuple(replace(row, n_context=self.plans.test.n_context) for row in rows),
             _probes=tuple(probes),
         )
 
-    def _sites(self) -> list[Site]:
+    def _sites(self) -> list[AnySite]:
         return list(dict.fromkeys(site for aim in self.aims for site in aim.sites))
 
     def _collect(
-        self, model: Model, episodes: Parts[Episodes], sites: Sequence[Site]
-    ) -> Callable[[Site], Parts[Vectors]]:
+        self, model: Model, episodes: Parts[Episodes], sites: Sequence[AnySite]
+    ) -> Callable[[AnySite], Parts[Vectors]]:
         collected = episodes.map(lambda each: activations_of(model, each, sites, self.ablation))
         return lambda site: collected.map(lambda each: each[site])
 
     @staticmethod
-    def _by_site(places: Iterable[tuple[Aim, Site]]) -> list[tuple[Site, list[Aim]]]:
+    def _by_site(places: Iterable[tuple[Aim, AnySite]]) -> list[tuple[AnySite, list[Aim]]]:
         """Those that have the same samples. Item factors go apart, since they hold out items."""
-        together: dict[tuple[Site, bool], list[Aim]] = defaultdict(list)
+        together: dict[tuple[AnySite, bool], list[Aim]] = defaultdict(list)
         for aim, site in places:
             together[site, aim.trial.per_item].append(aim)
         return [(site, aims) for (site, _), aims in together.items()]
 
-    def _question(self, aim: Aim, site: Site) -> Question:
+    def _question(self, aim: Aim, site: AnySite) -> Question:
         sampling, labels = self._sampling(aim, site), []
         for data, kept in zip(self._data[aim], sampling.kept, strict=True):
             labels.append(data.sample_labels(sampling.items)[slice(None) if kept is None else kept])
         name = f"The target {aim.name!r}"
         return Question(self._variables[aim], Parts(*labels), sampling.groups, name)
 
-    def _sampling(self, aim: Aim, site: Site) -> _Sampling:
+    def _sampling(self, aim: Aim, site: AnySite) -> _Sampling:
         items = aim.trial.items_at(self.model, site)
         if (key := (aim.trial.per_item, *items.tolist())) not in self._samplings:
             groups = self._data[aim].map(lambda each: each.sample_groups(items))

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from factorlens.core.batch import NO_ITEM, Found, NoSuchRoleError, Roles
+from factorlens.core.batch import NO_ITEM, Found, NoSuchPositionError, NoSuchRoleError, Roles
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import ROLES
@@ -142,7 +142,7 @@ class _FunctionFeed(Feed):
                 f"tensor of them. Got {indices!r}."
             )
         if positions.shape not in ((1, len(items)), (len(episodes), len(items))):
-            raise ValueError(
+            raise NoSuchPositionError(
                 f"positions[{role!r}] has shape {list(positions.shape)}, but these episodes need "
                 f"[{len(items)}] or [{len(episodes)}, {len(items)}]: one token for each "
                 f"{'context example' if role in ('x', 'y') else 'query'}. Make positions a "

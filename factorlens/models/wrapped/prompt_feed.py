@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from factorlens.core.batch import NO_ITEM, Found
+from factorlens.core.batch import NO_ITEM, Found, NoSuchPositionError
 from factorlens.core.episodes import Episodes
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical
@@ -107,7 +107,7 @@ class _PromptFeed(Feed):
     def _at_index(self, hook: str, index: int) -> Found:
         shortest = int(self._lengths.min())
         if not -shortest <= index < shortest:
-            raise ValueError(
+            raise NoSuchPositionError(
                 f"Position {index} is out of range: the shortest prompt here has {shortest} tokens."
             )
         if index == -1:

@@ -6,7 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
-from factorlens.core.site import Site
+from factorlens.core.site import (
+    Joint,
+    Site,
+    list_sites,
+    plain_sites,
+)
 from factorlens.core.task import Task, check_task
 from factorlens.models.wrapped.feeds import Feed, Functions, Positions
 from factorlens.models.wrapped.model import WrappedModel, check_model
@@ -76,13 +81,7 @@ def wrap(
         raise TypeError("labels= is for a template. Leave it out, and pick them in to_predictions.")
     else:
         feed = Functions(task, to_tokens, to_predictions, positions)
-    return WrappedModel(model, task, feed, _as_sites(sites), untrained)
-
-
-def _as_sites(sites: str | Site | Iterable[str | Site] | None) -> list[Site] | None:
-    if sites is None:
-        return None
-    listed = [sites] if isinstance(sites, str | Site) else list(sites)
-    if not listed:
-        raise ValueError("sites is empty. Name at least one, or pass None for every layer.")
-    return [site if isinstance(site, Site) else Site(site) for site in listed]
+    listed = None if sites is None else list_sites(sites)
+    if listed and any(isinstance(s, Joint) for s in listed):
+        raise TypeError("wrap's sites are single ones. Give a Joint to the analysis instead.")
+    return WrappedModel(model, task, feed, plain_sites(listed) if listed else None, untrained)
