@@ -18,10 +18,13 @@ if TYPE_CHECKING:
     from factorlens.analysis.audit.verdict import Verdict
     from factorlens.analysis.evaluate import EvaluationResult, evaluate
     from factorlens.analysis.interventions.attribute import AttributionResult, attribute
+    from factorlens.analysis.interventions.effect_map import EffectMap
     from factorlens.analysis.interventions.erase import ErasureResult, erase
     from factorlens.analysis.interventions.patch import patch
     from factorlens.analysis.interventions.result import InterventionResult
     from factorlens.analysis.interventions.steer import steer
+    from factorlens.analysis.interventions.trace import trace
+    from factorlens.analysis.interventions.write import write
     from factorlens.analysis.probing.probe import probe, probe_tensors
     from factorlens.analysis.probing.result import Probe, ProbeResult
     from factorlens.analysis.result import Result
@@ -60,6 +63,9 @@ _NAMES_BY_MODULE = {
     "analysis.alignment.result": ["DASResult"],
     "analysis.alignment.tensors": ["das_tensors"],
     "analysis.interventions.erase": ["ErasureResult", "erase"],
+    "analysis.interventions.effect_map": ["EffectMap"],
+    "analysis.interventions.trace": ["trace"],
+    "analysis.interventions.write": ["write"],
     "analysis.evaluate": ["EvaluationResult", "evaluate"],
     "analysis.probing.result": ["Probe", "ProbeResult"],
     "analysis.interventions.result": ["InterventionResult"],
@@ -108,6 +114,7 @@ __all__ = [
     "DASResult",
     "Diagnosis",
     "Draw",
+    "EffectMap",
     "Episodes",
     "ErasureResult",
     "EvaluationResult",
@@ -155,9 +162,11 @@ __all__ = [
     "reproduce",
     "steer",
     "sweep",
+    "trace",
     "track_scores",
     "train",
     "wrap",
+    "write",
 ]
 
 if not TYPE_CHECKING:  # a type checker should still report mistyped names

@@ -7,6 +7,7 @@ from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.audit.result import Audit
 from factorlens.analysis.evaluate import EvaluationResult
 from factorlens.analysis.interventions.attribute import AttributionResult
+from factorlens.analysis.interventions.effect_map import EffectMap
 from factorlens.analysis.interventions.erase import ErasureResult
 from factorlens.analysis.interventions.result import InterventionResult
 from factorlens.analysis.probing.result import Probe, ProbeResult
@@ -27,6 +28,7 @@ _RESULTS = {
         InterventionResult,
         ErasureResult,
         AttributionResult,
+        EffectMap,
     )
 }
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from factorlens.analysis.answers import Answers, ContextFree, has_own_metric, outcome_of
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import borrowed, predict
-from factorlens.analysis.plan import usual_length
+from factorlens.analysis.plan import Plan, usual_length
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
 from factorlens.analysis.scoring import Estimate, Metric, choose_metric, measure, metric_name
 from factorlens.core.checks import check_count, check_positive
@@ -78,6 +78,32 @@ def evaluate(
         controls: `False`, or some of `"reference"` and `"context_free"`.
         seed: Fixes the episodes.
     """
+    options = (split, n_context, context_lengths, n_episodes, n_query, flip_labels)
+    return _evaluate(model, task, *options, metric, controls, seed)[0]
+
+
+def evaluate_with_gain(model: Model, plan: Plan) -> tuple[EvaluationResult, Estimate]:
+    """At one length, with the share of the way from the context-free score to a perfect one."""
+    options = (plan.split, plan.n_context, (), plan.n_episodes, 1, 0.0)
+    result, episodes, answers = _evaluate(model, plan.task, *options, None, True, plan.seed)
+    outcome = outcome_of(plan.task, answers[MODEL_ROW], episodes, answers["context_free"])
+    return result, measure(choose_metric("das", plan.task.y), outcome)
+
+
+def _evaluate(
+    model: Model,
+    task: Task,
+    split: str,
+    n_context: int | None,
+    context_lengths: Iterable[int] | None,
+    n_episodes: int,
+    n_query: int,
+    flip_labels: float,
+    metric: Metric | None,
+    controls: Controls,
+    seed: int,
+) -> tuple[EvaluationResult, Episodes, dict[str, Answers]]:
+    """With the episodes and the answers at the longest length."""
     by_task = has_own_metric(check_task(task)) and metric in (None, task.metric)
     reported = choose_metric("evaluate", task.y, None if by_task else metric)
     headline = usual_length(task, n_context)
@@ -126,7 +152,7 @@ def evaluate(
                 for name, answer in answers.items()
                 if answer is not None
             ]
-    return EvaluationResult(
+    result = EvaluationResult(
         analysis="evaluate",
         target=f"y with {100 * flip_labels:g}% of the labels flipped" if flip_labels else "y",
         split=split,
@@ -134,6 +160,7 @@ def evaluate(
         origin=origin_of(model, seed),
         _rows=tuple(rows),
     )
+    return result, episodes, {name: each for name, each in answers.items() if each is not None}
 
 
 def _check_flipping(task: Task, share: float) -> bool:

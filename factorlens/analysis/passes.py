@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from factorlens.core.batch import NoSuchPositionError
 from factorlens.core.checks import check_finite, check_name
@@ -48,20 +48,28 @@ def borrowed(model: Model) -> Iterator[None]:
             "TransformerLens model through fl.wrap first. For plain tensors, use probe_tensors "
             "or das_tensors."
         )
-    modes = {module: module.training for module in model.modules()}
-    flags = {p: p.requires_grad for module in modes for p in module.parameters(recurse=False)}
+    modules = list(model.modules())
+    flags = {p: p.requires_grad for module in modules for p in module.parameters(recurse=False)}
     try:
-        for module in modes:
-            module.training = False
         for parameter in flags:
             parameter.requires_grad_(False)
-        with torch.inference_mode(False), torch.no_grad():
+        with evaluating(modules), torch.inference_mode(False), torch.no_grad():
             yield
     finally:
-        for module, training in modes.items():
-            module.training = training
         for parameter, requires_grad in flags.items():
             parameter.requires_grad_(requires_grad)
+
+
+@contextmanager
+def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 @contextmanager

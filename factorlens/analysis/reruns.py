@@ -52,11 +52,12 @@ class Reruns:
         sites: Sequence[AnySite],
         *,
         read: bool = False,
+        resumable: bool = True,
     ) -> None:
         self.model, self._task, self._episodes = model, task, episodes
         prepared, plain = model.prepare(episodes), plain_sites(sites)
         self._per_pass = prepared.episodes_per_pass(BATCH_SIZE)
-        self._shortcut = shortcut = prepared.shortcut(plain)
+        self._shortcut = shortcut = prepared.shortcut(plain) if plain and resumable else None
         reader, parts = Reader(model, len(episodes), plain if read else ()), []
         for rows, batch in in_batches(episodes, self._per_pass):
             with reader.reading(rows):
@@ -84,6 +85,10 @@ class Reruns:
             return together([(at.hook, partial(patch, at, new[part])) for at, new in pairs])
 
         return self.run(site, rows, hook_for)
+
+    def with_vectors(self, site: AnySite, vectors: Vectors) -> Answers:
+        """`patched`, for every episode."""
+        return check_answers(self._task, self.patched(site, vectors, torch.arange(len(vectors))))
 
     def run(self, site: AnySite, rows: Rows, hook_for: Callable[[slice], Hook]) -> Answers:
         """Some rows' answers, with gradients. `hook_for` gets a pass's part of `rows`.

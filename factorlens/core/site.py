@@ -133,6 +133,12 @@ def at_position(site: AnySite, position: Position) -> AnySite:
     return replace(site, position=position) if site.position is None else site
 
 
+def as_code(site: AnySite) -> str:
+    if isinstance(site, Joint):
+        return f"fl.Joint([{', '.join(map(as_code, site.sites))}])"
+    return f"fl.{site!r}"
+
+
 def site_to_json(site: AnySite | None) -> dict[str, Any] | None:
     return None if site is None else asdict(site)
 

@@ -178,10 +178,10 @@ def test_the_default_sweep_runs_on_every_model(kind, task, latent):
     torch.testing.assert_close(basis.T @ basis, torch.eye(result.rank), atol=1e-5, rtol=0)
 
 
-def test_pyvenes_rotation_is_our_interchange():
-    rotation = Rotation(8, 3, seed=0)
-    ours = fl.Subspace(basis=rotation.basis).interchange(BASE, SOURCE)
-    torch.testing.assert_close(rotation(BASE, SOURCE), ours)
+def test_pyvenes_interchange_is_ours():
+    rotation = Rotation(torch.linalg.qr(BASE[:8, :3]).Q, seed=0)
+    ours = fl.Subspace(basis=rotation()[0].detach()).interchange(BASE, SOURCE)
+    torch.testing.assert_close(rotation.intervention(BASE, SOURCE), ours)
 
 
 def test_the_hook_gives_the_counterfactual_answer_whatever_the_sources_length(planted):

@@ -89,12 +89,14 @@ def das(
     with borrowed(model):
         listed = as_sites(model, sites)
         aligner.check_room(listed)
-        by_site = aligner.pairs(placed(model, listed, aligner.drawn.test.base))
+        swept = placed(model, listed, aligner.drawn.test.base)
+        contrasts = aligner.contrasts(swept)
+        by_site = {site: aligner.pairs(contrasts, site) for site in swept}
         narrowest = min(pairs.test.base.shape[-1] for pairs in by_site.values())
         ranks = as_ranks(min(aligner.default_rank, narrowest) if rank is None else rank, narrowest)
         tried = [search.try_rank(by_site[site], each, site) for site in by_site for each in ranks]
         best = tried[best_index([each.row for each in tried])]
-        site, best_rank = best.row.site, best.basis.shape[1]
+        site, best_rank = best.row.site, best.swap.rank
         assert site is not None
 
         wanted, pairs, found = [*wanted, "no_intervention"], by_site[site], {}
@@ -104,7 +106,7 @@ def das(
                 found[name] = pairs.test.outcome(baseline(aligner.drawn.test.target))
             elif name not in ("untrained", "isolation"):
                 found[name] = search.control(name, pairs, best_rank)
-        del by_site, pairs  # the other controls cache pairs of their own
+        del contrasts, by_site, pairs  # the other controls cache pairs of their own
         fresh = model.untrained(derive_seed(seed, "untrained")) if "untrained" in wanted else None
         if fresh is not None:
             found["untrained"] = aligner.refitted(fresh, site, best_rank)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
+from factorlens.analysis.alignment.pairs import Pairing, pairs_at
 from factorlens.analysis.alignment.result import DASResult, das_result
 from factorlens.analysis.alignment.search import Candidate, Pairs, Search
 from factorlens.analysis.alignment.subspace import Subspace
+from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import as_sites, borrowed, check_room, collect
 from factorlens.analysis.plan import Parts, Plan
@@ -63,9 +64,13 @@ class Aligner:
         n_pairs = sum(plan.n_episodes for plan in self.plans)
         check_room(n_pairs, [*vectors] * 2 + [trial.x, trial.y] * 3)
 
-    def pairs(self, sites: Sequence[AnySite]) -> dict[AnySite, Parts[Pairs]]:
-        by_part = self.drawn.map(lambda each: self._pairs(self.model, each, sites))
-        return {site: Parts(*(each[site] for each in by_part)) for site in sites}
+    def contrasts(self, sites: Sequence[AnySite] = ()) -> Parts[Contrast]:
+        return self.drawn.map(lambda each: Contrast(self.model, self.task, each, sites))
+
+    def pairs(self, contrasts: Parts[Contrast], site: AnySite) -> Parts[Pairs]:
+        return Parts(
+            self._to_fit(contrasts.fit, site), *(pairs_at(each, site) for each in contrasts[1:])
+        )
 
     def with_all_differing(self) -> Self:
         return replace(self, pairing=replace(self.pairing, differ="all"))
@@ -73,8 +78,9 @@ class Aligner:
     def refitted(self, model: Model, site: AnySite, rank: int) -> Outcome:
         """A control's own fit at the chosen site and rank, so it needs no validation pairs."""
         with borrowed(model):
-            found = self.search.fit(self._pairs(model, self.drawn.fit, [site])[site], rank)
-            return self._pairs(model, self.drawn.test, [site])[site].intervene(found)
+            fit, _, test = self.drawn.map(lambda each: Contrast(model, self.task, each, [site]))
+            found = self.search.fit(self._to_fit(fit, site), rank)
+            return pairs_at(test, site).intervene(found)
 
     def result(
         self, tried: Sequence[Candidate], chosen: Candidate, controls: Mapping[str, Outcome]
@@ -103,7 +109,7 @@ class Aligner:
     def _swapped(self) -> list[Part]:
         return parts_to_swap(self.pairing.latent, self.task.latents, self.task.swap_together)
 
-    def _pairs(
-        self, model: Model, drawn: Counterfactuals, sites: Sequence[AnySite]
-    ) -> dict[AnySite, Pairs]:
-        return pairs_by_site(model, self.task, drawn, sites, self.fit_to)
+    def _to_fit(self, contrast: Contrast, site: AnySite) -> Pairs:
+        # A fit to the model's own answers runs the true counterfactuals anyway.
+        target = contrast.target(site) if self.fit_to == "model" else None
+        return replace(pairs_at(contrast, site, self.fit_to), target=target)

@@ -2,25 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.alignment.search import Outputs, Pairs, Rows
-from factorlens.analysis.answers import outcome_of
-from factorlens.analysis.passes import (
-    collect,
-    predict,
-)
+from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.plan import Plan
-from factorlens.analysis.reruns import Reruns
+from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
 )
 from factorlens.core.task import Counterfactuals, Task
-from factorlens.core.variables import Categorical, Variable
+from factorlens.core.variables import Categorical
 
 FIT_TARGETS = ("task", "model")
 
@@ -50,34 +46,37 @@ class Pairing:
 def pairs_by_site(
     model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[AnySite], fit_to: str = "task"
 ) -> dict[AnySite, Pairs]:
-    """Base and source run once, whatever the number of sites and steps."""
-    source = collect(model, drawn.source, sites)
-    base = Reruns(model, task, drawn.base, sites, read=True)
-    counterfactual = cache(partial(predict, model, task, drawn.target))
-    if fit_to == "model":
-        counterfactual()  # now, because a fit runs with gradients on
+    contrast = Contrast(model, task, drawn, sites)
+    return {site: pairs_at(contrast, site, fit_to) for site in sites}
+
+
+def pairs_at(contrast: Contrast, site: AnySite, fit_to: str = "task") -> Pairs:
+    task, target = contrast.task, contrast.drawn.target
 
     def loss(outputs: Outputs, rows: Rows) -> Float[Tensor, ""]:
         if fit_to == "model":
-            return _divergence(task.y, outputs, counterfactual()[rows])
-        return task.loss(outputs, drawn.target[rows])
+            return _divergence(task, outputs, contrast.wanted()[rows], target[rows])
+        return task.loss(outputs, target[rows])
 
-    return {
-        site: Pairs(
-            base.vectors(site),
-            source[site],
-            run=partial(base.patched, site),
-            loss=loss,
-            outcome=lambda outputs: outcome_of(task, outputs, drawn.target, base.unchanged),
-            counterfactual=counterfactual,
-        )
-        for site in sites
-    }
+    source = contrast.source(site)  # first, so that the base's shortcut sees what memory is left
+    return Pairs(
+        contrast.base.vectors(site),
+        source,
+        run=partial(contrast.base.patched, site),
+        loss=loss,
+        outcome=contrast.outcome,
+        counterfactual=contrast.wanted,
+    )
 
 
-def _divergence(y: Variable, outputs: Outputs, wanted: Outputs) -> Float[Tensor, ""]:
+def _divergence(
+    task: Task, outputs: Outputs, wanted: Outputs, episodes: Episodes
+) -> Float[Tensor, ""]:
+    y = task.y
     if not isinstance(y, Categorical):
-        return (y.to_standard(outputs) - y.to_standard(wanted)).square().mean()
+        errors = (y.to_standard(outputs) - y.to_standard(wanted)).square()
+        scored = task.scored_outputs(episodes)
+        return (errors if scored is None else errors[scored[:, episodes.n_context :]]).mean()
     # A class that the model rules out altogether must not give infinity less infinity.
     got, want = (y.unflatten(each).log_softmax(-1).clamp(min=-1e4) for each in (outputs, wanted))
     return (want.exp() * (want - got)).sum(-1).mean()

@@ -23,35 +23,29 @@ def _build(name: str, seed: int, **options: int) -> Any:
         import pyvene
 
         torch.default_generator.manual_seed(seed)
-        return getattr(pyvene, name)(**options)
+        return getattr(pyvene, name)(**options).float()
 
 
 class Rotation(nn.Module):
-    """pyvene's low-rank rotation: swaps a learned subspace of the base for the source's."""
+    """pyvene's low-rank rotation, whose reading may tilt away from the directions that it swaps.
 
-    def __init__(
-        self, d: int, rank: int, seed: int, start: Float[Tensor, "d rank"] | None = None
-    ) -> None:
+    A tilt lets it change a variable and leave alone another that is correlated with it.
+    """
+
+    def __init__(self, start: Float[Tensor, "d rank"], seed: int) -> None:
         super().__init__()
-        name = "LowRankRotatedSpaceIntervention"
+        name, (d, rank) = "LowRankRotatedSpaceIntervention", start.shape
         self.intervention = _build(name, seed, embed_dim=d, low_rank_dimension=rank)
-        if start is not None:
-            with torch.random.fork_rng(devices=[]):  # torch completes the basis at random
-                torch.default_generator.manual_seed(seed)
-                self.intervention.rotate_layer.weight = start.clone()
+        with torch.random.fork_rng(devices=[]), full_precision():
+            torch.default_generator.manual_seed(seed)  # torch completes the basis at random
+            self.intervention.rotate_layer.weight = start.clone()
+        self.tilt = nn.Parameter(torch.zeros_like(start))
 
-    def forward(
-        self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
-    ) -> Float[Tensor, "*lead d"]:
-        with nn.utils.parametrize.cached(), full_precision():
-            patched: Tensor = self.intervention(base, source)
-        return patched
-
-    @property
-    def basis(self) -> Float[Tensor, "d rank"]:
+    def forward(self) -> tuple[Float[Tensor, "d rank"], Float[Tensor, "d rank"]]:
+        """The directions that are written, and those that are read."""
         with full_precision():
-            weight: Tensor = self.intervention.rotate_layer.weight
-        return weight.detach().clone()
+            basis: Tensor = self.intervention.rotate_layer.weight
+            return basis, basis + self.tilt - basis @ (basis.T @ self.tilt)
 
 
 class BoundlessRotation(nn.Module):

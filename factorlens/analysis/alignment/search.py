@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from factorlens.analysis.alignment.rotation import BoundlessRotation, Rotation
+from factorlens.analysis.alignment.swap import Frame, Swap
 from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.plan import Parts
 from factorlens.analysis.precision import full_precision
@@ -24,7 +26,6 @@ from factorlens.report.labels import MODEL_ROW
 from factorlens.training.batches import Epochs
 from factorlens.training.loop import Loop
 
-Basis = Float[Tensor, "d rank"]
 Rows = Int[Tensor, " batch"]
 Outputs = Float[Tensor, "batch ..."]
 Rank = int | None
@@ -32,14 +33,9 @@ Rank = int | None
 
 BOUNDLESS = "boundless"
 _COST_OF_A_DIRECTION = 0.05  # in Boundless DAS, as a share of the loss without an intervention
-
-
-@full_precision()
-def interchange(
-    base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"], basis: Basis
-) -> Float[Tensor, "*lead d"]:
-    basis = basis.to(base)
-    return base + (source.to(base) - base) @ basis @ basis.T
+_COST_OF_TILTING = 0.01  # likewise, for a tilt of 45 degrees
+_HARMLESS = 0.005  # likewise
+_ROWS_TO_JUDGE_BY, _ROWS_A_GRADIENT = 256, 64
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ class Pairs:
         loss: How far those outputs are from these rows' counterfactual answers.
         outcome: The outputs for all rows, scored.
         counterfactual: The model's outputs on true counterfactual inputs, if there are any.
-        start: Directions for a fit to start from, the likeliest first. By default it is random.
+        target: The activations on those inputs. They give a fit a start that needs no gradient.
     """
 
     base: Float[Tensor, "n ... d"]
@@ -60,25 +56,69 @@ class Pairs:
     loss: Callable[[Outputs, Rows], Float[Tensor, ""]]
     outcome: Callable[[Outputs], Outcome]
     counterfactual: Callable[[], Outputs] | None = None
-    start: Float[Tensor, "d k"] | None = None
+    target: Float[Tensor, "n ... d"] | None = None
+
+    @cached_property
+    def frame(self) -> Frame:
+        return Frame.between(self.base, self.source)
+
+    @cached_property
+    def changed_by_the_latent(self) -> Float[Tensor, "m m"]:
+        """In the frame, the directions in which the source differs as the true target does."""
+        assert self.target is not None
+        sides = (self.source, self.target)
+        return self.frame.agreeing(
+            *((each - self.base).double() @ self.frame.to_white for each in sides)
+        )
+
+    @cached_property
+    def steepest(self) -> Float[Tensor, "m m"] | None:
+        """In the frame, the directions whose swap helps fastest, if there is a gradient."""
+        rows, gradients = self._first_rows, list[Tensor]()
+        for part in rows.split(_ROWS_A_GRADIENT):
+            with torch.enable_grad():
+                vectors = self.base[part].requires_grad_()
+                if not (outputs := self.run(vectors, part)).requires_grad:
+                    return None
+                loss = self.loss(outputs, part)
+                gradients += torch.autograd.grad(loss, vectors, materialize_grads=True)
+        downhill = -torch.cat(gradients).nan_to_num().double() @ self.frame.from_white.T
+        differences = (self.source[rows] - self.base[rows]).double() @ self.frame.to_white
+        return self.frame.agreeing(differences, downhill)
+
+    @cached_property
+    def unchanged_loss(self) -> float:
+        return abs(self.loss_under(None)) + 1e-30
+
+    @torch.no_grad()
+    def loss_under(self, swap: Swap | None) -> float:
+        """On the first rows only."""
+        rows = self._first_rows
+        return float(self.loss(self._outputs(swap, rows), rows))
 
     def ceiling(self) -> Outcome:
         assert self.counterfactual is not None
         return self.outcome(self.counterfactual())
 
-    def intervene(self, basis: Basis | None) -> Outcome:
-        def outputs(rows: Rows) -> Outputs:
-            base = self.base[rows]
-            patched = base if basis is None else interchange(base, self.source[rows], basis)
-            return self.run(patched, rows)
+    @torch.no_grad()
+    def answers(self, swap: Swap | None) -> Outputs:
+        batches = torch.arange(len(self.base)).split(BATCH_SIZE)
+        return torch.cat([self._outputs(swap, rows) for rows in batches])
 
-        with torch.no_grad():
-            batches = torch.arange(len(self.base)).split(BATCH_SIZE)
-            return self.outcome(torch.cat([outputs(rows) for rows in batches]))
+    def intervene(self, swap: Swap | None) -> Outcome:
+        return self.outcome(self.answers(swap))
 
     def with_shuffled_sources(self, generator: torch.Generator) -> "Pairs":
         order = torch.randperm(len(self.source), generator=generator)
         return replace(self, source=self.source[order])
+
+    @property
+    def _first_rows(self) -> Rows:
+        return torch.arange(min(len(self.base), _ROWS_TO_JUDGE_BY))
+
+    def _outputs(self, swap: Swap | None, rows: Rows) -> Outputs:
+        base = self.base[rows]
+        return self.run(base if swap is None else swap(base, self.source[rows]), rows)
 
 
 def score_row(control: str, outcome: Outcome, metric: Metric) -> Row:
@@ -90,17 +130,21 @@ def as_ranks(rank: int | Iterable[int] | str, d: int) -> Sequence[Rank]:
         check_name("rank", rank, [BOUNDLESS])
         return [None]
     listed = rank if isinstance(rank, Iterable) else [rank]
-    ranks = sorted({check_count("rank", each) for each in listed})
+    ranks: set[int] = set()
+    for each in listed:  # checked one by one, since a range may be endless in effect
+        if check_count("rank", each) > d:
+            raise ValueError(
+                f"rank={each} is more than the site's {d} dimensions, which is the limit."
+            )
+        ranks.add(int(each))
     if not ranks:
         raise ValueError("rank is empty. Give at least one.")
-    if ranks[-1] > d:
-        raise ValueError(f"rank={ranks[-1]} is more than the site's {d} dimensions.")
-    return ranks
+    return sorted(ranks)
 
 
 class Candidate(NamedTuple):
     row: Row
-    basis: Basis
+    swap: Swap
     on_test: Outcome
 
 
@@ -112,45 +156,83 @@ class Search:
     metric: Metric
     seed: int
 
-    def fit(self, pairs: Pairs, rank: Rank) -> Basis:
-        d, seed = pairs.base.shape[-1], derive_seed(self.seed, "rotation")
-        start = None if pairs.start is None else pairs.start[:, :rank]
-        rotation = BoundlessRotation(d, seed) if rank is None else Rotation(d, rank, seed, start)
+    def fit(self, pairs: Pairs, rank: Rank) -> Swap:
+        """In the pairs' frame, so that units do not matter. It is oblique only where that helps."""
+        d, width = pairs.base.shape[-1], pairs.frame.width
+        if rank == d or not width:
+            return Swap(torch.eye(d, rank or 1))
+        if pairs.steepest is None and pairs.target is None:
+            raise ValueError(
+                "No gradient reaches the site, so no subspace can be fitted. Something after "
+                "it replaces or detaches the activation, or runs under no_grad."
+            )
+        if rank is None:
+            return _plainest(pairs, self._fit_boundless(pairs))
+        starts = [pairs.steepest, None if pairs.target is None else pairs.changed_by_the_latent]
+        start = min(
+            (each[:, :rank] for each in starts if each is not None),
+            key=lambda each: pairs.loss_under(pairs.frame.swap(each, each)),
+        )
+        found = [pairs.frame.swap(start, start)]
+        if pairs.steepest is not None and rank < width:
+            found.insert(0, self._refine(pairs, start))
+        # The start can be best, where the answer is too rough a function to descend on.
+        return _plainest(pairs, min(found, key=pairs.loss_under)).padded(rank)
+
+    def _refine(self, pairs: Pairs, start: Float[Tensor, "m rank"]) -> Swap:
+        rotation = Rotation(start, derive_seed(self.seed, "rotation"))
+        to_white, from_white = (each.to(pairs.base) for each in pairs.frame)
+
+        def change(differences: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+            writer, reader = (each.to(differences) for each in rotation())
+            moved = differences @ (to_white @ reader) @ (writer.T @ from_white)
+            return moved, _COST_OF_TILTING * rotation.tilt.square().sum()
+
+        self._descend(pairs, rotation, change)
+        return pairs.frame.swap(*(each.detach() for each in rotation()))
+
+    def _fit_boundless(self, pairs: Pairs) -> Swap:
+        width = pairs.frame.width
+        rotation = BoundlessRotation(width, derive_seed(self.seed, "rotation"))
+        to_white, from_white = (each.to(pairs.base) for each in pairs.frame)
+
+        def change(differences: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+            rotation.anneal(progress)
+            white = (differences @ to_white).float()
+            moved = rotation(torch.zeros_like(white), white).to(differences) @ from_white
+            return moved, _COST_OF_A_DIRECTION * width * rotation.share
+
+        self._descend(pairs, rotation, change)
+        return pairs.frame.swap(rotation.basis, rotation.basis)
+
+    def _descend(
+        self,
+        pairs: Pairs,
+        rotation: nn.Module,
+        change: Callable[[Tensor, float], tuple[Tensor, Tensor]],
+    ) -> None:
+        """`change` gives what to add to the base, and what that costs."""
         epochs = Epochs(len(pairs.base), self.settings.batch_size, self.seed)
 
         def loss_at(step: int) -> Float[Tensor, ""]:
             rows = epochs.rows_at(step)
-            outputs = pairs.run(rotation(pairs.base[rows], pairs.source[rows]), rows)
-            if not outputs.requires_grad:
-                raise ValueError(
-                    "No gradient reaches the site, so no subspace can be fitted. Something after "
-                    "it replaces or detaches the activation, or runs under no_grad."
-                )
-            return pairs.loss(outputs, rows)
+            base = pairs.base[rows]
+            with full_precision():
+                moved, cost = change(pairs.source[rows] - base, step / self.settings.steps)
+            return pairs.loss(pairs.run(base + moved, rows), rows) / pairs.unchanged_loss + cost
 
-        objective: Callable[[int], Float[Tensor, ""]] = loss_at
-        if isinstance(rotation, BoundlessRotation):
-            rows = torch.arange(min(len(pairs.base), BATCH_SIZE))
-            with torch.no_grad():
-                unchanged = pairs.loss(pairs.run(pairs.base[rows], rows), rows).abs() + 1e-12
-
-            def objective(step: int) -> Float[Tensor, ""]:
-                rotation.anneal(step / self.settings.steps)
-                return loss_at(step) / unchanged + _COST_OF_A_DIRECTION * d * rotation.share
-
-        for _ in Loop(rotation, objective, self.settings).updates():
+        for _ in Loop(rotation, loss_at, self.settings).updates():
             pass
-        return rotation.basis
 
     def try_rank(self, pairs: Parts[Pairs], rank: Rank, site: AnySite | None = None) -> Candidate:
         return self.score(pairs, self.fit(pairs.fit, rank), site)
 
-    def score(self, pairs: Parts[Pairs], basis: Basis, site: AnySite | None) -> Candidate:
-        check, test = pairs.validation.intervene(basis), pairs.test.intervene(basis)
+    def score(self, pairs: Parts[Pairs], swap: Swap, site: AnySite | None) -> Candidate:
+        check, test = pairs.validation.intervene(swap), pairs.test.intervene(swap)
         validation = point_score(str(choose_metric("das", check.variable)), check)
         row = score_row(MODEL_ROW, test, self.metric)
-        row = replace(row, site=site, rank=basis.shape[1], validation=validation)
-        return Candidate(row, basis, test)
+        row = replace(row, site=site, rank=swap.rank, validation=validation)
+        return Candidate(row, swap, test)
 
     def control(self, name: str, pairs: Parts[Pairs], rank: int) -> Outcome:
         """One of the controls that need nothing but the pairs."""
@@ -161,6 +243,15 @@ class Search:
             shuffled = pairs.map(lambda part: part.with_shuffled_sources(generator))
             return shuffled.test.intervene(self.fit(shuffled.fit, rank))
         if name == "random_subspace":
-            directions = torch.randn(pairs.test.base.shape[-1], rank, generator=generator)
-            return pairs.test.intervene(torch.linalg.qr(directions).Q)
+            directions = torch.randn(pairs.fit.frame.width, rank, generator=generator)
+            if directions.numel():
+                basis = Swap.along(directions).basis
+                return pairs.test.intervene(pairs.fit.frame.swap(basis, basis))
         return pairs.test.intervene(None)
+
+
+def _plainest(pairs: Pairs, swap: Swap) -> Swap:
+    """An orthogonal swap, if one does as well."""
+    enough = pairs.loss_under(swap) + _HARMLESS * pairs.unchanged_loss
+    orthogonal = min(pairs.frame.orthogonal_near(swap), key=pairs.loss_under)
+    return orthogonal if pairs.loss_under(orthogonal) <= enough else swap

@@ -10,11 +10,24 @@ from scipy import linalg
 from torch import Tensor
 
 from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
-from factorlens.analysis.alignment.search import Candidate, interchange, score_row
+from factorlens.analysis.alignment.search import Candidate, score_row
+from factorlens.analysis.alignment.swap import Swap
 from factorlens.analysis.answers import ContextFree
 from factorlens.analysis.fitted import Fitted
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import Activation, Hook, borrowed, collect, read, write
+from factorlens.analysis.passes import (
+    Activation,
+    Hook,
+    Vectors,
+    borrowed,
+    collect,
+    join,
+    overwrite,
+    read,
+    together,
+    unjoin,
+    write,
+)
 from factorlens.analysis.plan import Plan, usual_length
 from factorlens.analysis.result import Result
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
@@ -23,6 +36,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     Site,
+    members,
 )
 from factorlens.core.task import Task, check_task
 from factorlens.report.labels import MODEL_ROW
@@ -33,7 +47,9 @@ class Subspace(Fitted):
     """Directions in a site's raw activations.
 
     Attributes:
-        basis: Orthonormal columns.
+        basis: Orthonormal columns: the directions along which a swap moves the activation.
+        reader: If the swap is oblique, the directions that it reads, with `reader.T @ basis` the
+            identity. `None` reads the basis itself.
         differ: The kind of pairs that it was fitted on, as in `das`.
         same_query: Likewise.
         n_query: Likewise.
@@ -43,6 +59,7 @@ class Subspace(Fitted):
     differ: str = "one"
     same_query: bool = False
     n_query: int = 1
+    reader: Float[Tensor, "d rank"] | None = None
 
     _kind = "subspace"
 
@@ -54,13 +71,18 @@ class Subspace(Fitted):
             raise ValueError(
                 "basis must be [d, rank] with orthonormal columns; torch.linalg.qr makes one."
             )
+        if self.reader is not None and self.reader.shape != basis.shape:
+            raise ValueError(
+                f"reader needs the basis's shape, {list(basis.shape)}. With a new basis, pass "
+                "reader=None."
+            )
 
     @classmethod
     def _fitted_on(
         cls, pairing: Pairing, n_context: int, found: Candidate, model_fingerprint: str
     ) -> Self:
         return cls(
-            basis=found.basis,
+            **found.swap._asdict(),
             site=found.row.site,
             target=pairing.latent,
             n_context=n_context,
@@ -88,29 +110,54 @@ class Subspace(Fitted):
     ) -> Float[Tensor, "*lead d"]:
         """The base, with its part in the subspace replaced by the source's."""
         self._check_width(base, source)
-        return interchange(base, source, self.basis)
+        return self._swap(base, source)
 
-    def hook(self, model: Model, source: Episodes, *, allow_other_model: bool = False) -> Hook:
+    def hook(
+        self,
+        model: Model,
+        source: Episodes,
+        *,
+        allow_other_model: bool = False,
+        base: Episodes | None = None,
+    ) -> Hook:
         """A TransformerLens hook that swaps in the source's part of the subspace.
 
         The source runs once, now. It has one episode or as many as the base, and its context may
-        be of another length.
+        be of another length. A `Joint` of several hook points also needs the `base` that the hook
+        is for, because what it writes at the first depends on the last.
         """
         with borrowed(model):
             site = self._site_in(model, allow_other_model)
-            vectors = collect(model, source, [site])[site]
+            sites, vectors = members(site), collect(model, source, [site])[site]
+            is_spread = len({each.hook for each in sites}) > 1
+            if is_spread and base is None:
+                raise ValueError(
+                    f"This subspace spans several hook points ({site.hook}), so its hook has to "
+                    "know the episodes that it will run on. Pass them as base=."
+                )
+            known = [*collect(model, base, sites).values()] if is_spread and base else []
 
-        def swap(activation: Activation, hook: object) -> Activation:
-            base = read(model, site, activation)
+        def swapped(own: list[Vectors]) -> list[Vectors]:
+            whole = join(own)
             for axis, what in enumerate(("episodes", f"positions at {site}")):
-                if vectors.shape[axis] not in (1, base.shape[axis]):
+                if vectors.shape[axis] not in (1, whole.shape[axis]):
                     raise ValueError(
                         f"The source has {vectors.shape[axis]} {what}, and the base has "
-                        f"{base.shape[axis]}. Give the source as many, or one."
+                        f"{whole.shape[axis]}. Give the source as many, or one."
                     )
-            return write(model, site, activation, self.interchange(base, vectors))
+            return unjoin(self.interchange(whole, vectors), own)
 
-        return site.hook, swap
+        def swap(activation: Activation, hook: object) -> Activation:
+            new = swapped([read(model, each, activation) for each in sites])
+            for each, own in zip(sites, new, strict=True):
+                activation = write(model, each, activation, own)
+            return activation
+
+        if known:
+            return together(
+                [overwrite(model, *pair) for pair in zip(sites, swapped(known), strict=True)]
+            )
+        return sites[0].hook, swap
 
     def score(
         self,
@@ -143,7 +190,7 @@ class Subspace(Fitted):
             self._check_width(pairs.base)
             context_free = ContextFree(task, length, seed)(drawn.target)
             rows = (
-                score_row(MODEL_ROW, pairs.intervene(self.basis), metric),
+                score_row(MODEL_ROW, pairs.intervene(self._swap), metric),
                 score_row("context_free", pairs.outcome(context_free), metric),
                 score_row("no_intervention", pairs.intervene(None), metric),
             )
@@ -156,6 +203,10 @@ class Subspace(Fitted):
             _rows=tuple(replace(row, site=site, rank=self.rank, n_context=length) for row in rows),
         )
 
+    @property
+    def _swap(self) -> Swap:
+        return Swap(self.basis, self.reader)
+
     def _check_width(self, *activations: Float[Tensor, "... d"]) -> None:
         for activation in activations:
             if activation.shape[-1] != len(self.basis):
@@ -166,11 +217,17 @@ class Subspace(Fitted):
 
     def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
         pairs = {"differ": self.differ, "same_query": self.same_query, "n_query": self.n_query}
-        return {"origin": self._origin(), "pairs": pairs}, {"basis": self.basis}
+        tensors = {name: each for name, each in self._swap._asdict().items() if each is not None}
+        return {"origin": self._origin(), "pairs": pairs}, tensors
 
     @classmethod
     def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
-        return cls(**cls._read_origin(record["origin"]), **record["pairs"], basis=tensors["basis"])
+        return cls(
+            **cls._read_origin(record["origin"]),
+            **record["pairs"],
+            basis=tensors["basis"],
+            reader=tensors.get("reader"),
+        )
 
     def __repr__(self) -> str:
         return (

@@ -1,23 +1,27 @@
 """DAS for users who have activations and no task."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float, Shaped
-from torch import Tensor
+from torch import Tensor, nn
 
 from factorlens.analysis.alignment.result import DASResult, das_result
 from factorlens.analysis.alignment.search import Outputs, Pairs, Rows, Search, as_ranks
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import BATCH_SIZE
+from factorlens.analysis.passes import BATCH_SIZE, evaluating
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric
 from factorlens.analysis.splitting import as_tensor, number_groups, split_groups
 from factorlens.core.checks import check_finite
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.variables import Categorical, Continuous, Variable
+
+_LARGEST_JITTER = 1e-3  # a GPU's sums need not repeat exactly
 
 
 @torch.inference_mode(False)
@@ -58,7 +62,7 @@ def das_tensors(
     base, source = as_tensor("base", base), as_tensor("source", source)
     targets = as_tensor("targets", targets).cpu()
     inputs = [
-        as_tensor("Each of inputs", each)
+        as_tensor("Each of inputs", each).to(torch.as_tensor(each).dtype)  # a mask stays one
         for each in (inputs if isinstance(inputs, list | tuple) else [inputs])
     ]
     if base.ndim < 2 or source.shape != base.shape:
@@ -74,12 +78,25 @@ def das_tensors(
     check_finite("base", base)
     check_finite("source", source)
 
+    modules = _modules_of(readout)
+    weights = readout.parameters() if isinstance(readout, nn.Module) else iter(())
+    given = next(weights, base)  # activations are often cached in less precision than it has
+    precise = torch.promote_types(base.dtype, torch.float32)
+
     def run(activations: Float[Tensor, "batch ... d"], rows: Rows) -> Outputs:
-        return readout(activations.to(base), *(each[rows] for each in inputs)).cpu().float()
+        with evaluating(modules):
+            outputs = readout(activations.to(given), *(each[rows] for each in inputs))
+        return outputs.cpu().to(precise)
 
     with torch.no_grad():
         batches = torch.arange(len(base)).split(BATCH_SIZE)
         unchanged = torch.cat([run(base[rows], rows) for rows in batches])
+        again, first = run(base[batches[0]], batches[0]), unchanged[batches[0]]
+        if (again - first).norm() > _LARGEST_JITTER * first.norm():
+            raise ValueError(
+                "The readout gives other outputs each time that it is called. If it has dropout, "
+                "call .eval() on the model first."
+            )
     variable = _output_variable(unchanged, targets)
     group_of = number_groups(groups, len(base))
 
@@ -93,8 +110,8 @@ def das_tensors(
             )
 
         return Pairs(
-            base[part].cpu().float(),
-            source[part].cpu().float(),
+            base[part].cpu().to(precise),
+            source[part].cpu().to(precise),
             run=lambda activations, rows: run(activations, part[rows]),
             loss=lambda outputs, rows: variable.loss(_flat(outputs), targets[part[rows]]).mean(),
             outcome=outcome,
@@ -115,7 +132,7 @@ def das_tensors(
     search = Search(settings, choose_metric("das", variable, metric), seed)
     chosen = choose_controls(controls, ("null", "random_subspace"))
     candidates = [search.try_rank(pairs, each) for each in as_ranks(rank, base.shape[-1])]
-    subspace = Subspace(basis=candidates[best_index([each.row for each in candidates])].basis)
+    subspace = Subspace(**candidates[best_index([each.row for each in candidates])].swap._asdict())
     for name in (*chosen, "no_intervention"):
         outcomes[name] = search.control(name, pairs, subspace.rank)
     return das_result(
@@ -127,6 +144,17 @@ def das_tensors(
         [subspace],
         origin_of(base, seed),
     )
+
+
+def _modules_of(readout: Callable[..., Any]) -> list[nn.Module]:
+    """Those that it is, is a method of, or names, since their dropout has to be off."""
+    while isinstance(readout, partial):
+        readout = readout.func
+    reached = [readout, getattr(readout, "__self__", None)]
+    if inspect.isfunction(readout):
+        named = inspect.getclosurevars(readout)
+        reached += [*named.nonlocals.values(), *named.globals.values()]
+    return [part for each in reached if isinstance(each, nn.Module) for part in each.modules()]
 
 
 def _flat(outputs: Outputs) -> Float[Tensor, "batch width"]:

@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -12,13 +12,15 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.audit import verdict as rules
-from factorlens.analysis.audit.verdict import FINDINGS, Verdict
+from factorlens.analysis.audit import mechanism, reading
+from factorlens.analysis.audit.verdict import FINDINGS, ISOLATED_EFFECT, OUTDATED, Verdict
 from factorlens.analysis.evaluate import EvaluationResult
+from factorlens.analysis.interventions.effect_map import EffectMap
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Result
 from factorlens.core import storage
-from factorlens.report.findings import plot_findings, plot_site_map
+from factorlens.core.site import Site, joined, site_to_json
+from factorlens.report.findings import map_height, plot_findings, plot_site_map
 from factorlens.report.html import Panel, Section, is_report, table_html, write_report
 from factorlens.report.labels import format_score, metric_label
 from factorlens.report.tables import readable_table, text_table
@@ -27,14 +29,23 @@ MAP_COLUMNS = ("latent", "analysis", "site", "n_context", "score")
 
 _EVIDENCE: dict[str, tuple[type[Result], str]] = {
     "probe": (ProbeResult, "the probe"),
+    "trace": (EffectMap, "the trace"),
+    "write": (EffectMap, "the write"),
     "das": (DASResult, "DAS, where only it differs"),
     "isolation": (DASResult, "DAS, where all latents differ"),
 }
+_TOKEN_MAPS = (
+    "The trace gives a group of tokens its activations from the episode in which the latent really "
+    "differs, so it shows where the dependence flows. The write adds only the mean change that "
+    "goes with another value, so it shows where the latent itself is held. An effect of 1 is as "
+    "good as a true change, and the frame marks the selected site."
+)
 _RULES = (
-    f"Decodable: a probe gets {rules.DECODABLE_MARGIN:.0%} of the way from shuffled labels to a "
-    f"perfect score. Learned: it beats {rules.N_UNTRAINED} untrained copies by more than another "
-    f"one would. Used: the effect of a swap is at least {rules.USED_EFFECT}, where 0 is the null "
-    f"and 1 the ceiling. Isolated: it is at least {rules.ISOLATED_EFFECT} when all latents differ. "
+    f"Decodable: a probe gets {reading.DECODABLE_MARGIN:.0%} of the way from shuffled labels to a "
+    f"perfect score. Learned: it beats {reading.N_UNTRAINED} untrained copies by more than another "
+    "one would. Used: a swap at a few tokens, or a write to the examples' tokens beyond one to the "
+    f"embedding, has an effect of at least {mechanism.USED_EFFECT}, where 0 is the null and 1 the "
+    f"ceiling. Isolated: the swap's is at least {ISOLATED_EFFECT} when all latents differ. "
     "A finding is open if its 95% interval includes the threshold. Sites and ranks are chosen on "
     "validation data, and all scores are on other episodes."
 )
@@ -66,7 +77,7 @@ class Audit:
         return whole.astype({"analysis": "string", "target": "string"})
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """The four findings for each latent."""
+        """The four findings for each latent. `verdict.trace.plot()` draws its map."""
         rows = {name: v._words() for name, v in self.verdicts.items()}
         return plot_findings(rows, FINDINGS, ax)
 
@@ -84,7 +95,7 @@ class Audit:
                 f"{file} is {other}. Choose another name, or pass overwrite=True."
             )
         else:
-            footer = "Verdicts are about this one model, and linear structure at the swept sites."
+            footer = "Verdicts are about this one model, one context length and the swept sites."
             write_report(file, "What the model does with each latent", self._sections(), footer)
 
     def _how_foreign(self, file: Path) -> str | None:
@@ -111,13 +122,14 @@ class Audit:
         rows = [
             (
                 name,
+                v._mechanism_word(),
                 *v._words(),
-                v.site or "",
+                joined(v.sites) if v.sites else v.site or "",
                 v.rank or "",
             )
             for name, v in self.verdicts.items()
         ]
-        return pd.DataFrame(rows, columns=["latent", *FINDINGS, "site", "rank"])
+        return pd.DataFrame(rows, columns=["latent", "mechanism", *FINDINGS, "site", "rank"])
 
     def _performance(self) -> str:
         found = self.evaluation
@@ -127,7 +139,9 @@ class Audit:
             for name, score in found.controls.items()
         )
         score = f"{format_score(found.score, found.metric)} for the model"
-        return f"{metric_label(found.metric)} on {found.split} data is {score}, against {others}."
+        text = f"{metric_label(found.metric)} on {found.split} data is {score}, against {others}."
+        is_outdated = any(verdict.sentence == OUTDATED for verdict in self.verdicts.values())
+        return f"{OUTDATED} {text}" if is_outdated else text
 
     def _sections(self) -> list[Section]:
         maps = []
@@ -136,31 +150,39 @@ class Audit:
             table = rows.pivot(index="site", columns="n_context", values="score")
             table = table.loc[list(dict.fromkeys(rows["site"]))]
             numbers = table.map(partial(format_score, metric="r2")).reset_index()
-            title, height = f"{name}: {_EVIDENCE[str(kind)][1]}", 1.2 + 0.36 * len(table)
+            title, height = f"{name}: {_EVIDENCE[str(kind)][1]}", map_height(table)
             maps.append(Panel(title, partial(plot_site_map, table, label), numbers, height))
-        controls = [
-            Panel(f"{name}: {_EVIDENCE[kind][1]}", found.plot, readable_table(found.to_frame()))
-            for name, kind, found in self._results()
-        ]
-        controls = [
-            replace(p, height=1.0 + 0.3 * len(p.table)) for p in controls if p.table is not None
-        ]
-        sentences = [(name, verdict.text) for name, verdict in self.verdicts.items()]
+        tokens, controls = [], []
+        for name, kind, found in self._results():
+            title = f"{name}: {_EVIDENCE[kind][1]}"
+            if isinstance(found, EffectMap):
+                tokens.append(
+                    Panel(title, found.plot, found._readable(), map_height(found.to_map()))
+                )
+            else:
+                table = readable_table(found.to_frame())
+                controls.append(Panel(title, found.plot, table, 1.0 + 0.3 * len(table)))
+        sentences = [(name, verdict.sentence) for name, verdict in self.verdicts.items()]
+        texts = [(name, verdict.text) for name, verdict in self.verdicts.items()]
         text = (
             "Probes are fitted at each length, on a quarter of the episodes at the shorter ones. "
             "Subspaces are fitted at the longest and scored at the others,"
-            " and all but the chosen site's had a short fit."
+            " and away from the chosen site they are only the directions that a true change moves."
         )
         return [
             Section("Verdicts", self._performance(), table=self._readable(), entries=sentences),
+            *([Section("Layers and tokens", _TOKEN_MAPS, tokens)] if tokens else []),
+            Section("All findings", "", entries=texts),
             *([Section("Layers and context lengths", text, maps)] if maps else []),
             Section("Controls", _RULES, controls),
             Section("To run it again", "", entries=list(self.origin.items())),
         ]
 
     def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
-        plain = ("name", *FINDINGS, "text", "response")
+        plain = ("name", "mechanism", *FINDINGS, "sentence", "text", "response")
         verdicts = {n: {f: getattr(v, f) for f in plain} for n, v in self.verdicts.items()}
+        for name, verdict in self.verdicts.items():
+            verdicts[name]["sites"] = list(map(site_to_json, verdict.sites))
         tensors: dict[str, Tensor] = {}
         for name, kind, found in self._results():
             verdicts[name][kind], own = found._to_saved()
@@ -178,6 +200,7 @@ class Audit:
         verdicts = {}
         for index, saved in enumerate(record["verdicts"]):
             fields = {**saved, "response": saved["response"] and tuple(saved["response"])}
+            fields["sites"] = tuple(Site(**each) for each in saved.get("sites", ()))
             for kind, (result_class, _) in _EVIDENCE.items():
                 own = storage.under(tensors, f"{index}/{kind}/")
                 fields[kind] = result_class._restore(saved[kind], own) if kind in saved else None

@@ -1,215 +1,177 @@
-"""The audit's interchange interventions: whether a latent is used, where, and at what rank."""
+"""The audit's swaps: the smallest subspace that works, and what else it takes."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
 from factorlens.analysis.alignment.driver import Aligner
+from factorlens.analysis.alignment.pairs import pairs_at
 from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.alignment.search import Basis, Candidate, Pairs, Search, interchange
-from factorlens.analysis.answers import outcome_of
-from factorlens.analysis.audit.verdict import COPY_CONTROL, Swaps, responds
-from factorlens.analysis.passes import BATCH_SIZE, Vectors, collect, placed, predict
-from factorlens.analysis.plan import Parts
-from factorlens.analysis.scoring import Estimate, Outcome, bootstrap, point_score, summarise
-from factorlens.core.batch import NoSuchRoleError
-from factorlens.core.protocol import Model
-from factorlens.core.site import (
-    Site,
-)
+from factorlens.analysis.alignment.search import Candidate, Pairs
+from factorlens.analysis.alignment.swap import Frame, Swap
+from factorlens.analysis.answers import Answers
+from factorlens.analysis.contrast import Contrast
+from factorlens.analysis.passes import collect, predict
+from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.scoring import Outcome, point_score
+from factorlens.core.episodes import Episodes
+from factorlens.core.site import AnySite
 from factorlens.core.task import Counterfactuals
+from factorlens.core.variables import Categorical
+
+COPY_CONTROL = "copying_every_latent"
 
 _SLACK = 0.05  # of the ceiling: a rank that gains less than this is not needed
-_CONSTANT = 0.01  # of the mean variance
-_HARMLESS = 0.002  # of the loss without an intervention
-_GOOD_SITE = 0.75  # of the ceiling: enough for an effect of 0.5, even over a high null
-_LEAST_MEDIATION = 0.4
-_SCOUTING_SHARE = 3  # choosing a site takes a third of the steps of a fit
+_GOOD = 0.75  # of the ceiling: enough for an effect of 0.5, even over a high null
+_CONTROLS = ("ceiling", "null", "random_subspace", "no_intervention")
+_PAIRS_FOR_A_LEAK = 256
+
+
+class Leaks(NamedTuple):
+    """How far swaps move the answer when only the source's query differs.
+
+    They are shares of how far a true change of the latent moves it.
+
+    Attributes:
+        whole: For the whole site. It is 0 where the site never sees the query.
+        subspace: For the subspace that was found, or one as good that lets less through.
+        readable: The R² of the model's answers from a linear readout of the site.
+    """
+
+    whole: float
+    subspace: float
+    readable: float
 
 
 @dataclass(frozen=True)
-class SwapAudit:
-    """Subspaces are fitted to the model's own answers on true counterfactual contexts.
+class SiteSwaps:
+    """Swaps at one site, from sources with other examples and another query.
 
-    Attributes:
-        sites: The user's, or `None` for the model's own, and then its label tokens if need be.
+    Subspaces are fitted to the model's own answers on true counterfactual contexts.
     """
 
     aligner: Aligner
-    sites: Sequence[Site] | None
+    contrasts: Parts[Contrast]
+    site: AnySite
+
+    @cached_property
+    def pairs(self) -> Parts[Pairs]:
+        return self.aligner.pairs(self.contrasts, self.site)
+
+    @cached_property
+    def ceiling(self) -> float:
+        return point_score(str(self.aligner.search.metric), self.pairs.validation.ceiling())
+
+    def sketch(self) -> Candidate:
+        """The directions that a true change moves most, with no descent from there."""
+        fit, rank = self.pairs.fit, self.aligner.default_rank
+        start = fit.changed_by_the_latent[:, :rank]
+        still = Swap(torch.eye(fit.base.shape[-1], 1))
+        return self._scored(fit.frame.swap(start, start) if fit.frame.width else still)
+
+    @cached_property
+    def without_the_query(self) -> Candidate | None:
+        """All that the site holds of the context and not of the query, however it is coded."""
+        asked = collect(self.aligner.model, self._asked(self.aligner.plans.fit), [self.site])
+        fit = self.pairs.fit
+        swap = fit.frame.ignoring(fit.source - asked[self.site], fit.source - fit.base)
+        return swap and self._scored(swap)
 
     @property
-    def model(self) -> Model:
-        return self.aligner.model
+    def is_promising(self) -> bool:
+        return _validation(self.without_the_query) >= self.ceiling / 2 > 0
 
-    @property
-    def search(self) -> Search:
-        return self.aligner.search
-
-    def run(self) -> Swaps:
-        self.aligner.check_room(self.sites)
-        has_others, response = self.aligner.has_others, self._response(self.aligner.drawn.test)
-        if responds(response) is False or math.isnan(response.score):
-            return Swaps(response, has_others)
-        found, *limits = self._find(self.aligner.drawn, self.aligner.default_rank)
-        isolation = self._isolate(found) if has_others else None
-        return Swaps(response, has_others, found, isolation, *limits)
-
-    def _response(self, drawn: Counterfactuals) -> Estimate:
-        """What a true change of the latent gains the model, as a share of what it gains g."""
-        task, sides = self.aligner.task, (drawn.target, drawn.base)
-        model, exact = (
-            bootstrap("accuracy_gain", outcome_of(task, after, drawn.target, before))
-            for after, before in (
-                [predict(self.model, task, each) for each in sides],
-                [task.y.encode(each.y_query) for each in sides],
-            )
-        )
-        return summarise(model / exact)
-
-    def _find(self, drawn: Parts[Counterfactuals], rank: int) -> tuple[DASResult, bool, bool]:
-        """The best subspace, and the last two fields of `Swaps`."""
-        steps = max(1, self.search.settings.steps // _SCOUTING_SHARE)
-        brief = replace(self.search, settings=replace(self.search.settings, steps=steps))
-        pairs: dict[Site, Parts[Pairs]] = {}
-        scouted: dict[Site, Candidate] = {}
-        mediates: dict[Site, bool] = {}
-        for sites in self._stages(drawn.test):
-            for site, (own, true_change) in self._pairs(self.aligner, sites).items():
-                pairs[site], mediates[site] = own, _mediates(own.fit, true_change)
-                scouted[site] = brief.try_rank(own, min(rank, _cap(own)), site)
-            best = max(scouted, key=lambda site: (mediates[site], _validation(scouted[site])))
-            ceiling = point_score(str(brief.metric), pairs[best].validation.ceiling())
-            if mediates[best] and _validation(scouted[best]) >= _GOOD_SITE * ceiling:
-                break
-        ladder, chosen, needs_more_room = self._climb(pairs[best], best, rank, ceiling)
-        others = [each for site, each in scouted.items() if site != best]
-        result = self._result(self.aligner, pairs[best], chosen, ladder + others, {})
-        return result, not mediates[best], needs_more_room
-
-    def _isolate(self, found: DASResult) -> DASResult:
-        assert found.site is not None
-        aligner = self.aligner.with_all_differing()
-        pairs = self._pairs(aligner, [found.site])[found.site][0]
-        chosen = self._fit(pairs, found.rank, found.site)
-        # The same draw, with the source asked the base's query: as if all its latents were taken.
-        source = replace(aligner.pairing, same_query=True).draw(aligner.plans.test).source
-        copied = pairs.test.outcome(predict(self.model, aligner.task, source))
-        return self._result(aligner, pairs, chosen, [chosen], {COPY_CONTROL: copied})
-
-    def _climb(
-        self, pairs: Parts[Pairs], site: Site, start: int, ceiling: float
-    ) -> tuple[list[Candidate], Candidate, bool]:
-        """Double the rank while that helps, then halve it while that is enough."""
-        ranks = [2**power for power in range(_cap(pairs).bit_length())]
+    @cached_property
+    def ladder(self) -> tuple[list[Candidate], Candidate]:
+        """All that were tried, and the best: double the rank while that helps, then halve it."""
+        ranks = [2**power for power in range(self.pairs.fit.base.shape[-1].bit_length())]
         tried: dict[int, Candidate] = {}
 
         def score(place: int) -> float:
             if place not in tried:
-                tried[place] = self._fit(pairs, ranks[place], site)
+                tried[place] = self.aligner.search.try_rank(self.pairs, ranks[place], self.site)
             return _validation(tried[place])
 
-        place, slack = sum(each <= start for each in ranks) - 1, _SLACK * abs(ceiling)
-        while score(place) < ceiling - slack and place + 1 < len(ranks):
+        place = sum(each <= self.aligner.default_rank for each in ranks) - 1
+        slack = _SLACK * abs(self.ceiling)
+        while score(place) < self.ceiling - slack and place + 1 < len(ranks):
             if score(place + 1) <= score(place) + slack:
                 break
             place += 1
-        enough = min(ceiling, score(place)) - slack
+        enough = min(self.ceiling, score(place)) - slack
         while place and score(place - 1) >= enough:
             place -= 1
-        needs_more_room = 0 < place == len(ranks) - 1 and score(place) < ceiling - slack
-        return [tried[each] for each in sorted(tried)], tried[place], needs_more_room
+        found = [tried[each] for each in sorted(tried)]
+        if score(place) < _GOOD * self.ceiling:
+            whole = self.without_the_query
+            if whole and _validation(whole) > score(place) + slack:
+                return [*found, whole], whole
+        return found, tried[place]
 
-    def _fit(self, pairs: Parts[Pairs], rank: int, site: Site) -> Candidate:
-        fitted, check = self.search.fit(pairs.fit, rank), pairs.validation
-        rows = torch.arange(min(len(check.base), BATCH_SIZE))
-        base, source = check.base[rows], check.source[rows]
-        # The first is preferred. The start can be best, where the fit has settled on doing nothing.
-        bases = [_without_constant_directions(fitted, pairs.fit), fitted]
-        if pairs.fit.start is not None:
-            bases.append(pairs.fit.start[:, :rank])
-        patches = [*(interchange(base, source, each) for each in bases), base]
-        *losses, unchanged = (float(check.loss(check.run(each, rows), rows)) for each in patches)
-        losses[0] -= _HARMLESS * unchanged
-        return self.search.score(pairs, bases[losses.index(min(losses))].clone(), site)
+    def result(self, others: Sequence[Candidate] = ()) -> DASResult:
+        tried, chosen = self.ladder
+        others = [each for each in others if each.row.site != self.site]
+        return self._result([*tried, *others], chosen, {})
 
-    def _stages(self, drawn: Counterfactuals) -> list[list[Site]]:
-        if self.sites is not None:
-            return [placed(self.model, self.sites, drawn.base)]
-        usual, at_labels = placed(self.model, self.model.default_sites(), drawn.base), []
-        in_blocks = [site for site in usual if site.layer is not None]
-        for site in in_blocks[:-1]:  # no query reads the last block's other tokens
-            with suppress(NoSuchRoleError):
-                at_labels += placed(self.model, [replace(site, position="y")], drawn.base)
-        at_labels = [site for site in dict.fromkeys(at_labels) if site not in usual]
-        return [usual, at_labels] if at_labels else [usual]
+    def isolation(self) -> DASResult:
+        """At the same site and rank, on pairs that differ in all latents."""
+        aligner = self.aligner.with_all_differing()
+        own = SiteSwaps(aligner, aligner.contrasts([self.site]), self.site)
+        chosen = aligner.search.try_rank(own.pairs, self.ladder[1].swap.rank, self.site)
+        # The source with the base's query answers as if all its latents had been taken.
+        copied = predict(aligner.model, aligner.task, own._asked(aligner.plans.test))
+        return own._result([chosen], chosen, {COPY_CONTROL: own.pairs.test.outcome(copied)})
 
-    def _pairs(
-        self, aligner: Aligner, sites: Sequence[Site]
-    ) -> dict[Site, tuple[Parts[Pairs], Vectors]]:
-        """Each site's pairs, and how a true change of the latent changes the first few."""
-        by_site, drawn = aligner.pairs(sites), aligner.drawn
-        found = {}
-        for site, target in collect(self.model, drawn.fit.target[:BATCH_SIZE], sites).items():
-            fit, validation, test = by_site[site]
-            change = target - fit.base[: len(target)]
-            # Base and target share their inputs, so what is loud but unrelated cancels here. From a
-            # random start, a fit among such features often settles on swapping nothing. But a swap
-            # of the examples' tokens has to bring their inputs along, so it starts at random.
-            if change.shape[1] == 1:
-                flat = change[:, 0].double()
-                fit = replace(
-                    fit, start=torch.linalg.eigh(flat.T @ flat).eigenvectors.flip(-1).float()
-                )
-            found[site] = Parts(fit, validation, test), change
-        return found
+    def leaks(self) -> Leaks:
+        aligner, check, chosen = self.aligner, self.contrasts.validation, self.ladder[1]
+        asked = self._asked(aligner.plans.validation)[:_PAIRS_FOR_A_LEAK]
+        drawn = Counterfactuals(asked, check.drawn.source[:_PAIRS_FOR_A_LEAK], asked)
+        same = Contrast(aligner.model, aligner.task, drawn, [self.site])
+        pairs = pairs_at(same, self.site)
+
+        def leak(answers: Answers) -> float:
+            moved = float(same.distances(answers, same.base.unchanged).mean())
+            return moved / check.response() if check.response() else math.nan
+
+        found = [chosen]
+        if (readable := self._readable()) > 0.5 and (whole := self.without_the_query):
+            found += [whole] * (_validation(whole) >= _validation(chosen) - _SLACK * self.ceiling)
+        least = min(leak(pairs.answers(each.swap)) for each in found)
+        return Leaks(leak(same.base.with_vectors(self.site, pairs.source)), least, readable)
+
+    def _readable(self) -> float:
+        y, sides = self.aligner.task.y, []
+        for contrast in self.contrasts[:2]:
+            answers = contrast.base.unchanged.double().nan_to_num(neginf=-1e4)
+            if isinstance(y, Categorical):
+                answers = y.unflatten(answers) - y.unflatten(answers).mean(-1, keepdim=True)
+            sides.append((contrast.base.vectors(self.site).flatten(1).double(), answers.flatten(1)))
+        (vectors, answers), (new_vectors, new_answers) = sides
+        to_white = Frame.between(vectors.mean(0).expand_as(vectors), vectors).to_white
+        white, new_white = ((each - vectors.mean(0)) @ to_white for each in (vectors, new_vectors))
+        weights = torch.linalg.pinv(white) @ (answers - answers.mean(0))
+        wanted = new_answers - answers.mean(0)
+        return float(1 - (new_white @ weights - wanted).square().sum() / wanted.square().sum())
+
+    def _asked(self, plan: Plan) -> Episodes:
+        """The draw's sources again, but asked their bases' queries."""
+        return replace(self.aligner.pairing, same_query=True).draw(plan).source
+
+    def _scored(self, swap: Swap) -> Candidate:
+        return self.aligner.search.score(self.pairs, swap, self.site)
 
     def _result(
-        self,
-        aligner: Aligner,
-        pairs: Parts[Pairs],
-        chosen: Candidate,
-        tried: Sequence[Candidate],
-        further: dict[str, Outcome],
+        self, tried: Sequence[Candidate], chosen: Candidate, further: Mapping[str, Outcome]
     ) -> DASResult:
-        names, rank = (
-            ("ceiling", "null", "random_subspace", "no_intervention"),
-            chosen.basis.shape[1],
-        )
-        controls = {name: self.search.control(name, pairs, rank) for name in names} | further
-        return aligner.result(tried, chosen, controls)
+        search, rank = self.aligner.search, chosen.swap.rank
+        controls = {name: search.control(name, self.pairs, rank) for name in _CONTROLS}
+        return self.aligner.result(tried, chosen, {**controls, **further})
 
 
-def _mediates(pairs: Pairs, true_change: Vectors) -> bool:
-    """Whether the site's own change, made whole, moves the answer as the latent's change does.
-
-    If not, a subspace that works there does so through directions that the model leaves dormant.
-    """
-    rows = torch.arange(len(true_change))
-    changed, unchanged = (
-        float(pairs.loss(pairs.run(pairs.base[rows] + each, rows), rows))
-        for each in (true_change, 0)
-    )
-    return changed <= (1 - _LEAST_MEDIATION) * unchanged
-
-
-def _without_constant_directions(basis: Basis, pairs: Pairs) -> Basis:
-    """A fit drifts into directions in which no pair differs, because that costs next to nothing."""
-    differences = (pairs.source - pairs.base).flatten(0, -2).double()
-    variances, axes = torch.linalg.eigh(differences.T @ differences)
-    kept = variances / (variances + _CONSTANT * variances.mean() + 1e-30)
-    trimmed: Basis = torch.linalg.qr((axes * kept) @ axes.T @ basis.double()).Q
-    return trimmed.float()
-
-
-def _validation(candidate: Candidate) -> float:
-    score = candidate.row.validation
-    return float("-inf") if score is None or math.isnan(score) else score
-
-
-def _cap(pairs: Parts[Pairs]) -> int:
-    """Swapping most of a site would only copy it."""
-    return max(1, pairs.test.base.shape[-1] // 2)
+def _validation(candidate: Candidate | None) -> float:
+    score = candidate and candidate.row.validation
+    return -math.inf if score is None or math.isnan(score) else score

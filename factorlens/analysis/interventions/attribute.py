@@ -192,7 +192,8 @@ def _coordinates(
     other_bases: list[Float[Tensor, "d rank"]],
 ) -> tuple[list[Site], list[Float[Tensor, "term batch k rank"]]]:
     """In the subspace and in each other basis: the writers' parts, the biases and the whole."""
-    bases, projected = torch.cat([subspace.basis.double(), *other_bases], dim=1), []
+    reader = subspace.basis if subspace.reader is None else subspace.reader
+    bases, projected = torch.cat([reader.double(), *other_bases], dim=1), []
     for batch in episodes.batches(_SPLIT_AT_ONCE):
         split = writers.split(model, batch)
         subspace._check_width(split.whole)

@@ -1,0 +1,69 @@
+"""An audit's scores by site and context length."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
+from factorlens.analysis.alignment.result import DASResult
+from factorlens.analysis.audit.reading import SitesByLatent, probe_all
+from factorlens.analysis.audit.verdict import Verdict
+from factorlens.analysis.passes import collect
+from factorlens.analysis.plan import Plan
+from factorlens.analysis.scoring import point_score
+from factorlens.core.batch import NoSuchPositionError
+from factorlens.core.protocol import Model
+from factorlens.core.site import AnySite
+from factorlens.report.labels import MODEL_ROW
+
+MAP_SHARE = 4
+_N_LENGTHS = 3
+
+MapRow = tuple[str, str, str, int, float]
+
+
+def by_length(
+    model: Model, plan: Plan, verdicts: Mapping[str, Verdict], probed: SitesByLatent
+) -> list[MapRow]:
+    """Probes are fitted again at each length, and subspaces are only scored."""
+    rows: list[MapRow] = []
+    for length in sorted({max(1, plan.n_context >> halved) for halved in range(_N_LENGTHS)}):
+        shorter = replace(plan, n_context=length, n_episodes=plan.n_episodes // MAP_SHARE)
+        try:
+            probes = {name: verdict.probe for name, verdict in verdicts.items()}
+            if length < plan.n_context:
+                left = {name: _fitting(model, shorter, own) for name, own in probed.items()}
+                probes = dict(probe_all(model, shorter, {n: s for n, s in left.items() if s}))
+            for name, verdict in verdicts.items():
+                if probe := probes.get(name):
+                    swept = (row for row in probe._rows if row.control == MODEL_ROW)
+                    rows += [(name, "probe", str(row.site), length, row.score) for row in swept]
+                scores = _swap_scores(model, shorter, verdict.das) if verdict.das else {}
+                rows += [(name, "das", str(site), length, each) for site, each in scores.items()]
+        except Exception as error:
+            error.add_note(
+                f"This was in the audit's map at {length} examples. If the model takes only "
+                f"{plan.n_context}, pass maps=False."
+            )
+            raise
+    return sorted(rows, key=lambda row: list(verdicts).index(row[0]))
+
+
+def _swap_scores(model: Model, plan: Plan, found: DASResult) -> dict[AnySite, float]:
+    hooks = list(model.hook_dict)
+    sites = _fitting(model, plan, list(found.subspaces))
+    sites.sort(key=lambda site: hooks.index(site.hook) if site.hook in hooks else len(hooks))
+    by_site = pairs_by_site(model, plan.task, Pairing(found.target).draw(plan.scoring()), sites)
+    return {
+        site: point_score(found.metric, pairs.intervene(found.subspaces[site]._swap))
+        for site, pairs in by_site.items()
+    }
+
+
+def _fitting(model: Model, plan: Plan, sites: Sequence[AnySite]) -> list[AnySite]:
+    """A site that is tied to token indices may have only the audited length."""
+    found, trial = list[AnySite](), plan.trial()
+    for site in sites:
+        with suppress(NoSuchPositionError):
+            found += collect(model, trial, [site])
+    return found

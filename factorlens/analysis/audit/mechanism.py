@@ -1,0 +1,208 @@
+"""How a model gets from a latent to its answers: the search, and the rules that end it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from factorlens.analysis.alignment.driver import Aligner
+from factorlens.analysis.alignment.result import DASResult
+from factorlens.analysis.alignment.search import Candidate
+from factorlens.analysis.answers import outcome_of
+from factorlens.analysis.audit.swaps import Leaks, SiteSwaps
+from factorlens.analysis.contrast import Contrast
+from factorlens.analysis.interventions.carriers import Carrier, Tracer, carriers
+from factorlens.analysis.interventions.effect_map import Cell, EffectMap
+from factorlens.analysis.interventions.trace import choose_traced, trace_map
+from factorlens.analysis.interventions.write import BEYOND, Writer
+from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.scoring import Estimate, bootstrap, summarise
+from factorlens.analysis.token_groups import TokenGroups, token_name
+from factorlens.core.site import AnySite, Site, joined, members
+from factorlens.core.task import Counterfactuals
+
+Mechanism = Literal["summary", "evidence", "examples", "ignored"]
+
+LEAST_RESPONSE, USED_EFFECT = 0.1, 0.5
+NO_LEAK = 0.003
+# The more of the answer a site shows, the less of the query a swap there may bring along.
+MOST_LEAK_BY_READABLE = ((0.99, NO_LEAK), (0.9, 0.1), (-math.inf, 1 / 3))
+
+_TRACED_SHARE = 4
+_MOST_CARRIERS = 4
+
+
+class Finding(NamedTuple):
+    """All that the interventions found of one latent. With no response, there are none."""
+
+    response: Estimate
+    mechanism: Mechanism | None
+    sites: tuple[Site, ...] = ()
+    trace: EffectMap | None = None
+    write: EffectMap | None = None
+    das: DASResult | None = None
+    isolation: DASResult | None = None
+
+
+class _Trial(NamedTuple):
+    """Whether some few tokens are a summary."""
+
+    holds: bool | None
+    carrier: Carrier
+    swaps: SiteSwaps
+    das: DASResult
+    write: EffectMap | None = None
+
+
+def clears(interval: tuple[float, float] | None, threshold: float) -> bool | None:
+    """True if the interval lies above the threshold, False if below, and otherwise `None`."""
+    if interval is None or not (interval[0] >= threshold or interval[1] < threshold):
+        return None
+    return interval[0] >= threshold
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """The trace points to a few tokens, and swaps and writes test them. Then come the examples'."""
+
+    aligner: Aligner
+    plan: Plan
+    groups: TokenGroups
+
+    def run(self) -> Finding:
+        usual = [layer.usual for layer in self.groups.layers]
+        self.aligner.check_room(usual)
+        test = Contrast(self.aligner.model, self.plan.task, self.aligner.drawn.test)
+        response = self._response(test)
+        if math.isnan(response.score):
+            return Finding(response, None)
+        if clears(response[1:], LEAST_RESPONSE) is False:
+            return Finding(response, "ignored")
+        trial, sketches = self._find_summary(usual, test)
+        if trial and trial.holds:
+            mechanism: Mechanism | None = "summary"
+            sites, traced = tuple(trial.carrier.sites), trial.carrier.site
+            swaps, das, write = trial.swaps, trial.das, trial.write
+        else:
+            write = self._write_to_examples(trial)
+            beyond = write._selected.get(BEYOND)
+            gathers = clears((beyond.low, beyond.high), USED_EFFECT) if beyond else False
+            is_open = gathers is None or (trial is not None and trial.holds is None)
+            mechanism = "evidence" if gathers else None if is_open else "examples"
+            assert write.site is not None
+            sites = members(write.site) if gathers else ()
+            traced = write.site if gathers else choose_traced(self._tracer, self.groups)
+            if trial and not gathers:
+                swaps, das = trial.swaps, trial.das
+            else:
+                swaps = SiteSwaps(self.aligner, self.aligner.contrasts([traced]), traced)
+                das = swaps.result(sketches)
+        if not response.low > 0:
+            mechanism, sites = None, ()
+        isolation = swaps.isolation() if self.aligner.has_others else None
+        del swaps, trial  # and their activations, before the map's are kept
+        trace = trace_map(self._trace(test.drawn, []), self.groups, self.plan, self._latent, traced)
+        return Finding(response, mechanism, sites, trace, write, das, isolation)
+
+    @property
+    def _latent(self) -> str:
+        return self.aligner.pairing.latent
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        sites = [site for layer in self.groups.layers for site in layer.sites]
+        return self._trace(self.aligner.drawn.validation, sites)
+
+    def _trace(self, drawn: Counterfactuals, sites: Sequence[AnySite]) -> Tracer:
+        most = self.plan.n_episodes // _TRACED_SHARE
+        return Tracer.of(self.aligner.model, self.plan.task, drawn, sites, most)
+
+    def _response(self, test: Contrast) -> Estimate:
+        """What a true change of the latent gains the model, as a share of what it gains g."""
+        task, (base, _, target) = self.plan.task, test.drawn
+        after, before = (task.y.encode(each.y_query) for each in (target, base))
+        exact = bootstrap("accuracy_gain", outcome_of(task, after, target, before))
+        return summarise(bootstrap("accuracy_gain", test.outcome(test.wanted())) / exact)
+
+    def _find_summary(
+        self, usual: Sequence[AnySite], test: Contrast
+    ) -> tuple[_Trial | None, list[Candidate]]:
+        """The first carrier that holds the latent or the nearest miss, and each layer's sketch."""
+        found = self._with_their_keys(carriers(self._tracer, self.groups))
+        first = next(found, None)
+        contrasts = self.aligner.contrasts()._replace(test=test)
+        contrasts = contrasts.map(lambda each: each.at([*usual, *([first[1]] if first else [])]))
+        sketches = [SiteSwaps(self.aligner, contrasts, site).sketch() for site in usual]
+        if first is None:
+            return None, sketches
+        trials = [self._try(first[0], SiteSwaps(self.aligner, contrasts, first[1]), sketches)]
+        rest = [] if trials[0].holds else list(found)
+        if rest:
+            contrasts = contrasts.map(lambda each: each.at([site for _, site in rest]))
+        for carrier, site in rest:
+            swaps = SiteSwaps(self.aligner, contrasts, site)
+            if len(trials) < _MOST_CARRIERS and not trials[-1].holds and swaps.is_promising:
+                trials.append(self._try(carrier, swaps, sketches))
+        return max(trials, key=lambda each: (each.holds is True, each.holds is None)), sketches
+
+    @staticmethod
+    def _with_their_keys(found: Iterator[Carrier]) -> Iterator[tuple[Carrier, AnySite]]:
+        """Each with what to swap. The latent may leave alone a token that is needed to read it."""
+        for carrier in found:
+            yield carrier, carrier.site
+            if keys := [each for each in carrier.layer.apart if each not in carrier.sites]:
+                yield carrier, joined([*carrier.sites, *keys])
+
+    def _try(self, carrier: Carrier, swaps: SiteSwaps, sketches: Sequence[Candidate]) -> _Trial:
+        das, leaks = swaps.result(sketches), swaps.leaks()
+        if self._is_an_answer(carrier.site, leaks):
+            return _Trial(False, carrier, swaps, das)
+        cells = self._cells([layer.usual for layer in self.groups.layers if layer.fixed], carrier)
+        write = self._writer(cells, self.aligner.drawn, swaps.contrasts.test).map(carrier.site)
+        by_swap, by_write = (clears(e, USED_EFFECT) for e in (das.effect_interval, write.interval))
+        ceiling = das.controls["ceiling"]
+        share = das.effect if das.effect is not None else das.score / ceiling if ceiling > 0 else 0
+        signs = [share >= USED_EFFECT, by_write is True, leaks.whole <= NO_LEAK]
+        is_open = by_swap is None or (signs[2] and by_write is None)
+        holds = True if by_swap or sum(signs) >= 2 else None if is_open else False
+        return _Trial(holds, carrier, swaps, das, write)
+
+    def _is_an_answer(self, site: AnySite, leaks: Leaks) -> bool:
+        """Whether a swap there works, if it does, by carrying the answer to the source's query."""
+        if leaks.whole <= NO_LEAK:
+            return False
+        most = next(leak for least, leak in MOST_LEAK_BY_READABLE if not leaks.readable < least)
+        return leaks.subspace > most or (most == NO_LEAK and self.groups.is_last(site))
+
+    def _write_to_examples(self, trial: _Trial | None) -> EffectMap:
+        """The selected site is the best of the examples' tokens, if any were swept."""
+        cells = [
+            (name, site)
+            for layer in self.groups.layers
+            for name, site in (*layer.groups.items(), *layer.unions().items())
+            if all(each in [m for g in layer.growing for m in members(g)] for each in members(site))
+        ]
+        few = [layer.usual for layer in self.groups.layers if layer.fixed]
+        others = self._cells(few, trial and trial.carrier)
+        fit, validation, test = self.aligner.drawn
+        half = self.plan.n_episodes // 2
+        sizes = Parts(half, half // 2, half)
+        drawn = Parts(
+            *(
+                Counterfactuals(*(e[:n] for e in d))
+                for d, n in zip((fit, validation, test), sizes, strict=True)
+            )
+        )
+        writer = self._writer([*cells, *others], drawn)
+        return writer.map(writer.choose([site for _, site in cells or others]))
+
+    def _writer(
+        self, cells: Sequence[Cell], drawn: Parts[Counterfactuals], test: Contrast | None = None
+    ) -> Writer:
+        return Writer(self.aligner.model, self.plan, self._latent, drawn, self.groups, cells, test)
+
+    def _cells(self, sites: Sequence[AnySite], carrier: Carrier | None) -> list[Cell]:
+        names = {s: name for layer in self.groups.layers for name, s in layer.groups.items()}
+        chosen = dict.fromkeys([*sites, *([carrier.site] if carrier else [])])
+        return [(names.get(site) or token_name(site), site) for site in chosen]

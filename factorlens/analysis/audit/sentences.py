@@ -1,0 +1,127 @@
+"""An audit's findings, in words."""
+
+import math
+
+from factorlens.analysis.alignment.result import DASResult
+from factorlens.analysis.audit.mechanism import Finding, clears
+from factorlens.analysis.audit.reading import is_decodable, is_learned, untrained_scores
+from factorlens.analysis.audit.verdict import ISOLATED_EFFECT
+from factorlens.analysis.evaluate import EvaluationResult
+from factorlens.analysis.interventions.write import BEYOND
+from factorlens.analysis.probing.result import ProbeResult
+from factorlens.core.site import joined
+from factorlens.report.labels import format_score, metric_label
+
+_SETTLE = "More episodes (n_episodes=) would settle it."
+
+
+def of_the_task(evaluation: EvaluationResult, does_task: bool | None) -> str:
+    opening = {
+        True: "The model does the task",
+        False: "The model does not do the task, since it does not beat the context-free baseline",
+        None: "It is unclear whether the model does the task",
+    }[does_task]
+    score, baseline = (
+        format_score(each, evaluation.metric)
+        for each in (evaluation.score, evaluation.context_free)
+    )
+    return (
+        f"{opening}: {_metric(evaluation.metric)} {score}, against {baseline} without the context."
+    )
+
+
+def of_the_mechanism(name: str, found: Finding) -> str:
+    """One sentence, which can stand alone."""
+    response = _figure(*found.response)
+    if math.isnan(found.response.score):
+        return f"Changing {name} changes no right answer, so its use cannot be tested."
+    if found.trace is None or found.write is None or found.das is None:
+        return (
+            f"The model ignores {name}: when it changes, the answers make {response} of the right "
+            "change."
+        )
+    swap = (
+        f"swapping {_directions(found.das)} from an episode with other examples and another query "
+        f"has {_effect(found.das)}"
+    )
+    written = _figure(found.write.score, *found.write.interval)
+    if found.mechanism == "summary":
+        return (
+            f"The model infers {name}, keeps it at {joined(found.sites)} and answers from there: "
+            f"{swap}, and writing another value has an effect of {written}."
+        )
+    if beyond := found.write._selected.get(BEYOND):
+        written = f"{_figure(beyond.score, beyond.low, beyond.high)} beyond the embedding"
+    if found.mechanism == "evidence":
+        return (
+            f"The model computes a share of {name} on each example, at {joined(found.sites)}, and "
+            f"its answer gathers the shares: writing another value there has an effect of {written}."
+        )
+    place = "the examples' tokens" if beyond else str(found.write.site)
+    tests = f"writing another value to {place} has an effect of {written}"
+    if found.mechanism == "examples":
+        return (
+            f"The model's answers follow {name}, but by going back to the examples: no few tokens "
+            f"at the swept sites hold it apart from a finished answer, and {tests}."
+        )
+    return (
+        f"It is open how the model treats {name}: its answers make {response} of the right "
+        f"change, at {found.das.site} {swap}, and {tests}."
+    )
+
+
+def of_what_is_open(found: Finding) -> list[str]:
+    return [_SETTLE] if found.mechanism is None and found.trace else []
+
+
+def of_the_probe(probe: ProbeResult) -> list[str]:
+    def shown(score: float) -> str:
+        return format_score(score, probe.metric)
+
+    figures, decodable = f"{_metric(probe.metric)} {shown(probe.score)}", is_decodable(probe)
+    if "bayes" in probe.controls:
+        figures += f", where the context allows {shown(probe.controls['bayes'])}"
+    if decodable is False:
+        return [f"It cannot be read linearly at any site ({figures})."]
+    reading = "It can be read" if decodable else "It may or may not be readable"
+    sentence = f"{reading} at {probe.site} ({figures})."
+    if not (untrained := untrained_scores(probe)):
+        return [sentence, "There is no untrained copy to compare that with."]
+    finding = {
+        True: "That was learned",
+        False: "That need not have been learned",
+        None: "It is unclear whether that was learned",
+    }[is_learned(probe)]
+    scores = f"{shown(min(untrained))} to {shown(max(untrained))}"
+    return [sentence, f"{finding}: untrained copies score {scores}."]
+
+
+def of_isolation(result: DASResult, isolated: bool | None) -> str:
+    finding = {
+        True: "It can be swapped apart from the other latents",
+        False: "No subspace there swaps it apart from the other latents",
+        None: "It is unclear whether it can be swapped apart from the other latents",
+    }[isolated]
+    is_moot = isolated is None and clears(result.effect_interval, ISOLATED_EFFECT)
+    caveat = ", but taking the others along would do nearly as well" if is_moot else ""
+    return f"{finding}: when all differ, the swap has {_effect(result)}{caveat}."
+
+
+def _metric(metric: str) -> str:
+    return metric_label(metric).replace("Accuracy", "accuracy")
+
+
+def _directions(result: DASResult) -> str:
+    return f"{result.rank} direction{'s' * (result.rank > 1)}"
+
+
+def _figure(score: float, low: float, high: float) -> str:
+    return (
+        "no measurable size" if math.isnan(score) else f"{score:z.2f} ({low:z.2f} to {high:z.2f})"
+    )
+
+
+def _effect(result: DASResult) -> str:
+    if result.effect is None or result.effect_interval is None:
+        return "an effect of no measurable size, because even a true change gains too little"
+    return f"an effect of {_figure(result.effect, *result.effect_interval)}"

@@ -1,0 +1,244 @@
+"""Does a site hold a latent? Write another value there, with no source episode, and see."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from factorlens.analysis.alignment.pairs import Pairing
+from factorlens.analysis.contrast import Contrast
+from factorlens.analysis.interventions.carriers import ENOUGH, grows
+from factorlens.analysis.interventions.effect_map import Cell, EffectMap
+from factorlens.analysis.passes import BATCH_SIZE, borrowed, collect, in_batches, join
+from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.result import Controls, choose_controls
+from factorlens.analysis.scoring import Outcome, bootstrap, choose_metric, point_score, summarise
+from factorlens.analysis.token_groups import TokenGroups
+from factorlens.core.batch import NO_ITEM
+from factorlens.core.checks import check_count
+from factorlens.core.latents import Latents, parts_to_swap, swap
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import Draw, seeded_generator
+from factorlens.core.site import AnySite, Site, Sites, members, plain_sites
+from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.variables import Variable
+
+CONTROLS = ("null", "embedding")
+BEYOND = "beyond_embedding"
+
+_MOST_FEATURES, _PAIRS_A_FEATURE = 64, 4
+_MOST_INPUTS, _MOST_OUTPUTS = 64, 2048
+_ROUNDING = 1e-4
+_LEAST_ROOM = 0.5  # so that noise is not magnified where the embedding leaves little to gain
+
+
+def write(
+    model: Model,
+    task: Task,
+    latent: str,
+    *,
+    sites: Sites = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int = 512,
+    controls: Controls = True,
+    seed: int = 0,
+) -> EffectMap:
+    """Add to each site the mean change that another value of the latent makes there.
+
+    The means come from other episodes, so neither examples nor an answer come along. The effect is
+    what this gains towards the new value's answers, as a share of what a true change gains. The
+    selected site is the earliest with 85% of the best effect. For that choice, the examples' tokens
+    count only what they do beyond the embedding, which `controls["beyond_embedding"]` then gives.
+
+    Args:
+        model: The model.
+        task: Gives the pairs, by `Task.counterfactuals`.
+        latent: What to write, such as `"w"` or `"w[0]"`.
+        sites: Sites or hook names. One with no position stands for every group of its tokens. By
+            default, the embedding, the residual stream at every layer and the bottleneck.
+        split: The pairs to score on.
+        n_context: The context length. By default the middle of the task's range.
+        n_episodes: Pairs to estimate the means on; validation and test take half as many each.
+        controls: `False`, or some of `"null"`, which writes an unrelated value, and
+            `"embedding"`, which writes to the examples' tokens before any block.
+        seed: Fixes the pairs.
+    """
+    plan, wanted = (
+        Plan.of(task, split, n_context, n_episodes, seed),
+        choose_controls(controls, CONTROLS),
+    )
+    check_count("n_context", plan.n_context)
+    drawn = plan.parts().map(Pairing(latent).draw)
+    with borrowed(model):
+        groups = TokenGroups(model, plan, sites)
+        cells = [cell for layer in groups.mapped() for cell in layer.groups.items()]
+        writer = Writer(model, plan, latent, drawn, groups, cells)
+        bottlenecks = [layer.usual for layer in groups.layers if layer.is_bottleneck]
+        return writer.map(writer.choose([*bottlenecks, *(site for _, site in cells)]), wanted)
+
+
+class Writer:
+    """Writes one latent at some sites."""
+
+    def __init__(
+        self,
+        model: Model,
+        plan: Plan,
+        latent: str,
+        drawn: Parts[Counterfactuals],
+        groups: TokenGroups,
+        cells: Sequence[Cell],
+        test: Contrast | None = None,
+    ) -> None:
+        self._model, self._plan, self._latent, self._groups = model, plan, latent, groups
+        self._drawn, self._cells, self._metric = (
+            drawn,
+            cells,
+            str(choose_metric("das", plan.task.y)),
+        )
+        self._growing = {s for _, s in cells if any(grows(s, each) for each in groups.mapped())}
+        self._embedding = groups.embedded_examples if self._growing else None
+        self._sites = [site for _, site in cells] + ([self._embedding] if self._embedding else [])
+        self._test = (test or Contrast(model, plan.task, drawn.test)).at(self._sites)
+        self._code = _Code(plan, drawn.fit)
+
+    def choose(self, sites: Sequence[AnySite]) -> AnySite:
+        """The first that does nearly as well as the best, on validation pairs."""
+        contrast = Contrast(self._model, self._plan.task, self._drawn.validation, self._sites)
+        ceiling = point_score(self._metric, contrast.outcome(contrast.wanted()))
+
+        def effect(outcome: Outcome) -> float:
+            return point_score(self._metric, outcome) / ceiling if ceiling > 0 else math.nan
+
+        effects = {site: effect(self._written(contrast, site)) for site in sites}
+        raw = {}
+        for site in self._growing & set(sites):
+            if (key := self._embedding or site) not in raw:
+                raw[key] = torch.tensor(effect(self._written_raw(contrast, site)))
+            effects[site] = float(_beyond(torch.tensor(effects[site]), raw[key]))
+        best = max((each for each in effects.values() if each > 0), default=math.nan)
+        return next((s for s, each in effects.items() if each >= ENOUGH * best), sites[0])
+
+    def map(self, chosen: AnySite, controls: Sequence[str] = CONTROLS) -> EffectMap:
+        test, task = self._test, self._plan.task
+        ceiling = bootstrap(self._metric, test.outcome(test.wanted()))
+        # A share of a gain that may be none means nothing.
+        ceiling = ceiling if summarise(ceiling).low > 0 else ceiling * torch.nan
+
+        def effect(outcome: Outcome) -> Float[Tensor, " 1+resamples"]:
+            return bootstrap(self._metric, outcome) / ceiling
+
+        effects = {site: effect(self._written(test, site)) for _, site in self._cells}
+        found = {}
+        if "null" in controls:
+            parts = parts_to_swap(self._latent, task.latents, task.swap_together)
+            others = {name: each.roll(1, 0) for name, each in test.drawn.target.latents.items()}
+            unrelated = swap(parts, test.drawn.base.latents, others)
+            found["null"] = effect(self._written(test, chosen, unrelated))
+        if "embedding" in controls and (chosen in self._growing or self._embedding):
+            found["embedding"] = effect(self._written_raw(test, chosen))
+            if chosen in self._growing:
+                found[BEYOND] = _beyond(effects[chosen], found["embedding"])
+        scored = [(cell, summarise(effects[cell[1]])) for cell in self._cells]
+        estimates = {name: summarise(each) for name, each in found.items()}
+        return EffectMap._of(
+            "write", self._model, self._plan, self._latent, scored, chosen, estimates
+        )
+
+    def _written(
+        self, contrast: Contrast, site: AnySite, latents: Latents | None = None, raw: bool = False
+    ) -> Outcome:
+        base, _, target = contrast.drawn
+        change = self._code.change(base.latents, latents or target.latents)
+        shifts = [
+            torch.einsum("nf,fkd->nkd", change, self._slopes[each, raw]).float()
+            for each in members(site)
+        ]
+        vectors = contrast.base.vectors(site) + join(shifts)
+        return contrast.outcome(contrast.base.with_vectors(site, vectors))
+
+    def _written_raw(self, contrast: Contrast, site: AnySite) -> Outcome:
+        """With no hook at the embedding, the part of the site that is linear in its own example."""
+        if self._embedding:
+            return self._written(contrast, self._embedding)
+        return self._written(contrast, site, raw=True)
+
+    @cached_property
+    def _slopes(self) -> dict[tuple[Site, bool], Float[Tensor, "feature k d"]]:
+        """The regression of a site's change on the code's. Paired episodes share their noise."""
+        base, target, solver = self._code.base, self._code.target, self._code.solver
+        sites = plain_sites(self._sites)
+        solvers = {(site, False): solver[None] for site in sites}
+        if not self._embedding:
+            task = self._plan.task
+            changes = [task.x.encode(e.x_context) for e in (base, target)]
+            changes += [task.y.encode(e.y_context) for e in (base, target)]
+            raw = torch.cat([changes[1] - changes[0], changes[3] - changes[2]], -1)
+            raw = raw.double().transpose(0, 1)
+            through_raw = solver @ raw @ torch.linalg.pinv(raw, rtol=_ROUNDING)
+            for site in plain_sites(self._growing):
+                items = torch.tensor(self._groups.examples_at(site))
+                solvers[site, True] = through_raw[items] * (items != NO_ITEM)[:, None, None]
+        slopes: dict[tuple[Site, bool], Tensor] = {}
+        for rows, batch in in_batches(
+            base, self._model.prepare(base).episodes_per_pass(BATCH_SIZE)
+        ):
+            before, after = (collect(self._model, each, sites) for each in (batch, target[rows]))
+            for (site, is_raw), each in solvers.items():
+                change = (after[site] - before[site]).double().transpose(0, 1)
+                part = (each[..., rows] @ change).transpose(0, 1)
+                slopes[site, is_raw] = slopes.get((site, is_raw), 0) + part
+        return slopes
+
+
+class _Code:
+    """Features of the latents, in which a site's mean is taken to be linear.
+
+    They are the latents' own coordinates and g's answers to fixed inputs. The answers give an
+    opaque latent coordinates, and show how latents act together.
+
+    Attributes:
+        base: The pairs to fit on, less those in which nothing changes. So is `target`.
+        solver: Takes their changes at a site to the least-squares slopes.
+    """
+
+    def __init__(self, plan: Plan, fit: Counterfactuals) -> None:
+        self._task = task = plan.task
+        n_inputs = min(len(fit.base), _MOST_INPUTS, max(4, _MOST_OUTPUTS // task.y.width))
+        draw = Draw(seeded_generator(plan.seed, "fixed inputs"), task.fit_split)
+        latents = fit.base[:n_inputs].latents
+        self._inputs = task.sample_examples(n_inputs, plan.n_context, 1, latents, draw)[0][:, -1]
+        blocks = self._blocks(fit.base.latents, fit.target.latents)
+        self._scales = [float(each.norm()) or 1.0 for each in blocks]
+        changes = torch.cat([b / s for b, s in zip(blocks, self._scales, strict=True)], -1)
+        rows = changes.any(-1).nonzero()[:, 0] if changes.any() else torch.arange(1)
+        self.base, self.target = fit.base[rows], fit.target[rows]
+        left, spread, axes = torch.linalg.svd(changes[rows], full_matrices=False)
+        most = min(_MOST_FEATURES, max(1, len(rows) // _PAIRS_A_FEATURE))
+        kept = min(most, int((spread > _ROUNDING * spread[0]).sum()))
+        self._to_features, self.solver = axes[:kept].T / spread[:kept], left[:, :kept].T
+
+    def change(self, before: Latents, after: Latents) -> Float[Tensor, "n feature"]:
+        scaled = [b / s for b, s in zip(self._blocks(before, after), self._scales, strict=True)]
+        features: Tensor = torch.cat(scaled, -1) @ self._to_features
+        return features
+
+    def _blocks(self, before: Latents, after: Latents) -> list[Float[Tensor, "n width"]]:
+        def blocks(latents: Latents) -> list[Tensor]:
+            task, n = self._task, len(next(iter(latents.values())))
+            answers = task.g(self._inputs.expand(n, *self._inputs.shape).contiguous(), latents)
+            own = [v.encode(latents[k]) for k, v in task.latents.items() if isinstance(v, Variable)]
+            return [each.flatten(1).double() for each in (*own, task.y.encode(answers))]
+
+        return [new - old for old, new in zip(blocks(before), blocks(after), strict=True)]
+
+
+def _beyond(
+    effect: Float[Tensor, "..."], at_embedding: Float[Tensor, "..."]
+) -> Float[Tensor, "..."]:
+    raw = at_embedding.clamp(min=0)
+    return (effect - raw) / (1 - raw).clamp(min=_LEAST_ROOM)

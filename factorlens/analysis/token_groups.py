@@ -1,0 +1,285 @@
+"""A model's tokens at each swept hook, in groups: named by their roles, or found by trying."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from factorlens.analysis.passes import as_sites, collect, hooked, placed, shapes_at
+from factorlens.analysis.plan import Plan
+from factorlens.core.batch import NO_ITEM, Location, NoSuchRoleError
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.site import (
+    LAST_EXAMPLE,
+    SEPARATOR,
+    AnySite,
+    Site,
+    Sites,
+    joined,
+    members,
+    plain_sites,
+)
+
+GROWING_ROLES = ("x", "y", SEPARATOR)
+
+_EMBEDDINGS = ("hook_embed", "blocks.0.hook_resid_pre")
+_TRIALS = 8
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The tokens of one hook, or a site that the user chose.
+
+    Attributes:
+        groups: The sites of a map's row, by their names.
+        usual: The site that a probe or DAS takes by default.
+        asking: The readout and the query, a site for each token.
+        apart: The other tokens whose number does not grow with the context, likewise.
+        growing: The groups whose number of tokens does.
+        pieces: Single tokens of those, as far as sites can name them.
+        owners: The example or query that each token index belongs to, where that is known.
+    """
+
+    groups: Mapping[str, AnySite]
+    usual: AnySite
+    asking: Sequence[Site] = ()
+    apart: Sequence[Site] = ()
+    growing: Sequence[AnySite] = ()
+    pieces: Sequence[Site] = ()
+    owners: Mapping[int, int] = field(default_factory=dict)
+    is_bottleneck: bool = False
+
+    @property
+    def fixed(self) -> list[Site]:
+        return [*self.asking, *self.apart]
+
+    @property
+    def sites(self) -> list[AnySite]:
+        return [*self.groups.values(), *self.fixed]
+
+    def unions(self) -> dict[str, AnySite]:
+        """From small to large. Those that are one group anyway are left out."""
+        growing = [each for group in self.growing for each in members(group)]
+        found = {"all but the examples": self.fixed, "all examples": growing}
+        found["all tokens"] = [*self.fixed, *growing] if self.fixed and growing else []
+        unions = {name: joined(sites) for name, sites in found.items() if len(sites) > 1}
+        return {name: site for name, site in unions.items() if site not in self.groups.values()}
+
+
+class TokenGroups:
+    """What `trace`, `write` and the audit sweep. A site with no position stands for every group.
+
+    Attributes:
+        layers: Those that were asked for, in the order in which they run.
+        embedding: The tokens before any block, if the model has a hook there.
+    """
+
+    def __init__(self, model: Model, plan: Plan, sites: Sites) -> None:
+        self._model, self.n_context = model, plan.n_context
+        self._trial, self._other = (
+            replace(plan, split="validation", n_episodes=_TRIALS).apart("tokens", side).sample()
+            for side in range(2)
+        )
+        self._batch, self._found_owners = model.prepare(self._trial), dict[int, dict[int, int]]()
+        listed = list(dict.fromkeys(as_sites(model, sites)))
+        hooks = [each.hook for site in listed for each in members(site)]
+        # Reading the first token raises the usual errors about a hook that is idle or misshapen.
+        firsts = [replace(each, position=0) for site in listed for each in members(site)]
+        collect(model, self._trial, firsts)
+        name = next((each for each in _EMBEDDINGS if self._runs_once(each)), None)
+        self._shapes = shapes_at(model, self._trial, dict.fromkeys([*hooks, name or hooks[0]]))
+        order = list(self._shapes)
+        listed.sort(key=lambda site: max(order.index(each.hook) for each in members(site)))
+        self.embedding = None if name is None else self._whole(Site(name))
+        self.layers = [
+            self._whole(site)
+            if isinstance(site, Site) and site.position is None
+            else self._chosen(site)
+            for site in listed
+        ]
+        self._is_default = sites is None
+
+    def mapped(self) -> list[Layer]:
+        """A map's rows. By default it starts at the embedding, for comparison."""
+        is_shown = self._is_default and not self.is_embedding(self.layers[0].usual)
+        return [self.embedding, *self.layers] if self.embedding and is_shown else self.layers
+
+    @property
+    def embedded_examples(self) -> AnySite | None:
+        growing = self.embedding.growing if self.embedding else ()
+        return joined(plain_sites(growing)) if growing else None
+
+    def is_embedding(self, site: AnySite) -> bool:
+        return all(each.hook in _EMBEDDINGS for each in members(site))
+
+    def is_last(self, site: AnySite) -> bool:
+        """Whether it is in or after the last block."""
+        layers = [Site(hook).layer for hook in self._model.hook_dict]
+        last = max((each for each in layers if each is not None), default=math.inf)
+        return any(each.layer is None or each.layer >= last for each in members(site))
+
+    def examples_at(self, site: Site) -> list[int]:
+        """For each of the site's tokens, the example that it belongs to, or `NO_ITEM`."""
+        found, n_tokens = self._batch.locate(site), self._shapes[site.hook][1]
+        items = found.items.tolist()
+        if not isinstance(found.site.position, str):
+            owners = self._whole(Site(site.hook)).owners
+            items = [owners.get(each % n_tokens, NO_ITEM) for each in found.positions[0].tolist()]
+        return [item if item < self.n_context else NO_ITEM for item in items]
+
+    def _runs_once(self, hook: str) -> bool:
+        seen: list[object] = []
+        if hook in self._model.hook_dict:
+            with hooked(self._model, [(hook, lambda value, hook: seen.append(value))]):
+                self._model.predict(self._trial)
+        value = seen[0] if len(seen) == 1 else None
+        return isinstance(value, torch.Tensor) and value.ndim == 3 and len(value) == _TRIALS
+
+    def _chosen(self, site: AnySite) -> Layer:
+        (site,) = placed(self._model, [site], self._trial)
+        name = token_name(site)
+        counts = (sum(item != NO_ITEM for item in self.examples_at(s)) for s in members(site))
+        is_role = any(each.position in GROWING_ROLES for each in members(site))
+        if is_role or max(counts) > max(2, self.n_context // 3):
+            return Layer({name: site}, site, growing=[site])
+        return Layer({name: site}, site, asking=members(site))
+
+    def _whole(self, site: Site) -> Layer:
+        n_tokens, roles = self._shapes[site.hook][1], self._roles(site)
+        groups: dict[str, AnySite] = {_GROUP_NAMES[role]: at.site for role, at in roles.items()}
+        if "x" in roles and "y" in roles and torch.equal(*(roles[r].positions for r in "xy")):
+            groups["examples"] = groups.pop("y")
+            del groups["x"], roles["x"]
+        asking = [roles[role].site for role in ("readout", "query") if role in roles]
+        growing = [roles[role].site for role in GROWING_ROLES if role in roles]
+        if SEPARATOR in roles or any(
+            at.positions.ne(at.positions[0]).any() for at in roles.values()
+        ):
+            # An index means another token in each episode, so only roles can name tokens.
+            pieces = [roles[LAST_EXAMPLE].site] if LAST_EXAMPLE in roles else []
+            return Layer(groups, (asking or growing)[0], asking, growing=growing, pieces=pieces)
+
+        def at(indices: Sequence[int]) -> Site:
+            # From the nearer end, which is the one that holds at other context lengths.
+            spelt = [i - n_tokens if 2 * i >= n_tokens > 1 else i for i in indices]
+            return replace(site, position=spelt[0] if len(spelt) == 1 else tuple(spelt))
+
+        named = {
+            position % n_tokens: item
+            for each in roles.values()
+            for position, item in zip(each.positions[0].tolist(), each.items.tolist(), strict=True)
+        }
+        free = [index for index in range(n_tokens) if index not in named]
+        owners = (self._owners(site.hook) if free and n_tokens > 1 else {}) | named
+        of_examples = [i for i in range(n_tokens) if 0 <= owners.get(i, NO_ITEM) < self.n_context]
+        of_query = [index for index in free if owners.get(index) == self.n_context]
+        unowned = [index for index in free if index not in owners]
+        # Tokens between the examples come with the examples, if there is one for each.
+        between = [i for i in unowned if not of_examples or of_examples[0] < i < of_examples[-1]]
+        between = between if len(between) >= max(2, self.n_context - 1) else []
+        apart = [index for index in unowned if index not in between]
+        unnamed = sorted({*of_examples, *between} - set(named))
+        last = [index for index in of_examples if owners[index] == self.n_context - 1]
+        more = {"query": of_query, "last example": last, "no role": apart}
+        for name, indices in more.items():
+            if indices:
+                groups.setdefault(name, at(indices))
+        if unnamed:
+            # Counted from the start, so that they fit no shorter context by accident.
+            rest = replace(site, position=tuple(unnamed))
+            groups["beside the examples" if growing else "examples"] = rest
+            growing.append(rest)
+        asking += [at([index]) for index in reversed(of_query)]
+        return Layer(
+            groups,
+            asking[0] if asking else at([n_tokens - 1]),
+            asking,
+            [at([index]) for index in apart],
+            growing,
+            [at([index]) for index in sorted({*of_examples, *between})],
+            owners,
+            is_bottleneck=n_tokens == 1,
+        )
+
+    def _roles(self, site: Site) -> dict[str, Location]:
+        """Those that the hook has. The query is left out where it is the readout too."""
+        found, n_tokens = {}, self._shapes[site.hook][1]
+        for role in _GROUP_NAMES:
+            with suppress(NoSuchRoleError):
+                found[role] = self._batch.locate(replace(site, position=role))
+        # A wrapped model's roles are those of its main stream, and a narrower hook has no room.
+        if any(
+            at.positions.max() >= n_tokens or at.positions.min() < -n_tokens
+            for at in found.values()
+        ):
+            found = {
+                r: at for r, at in found.items() if at.positions.eq(-1).all() and r == "readout"
+            }
+        if {"query", "readout"} <= set(found):
+            query, readout = (found[role].positions % n_tokens for role in ("query", "readout"))
+            if query.shape == readout.shape and torch.equal(query, readout):
+                natural = self._batch.locate(site).site.position
+                del found["readout" if natural == "query" else "query"]
+        return found
+
+    def _owners(self, hook: str) -> dict[int, int]:
+        """A token belongs to the item that changes it more than all the others do together."""
+        n_tokens = self._shapes[hook][1]
+        if n_tokens not in self._found_owners:
+            first = next(name for name, shape in self._shapes.items() if shape[1] == n_tokens)
+            whole = Site(first, tuple(range(n_tokens)))
+            before = collect(self._model, self._trial, [whole])[whole]
+            changed = (spliced(self._trial, self._other, [i]) for i in range(self.n_context + 1))
+            changes = torch.stack(
+                [
+                    (collect(self._model, e, [whole])[whole] - before).double().square().sum(0)
+                    for e in changed
+                ]
+            )
+            shares = (changes / changes.sum((0, 1))).nan_to_num().sum(-1)
+            largest, items = shares.max(0)
+            owned = (largest > shares.sum(0) / 2).nonzero()[:, 0]
+            owners = dict(zip(owned.tolist(), items[owned].tolist(), strict=True))
+            # Where examples are mixed by then, the first few would pass for all of them.
+            if not set(range(self.n_context)) <= set(owners.values()):
+                owners = {token: item for token, item in owners.items() if item == self.n_context}
+            self._found_owners[n_tokens] = owners
+        return self._found_owners[n_tokens]
+
+
+_GROUP_NAMES = {
+    "readout": "readout",
+    "query": "query",
+    LAST_EXAMPLE: "last example",
+    SEPARATOR: "no role",
+    "x": "x",
+    "y": "y",
+}
+
+
+def token_name(site: AnySite) -> str:
+    def name(each: Site) -> str:
+        position = str(each).partition(" @ ")[2]
+        if isinstance(each.position, str):
+            return position.replace("_", " ")
+        return f"token{'s' * isinstance(each.position, tuple)} {position}"
+
+    return " + ".join(dict.fromkeys(map(name, members(site))))
+
+
+def spliced(episodes: Episodes, other: Episodes, items: Sequence[int]) -> Episodes:
+    """The episodes with these examples or queries, counted in that order, from the other ones."""
+
+    def mixed(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+        result = ours.clone()
+        result[:, list(items)] = theirs[:, list(items)]
+        return result
+
+    x, y, n = mixed(episodes.x, other.x), mixed(episodes.y, other.y), episodes.n_context
+    factors = {name: mixed(each, other.factors[name]) for name, each in episodes.factors.items()}
+    return Episodes(
+        x[:, :n], y[:, :n], x[:, n:], y[:, n:], episodes.latents, factors, episodes.extras
+    )
