@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from factorlens.loading import load
     from factorlens.models.base import HookedModel
     from factorlens.models.catalog import make_model
+    from factorlens.models.hand_built.family import HandBuilt, hand_built, list_hand_built
     from factorlens.models.shipped import list_models
     from factorlens.models.wrapped.wrap import wrap
     from factorlens.training.loggers import log_to
@@ -95,6 +96,7 @@ _NAMES_BY_MODULE = {
     "loading": ["load"],
     "models.base": ["HookedModel"],
     "models.catalog": ["make_model"],
+    "models.hand_built.family": ["HandBuilt", "hand_built", "list_hand_built"],
     "models.shipped": ["list_models"],
     "models.wrapped.wrap": ["wrap"],
     "training.loggers": ["log_to"],
@@ -119,6 +121,7 @@ __all__ = [
     "ErasureResult",
     "EvaluationResult",
     "FormatError",
+    "HandBuilt",
     "HookedModel",
     "InterventionResult",
     "Joint",
@@ -145,9 +148,11 @@ __all__ = [
     "diagnose",
     "erase",
     "evaluate",
+    "hand_built",
     "icl_score",
     "in_context_score",
     "in_weights_score",
+    "list_hand_built",
     "list_models",
     "list_tasks",
     "load",

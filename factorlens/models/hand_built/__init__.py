@@ -1,0 +1,1 @@
+"""Learners built by hand, so that their mechanisms are known."""
