@@ -1,6 +1,5 @@
 """A model's tokens at each swept hook, in groups: named by their roles, or found by trying."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -26,7 +25,7 @@ from factorlens.core.site import (
 GROWING_ROLES = ("x", "y", SEPARATOR)
 
 _EMBEDDINGS = ("hook_embed", "blocks.0.hook_resid_pre")
-_TRIALS = 8
+_TRIALS, _MOST_PLACES = 8, 4
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,11 @@ class TokenGroups:
         firsts = [replace(each, position=0) for site in listed for each in members(site)]
         collect(model, self._trial, firsts)
         name = next((each for each in _EMBEDDINGS if self._runs_once(each)), None)
-        self._shapes = shapes_at(model, self._trial, dict.fromkeys([*hooks, name or hooks[0]]))
+        self._last = hooks[-1]
+        with suppress(ValueError):  # a wrapped model need have no default sites
+            self._last = model.default_sites()[-1].hook
+        hooks += [self._last, name or self._last]
+        self._shapes = shapes_at(model, self._trial, dict.fromkeys(hooks))
         order = list(self._shapes)
         listed.sort(key=lambda site: max(order.index(each.hook) for each in members(site)))
         self.embedding = None if name is None else self._whole(Site(name))
@@ -116,10 +119,9 @@ class TokenGroups:
         return all(each.hook in _EMBEDDINGS for each in members(site))
 
     def is_last(self, site: AnySite) -> bool:
-        """Whether it is in or after the last block."""
-        layers = [Site(hook).layer for hook in self._model.hook_dict]
-        last = max((each for each in layers if each is not None), default=math.inf)
-        return any(each.layer is None or each.layer >= last for each in members(site))
+        """Whether no layer comes after it."""
+        order = list(self._shapes)
+        return any(order.index(each.hook) >= order.index(self._last) for each in members(site))
 
     def examples_at(self, site: Site) -> list[int]:
         """For each of the site's tokens, the example that it belongs to, or `NO_ITEM`."""
@@ -187,11 +189,12 @@ class TokenGroups:
         for name, indices in more.items():
             if indices:
                 groups.setdefault(name, at(indices))
-        if unnamed:
+        slots = _by_place_in_example(unnamed, of_examples, owners)
+        for place, indices in slots.items():
+            name = f"token {place + 1} of each" if growing or len(slots) > 1 else "examples"
             # Counted from the start, so that they fit no shorter context by accident.
-            rest = replace(site, position=tuple(unnamed))
-            groups["beside the examples" if growing else "examples"] = rest
-            growing.append(rest)
+            groups[name] = replace(site, position=tuple(indices))
+            growing.append(groups[name])
         asking += [at([index]) for index in reversed(of_query)]
         return Layer(
             groups,
@@ -258,6 +261,18 @@ _GROUP_NAMES = {
     "x": "x",
     "y": "y",
 }
+
+
+def _by_place_in_example(
+    tokens: Sequence[int], of_examples: Sequence[int], owners: Mapping[int, int]
+) -> dict[int, list[int]]:
+    """Such as each example's first token and each one's second, if examples are that short."""
+    starts = sorted({owners[index]: index for index in reversed(of_examples)}.values())
+    places: dict[int, list[int]] = {}
+    for index in tokens:
+        start = max((each for each in starts if each <= index), default=0)
+        places.setdefault(index - start, []).append(index)
+    return places if len(places) <= _MOST_PLACES else {0: list(tokens)}
 
 
 def token_name(site: AnySite) -> str:

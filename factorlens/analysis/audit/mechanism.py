@@ -25,10 +25,10 @@ from factorlens.core.task import Counterfactuals
 Mechanism = Literal["summary", "evidence", "examples", "ignored"]
 
 LEAST_RESPONSE, USED_EFFECT = 0.1, 0.5
-NO_LEAK = 0.003
-# The more of the answer a site shows, the less of the query a swap there may bring along.
-MOST_LEAK_BY_READABLE = ((0.99, NO_LEAK), (0.9, 0.1), (-math.inf, 1 / 3))
+NO_LEAK, MOST_LEAK = 0.003, 1 / 3
+SHOWS_THE_ANSWER = 0.99  # the R² of a linear readout
 
+_MORE_IF_OPEN = 4
 _TRACED_SHARE = 4
 _MOST_CARRIERS = 4
 
@@ -75,6 +75,11 @@ class Inquiry:
         self.aligner.check_room(usual)
         test = Contrast(self.aligner.model, self.plan.task, self.aligner.drawn.test)
         response = self._response(test)
+        if clears(response[1:], LEAST_RESPONSE) is None:
+            more = self.plan.apart("response").sized(_MORE_IF_OPEN * self.plan.n_episodes)
+            response = self._response(
+                Contrast(test.model, test.task, self.aligner.pairing.draw(more))
+            )
         if math.isnan(response.score):
             return Finding(response, None)
         if clears(response[1:], LEAST_RESPONSE) is False:
@@ -172,8 +177,9 @@ class Inquiry:
         """Whether a swap there works, if it does, by carrying the answer to the source's query."""
         if leaks.whole <= NO_LEAK:
             return False
-        most = next(leak for least, leak in MOST_LEAK_BY_READABLE if not leaks.readable < least)
-        return leaks.subspace > most or (most == NO_LEAK and self.groups.is_last(site))
+        if leaks.readable >= SHOWS_THE_ANSWER:
+            return leaks.subspace > NO_LEAK or self.groups.is_last(site)
+        return leaks.subspace > MOST_LEAK * min(1, leaks.query)
 
     def _write_to_examples(self, trial: _Trial | None) -> EffectMap:
         """The selected site is the best of the examples' tokens, if any were swept."""

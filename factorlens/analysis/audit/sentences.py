@@ -41,8 +41,8 @@ def of_the_mechanism(name: str, found: Finding) -> str:
             "change."
         )
     swap = (
-        f"swapping {_directions(found.das)} from an episode with other examples and another query "
-        f"has {_effect(found.das)}"
+        f"swapping {_directions(found.das)} from an episode with other examples and another "
+        f"query has {_effect(found.das)}"
     )
     written = _figure(found.write.score, *found.write.interval)
     if found.mechanism == "summary":

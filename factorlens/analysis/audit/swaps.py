@@ -37,11 +37,13 @@ class Leaks(NamedTuple):
     They are shares of how far a true change of the latent moves it.
 
     Attributes:
+        query: For the query itself, swapped in the input.
         whole: For the whole site. It is 0 where the site never sees the query.
         subspace: For the subspace that was found, or one as good that lets less through.
         readable: The R² of the model's answers from a linear readout of the site.
     """
 
+    query: float
     whole: float
     subspace: float
     readable: float
@@ -141,7 +143,8 @@ class SiteSwaps:
         if (readable := self._readable()) > 0.5 and (whole := self.without_the_query):
             found += [whole] * (_validation(whole) >= _validation(chosen) - _SLACK * self.ceiling)
         least = min(leak(pairs.answers(each.swap)) for each in found)
-        return Leaks(leak(same.base.with_vectors(self.site, pairs.source)), least, readable)
+        query = leak(predict(aligner.model, aligner.task, drawn.source))
+        return Leaks(query, leak(same.base.with_vectors(self.site, pairs.source)), least, readable)
 
     def _readable(self) -> float:
         y, sides = self.aligner.task.y, []

@@ -81,7 +81,7 @@ class Verdict:
 
     @property
     def rank(self) -> int | None:
-        """The smallest sufficient rank: a power of two, unless it takes all of the context's part."""
+        """The smallest sufficient rank that was tried. Those are mostly powers of two."""
         return self.subspace.rank if self.subspace else None
 
     def _words(self) -> list[str]:

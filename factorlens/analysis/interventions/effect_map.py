@@ -25,7 +25,7 @@ _GROUP_ORDER = (
     "x",
     "y",
     "examples",
-    "beside the examples",
+    *(f"token {place} of each" for place in range(1, 5)),
     "last example",
     "no role",
     "query",
