@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from factorlens.analysis.alignment.swap import Frame
 from factorlens.analysis.passes import as_sites, collect, hooked, placed, shapes_at
 from factorlens.analysis.plan import Plan
 from factorlens.core.batch import NO_ITEM, Location, NoSuchRoleError
@@ -25,7 +26,7 @@ from factorlens.core.site import (
 GROWING_ROLES = ("x", "y", SEPARATOR)
 
 _EMBEDDINGS = ("hook_embed", "blocks.0.hook_resid_pre")
-_TRIALS, _MOST_PLACES = 8, 4
+_TRIALS, _MOST_PLACES, _DOMINANCE = 16, 4, 3
 
 
 @dataclass(frozen=True)
@@ -157,9 +158,7 @@ class TokenGroups:
             del groups["x"], roles["x"]
         asking = [roles[role].site for role in ("readout", "query") if role in roles]
         growing = [roles[role].site for role in GROWING_ROLES if role in roles]
-        if SEPARATOR in roles or any(
-            at.positions.ne(at.positions[0]).any() for at in roles.values()
-        ):
+        if not self._batch.has_fixed_layout:
             # An index means another token in each episode, so only roles can name tokens.
             pieces = [roles[LAST_EXAMPLE].site] if LAST_EXAMPLE in roles else []
             return Layer(groups, (asking or growing)[0], asking, growing=growing, pieces=pieces)
@@ -193,8 +192,8 @@ class TokenGroups:
         for place, indices in slots.items():
             name = f"token {place + 1} of each" if growing or len(slots) > 1 else "examples"
             # Counted from the start, so that they fit no shorter context by accident.
-            groups[name] = replace(site, position=tuple(indices))
-            growing.append(groups[name])
+            growing.append(replace(site, position=tuple(indices)))
+            groups[name] = growing[-1]
         asking += [at([index]) for index in reversed(of_query)]
         return Layer(
             groups,
@@ -229,22 +228,20 @@ class TokenGroups:
         return found
 
     def _owners(self, hook: str) -> dict[int, int]:
-        """A token belongs to the item that changes it more than all the others do together."""
+        """A token belongs to the item that changes it much more than any other does."""
         n_tokens = self._shapes[hook][1]
         if n_tokens not in self._found_owners:
             first = next(name for name, shape in self._shapes.items() if shape[1] == n_tokens)
             whole = Site(first, tuple(range(n_tokens)))
             before = collect(self._model, self._trial, [whole])[whole]
             changed = (spliced(self._trial, self._other, [i]) for i in range(self.n_context + 1))
-            changes = torch.stack(
-                [
-                    (collect(self._model, e, [whole])[whole] - before).double().square().sum(0)
-                    for e in changed
-                ]
-            )
-            shares = (changes / changes.sum((0, 1))).nan_to_num().sum(-1)
-            largest, items = shares.max(0)
-            owned = (largest > shares.sum(0) / 2).nonzero()[:, 0]
+            changes = torch.stack([collect(self._model, e, [whole])[whole] for e in changed])
+            # Whitened, so that loud features which mix the examples do not drown the others.
+            moved = changes.ne(before).any(-1)
+            to_white = Frame.between(before.expand_as(changes)[moved], changes[moved]).to_white
+            sizes = torch.stack([((e - before).double() @ to_white).square().sum((0, 2)) for e in changes])
+            (largest, second), (items, _) = sizes.topk(2, dim=0)
+            owned = (largest > _DOMINANCE * second).nonzero()[:, 0]
             owners = dict(zip(owned.tolist(), items[owned].tolist(), strict=True))
             # Where examples are mixed by then, the first few would pass for all of them.
             if not set(range(self.n_context)) <= set(owners.values()):

@@ -1,5 +1,6 @@
 """The interchange of a subspace, and the coordinates in which one is fitted."""
 
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -76,8 +77,8 @@ class Frame(NamedTuple):
     @full_precision()
     def between(cls, base: Float[Tensor, "n ... d"], source: Float[Tensor, "n ... d"]) -> Self:
         """For the differences between these."""
-        n_rows = max(1, _MOST_SAMPLES // base[0, ..., 0].numel())
-        base, source = (each[:n_rows].flatten(0, -2).double() for each in (base, source))
+        step = math.ceil(base[..., 0].numel() / _MOST_SAMPLES) or 1
+        base, source = (each[::step].flatten(0, -2).double() for each in (base, source))
         differences, size = source - base, base.square().mean(0).sqrt()
         scale = differences.square().mean(0).sqrt()
         varies = scale > _ROUNDING / 10 * size

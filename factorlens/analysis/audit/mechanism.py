@@ -151,12 +151,11 @@ class Inquiry:
                 trials.append(self._try(carrier, swaps, sketches))
         return max(trials, key=lambda each: (each.holds is True, each.holds is None)), sketches
 
-    @staticmethod
-    def _with_their_keys(found: Iterator[Carrier]) -> Iterator[tuple[Carrier, AnySite]]:
-        """Each with what to swap. The latent may leave alone a token that is needed to read it."""
+    def _with_their_keys(self, found: Iterator[Carrier]) -> Iterator[tuple[Carrier, AnySite]]:
+        """Each with what to swap."""
         for carrier in found:
             yield carrier, carrier.site
-            if keys := [each for each in carrier.layer.apart if each not in carrier.sites]:
+            if keys := carrier.keys(self._tracer):
                 yield carrier, joined([*carrier.sites, *keys])
 
     def _try(self, carrier: Carrier, swaps: SiteSwaps, sketches: Sequence[Candidate]) -> _Trial:
@@ -178,7 +177,8 @@ class Inquiry:
         if leaks.whole <= NO_LEAK:
             return False
         if leaks.readable >= SHOWS_THE_ANSWER:
-            return leaks.subspace > NO_LEAK or self.groups.is_last(site)
+            # Only a sum of the context's part and the query's is an answer and a summary at once.
+            return leaks.interaction > NO_LEAK or self.groups.is_last(site)
         return leaks.subspace > MOST_LEAK * min(1, leaks.query)
 
     def _write_to_examples(self, trial: _Trial | None) -> EffectMap:

@@ -39,13 +39,15 @@ class Leaks(NamedTuple):
     Attributes:
         query: For the query itself, swapped in the input.
         whole: For the whole site. It is 0 where the site never sees the query.
-        subspace: For the subspace that was found, or one as good that lets less through.
+        subspace: For the subspace that was found.
+        interaction: What a swap of all that is free of the query misses of the source's context.
         readable: The R² of the model's answers from a linear readout of the site.
     """
 
     query: float
     whole: float
     subspace: float
+    interaction: float
     readable: float
 
 
@@ -139,12 +141,15 @@ class SiteSwaps:
             moved = float(same.distances(answers, same.base.unchanged).mean())
             return moved / check.response() if check.response() else math.nan
 
-        found = [chosen]
-        if (readable := self._readable()) > 0.5 and (whole := self.without_the_query):
-            found += [whole] * (_validation(whole) >= _validation(chosen) - _SLACK * self.ceiling)
-        least = min(leak(pairs.answers(each.swap)) for each in found)
-        query = leak(predict(aligner.model, aligner.task, drawn.source))
-        return Leaks(query, leak(same.base.with_vectors(self.site, pairs.source)), least, readable)
+        free = self.without_the_query
+        with_context = self.pairs.validation.answers(free and free.swap)[:_PAIRS_FOR_A_LEAK]
+        return Leaks(
+            query=leak(predict(aligner.model, aligner.task, drawn.source)),
+            whole=leak(same.base.with_vectors(self.site, pairs.source)),
+            subspace=leak(pairs.answers(chosen.swap)),
+            interaction=leak(with_context),
+            readable=self._readable(),
+        )
 
     def _readable(self) -> float:
         y, sides = self.aligner.task.y, []

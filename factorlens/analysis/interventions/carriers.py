@@ -21,7 +21,7 @@ from factorlens.core.task import Counterfactuals, Task
 ENOUGH = 0.85
 MOST = 0.75  # the effect of going half of the way
 
-_NEGLIGIBLE = 0.02
+_NEGLIGIBLE, _ROUNDING = 0.02, 1e-4
 _N_CHUNKS, _MOST_CHUNKS = 8, 3
 _PAIRS_TO_SCAN = 32
 
@@ -81,6 +81,16 @@ class Carrier(NamedTuple):
 
     sites: Sequence[Site]
     layer: Layer
+
+    def keys(self, tracer: Tracer) -> list[Site]:
+        """Tokens with no role that the latent leaves alone. Reading it may need them, as XᵀX."""
+        base, target = tracer.contrast.base.vectors, tracer.contrast.target
+
+        def is_key(site: Site) -> bool:
+            change, spread = target(site) - base(site), base(site) - base(site)[:1]
+            return bool(change.norm() < _ROUNDING * spread.norm())
+
+        return list(filter(is_key, self.layer.apart))
 
     @property
     def site(self) -> AnySite:

@@ -1,5 +1,7 @@
 """The arithmetic and the blocks that several designs use."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -65,7 +67,7 @@ def clutter(stream: Stream, width: int) -> Pooled:
     """Unrelated values of unit variance, which follow the examples' inputs and no latent."""
     x = total(stream["x", "x"])
     waves = torch.cat([(x * (1 + index)).sin() for index in range(width)], dim=-1)
-    return waves[..., :width] / 0.5**0.5
+    return waves[..., :width] * math.sqrt(2)
 
 
 def idle(stream: Stream) -> None:
