@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.core.episodes import Episodes
-from factorlens.core.site import LAST_EXAMPLE, AnySite, Site
+from factorlens.core.site import LAST_EXAMPLE, SEPARATOR, AnySite, Site
 
 NO_ITEM = -1
 
@@ -69,6 +69,11 @@ class Batch(ABC):
     def __init__(self, episodes: Episodes) -> None:
         self.episodes = episodes
 
+    @property
+    @abstractmethod
+    def has_fixed_layout(self) -> bool:
+        """Whether a token index means the same in every episode of this length."""
+
     @abstractmethod
     def tokens(self) -> Any:
         """The model's input, which holds no query label."""
@@ -110,6 +115,10 @@ class Roles(ABC):
                     found.append((positions[:, last], items[last]))
         if not found:
             raise NoSuchRoleError(f"No token of {hook} is known to be an example's x or y.")
+        with suppress(NoSuchRoleError):
+            positions, items = self._at_role(hook, SEPARATOR)
+            last = items == found[0][1][0]
+            found.append((positions[:, last], items[last]))
         return side_by_side(found)
 
     @abstractmethod

@@ -60,6 +60,10 @@ class NativeBatch(Batch):
         super().__init__(episodes)
         self._model, self._layout = model, model._tokenizer.layout(episodes)
 
+    @property
+    def has_fixed_layout(self) -> bool:
+        return True
+
     def tokens(self) -> Tokens:
         return self._model.to_tokens(self.episodes)
 

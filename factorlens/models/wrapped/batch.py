@@ -1,6 +1,7 @@
 """Episodes as a wrapped model takes them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from factorlens.core.batch import Batch, Location
@@ -8,6 +9,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
 from factorlens.models.observers import is_observed
 from factorlens.models.wrapped import foreign
+from factorlens.models.wrapped.feeds import Feed
 
 if TYPE_CHECKING:
     from factorlens.models.wrapped.model import WrappedModel
@@ -18,12 +20,20 @@ class WrappedBatch(Batch):
         super().__init__(episodes)
         self._model = model
 
+    @cached_property
+    def _feed(self) -> Feed:
+        return self._model._feed(self.episodes)
+
+    @property
+    def has_fixed_layout(self) -> bool:
+        return self._feed.has_fixed_layout
+
     def tokens(self) -> Any:
         return self._model.to_tokens(self.episodes)
 
     def locate(self, site: Site) -> Location:
         self._model._check_site(site)
-        return self._model._feed(self.episodes).locate(site)
+        return self._feed.locate(site)
 
     def episodes_per_pass(self, most: int) -> int:
         if is_observed(*foreign.hook_points(self._model.model)):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from factorlens.core.batch import NO_ITEM, Found, NoSuchPositionError, NoSuchRoleError, Roles
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
-from factorlens.core.site import ROLES
+from factorlens.core.site import ROLES, SEPARATOR
 from factorlens.core.task import Task
 
 Positions = Mapping[str, Any] | Callable[[Episodes], Mapping[str, Any]]
@@ -37,6 +37,10 @@ class Feed(Roles):
     def roles(self) -> Mapping[str, Found]:
         """The tokens of each role that is known."""
 
+    @property
+    def has_fixed_layout(self) -> bool:
+        return all(len(positions) == 1 for positions, _ in self.roles.values())
+
     def episodes_per_pass(self) -> int | None:
         """How many of these episodes fit in a modest amount of memory, if that is known."""
         return None
@@ -45,6 +49,11 @@ class Feed(Roles):
         return "readout"
 
     def _at_role(self, hook: str, role: str) -> Found:
+        if role == SEPARATOR and role not in self.roles:
+            raise NoSuchRoleError(
+                "No token here is known to be a separator: only a start token and a template's "
+                "own tokens are. Give the site a token index."
+            )
         if role not in self.roles:
             raise NoSuchRoleError(
                 f"It is not known which tokens have the role {role!r}. Tell wrap with "

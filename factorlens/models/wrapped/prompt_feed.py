@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from factorlens.core.batch import NO_ITEM, Found, NoSuchPositionError
 from factorlens.core.episodes import Episodes
+from factorlens.core.site import SEPARATOR
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical
 from factorlens.models.observers import is_observed
@@ -65,7 +66,7 @@ class Prompting:
                 f"A prompt with {n} examples has {longest} tokens, but the model takes at most "
                 f"{self._n_ctx}. Lower n_context, or shorten the texts or the template."
             )
-        return _PromptFeed(prompts, episodes.n_query, self._prompter.label_tokens, self._padding)
+        return _PromptFeed(prompts, episodes.n_query, self._prompter, self._padding)
 
     def _texts(self, episodes: Episodes) -> Sequence[Sequence[str]]:
         texts: Sequence[Sequence[str]] = self._texts_of(episodes)
@@ -82,10 +83,10 @@ class _PromptFeed(Feed):
     """The model has a row for each query. Hooks see an episode's rows end to end, as one."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], n_query: int, label_tokens: list[int], padding: int
+        self, prompts: Sequence[Prompt], n_query: int, prompter: Prompter, padding: int
     ) -> None:
         self._n_query, self._n_context = n_query, len(prompts[0].y_ends)
-        self._label_tokens, self.n_episodes = label_tokens, len(prompts) // n_query
+        self._label_tokens, self.n_episodes = prompter.label_tokens, len(prompts) // n_query
         self._lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
         self._width = width = int(self._lengths.max())
         self._rows = torch.tensor([p.tokens + [padding] * (width - len(p.tokens)) for p in prompts])
@@ -99,6 +100,13 @@ class _PromptFeed(Feed):
             "x": (self._end_to_end(x_ends[:, :-1]), examples),
             "y": (self._end_to_end(y_ends), examples),
         }
+        if items := prompter.separator_items(self._n_context):
+            separators = self._end_to_end(torch.tensor([prompt.separators for prompt in prompts]))
+            self._roles[SEPARATOR] = separators, torch.tensor(items * n_query)
+
+    @property
+    def has_fixed_layout(self) -> bool:
+        return False
 
     @property
     def roles(self) -> Mapping[str, Found]:

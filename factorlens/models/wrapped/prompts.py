@@ -2,8 +2,11 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from string import Formatter
 from typing import Any, NamedTuple
+
+from factorlens.core.batch import NO_ITEM
 
 _Span = tuple[int, int]
 
@@ -16,15 +19,23 @@ class Question(NamedTuple):
 
 
 class Prompt(NamedTuple):
-    """Tokens that stop just before the answer, and the last token of each x and each y."""
+    """Tokens that stop just before the answer, and the last token of each x and each y.
+
+    Attributes:
+        separators: The start token, and then as many for each example.
+    """
 
     tokens: list[int]
     x_ends: list[int]
     y_ends: list[int]
+    separators: list[int]
 
 
 class _Tokenized(NamedTuple):
-    prompt: Prompt
+    tokens: list[int]
+    x_ends: list[int]
+    y_ends: list[int]
+    gap_ends: list[tuple[int, int]]  # the last token before each example's y, and before the next x
     first_tokens: list[int]  # of each label in the text
 
 
@@ -43,7 +54,7 @@ class Prompter:
     ) -> None:
         self._before, self._between, self._after = _split(template)
         self._labels, self._tokenizer, self._start = labels, tokenizer, start
-        self.label_tokens = self._find_label_tokens(sample)
+        self._sample, self.label_tokens = sample, self._find_label_tokens(sample)
 
     def __call__(self, questions: Sequence[Question]) -> list[Prompt]:
         answered = [Question(texts, [*labels, 0]) for texts, labels in questions]
@@ -56,15 +67,30 @@ class Prompter:
                         f"{text!r} than elsewhere. In the template, put a space before {{y}} and "
                         "a line break after it."
                     )
-            prompts.append(found.prompt)
+            separators = [ends[gap] for ends in found.gap_ends for gap in self._gaps_with_tokens]
+            start = range(len(self._start))
+            prompts.append(Prompt(found.tokens, found.x_ends, found.y_ends, [*start, *separators]))
         return prompts
+
+    def separator_items(self, n_context: int) -> list[int]:
+        """The example that each of a prompt's separators belongs to."""
+        examples = [item for item in range(n_context) for _ in self._gaps_with_tokens]
+        return [NO_ITEM] * len(self._start) + examples
+
+    @cached_property
+    def _gaps_with_tokens(self) -> list[int]:
+        """It is settled once, so that the number of separators does not depend on the batch."""
+        (found,) = self._tokenize([Question([self._sample] * 2, [0, 0])])
+        item_ends = found.x_ends[0], found.y_ends[0]
+        return [gap for gap, end in enumerate(found.gap_ends[0]) if end > item_ends[gap]]
 
     def _find_label_tokens(self, sample: str) -> list[int]:
         questions = [Question([sample], [label]) for label in range(len(self._labels))]
         found = list(self._tokenize(questions))
         owners: dict[int, str] = {}
-        for label, (prompt, (token,)) in zip(self._labels, found, strict=True):
-            if prompt.tokens != found[0].prompt.tokens:
+        for label, prompt in zip(self._labels, found, strict=True):
+            (token,) = prompt.first_tokens
+            if prompt.tokens != found[0].tokens:
                 raise ValueError(
                     f"The prompt's own tokens differ before the labels {self._labels[0]!r} and "
                     f"{label!r}, so no one position predicts both. Choose labels of one kind, "
@@ -105,8 +131,17 @@ class Prompter:
                 [len(self._start) + bisect_left(starts, end) - 1 for _, end in spans]
                 for spans in (xs, ys[:-1])
             )
-            prompt = Prompt(self._start + tokens[: firsts[-1]], x_ends, y_ends)
-            yield _Tokenized(prompt, [tokens[first] for first in firsts])
+            before_x, before_y = (
+                [len(self._start) + bisect_right(ends, start) - 1 for start, _ in spans]
+                for spans in (xs[1:], ys[:-1])
+            )
+            yield _Tokenized(
+                self._start + tokens[: firsts[-1]],
+                x_ends,
+                y_ends,
+                list(zip(before_y, before_x, strict=True)),
+                [tokens[first] for first in firsts],
+            )
 
     def _write(self, question: Question) -> tuple[str, list[_Span], list[_Span]]:
         """The text, and the characters of each x and each y, without the space around them."""
