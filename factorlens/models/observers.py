@@ -1,5 +1,8 @@
 """The one rule for leaving a fast path, and for handing hooks a value of their own."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -10,14 +13,20 @@ from factorlens.models.lens import HookPoint
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def is_observed(*modules: nn.Module) -> bool:
+def is_observed(
+    *modules: nn.Module, counts: Callable[[Callable[..., Any]], bool] | None = None
+) -> bool:
     """Whether anything would notice if these modules were skipped.
 
     `HookPoint.has_hooks` is not enough: pyvene uses torch's own hooks, and nnsight replaces an
-    instance's `forward`.
+    instance's `forward`. `counts` says which of a module's hooks matter, if not all do.
     """
     return any(getattr(torch_modules, "_global" + table) for table in _HOOK_TABLES) or any(
-        "forward" in vars(module) or any(getattr(module, table) for table in _HOOK_TABLES)
+        "forward" in vars(module)
+        or any(
+            (hooks := getattr(module, table)) and (not counts or any(map(counts, hooks.values())))
+            for table in _HOOK_TABLES
+        )
         for module in modules
     )
 

@@ -10,6 +10,7 @@ from factorlens.core.site import Site
 from factorlens.models.observers import is_observed
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.feeds import Feed
+from factorlens.models.wrapped.shortcut import WrappedShortcut, find_shortcut
 
 if TYPE_CHECKING:
     from factorlens.models.wrapped.model import WrappedModel
@@ -40,5 +41,7 @@ class WrappedBatch(Batch):
             return most
         return min(self._model._feed(self.episodes[:most]).episodes_per_pass() or most, most)
 
-    def shortcut(self, sites: Sequence[Site]) -> None:
-        return None
+    def shortcut(self, sites: Sequence[Site]) -> WrappedShortcut | None:
+        if self._model._ablation is not None:  # each pass checks that every block was ablated
+            return None
+        return find_shortcut(self._model, self._feed, sites)

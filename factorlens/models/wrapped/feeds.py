@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from factorlens.core.batch import NO_ITEM, Found, NoSuchPositionError, NoSuchRoleError, Roles
@@ -23,6 +23,7 @@ class Feed(Roles):
     """One batch of episodes, as a model takes it."""
 
     n_episodes: int
+    n_query: int
 
     @abstractmethod
     def tokens(self, device: torch.device) -> Any:
@@ -31,6 +32,10 @@ class Feed(Roles):
     @abstractmethod
     def run(self, model: nn.Module, device: torch.device) -> Float[Tensor, "batch n d_out"]:
         """The predictions of one forward pass, with the queries last."""
+
+    @abstractmethod
+    def select(self, rows: Int[Tensor, " batch"]) -> "Feed":
+        """Some of the episodes, as if they had been fed alone."""
 
     @property
     @abstractmethod
@@ -84,6 +89,7 @@ class Functions:
 class _FunctionFeed(Feed):
     def __init__(self, functions: Functions, episodes: Episodes) -> None:
         self._functions, self._episodes, self.n_episodes = functions, episodes, len(episodes)
+        self.n_query = episodes.n_query
 
     def tokens(self, device: torch.device) -> Any:
         def moved(value: Any) -> Any:
@@ -113,6 +119,9 @@ class _FunctionFeed(Feed):
                 "with a prediction for each query, or for each example and then each query."
             )
         return predictions
+
+    def select(self, rows: Int[Tensor, " batch"]) -> Feed:
+        return _FunctionFeed(self._functions, self._episodes[rows])
 
     @cached_property
     def roles(self) -> Mapping[str, Found]:

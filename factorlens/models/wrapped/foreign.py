@@ -9,9 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from factorlens.models.lens import HookPoint
+from factorlens.models.observers import is_observed
 
 _PAIRWISE = ("hook_pattern", "hook_attn_scores")
 _BLOCK = re.compile(r"(?:\w+\.)*\w*blocks\.\d+\.")
+# These modules hook a bridge's parts for their own ends.
+_PLUMBING = ("transformer_lens.model_bridge.", "transformers.utils.output_capturing")
 # Hooks are removed by level. The user's count up from 1, and the analyses' from a million.
 _private_levels = itertools.count(2**40)
 
@@ -34,6 +37,19 @@ def all_modules(model: Any) -> Iterator[nn.Module]:
     """A bridge's own `modules` misses parts of the model inside it, such as a dropout."""
     inner = model.original_model.modules() if is_bridge(model) else ()
     return iter(dict.fromkeys([*model.modules(), *inner]))
+
+
+def observed_modules(model: nn.Module) -> list[nn.Module]:
+    """Those with a hook of the user's."""
+
+    def is_users(hook: Callable[..., Any]) -> bool:
+        return not str(getattr(hook, "__module__", "")).startswith(_PLUMBING)
+
+    return [
+        module
+        for module in all_modules(model)
+        if is_observed(module, counts=None if isinstance(module, HookPoint) else is_users)
+    ]
 
 
 def block_prefixes(names: Iterable[str]) -> list[str]:

@@ -80,7 +80,7 @@ class WrappedModel:
         size = feed.episodes_per_pass() or len(episodes)
         # A hook may hold a value for each episode, so it has to see them all at once.
         if size >= len(episodes) or is_observed(*foreign.hook_points(self.model)):
-            return self._run(feed)[:, -episodes.n_query :]
+            return self._answers(feed)
         return torch.cat([self(part) for part in episodes.batches(size)])[:, -episodes.n_query :]
 
     def run_with_hooks(
@@ -209,6 +209,9 @@ class WrappedModel:
                 return feed.run(self.model, self.device)
         finally:
             self._running = outer
+
+    def _answers(self, feed: Feed) -> Float[Tensor, "batch n_query d_out"]:
+        return self._run(feed)[:, -feed.n_query :]
 
     def _run_hooked(
         self,

@@ -4,6 +4,7 @@ Prompts are padded on the right. A causal model then needs no mask and no positi
 prompt's activations cannot depend on the rest of its batch, whatever the architecture.
 """
 
+import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,9 +14,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from factorlens.core.batch import NO_ITEM, Found, NoSuchPositionError
+from factorlens.core.batch import NO_ITEM, Found, Location, NoSuchPositionError
 from factorlens.core.episodes import Episodes
-from factorlens.core.site import SEPARATOR
+from factorlens.core.site import SEPARATOR, Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical
 from factorlens.models.observers import is_observed
@@ -66,7 +67,7 @@ class Prompting:
                 f"A prompt with {n} examples has {longest} tokens, but the model takes at most "
                 f"{self._n_ctx}. Lower n_context, or shorten the texts or the template."
             )
-        return _PromptFeed(prompts, episodes.n_query, self._prompter, self._padding)
+        return PromptFeed(prompts, episodes.n_query, self._prompter, self._padding)
 
     def _texts(self, episodes: Episodes) -> Sequence[Sequence[str]]:
         texts: Sequence[Sequence[str]] = self._texts_of(episodes)
@@ -79,23 +80,26 @@ class Prompting:
         return texts
 
 
-class _PromptFeed(Feed):
+class PromptFeed(Feed):
     """The model has a row for each query. Hooks see an episode's rows end to end, as one."""
 
     def __init__(
         self, prompts: Sequence[Prompt], n_query: int, prompter: Prompter, padding: int
     ) -> None:
-        self._n_query, self._n_context = n_query, len(prompts[0].y_ends)
+        self._prompts, self._prompter, self._padding = prompts, prompter, padding
+        self.n_query, self._n_context = n_query, len(prompts[0].y_ends)
         self._label_tokens, self.n_episodes = prompter.label_tokens, len(prompts) // n_query
-        self._lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
-        self._width = width = int(self._lengths.max())
+        self.lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
+        self._width = width = int(self.lengths.max())
         self._rows = torch.tensor([p.tokens + [padding] * (width - len(p.tokens)) for p in prompts])
+        self._n_left_out = torch.zeros_like(self.lengths)
+        self._cache_arguments: dict[str, Any] = {}
         x_ends = torch.tensor([prompt.x_ends for prompt in prompts])
         y_ends = torch.tensor([prompt.y_ends for prompt in prompts], dtype=torch.long)
         examples = torch.arange(self._n_context).repeat(n_query)
         queries = self._n_context + torch.arange(n_query)
         self._roles = {
-            "readout": (self._end_to_end(self._lengths[:, None] - 1), queries),
+            "readout": (self._end_to_end(self.lengths[:, None] - 1), queries),
             "query": (self._end_to_end(x_ends[:, -1:]), queries),
             "x": (self._end_to_end(x_ends[:, :-1]), examples),
             "y": (self._end_to_end(y_ends), examples),
@@ -112,8 +116,38 @@ class _PromptFeed(Feed):
     def roles(self) -> Mapping[str, Found]:
         return self._roles
 
+    def select(self, rows: Int[Tensor, " batch"]) -> "PromptFeed":
+        n = self.n_query
+        prompts = [self._prompts[row * n + query] for row in rows.tolist() for query in range(n)]
+        return PromptFeed(prompts, n, self._prompter, self._padding)
+
+    def with_cache(self, cache: object, n_last: int | None = None) -> "PromptFeed":
+        """For a bridge, and one query an episode.
+
+        With `n_last`, only so many of each prompt's last tokens run. The cache stands for the
+        others, padded on the left, which keeps the distances between tokens.
+        """
+        feed = copy.copy(self)
+        feed._cache_arguments = {"past_key_values": cache, "use_cache": True}
+        if n_last is not None:
+            positions = self.lengths[:, None] + torch.arange(-self._width, 0)
+            feed._rows = self._rows.gather(1, positions[:, -n_last:])
+            feed._n_left_out = self.lengths - n_last
+            feed._cache_arguments["position_ids"] = positions[:, -n_last:]
+            feed._cache_arguments["attention_mask"] = (positions >= 0).long()
+        return feed
+
+    def locate(self, site: Site) -> Location:
+        found = super().locate(site)
+        if not self._n_left_out.any():
+            return found
+        positions = found.positions - self._n_left_out[:, None]
+        if positions.min() < 0:  # it would count from the end
+            raise RuntimeError(f"This pass runs only the prompts' last tokens, and not {site}.")
+        return found._replace(positions=positions)
+
     def _at_index(self, hook: str, index: int) -> Found:
-        shortest = int(self._lengths.min())
+        shortest = int(self.lengths.min())
         if not -shortest <= index < shortest:
             raise NoSuchPositionError(
                 f"Position {index} is out of range: the shortest prompt here has {shortest} tokens."
@@ -121,33 +155,35 @@ class _PromptFeed(Feed):
         if index == -1:
             return self._roles["readout"]
         # Items differ in length, so any other index may be in another item in the next prompt.
-        positions = self._end_to_end(index % self._lengths[:, None])
-        return positions, torch.full((self._n_query,), NO_ITEM)
+        positions = self._end_to_end(index % self.lengths[:, None])
+        return positions, torch.full((self.n_query,), NO_ITEM)
 
     def tokens(self, device: torch.device) -> Int[Tensor, "batch pos"]:
-        return self._rows.reshape(-1, self._n_query * self._width).to(device)
+        return self._rows.reshape(-1, self.n_query * self._width).to(device)
 
     def episodes_per_pass(self) -> int:
-        return max(1, _TOKENS_PER_PASS // (self._n_query * self._width))
+        return max(1, _TOKENS_PER_PASS // (self.n_query * self._width))
 
     def run(self, model: nn.Module, device: torch.device) -> Float[Tensor, "batch n_query labels"]:
         with ExitStack() as stack:
             unembed = getattr(model, "unembed", None)
             if isinstance(unembed, nn.Module) and not is_observed(*unembed.modules()):
                 stack.enter_context(self._reading_out_only(unembed))
-            for point in hook_points(model) if self._n_query > 1 else ():
+            for point in hook_points(model) if self.n_query > 1 else ():
                 if is_observed(point) and has_token_axis(point):
                     stack.enter_context(self._shown_by_episode(point))
-            options = {"use_cache": False} if is_bridge(model) else {}
+            options: dict[str, Any] = {"use_cache": False} if is_bridge(model) else {}
+            for name, value in self._cache_arguments.items():
+                options[name] = value.to(device) if isinstance(value, Tensor) else value
             logits = model(self._rows.to(device), **options)
         if logits.shape[1] > 1:
             logits = self._at_readout(logits)
         precise = logits.to(torch.promote_types(logits.dtype, torch.float32))
         chosen: Tensor = precise.log_softmax(-1)[..., self._label_tokens]
-        return chosen.reshape(-1, self._n_query, len(self._label_tokens))
+        return chosen.reshape(-1, self.n_query, len(self._label_tokens))
 
     def _at_readout(self, values: Float[Tensor, "row pos d"]) -> Float[Tensor, "row 1 d"]:
-        last = (self._lengths - 1).to(values.device)
+        last = (self.lengths - self._n_left_out - 1).to(values.device)
         return values[torch.arange(len(values), device=values.device), last][:, None]
 
     def _reading_out_only(self, unembed: nn.Module) -> AbstractContextManager[Any]:
@@ -166,8 +202,8 @@ class _PromptFeed(Feed):
         return handle
 
     def _end_to_end(self, positions: Int[Tensor, "row k"]) -> Int[Tensor, "batch n_query*k"]:
-        by_query: Tensor = positions.unflatten(0, (-1, self._n_query))
-        return (by_query + self._width * torch.arange(self._n_query)[:, None]).flatten(1)
+        by_query: Tensor = positions.unflatten(0, (-1, self.n_query))
+        return (by_query + self._width * torch.arange(self.n_query)[:, None]).flatten(1)
 
     @contextmanager
     def _shown_by_episode(self, point: nn.Module) -> Iterator[None]:
@@ -177,7 +213,7 @@ class _PromptFeed(Feed):
         def join(module: nn.Module, inputs: Any, value: Any) -> Tensor | None:
             joined = None
             if isinstance(value, Tensor) and value.shape[:2] == self._rows.shape:
-                joined = value.unflatten(0, (-1, self._n_query)).flatten(1, 2)
+                joined = value.unflatten(0, (-1, self.n_query)).flatten(1, 2)
             pending.append((value, joined))
             return joined
 
@@ -187,7 +223,7 @@ class _PromptFeed(Feed):
                 return None
             if value is joined and joined.data_ptr() == original.data_ptr():
                 return original  # a bridge takes any other object for an edit
-            return value.unflatten(1, (self._n_query, -1)).flatten(0, 1)
+            return value.unflatten(1, (self.n_query, -1)).flatten(0, 1)
 
         with point.register_forward_hook(join, prepend=True), point.register_forward_hook(part):
             yield
