@@ -90,7 +90,7 @@ def transformer_lens_version():
 
 
 def language_model(kind, folder):
-    """A `"hooked_transformer"`, or a bridge to a Hugging Face `"gpt2"` or `"llama"`."""
+    """A `"hooked_transformer"`, or a bridge to a `"gpt2"`, `"llama"` or windowed `"mistral"`."""
     import transformers
 
     tokenizer = make_tokenizer()
@@ -115,7 +115,8 @@ def language_model(kind, folder):
         max_position_embeddings=256,
         bos_token_id=0,
         eos_token_id=0,
-        **({"intermediate_size": 32, "num_key_value_heads": 1} if kind == "llama" else {}),
+        **({"intermediate_size": 32, "num_key_value_heads": 1} if kind != "gpt2" else {}),
+        **({"sliding_window": 12} if kind == "mistral" else {}),
     )
     scrambled(seeded(transformers.AutoModelForCausalLM.from_config, config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -131,6 +132,7 @@ def state_of(model):
     return [
         (
             module.training,
+            "forward" in vars(module),
             list(module._forward_hooks),
             list(module._forward_pre_hooks),
             [

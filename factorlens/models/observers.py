@@ -19,10 +19,10 @@ def is_observed(
     """Whether anything would notice if these modules were skipped.
 
     `HookPoint.has_hooks` is not enough: pyvene uses torch's own hooks, and nnsight replaces an
-    instance's `forward`. `counts` says which of a module's hooks matter, if not all do.
+    instance's `forward`. `counts` says which of those functions matter, if not all do.
     """
     return any(getattr(torch_modules, "_global" + table) for table in _HOOK_TABLES) or any(
-        "forward" in vars(module)
+        ("forward" in vars(module) and (not counts or counts(module.forward)))
         or any(
             (hooks := getattr(module, table)) and (not counts or any(map(counts, hooks.values())))
             for table in _HOOK_TABLES

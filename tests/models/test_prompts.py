@@ -75,6 +75,27 @@ def test_a_role_is_the_last_token_of_its_item(own, template):
                 assert so_far.endswith(" " + word + (cue if role == "readout" else ""))
 
 
+@pytest.mark.parametrize(
+    ("template", "own_tokens"),
+    [(TEMPLATE, ":\n"), ("Q: {x} =\nA> {y}\n", ">:"), (" {x} {y};", ";"), (" {x} {y}", "")],
+)
+def test_separators_are_the_start_token_and_the_last_before_each_item(own, template, own_tokens):
+    model, episodes = fl.wrap(own, TASK, template=template), one_query(EPISODES, 0)
+    batch, n = model.prepare(episodes), len(own_tokens)
+    _, positions, items = batch.locate(fl.Site(FIRST, "separator"))
+    assert items.tolist() == [-1, *sorted([0, 1, 2] * n)]
+    for tokens in batch.tokens().gather(1, positions):
+        assert own.tokenizer.decode(tokens) == BOS + own_tokens * 3
+    x, y, last = (batch.locate(fl.Site(FIRST, role)) for role in ("x", "y", "last_example"))
+    parts = x.positions[:, 2:], y.positions[:, 2:], positions[:, 1 + 2 * n :]
+    assert torch.equal(last.positions, torch.cat(parts, dim=1))
+    assert not batch.has_fixed_layout
+    empty = model.prepare(episodes.without_context())
+    assert empty.locate(fl.Site(FIRST, "separator")).items.tolist() == [-1]
+    with pytest.raises(ValueError, match="example's x or y"):
+        empty.locate(fl.Site(FIRST, "last_example"))
+
+
 def test_token_indices_count_within_each_prompt(model):
     def at(position):
         return model.locate(fl.Site(FIRST, position), EPISODES)

@@ -46,6 +46,15 @@ def test_no_function_sees_a_querys_label():
     assert torch.equal(leaky(EPISODES), leaky(replace(EPISODES, y_query=EPISODES.y_query + 1)))
 
 
+def test_the_layout_is_fixed_unless_a_role_has_a_row_for_each_episode():
+    assert wrapped().prepare(EPISODES).has_fixed_layout
+    assert fl.make_model("implicit", TASK).prepare(EPISODES).has_fixed_layout
+    moving = wrapped(positions=lambda episodes: {"query": torch.arange(len(episodes))[:, None]})
+    assert not moving.prepare(EPISODES).has_fixed_layout
+    with pytest.raises(ValueError, match="known to be a separator"):
+        moving.locate(fl.Site(LAST, "separator"), EPISODES)
+
+
 def test_roles_and_indices_are_located():
     model, episodes = wrapped(), TASK.sample(4, n_query=2, seed=0)
     expected = {None: ([6, 8], [3, 4]), "y": ([1, 3, 5], [0, 1, 2]), 2: ([2], [1]), 7: ([7], [-1])}

@@ -26,7 +26,7 @@ class Block:
 
     Attributes:
         exit: Its `hook_resid_post`, if it returns whatever that point does.
-        n_extras: How many `None`s follow the stream, if it returns a tuple.
+        n_extras: How many values follow the stream, if it returns a tuple.
     """
 
     module: nn.Module
@@ -41,12 +41,14 @@ class Survey:
     Attributes:
         stream: The last block's output.
         skippable: For each watched module that ran, how many blocks had ended when it first did.
+        by_token: The watched modules whose input had the stream's first two axes.
     """
 
     blocks: Sequence[Block]
     stream: Stream
     answers: Answers
     skippable: dict[nn.Module, int]
+    by_token: Collection[nn.Module]
 
     def before_point(self, point: nn.Module) -> int:
         """How many blocks can be skipped, if the point has to run."""
@@ -68,10 +70,13 @@ def survey(model: nn.Module, run: Callable[[], Answers], watched: Collection[nn.
     blocks: list[Block] = []
     streams: list[Stream] = []
     skippable: dict[nn.Module, int] = {}
+    axes: dict[nn.Module, torch.Size] = {}
     given: dict[nn.Module | None, list[tuple[Tensor, Tensor]]] = {}
 
-    def note_start(module: nn.Module, inputs: object) -> None:
+    def note_start(module: nn.Module, inputs: tuple[Any, ...]) -> None:
         skippable.setdefault(module, len(blocks))
+        if inputs and isinstance(inputs[0], Tensor):
+            axes[module] = inputs[0].shape[:2]
 
     def mark(point: nn.Module, inputs: object, value: Tensor) -> Tensor:
         """Only a new tensor shows whether the block heeds the point."""
@@ -100,11 +105,12 @@ def survey(model: nn.Module, run: Callable[[], Answers], watched: Collection[nn.
         or len(streams[0]) != len(answers)
     ):
         raise IrregularPassError
-    return Survey(blocks, streams[-1].detach(), answers.detach(), skippable)
+    by_token = {module for module, shape in axes.items() if shape == streams[0].shape[:2]}
+    return Survey(blocks, streams[-1].detach(), answers.detach(), skippable, by_token)
 
 
 def stream_of(output: object) -> Stream:
-    if isinstance(output, tuple) and output and all(each is None for each in output[1:]):
+    if isinstance(output, tuple) and output:
         output = output[0]
     if not isinstance(output, Tensor):
         raise IrregularPassError
@@ -129,8 +135,11 @@ def skipped(blocks: Sequence[Block], stream: Stream) -> Iterator[None]:
     with ExitStack() as stack:
         for block in blocks:
             # A bridge would hand `setattr` on to the module inside it.
-            vars(block.module)["forward"] = partial(stand_in, block)
-            stack.callback(vars(block.module).pop, "forward")
+            attributes = vars(block.module)
+            if "forward" in attributes:
+                stack.callback(attributes.update, forward=attributes["forward"])
+            attributes["forward"] = partial(stand_in, block)
+            stack.callback(attributes.pop, "forward")
         yield
     if waiting:
         raise IrregularPassError

@@ -43,7 +43,8 @@ def observed_modules(model: nn.Module) -> list[nn.Module]:
     """Those with a hook of the user's."""
 
     def is_users(hook: Callable[..., Any]) -> bool:
-        return not str(getattr(hook, "__module__", "")).startswith(_PLUMBING)
+        # `functools.wraps` would give a user's function the `__module__` of the bridge's.
+        return not getattr(hook, "__globals__", {}).get("__name__", "").startswith(_PLUMBING)
 
     return [
         module

@@ -117,7 +117,10 @@ class _Trial:
         """How many of each prompt's last tokens hold the site, if they are few enough."""
         feed = self._feed
         # Without a position, an ablation takes every token.
-        if not self._can_cut or not isinstance(feed, PromptFeed) or site.position is None:
+        can_cut = self._can_cut and site.position is not None
+        if not (
+            can_cut and isinstance(feed, PromptFeed) and self._points[site] in self._seen.by_token
+        ):
             return None
         n_last = int((feed.lengths[:, None] - feed.locate(site).positions).max())
         return n_last if 2 * n_last <= feed.lengths.max() and n_last < feed.lengths.min() else None
