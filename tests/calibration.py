@@ -3,6 +3,7 @@
 import argparse
 from collections import Counter
 
+import blind_designs
 import factorlens as fl
 
 FINDINGS = ("decodable", "learned", "used", "isolated")
@@ -30,6 +31,31 @@ def findings(verdict):
 
 
 HARDER = {"roles": ("used", "entangled", "entangled", "bypassed"), "distractor_std": 5}
+
+
+def hand_built(name, seeds):
+    """Each seed's mechanism, and whether that and all the sites are right."""
+    for seed in seeds:
+        is_blind = name in blind_designs.DESIGNS
+        known = blind_designs.DESIGNS[name](seed) if is_blind else fl.hand_built(name, seed=seed)
+        audit = fl.audit(known.model, known.task, known.latent, seed=seed, **QUIET)
+        verdict = audit.verdicts[known.latent]
+        if is_blind:
+            yield verdict.mechanism, is_right_on_blind(known, verdict)
+        else:
+            is_placed = all(map(known.accepts, verdict.sites))
+            yield verdict.mechanism, verdict.mechanism == known.mechanism and is_placed
+
+
+def is_right_on_blind(case, verdict):
+    episodes = case.task.sample(2, seed=0)
+    n_tokens = case.model.to_tokens(episodes)[0].shape[1]
+    tokens = {
+        (site.hook, index % n_tokens)
+        for site in verdict.sites
+        for index in case.model.locate(site, episodes).positions[0].tolist()
+    }
+    return verdict.mechanism == case.mechanism and tokens <= case.accepted
 
 
 def planted(seeds, **options):
@@ -94,12 +120,7 @@ def constructed(seed):
     return [found.subspace.angles(model.W_U).max().item() for found in (exact, usual)]
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--seeds", type=int, default=20)
-    arguments = parser.parse_args()
-    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+def print_planted(seeds):
     for right, angles in (planted(seeds, **options) for options in ({}, HARDER)):
         for latent, count in right.items():
             worst = f"at most {max(angles[latent]):.1f} degrees" if latent in angles else ""
@@ -108,3 +129,18 @@ if __name__ == "__main__":
     for seed in seeds[:3]:
         print("trained to ignore w[1]", *trained_to_ignore(seed).values(), sep="\n")
         print("constructed", *constructed(seed), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--only", choices=["family", "blind", "planted"])
+    arguments = parser.parse_args()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    for part, names in {"family": fl.list_hand_built(), "blind": blind_designs.DESIGNS}.items():
+        for name in names if arguments.only in (None, part) else ():
+            found, right = zip(*hand_built(name, seeds), strict=True)
+            print(name, f"right in {sum(right)} of {len(seeds)}", dict(Counter(found)), flush=True)
+    if arguments.only in (None, "planted"):
+        print_planted(seeds)

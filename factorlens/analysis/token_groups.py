@@ -239,7 +239,9 @@ class TokenGroups:
             # Whitened, so that loud features which mix the examples do not drown the others.
             moved = changes.ne(before).any(-1)
             to_white = Frame.between(before.expand_as(changes)[moved], changes[moved]).to_white
-            sizes = torch.stack([((e - before).double() @ to_white).square().sum((0, 2)) for e in changes])
+            sizes = torch.stack(
+                [((e - before).double() @ to_white).square().sum((0, 2)) for e in changes]
+            )
             (largest, second), (items, _) = sizes.topk(2, dim=0)
             owned = (largest > _DOMINANCE * second).nonzero()[:, 0]
             owners = dict(zip(owned.tolist(), items[owned].tolist(), strict=True))

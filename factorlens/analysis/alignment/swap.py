@@ -121,7 +121,7 @@ class Frame(NamedTuple):
     ) -> Swap | None:
         """The largest swap that reads nothing of `unwanted`, which is a part of the differences."""
         noise, whole = (e.flatten(0, -2).double() @ self.to_white for e in (unwanted, differences))
-        shares, directions = torch.linalg.eigh(noise.T @ noise / len(unwanted))
+        shares, directions = torch.linalg.eigh(noise.T @ noise / len(noise))
         reader = directions[:, shares < _UNREAD]
         if not reader.numel():
             return None

@@ -55,7 +55,8 @@ def of_the_mechanism(name: str, found: Finding) -> str:
     if found.mechanism == "evidence":
         return (
             f"The model computes a share of {name} on each example, at {joined(found.sites)}, and "
-            f"its answer gathers the shares: writing another value there has an effect of {written}."
+            "its answer gathers the shares: writing another value there has an effect of "
+            f"{written}."
         )
     place = "the examples' tokens" if beyond else str(found.write.site)
     tests = f"writing another value to {place} has an effect of {written}"

@@ -116,7 +116,7 @@ class Learner(HookedRootModule):
         self.blocks = nn.ModuleList(
             nn.ModuleDict({"hook_resid_post": HookPoint()}) for _ in design.blocks
         )
-        self.setup()
+        self.setup()  # type: ignore[no-untyped-call]
 
     def forward(self, tokens: Vectors) -> Float[Tensor, "batch n_query d_out"]:
         design, n_query = self._design, int(tokens[0, :, -1].sum())
