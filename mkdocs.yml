@@ -35,12 +35,14 @@ nav:
           - training.md
       - Analyses:
           - audit.md
+          - mechanisms.md
           - Evaluate, probe and DAS: analyses.md
           - interventions.md
           - scores.md
       - Runs and files:
           - experiments.md
           - files.md
+          - upgrading.md
   - API: api.md
   - Results:
       - results.md

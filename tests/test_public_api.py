@@ -22,6 +22,7 @@ BUILT_BY_USERS = (
     "Continuous",
     "Draw",
     "Episodes",
+    "Joint",
     "Opaque",
     "Site",
     "Subspace",

@@ -21,6 +21,7 @@ from factorlens.report.tables import text_table
 Cell = tuple[str, AnySite]
 """A group's name, and its site in one layer."""
 
+_NO_EFFECT = 0.1
 _GROUP_ORDER = (
     "x",
     "y",
@@ -53,10 +54,10 @@ class EffectMap(Result):
         return table[known + [name for name in table if name not in known]]
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """The map, with a frame around the selected site."""
+        """The map, with a frame around the selected site unless it has no effect."""
         chosen = self._selected[MODEL_ROW]
         title = f"{self.analysis.capitalize()} of {self.target}: effect"
-        marked = _layer_name(chosen), str(chosen.label)
+        marked = (_layer_name(chosen), str(chosen.label)) if chosen.score > _NO_EFFECT else None
         return plot_site_map(self.to_map(), title, ax, columns="Tokens", marked=marked)
 
     @classmethod
