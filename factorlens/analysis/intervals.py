@@ -1,60 +1,121 @@
-"""Many outcomes' intervals from one set of resamples, which costs more to draw than to use."""
+"""The bootstrap: random weights for the groups of a sample, and for one group that it may lack.
 
-from collections import defaultdict
-from collections.abc import Callable
+A plain bootstrap cannot draw what the sample does not hold, such as a rare mistake. So each
+resample takes in one more group, which pulls it further the way that it already leans. With
+exponential weights, this gives an accuracy the interval of Clopper and Pearson.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from factorlens.analysis.scoring import (
-    FORMULAS,
-    Estimate,
-    Metric,
-    Outcome,
-    measure,
-    resample_counts,
-    summarise,
-)
+from factorlens.core.randomness import seeded_generator
+
+_RESAMPLES = 1000
+_WEIGHTS_AT_ONCE = 2**18
+
+Weights = Float[Tensor, "resample group"]
+Scores = Float[Tensor, " 1+resamples"]
+Combine = Callable[[Float[Tensor, "... terms"]], Float[Tensor, "..."]]
 
 
-@dataclass
-class _Tally:
-    sums: Float[Tensor, "groups terms"]
-    combine: Callable[[Float[Tensor, "... terms"]], Float[Tensor, "..."]]
-    estimate: Estimate | None = None
+class Formula(NamedTuple):
+    """A metric as a function of the means of some terms, so that resampling is one product.
+
+    Attributes:
+        unseen: The terms of extreme rows that could occur, whether or not any did.
+    """
+
+    terms: Float[Tensor, "n terms"]
+    combine: Combine
+    unseen: Sequence[Sequence[float]] = ()
 
 
-class Intervals:
-    """Gives what `measure` would. Ask for the estimates only once all outcomes are in."""
+class Statistic(Protocol):
+    """A score as a function of how much each group counts."""
 
-    def __init__(self) -> None:
-        self._waiting: dict[tuple[int, ...], list[_Tally]] = defaultdict(list)
+    @property
+    def n_groups(self) -> int: ...
 
-    def measure_later(self, metric: Metric, outcome: Outcome) -> Callable[[], Estimate]:
-        _, groups, sizes = outcome.groups.unique(return_inverse=True, return_counts=True)
-        if not isinstance(metric, str) or len(sizes) == 1:
-            measured = measure(metric, outcome)
-            return lambda: measured
-        terms, combine = FORMULAS[metric](outcome)
+    @property
+    def score(self) -> float: ...
+
+    def reweighted(
+        self, weights: Weights, extra: Float[Tensor, " resample"]
+    ) -> Float[Tensor, "2 resample"]:
+        """With the group that lowers it most added at weight `extra`, then with the opposite."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A formula's terms, summed within groups. The last column counts the rows."""
+
+    sums: Float[Tensor, "groups terms+1"]
+    extremes: Float[Tensor, "2 terms+1"]
+    combine: Combine
+    score: float
+
+    @classmethod
+    def of(cls, formula: Formula, groups: Int[Tensor, " n"]) -> Self:
+        terms, combine, unseen = formula
+        sizes = groups.bincount().double()[:, None]
         sums = terms.new_zeros(len(sizes), terms.shape[1]).index_add_(0, groups, terms)
-        tally = _Tally(sums, combine)
-        self._waiting[tuple(sizes.tolist())].append(tally)
+        sums = torch.cat([sums, sizes], dim=1)
+        imagined = sums.new_tensor([[*row, 1] for row in unseen]).reshape(-1, sums.shape[1])
+        candidates = torch.cat([sums, imagined * sizes.mean()])
+        pulled = combine(_means(candidates + sums.sum(0)))
+        return cls(sums, candidates[extremes_of(pulled)], combine, float(combine(terms.mean(0))))
 
-        def estimate() -> Estimate:
-            self._resample()
-            assert tally.estimate is not None
-            return tally.estimate
+    @property
+    def n_groups(self) -> int:
+        return len(self.sums)
 
-        return estimate
+    def reweighted(
+        self, weights: Weights, extra: Float[Tensor, " resample"]
+    ) -> Float[Tensor, "2 resample"]:
+        return self.combine(_means(weights @ self.sums + extra[:, None] * self.extremes[:, None]))
 
-    def _resample(self) -> None:
-        while self._waiting:
-            key, tallies = self._waiting.popitem()
-            sizes, blocks = torch.tensor(key, dtype=torch.float64)[:, None], []
-            for counts in resample_counts(len(sizes)):
-                n_rows = counts @ sizes
-                blocks.append(torch.stack([t.combine(counts @ t.sums / n_rows) for t in tallies]))
-            for tally, scores in zip(tallies, torch.cat(blocks, dim=1), strict=True):
-                tally.estimate = summarise(scores)
+
+def extremes_of(scores: Float[Tensor, " n"]) -> Int[Tensor, " 2"]:
+    """Where the lowest and the highest finite scores are."""
+    finite = scores.isfinite()
+    lowest = scores.where(finite, torch.inf).argmin()
+    return torch.stack([lowest, scores.where(finite, -torch.inf).argmax()])
+
+
+def resample(statistics: Sequence[Statistic], stream: int = 0) -> list[Scores]:
+    """For statistics with equally many groups. Weights cost more to draw than to use."""
+    n_groups = statistics[0].n_groups
+    blocks = [
+        torch.stack([each.reweighted(weights, extra) for each in statistics])
+        for weights, extra in draw_weights(n_groups, stream)
+    ]
+    resampled = []
+    for statistic, (lowered, raised) in zip(statistics, torch.cat(blocks, dim=-1), strict=True):
+        leaning, score = lowered + raised, lowered.new_tensor([statistic.score])
+        scores = lowered.where(leaning <= leaning.nanmedian(), raised)
+        if n_groups == 1 or not score.isfinite():
+            scores.fill_(torch.nan)
+        resampled.append(torch.cat([score, scores]))
+    return resampled
+
+
+def draw_weights(
+    n_groups: int, stream: int = 0
+) -> Iterator[tuple[Weights, Float[Tensor, " resample"]]]:
+    """Exponential, and so above 0: no resample loses a rare class, or all of a rare target."""
+    generator = seeded_generator(0, "bootstrap")
+    order = torch.randperm(_RESAMPLES, generator=seeded_generator(stream, "bootstrap", "extra"))
+    # Evenly spread, since alone they set the interval of a perfect score.
+    extras = -((order.double() + 0.5) / _RESAMPLES).log()
+    for extra in extras.split(max(1, _WEIGHTS_AT_ONCE // n_groups)):
+        uniform = torch.rand(len(extra), n_groups, generator=generator, dtype=torch.float32)
+        yield uniform.clamp_(min=2**-25).log_().neg_().double(), extra
+
+
+def _means(totals: Float[Tensor, "... terms+1"]) -> Float[Tensor, "... terms"]:
+    return totals[..., :-1] / totals[..., -1:]

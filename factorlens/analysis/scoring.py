@@ -1,6 +1,6 @@
 """Scores, with intervals from resampling whole episodes."""
 
-import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,15 +9,15 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from factorlens.analysis.intervals import Formula, Statistic, Tally, draw_weights, resample
+from factorlens.analysis.metric_functions import Call, WholeSample, function_name
 from factorlens.core.checks import check_name
-from factorlens.core.randomness import seeded_generator
 from factorlens.core.variables import Categorical, Variable
 
 Metric = str | Callable[[Tensor, Tensor], Any]
 """A name, or a function of `(predictions, targets)` that gives one number or one for each row."""
 
-_RESAMPLES = 1000
-_COUNTS_AT_ONCE = 2**18
+_ENOUGH_VALUES = 10
 
 
 class Estimate(NamedTuple):
@@ -46,13 +46,25 @@ class Outcome:
     scored: Bool[Tensor, "n width"] | None = None
 
 
-# A named metric is a function of the means of some terms, so that resampling is one product.
-Terms = Float[Tensor, "n terms"]
-Formula = tuple[Terms, Callable[[Float[Tensor, "... terms"]], Float[Tensor, "..."]]]
+def _mean_of(values: Float[Tensor, "n ..."], unseen: Sequence[float] = ()) -> Formula:
+    terms = values.reshape(len(values), -1).double().mean(-1, keepdim=True)
+    return Formula(terms, lambda means: means[..., 0], [[each] for each in unseen])
 
 
-def _mean_of(values: Float[Tensor, "n ..."]) -> Formula:
-    return values.reshape(len(values), -1).double(), lambda means: means.mean(-1)
+def _mean_score(values: Float[Tensor, "n ..."], variable: Variable) -> Formula:
+    """Where the values say what is right and wrong, a row can be either, even if none was."""
+    if isinstance(variable, Categorical):
+        is_share = ((values >= 0) & (values <= 1)).all()
+    else:
+        is_share = values.any() and ((values == 0) | (values == 1)).all()
+    return _mean_of(values, (0, 1) if is_share else ())
+
+
+def _cross_entropy(outcome: Outcome) -> Formula:
+    """Were its second choice right, a typical answer would lose what no row may have lost."""
+    logits = outcome.variable.unflatten(outcome.predictions)
+    mistaken = float(-logits.log_softmax(-1).topk(2).values[..., 1].median())
+    return _mean_of(outcome.variable.loss(outcome.predictions, outcome.targets), [mistaken])
 
 
 def _r2(outcome: Outcome) -> Formula:
@@ -63,7 +75,36 @@ def _r2(outcome: Outcome) -> Formula:
     varies = (targets != targets[0]).any(0)
     errors = (outcome.predictions.double() - targets)[:, varies]
     centred = (targets - targets.mean(0))[:, varies]
-    return torch.cat([errors.square(), centred, centred.square()], dim=-1), _r2_of_moments
+    terms = torch.cat([errors.square(), centred, centred.square()], dim=-1)
+    if (rare := _rare(targets[:, varies])) is None:
+        return Formula(terms, _r2_of_moments)
+    usual_error, usual = errors.square().mean(0), centred.square().mean(0)
+    hit, missed = (size.where(rare.is_rare, 0) for size in (rare.larger, rare.typical))
+    unseen = [
+        [usual_error, hit, usual + hit.square()],
+        [usual_error + missed.square(), missed, usual + missed.square()],
+    ]
+    return Formula(terms, _r2_of_moments, [torch.cat(row).tolist() for row in unseen])
+
+
+class _Rare(NamedTuple):
+    """For each component, the size of its rare values, and of one that the sample may lack."""
+
+    is_rare: Bool[Tensor, " width"]
+    typical: Float[Tensor, " width"]
+    larger: Float[Tensor, " width"]
+
+
+def _rare(values: Float[Tensor, "n width"]) -> _Rare | None:
+    """`None` unless some component keeps close to one value in three rows of four."""
+    squares = (values - values.median(0).values).square()
+    n_values = (squares > squares.mean(0) / 100).sum(0)
+    is_rare = (n_values > 0) & (n_values < len(values) / 4)
+    if not is_rare.any():
+        return None
+    # A few values say little of how large the next may be. The factor was set by simulation.
+    larger = squares.amax(0).sqrt() * (_ENOUGH_VALUES / n_values).clamp(min=1)
+    return _Rare(is_rare, (squares.sum(0) / n_values).sqrt(), larger)
 
 
 def _pooled_r2(
@@ -72,7 +113,8 @@ def _pooled_r2(
     """All scored values as one sample, which is how Mittal et al. score masked genes."""
     centred = targets - targets[scored].mean()
     moments = [(outcome.predictions - targets).square(), centred, centred.square()]
-    return torch.stack([_scored_mean(each, scored) for each in moments], dim=-1), _r2_of_moments
+    terms = torch.stack([_scored_mean(each, scored) for each in moments], dim=-1)
+    return Formula(terms, _r2_of_moments)
 
 
 def _r2_of_moments(means: Float[Tensor, "... terms"]) -> Float[Tensor, "..."]:
@@ -86,9 +128,22 @@ def _scored_mean(
     return values.mean(-1) if scored is None else values.where(scored, 0).sum(-1) / scored.sum(-1)
 
 
+def _mse(outcome: Outcome) -> Formula:
+    formula = _mean_score(outcome.scores, outcome.variable)
+    return formula if formula.unseen else formula._replace(unseen=_rare_miss(outcome, 2))
+
+
 def _mae(outcome: Outcome) -> Formula:
     errors = (outcome.predictions - outcome.variable.encode(outcome.targets)).abs()
-    return _mean_of(_scored_mean(errors, outcome.scored))
+    return _mean_of(_scored_mean(errors, outcome.scored))._replace(unseen=_rare_miss(outcome, 1))
+
+
+def _rare_miss(outcome: Outcome, power: int) -> list[list[float]]:
+    """The error of a row that misses one component's rare value, if there are such values."""
+    rare = _rare(outcome.variable.encode(outcome.targets).double())
+    if rare is None:
+        return []
+    return [[float(rare.typical[rare.is_rare].max()) ** power / outcome.variable.width]]
 
 
 def _gain_towards(best: float) -> Callable[[Outcome], Formula]:
@@ -97,27 +152,39 @@ def _gain_towards(best: float) -> Callable[[Outcome], Formula]:
     def formula(outcome: Outcome) -> Formula:
         assert outcome.unchanged is not None
         terms = torch.stack([outcome.scores, outcome.unchanged], dim=-1).double()
-        return terms, lambda means: (means[..., 0] - means[..., 1]) / (best - means[..., 1])
+        unseen: Sequence[Sequence[float]] = ()
+        if isinstance(outcome.variable, Categorical):
+            unseen = [(0, 0), (0, 1), (1, 0)]
+        elif (rare := _rare(terms[:, 1:].abs().sqrt())) is not None:
+            usual, missed = float(terms[:, 0].mean()), float(rare.typical) ** 2
+            unseen = [(usual, float(rare.larger) ** 2), (usual + missed, missed)]
+        return Formula(
+            terms, lambda means: (means[..., 0] - means[..., 1]) / (best - means[..., 1]), unseen
+        )
 
     return formula
 
 
-def _gain(outcome: Outcome) -> Float[Tensor, " n"]:
+def _gain(outcome: Outcome, sign: int = 1) -> Formula:
     assert outcome.unchanged is not None
-    return outcome.scores - outcome.unchanged
+    gains = sign * (outcome.scores - outcome.unchanged)
+    if isinstance(outcome.variable, Categorical):
+        return _mean_of(gains, (-1, 1))
+    rare = _rare(outcome.unchanged[:, None].abs().sqrt())
+    return _mean_of(gains, () if rare is None else [-sign * float(rare.larger) ** 2])
 
 
 FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
-    "mse": lambda outcome: _mean_of(outcome.scores),
-    "accuracy": lambda outcome: _mean_of(outcome.scores),
-    "iia": lambda outcome: _mean_of(outcome.scores),
+    "mse": _mse,
+    "accuracy": lambda outcome: _mean_score(outcome.scores, outcome.variable),
+    "iia": lambda outcome: _mean_score(outcome.scores, outcome.variable),
     "mae": _mae,
-    "cross_entropy": lambda o: _mean_of(o.variable.loss(o.predictions, o.targets)),
+    "cross_entropy": _cross_entropy,
     "r2": _r2,
     "adjusted_iia": _gain_towards(1.0),
     "error_removed": _gain_towards(0.0),
-    "accuracy_gain": lambda outcome: _mean_of(_gain(outcome)),
-    "mse_drop": lambda outcome: _mean_of(-_gain(outcome)),
+    "accuracy_gain": _gain,
+    "mse_drop": lambda outcome: _gain(outcome, -1),
 }
 
 # For continuous and for categorical targets. The first of each is the default.
@@ -138,37 +205,28 @@ def choose_metric(analysis: str, variable: Variable, metric: Metric | None = Non
 
 
 def metric_name(metric: Metric) -> str:
-    return metric if isinstance(metric, str) else getattr(metric, "__name__", "custom")
+    return metric if isinstance(metric, str) else function_name(metric)
 
 
 def point_score(metric: str, outcome: Outcome) -> float:
-    terms, combine = FORMULAS[metric](outcome)
+    terms, combine, _ = FORMULAS[metric](outcome)
     return float(_finite_or_nan(combine(terms.mean(0))))
 
 
 def measure(metric: Metric, outcome: Outcome) -> Estimate:
-    """The score and its 95% percentile-bootstrap interval. An undefined score is NaN."""
+    """The score and its 95% bootstrap interval. An undefined score is NaN."""
     return summarise(bootstrap(metric, outcome))
 
 
-def bootstrap(metric: Metric, outcome: Outcome) -> Float[Tensor, " 1+resamples"]:
-    """The score on all the data, then on each resample. Outcomes with equal groups are paired."""
-    formula = FORMULAS[metric](outcome) if isinstance(metric, str) else _ask(metric, outcome)
-    groups = outcome.groups.unique(return_inverse=True)[1]
-    n_groups = int(groups.max()) + 1
-    if callable(formula):
-        rows = (
-            torch.repeat_interleave(c[groups].long()) for b in resample_counts(n_groups) for c in b
-        )
-        scores = torch.stack([formula(chosen) for chosen in rows])
-    else:
-        terms, combine = formula
-        sums = terms.new_zeros(n_groups, terms.shape[1]).index_add_(0, groups, terms)
-        sizes = groups.bincount().double()[:, None]
-        scores = torch.cat([combine(b @ sums / (b @ sizes)) for b in resample_counts(n_groups)])
-    if n_groups == 1:
-        scores[1:] = torch.nan
-    return scores
+def bootstrap(
+    metric: Metric, outcome: Outcome, *, stream: int = 0
+) -> Float[Tensor, " 1+resamples"]:
+    """The score on all the data, then on each resample. Outcomes with equal groups are paired.
+
+    Give each outcome in a difference or a ratio its own `stream`. Otherwise the mistakes that
+    their samples may lack are paired too, and two perfect scores leave no doubt.
+    """
+    return resample([_statistic(metric, outcome)], stream)[0]
 
 
 def summarise(scores: Float[Tensor, " 1+resamples"]) -> Estimate:
@@ -177,52 +235,56 @@ def summarise(scores: Float[Tensor, " 1+resamples"]) -> Estimate:
     return Estimate(float(scores[0]), *ends.tolist())
 
 
-def _ask(
-    function: Callable[[Tensor, Tensor], Any], outcome: Outcome
-) -> Formula | Callable[[Int[Tensor, " n"]], Float[Tensor, ""]]:
-    """A user's metric: as a mean if it scores each row, and otherwise as a function of rows."""
-    predictions = outcome.variable.unflatten(outcome.predictions)
+def resample_counts(n_groups: int) -> Iterator[Float[Tensor, "resample group"]]:
+    """How much each group counts: first once each, then as in each of `bootstrap`'s resamples.
+
+    The counts are not whole numbers, and leave out the group that a sample may lack.
+    """
+    yield torch.ones(1, n_groups, dtype=torch.float64)
+    for weights, _ in draw_weights(n_groups):
+        yield weights / weights.mean(1, keepdim=True)
+
+
+class Intervals:
+    """`measure` for many outcomes, with weights drawn once. Ask only when all of them are in."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, list[tuple[Statistic, list[Estimate]]]] = defaultdict(list)
+
+    def measure_later(self, metric: Metric, outcome: Outcome) -> Callable[[], Estimate]:
+        statistic = _statistic(metric, outcome)
+        n_groups, found = statistic.n_groups, list[Estimate]()
+        self._waiting[n_groups].append((statistic, found))
+
+        def estimate() -> Estimate:
+            if not found:
+                statistics, places = zip(*self._waiting.pop(n_groups), strict=True)
+                for place, scores in zip(places, resample(statistics), strict=True):
+                    place.append(summarise(scores))
+            return found[0]
+
+        return estimate
+
+
+def _statistic(metric: Metric, outcome: Outcome) -> Statistic:
+    groups = outcome.groups.unique(return_inverse=True)[1]
+    if isinstance(metric, str):
+        return Tally.of(FORMULAS[metric](outcome), groups)
     if outcome.scored is not None:
         raise ValueError(
             "This task scores only some of its outputs, and a metric function would count them "
             "all. Use a named metric, or score model.predict(episodes) with task.scored_outputs."
         )
-    arguments = (predictions, outcome.targets)
-    names = _parameter_names(function)
-    if names[:1] == ["y_true"]:  # scikit-learn's order, which would silently change an R²
-        wants_labels = isinstance(outcome.variable, Categorical) and names[1:2] == ["y_pred"]
-        arguments = (outcome.targets, predictions.argmax(-1) if wants_labels else predictions)
-
-    def on(rows: Int[Tensor, " n"]) -> Float[Tensor, "..."]:
-        value = function(arguments[0][rows], arguments[1][rows])
-        return torch.as_tensor(value, dtype=torch.float64)
-
-    values = on(torch.arange(len(predictions)))
+    given = (metric, outcome.variable, outcome.predictions, outcome.targets)
+    values = Call(*given)(torch.arange(len(groups)))
     if values.ndim == 0:
-        return on
-    if len(values) != len(predictions):
+        return WholeSample(*given, groups, float(values))
+    if len(values) != len(groups):
         raise ValueError(
-            f"The metric returned shape {list(values.shape)} for {len(predictions)} predictions. "
+            f"The metric returned shape {list(values.shape)} for {len(groups)} predictions. "
             "Return one number, or one for each."
         )
-    return _mean_of(values)
-
-
-def _parameter_names(function: Callable[..., Any]) -> list[str]:
-    try:
-        return list(inspect.signature(function).parameters)
-    except ValueError:  # built into torch
-        return []
-
-
-def resample_counts(n_groups: int) -> Iterator[Float[Tensor, "resample group"]]:
-    """How often each group counts: first once each, then as in each resample."""
-    yield torch.ones(1, n_groups, dtype=torch.float64)
-    generator = seeded_generator(0, "bootstrap")
-    for block in torch.arange(_RESAMPLES).split(max(1, _COUNTS_AT_ONCE // n_groups)):
-        picks = torch.randint(n_groups, (len(block), n_groups), generator=generator)
-        ones = torch.ones(picks.shape, dtype=torch.float64)
-        yield torch.zeros_like(ones).scatter_add_(1, picks, ones)
+    return Tally.of(_mean_score(values, outcome.variable), groups)
 
 
 def _finite_or_nan(values: Float[Tensor, "..."]) -> Float[Tensor, "..."]:

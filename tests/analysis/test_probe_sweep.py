@@ -8,8 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import factorlens as fl
 from factorlens.analysis.audit.verdict import N_UNTRAINED
-from factorlens.analysis.intervals import Intervals
-from factorlens.analysis.scoring import Outcome, measure
+from factorlens.analysis.scoring import Intervals, Outcome, measure
 from helpers import Planted, Shift, classification, noise_like, regression, tiny
 
 TRIAL = 2  # the episodes that a request is sized on

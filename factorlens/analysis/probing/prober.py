@@ -8,14 +8,13 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.analysis.intervals import Intervals
 from factorlens.analysis.plan import Parts
 from factorlens.analysis.precision import full_precision
 from factorlens.analysis.probing.linear_readouts import RIDGE_PENALTIES, LinearReadouts
 from factorlens.analysis.probing.principal_axes import CHUNK, Rows
 from factorlens.analysis.probing.readout import Readout, constant_answer, fit_estimator
 from factorlens.analysis.result import Row
-from factorlens.analysis.scoring import Metric, Outcome, choose_metric, point_score
+from factorlens.analysis.scoring import Intervals, Metric, Outcome, choose_metric, point_score
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.variables import Categorical, Variable
 
