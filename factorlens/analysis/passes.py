@@ -49,7 +49,9 @@ def borrowed(model: Model) -> Iterator[None]:
             "or das_tensors."
         )
     modules = list(model.modules())
-    flags = {p: p.requires_grad for module in modules for p in module.parameters(recurse=False)}
+    parameters = (p for module in modules for p in module.parameters(recurse=False))
+    # A weight made in inference mode could not be unfrozen again.
+    flags = {p: p.requires_grad for p in parameters if not p.is_inference()}
     try:
         for parameter in flags:
             parameter.requires_grad_(False)
