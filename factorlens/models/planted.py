@@ -104,6 +104,7 @@ class PlantedModel(HookedModel):
     def _add_parts(self, generator: torch.Generator) -> None:
         dim, d_model = len(self.cfg.roles), self.cfg.d_model
         n_features = dim + _N_DISTRACTORS
+        self._drop_hook_points()
         self.hook_bottleneck = HookPoint()  # [batch, 1, d_model]
         self.W_distract = random_weight(generator, dim, _N_DISTRACTORS, std=1.0)
         self.W_encode = random_weight(generator, n_features, d_model, std=n_features**-0.5)
@@ -116,6 +117,13 @@ class PlantedModel(HookedModel):
             rotation = torch.linalg.qr(torch.randn(d_model, d_model, generator=generator)).Q
             self.W_encode = nn.Parameter(encode @ rotation)
             self.W_decode = nn.Parameter(rotation.T @ decode)
+
+    def _drop_hook_points(self) -> None:
+        """It runs none of the usual parts. Their weights stay, since saved models hold them."""
+        for module in list(self.modules()):
+            for name, child in list(module.named_children()):
+                if isinstance(child, HookPoint):
+                    setattr(module, name, nn.Identity())
 
     def _compute(self, tokens: Tokens, layout: Layout) -> Predictions:
         dim = len(self.cfg.roles)

@@ -13,6 +13,7 @@ def test_it_answers_with_what_each_role_allows(tmp_path):
     expected = w[..., 0] * x[..., 0] + w[..., 1:3].mean(-1) * x[..., 1:3].sum(-1)
     answers, cache = model.run_with_cache(episodes)
     torch.testing.assert_close(answers[..., 0], expected, atol=0.02, rtol=0)
+    assert list(model.hook_dict) == list(cache) == ["hook_bottleneck"]
     for index in (0, 3, 4):
         kept = cache["hook_bottleneck"] @ model.directions(f"w[{index}]")
         torch.testing.assert_close(kept[..., 0], w[..., index], atol=0.01, rtol=0)
