@@ -40,6 +40,11 @@ class Call:
         self, function: Function, variable: Variable, predictions: Predictions, targets: Targets
     ) -> None:
         self._function, names = function, _parameter_names(function)
+        if names[:1] == ["estimator"]:
+            raise TypeError(
+                f"{function!r} is a scorer, which wants an estimator. Pass the metric itself, such "
+                "as sklearn.metrics.f1_score, with its options bound by functools.partial."
+            )
         self.takes_weights = "sample_weight" in names
         self._options: Mapping[str, Any] = {}
         self._arguments: tuple[Any, Any]
@@ -59,7 +64,7 @@ class Call:
     def __call__(
         self, rows: Rows, weights: Float[Tensor, " rows"] | None = None
     ) -> Float[Tensor, "..."]:
-        weighted = {} if weights is None else {"sample_weight": weights}
+        weighted: dict[str, Any] = {} if weights is None else {"sample_weight": weights}
         if not isinstance(self._arguments[0], Tensor):
             weighted = {name: each.numpy() for name, each in weighted.items()}
         first, second = (each[rows.numpy()] for each in self._arguments)

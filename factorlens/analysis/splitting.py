@@ -25,6 +25,16 @@ def as_tensor(what: str, values: Any) -> Shaped[Tensor, "n ..."]:
     return tensor.detach().long() if tensor.dtype == torch.bool else tensor.detach()
 
 
+def as_labels(what: str, values: Any) -> Shaped[Tensor, "n ..."]:
+    """On the CPU, in a type that torch computes with: classes as int64, and no half precision."""
+    labels = as_tensor(what, values).cpu()
+    if labels.is_complex():
+        raise TypeError(f"{what} must be real. Pass torch.view_as_real of them.")
+    if not labels.is_floating_point():
+        return labels.long()
+    return labels if labels.dtype == torch.float64 else labels.float()
+
+
 def number_groups(groups: Any, n_rows: int) -> Int[Tensor, " n"]:
     """Any labels as the numbers from 0. Without labels, each row is its own group."""
     if groups is None:
@@ -48,11 +58,12 @@ def split_groups(groups: Int[Tensor, " n"], seed: int) -> Parts[Int[Tensor, " ro
     return Parts(*((part == index).nonzero()[:, 0] for index in range(3)))
 
 
-def item_ids(x: Float[Tensor, "n width"]) -> Int[Tensor, " n"]:
+def item_ids(x: Shaped[Tensor, "n width"]) -> Int[Tensor, " n"]:
     """A hash of each item, rounded so that a last-digit difference does not make a new one."""
-    bits = (x.bfloat16() + 0.0).view(torch.int16).long()  # adding zero turns -0.0 into 0.0
+    if x.is_floating_point():
+        x = (x.bfloat16() + 0.0).view(torch.int16)  # adding zero turns -0.0 into 0.0
     multipliers = np.random.RandomState(0).randint(2**62, size=x.shape[1], dtype=np.int64)
-    return (bits * torch.from_numpy(multipliers)).sum(-1)
+    return (x.long() * torch.from_numpy(multipliers)).sum(-1)
 
 
 def item_lots(ids: Int[Tensor, " n"], seed: int) -> Float[Tensor, " n"]:

@@ -104,3 +104,8 @@ def test_scikit_learns_metrics_get_what_they_expect(metric, n_classes, form):
     score, low, high = measure(metric, outcome(fl.Categorical(n_classes), logits, targets))
     assert low < score == pytest.approx(metric(targets.numpy(), given.numpy()))
     assert score < high
+
+
+def test_a_scorer_is_refused_with_the_fix():
+    with pytest.raises(TypeError, match="Pass the metric itself"):
+        measure(metrics.get_scorer("f1"), answered(30, 40))

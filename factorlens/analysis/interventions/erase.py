@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from factorlens.analysis.answers import ContextFree, outcome_of
+from factorlens.analysis.class_ids import variable_of
 from factorlens.analysis.interventions.leace import (
+    SAMPLES_PER_DIMENSION,
     Code,
     Erasure,
     Projection,
@@ -21,7 +23,7 @@ from factorlens.analysis.interventions.result import InterventionResult, control
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import Hook, Vectors, borrowed, hooked, predict
 from factorlens.analysis.plan import Plan
-from factorlens.analysis.probing.data import ProbeData, Target, find_target
+from factorlens.analysis.probing.data import ProbeData, Target, check_per_position, find_target
 from factorlens.analysis.probing.probe import probe, sites_to_sweep
 from factorlens.analysis.probing.readout import check_estimator
 from factorlens.analysis.probing.result import target_name
@@ -39,11 +41,10 @@ from factorlens.core.site import (
     plain_sites,
 )
 from factorlens.core.task import Task
-from factorlens.core.variables import Variable, infer_variable
+from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW
 
 _CONTROLS = ("shuffled_labels", "random_subspace", "context_free")
-_SAMPLES_PER_DIMENSION = 4
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -87,6 +88,7 @@ def erase(
     target: Target,
     *,
     sites: Sites = None,
+    per_position: bool | None = None,
     estimator: Any = None,
     split: str = "test",
     n_context: int | None = None,
@@ -106,6 +108,7 @@ def erase(
         target: As in `probe`: a latent, a component, an item factor or a function of episodes.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
             layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
+        per_position: As in `probe`: whether a function gives each position its own label.
         estimator: The probe's, as in `probe`. A nonlinear one may still find the target.
         split: The episodes to score on.
         n_context: The context length. By default the middle of the task's range.
@@ -124,9 +127,10 @@ def erase(
         choose_controls(controls, _CONTROLS),
     )
     plans, length = plan.parts(), plan.n_context
-    fit = ProbeData.draw(plans.fit, target)
+    check_per_position(per_position, [part])
+    fit = ProbeData.draw(plans.fit, target, per_position)
     validation, test = map(Plan.sample, plans[1:])
-    variable = part.variable if part else infer_variable("The target", fit.labels)
+    variable = part.variable if part else variable_of("The target", fit.values)
     assert isinstance(variable, Variable)
     check_estimator(estimator, variable)
     with borrowed(model):
@@ -135,9 +139,9 @@ def erase(
         _warn_of_few_samples(vectors)
 
         def eraser(data: ProbeData, site: AnySite) -> Projection:
-            samples = data.samples(vectors[site], data.items_at(model, site))
-            labels = variable.encode(samples.labels)  # classes as one-hots, not as numbers
-            return fit_leace(samples.features, Code.fit(labels)(labels))
+            # Classes count as one-hots, not as numbers.
+            labels = variable.encode(data.sample_labels(data.items_at(model, site)))
+            return fit_leace(vectors[site].flatten(0, 1), Code.fit(labels)(labels))
 
         projections = {site: eraser(fit, site) for site in plain_sites(swept)}
 
@@ -183,6 +187,7 @@ def erase(
                     task,
                     target,
                     sites=site,
+                    per_position=per_position,
                     estimator=estimator,
                     split=split,
                     n_context=length,
@@ -225,7 +230,7 @@ def erase(
 def _warn_of_few_samples(vectors: Mapping[AnySite, Vectors]) -> None:
     for site, each in vectors.items():
         n_episodes, n_positions, width = each.shape
-        if n_episodes * n_positions < _SAMPLES_PER_DIMENSION * width:
+        if n_episodes * n_positions < SAMPLES_PER_DIMENSION * width:
             warnings.warn(
                 f"The eraser has {n_episodes * n_positions} samples for the {width} dimensions of "
                 f"{site}, so the target may survive in new episodes. Raise n_episodes, and look at "

@@ -1,6 +1,6 @@
 """Removing a concept from activations with LEACE, and the hook that applies it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -9,6 +9,14 @@ from torch import Tensor
 
 from factorlens.analysis.interventions.edits import Edit
 from factorlens.analysis.passes import Activation, Hook, read, write
+from factorlens.analysis.precision import in_float64
+from factorlens.analysis.probing.erratic_features import (
+    correlations,
+    find_erratic,
+    trusted,
+    with_evidence,
+)
+from factorlens.analysis.probing.principal_axes import Moments, PrincipalAxes, Rows
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     Site,
@@ -16,6 +24,9 @@ from factorlens.core.site import (
 
 Features = Float[Tensor, "n d"]
 Encoded = Float[Tensor, "n width"]
+
+SAMPLES_PER_DIMENSION = 4
+"""With fewer, the features' covariance is too uncertain to use as it is."""
 
 _ROUNDING = 1e-6  # of float32 activations and labels
 
@@ -45,8 +56,9 @@ class Projection(NamedTuple):
                 f"The intervention was fitted in {len(self.mean)} dimensions, but the activation "
                 f"has {vectors.shape[-1]}. Fit it again on this model."
             )
-        mean, reader, writer = (each.to(vectors.device) for each in self)
-        return vectors.double() - (vectors.double() - mean) @ reader @ writer
+        precise = in_float64(vectors)
+        mean, reader, writer = (each.to(precise.device) for each in self)
+        return precise - (precise - mean) @ reader @ writer
 
 
 class Code(NamedTuple):
@@ -62,7 +74,7 @@ class Code(NamedTuple):
 
     @classmethod
     def fit(cls, encoded: Encoded) -> Self:
-        mean, scale = _moments(encoded.double())
+        mean, scale, _ = Moments.of(Rows(encoded))
         standard = (encoded - mean) / scale
         _, spread, directions = torch.linalg.svd(standard, full_matrices=False)
         kept = spread > 10 * _ROUNDING * spread[0]
@@ -78,30 +90,63 @@ class Code(NamedTuple):
 
 def fit_leace(features: Features, white: Float[Tensor, "n k"]) -> Projection:
     """After the projection, no feature of these samples is correlated with any label."""
+    rows = Rows(features)
+    principal = PrincipalAxes.of(rows)
+    mean, scale, _ = principal.moments
+    centred = (features - mean).masked_fill_(scale.isinf(), 0)
+    covariance = centred.T @ white / len(white)
+    if not len(principal.variances):
+        return Projection(mean, mean.new_zeros(len(mean), 0), mean.new_zeros(0, len(mean)))
+    for reader in _readers(principal, rows, centred, white):
+        # Whatever reads the labels, taking away this much leaves no covariance with them.
+        read = reader.T @ covariance
+        writer = torch.linalg.pinv(read).T @ covariance.T
+        left = (covariance - writer.T @ read) / scale[:, None]
+        if left.abs().max() < 100 * _ROUNDING:
+            return Projection(mean, reader, writer)
+    raise RuntimeError("LEACE left the target correlated with the activations.")
+
+
+def _readers(
+    principal: PrincipalAxes, rows: Rows, centred: Features, white: Float[Tensor, "n k"]
+) -> Iterator[Float[Tensor, "d rank"]]:
+    """Ways to estimate the labels from the features, the best first."""
+    if len(rows) < SAMPLES_PER_DIMENSION * len(principal.variances):
+        # Shrinkage pulls towards equal variances, which suits only standardised features.
+        varies = principal.moments.scale.isfinite()
+        scale = principal.moments.scale[varies]
+        found = _leace_reader(centred[:, varies] / scale, white, shrinkage=True)
+        reader = found.new_zeros(rows.width, found.shape[1])
+        reader[varies] = found / scale[:, None]
+        yield reader  # in very few dimensions, the shrunk estimate can be singular
+    if (erratic := find_erratic(principal.moments, len(rows))).any():
+        steady = principal.of_columns(trusted(erratic, with_evidence(principal, rows, white)))
+        kept, whole = (correlations(each, rows, white) for each in (steady, principal))
+        # If it tells much less of the labels, erasing by it would do needless harm.
+        if torch.linalg.eigvalsh(kept.T @ kept - whole.T @ whole / 2).min() > -(_ROUNDING**2):
+            yield _whitened_reader(steady, centred, white)
+    yield _whitened_reader(principal, centred, white)
+
+
+def _whitened_reader(
+    principal: PrincipalAxes, centred: Features, white: Float[Tensor, "n k"]
+) -> Float[Tensor, "d rank"]:
+    """The same under any invertible map of the features, since whitening undoes the map."""
+    whitener = principal.whitener()
+    return whitener @ _leace_reader(centred @ whitener, white, shrinkage=False)
+
+
+def _leace_reader(
+    features: Features, white: Float[Tensor, "n k"], *, shrinkage: bool
+) -> Float[Tensor, "d rank"]:
     from concept_erasure import LeaceEraser  # it warns on import, which `load` should not
 
-    mean, scale = _moments(features.double())
-    varies = scale.isfinite()
-    # Shrinkage pulls towards equal variances, which suits only standardised features.
-    standard = ((features - mean) / scale)[:, varies]
-    reader, writer = mean.new_zeros(len(mean), 0), mean.new_zeros(0, len(mean))
-    if not varies.any():
-        return Projection(mean, reader, writer)
-    for shrinkage in (True, False):  # in very few dimensions, the shrunk estimate can be singular
-        # The trace constraint may mix in a projection that does not erase.
-        eraser = LeaceEraser.fit(
-            standard, white, shrinkage=shrinkage, constrain_cov_trace=False, svd_tol=_ROUNDING
-        )
-        if (eraser(standard).T @ white / len(white)).abs().max() < 100 * _ROUNDING:
-            break
-    else:
-        raise RuntimeError("LEACE left the target correlated with the activations.")
-    kept = eraser.proj_left.any(0)
-    reader = mean.new_zeros(len(mean), int(kept.sum()))
-    writer = mean.new_zeros(int(kept.sum()), len(mean))
-    reader[varies] = eraser.proj_right[kept].T / scale[varies, None]
-    writer[:, varies] = eraser.proj_left[:, kept].T * scale[varies]
-    return Projection(mean, reader, writer)
+    # The trace constraint may mix in a projection that does not erase.
+    eraser = LeaceEraser.fit(
+        features, white, shrinkage=shrinkage, constrain_cov_trace=False, svd_tol=_ROUNDING
+    )
+    reader: Float[Tensor, "d rank"] = eraser.proj_right[eraser.proj_left.any(0)].T
+    return reader
 
 
 def random_basis(d: int, rank: int, generator: torch.Generator) -> Float[Tensor, "d rank"]:
@@ -113,7 +158,9 @@ def random_basis(d: int, rank: int, generator: torch.Generator) -> Float[Tensor,
 
 def changing(model: Model, site: Site, change: Callable[[Tensor], Tensor]) -> Hook:
     def apply(activation: Activation, hook: object) -> Activation:
-        return write(model, site, activation, change(read(model, site, activation)))
+        changed = change(read(model, site, activation))
+        # The type changes before the device does, which may have no float64.
+        return write(model, site, activation, changed.to(activation.dtype))
 
     return site.hook, apply
 
@@ -124,9 +171,3 @@ class Erasure(Edit):
     def hook(self, model: Model, to: Any = None) -> Hook:
         self._takes_nothing(to)
         return changing(model, self.site, Projection.among(self.tensors).apply)
-
-
-def _moments(values: Float[Tensor, "n d"]) -> tuple[Float[Tensor, " d"], Float[Tensor, " d"]]:
-    """Means and scales. A column that varies only by rounding error gets an infinite scale."""
-    scale = values.std(0)
-    return values.mean(0), scale.where(scale > _ROUNDING * values.abs().amax(0), torch.inf)

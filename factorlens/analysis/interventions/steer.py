@@ -211,7 +211,7 @@ def _fit(
     white = code(encoded).repeat_interleave(vectors.shape[1], dim=0)
     slopes = code.to_white @ torch.linalg.lstsq(white, features - features.mean(0)).solution
     if subspace is None:
-        projection = fit_leace(features, white)
+        projection = fit_leace(vectors.flatten(0, 1), white)
     else:
         subspace._check_width(features)
         projection = Projection.orthogonal(features.mean(0), subspace.basis)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from factorlens.analysis.interventions.edits import Edit
 from factorlens.analysis.interventions.leace import Code, Projection, changing, random_basis
-from factorlens.analysis.passes import Hook
+from factorlens.analysis.passes import Hook, Vectors
 from factorlens.core.protocol import Model
 from factorlens.core.variables import Continuous, Variable, variable_from_json
 
@@ -29,7 +29,12 @@ class Steering(Edit):
     def towards(self, model: Model, encoded: Float[Tensor, "#batch width"]) -> Hook:
         without = Projection.among(self.tensors).apply
         shift = (encoded - self.tensors["code_mean"]) @ self.tensors["slopes"]
-        return changing(model, self.site, lambda v: without(v) + shift[:, None].to(v.device))
+
+        def steered(vectors: Vectors) -> Vectors:
+            rest = without(vectors)
+            return rest + shift[:, None].to(rest.device)
+
+        return changing(model, self.site, steered)
 
     def turned_at_random(self, generator: torch.Generator) -> "Steering":
         """Each episode's change has the same length, but lies in a random subspace."""

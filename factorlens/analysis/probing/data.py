@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from factorlens.analysis.passes import BATCH_SIZE, Vectors, collect
 from factorlens.analysis.plan import Plan
+from factorlens.analysis.probing.drawn_inputs import has_noisy_rendering, redraw
 from factorlens.analysis.probing.readout import Samples
-from factorlens.analysis.splitting import as_tensor, item_ids
+from factorlens.analysis.splitting import as_labels, item_ids
 from factorlens.core.batch import NO_ITEM, NoSuchRoleError
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Part, find_part
@@ -67,37 +68,61 @@ def activations_of(
         return collect(model, episodes, sites)
 
 
+def check_per_position(per_position: bool | None, parts: Sequence[Part | None]) -> None:
+    if per_position and None not in parts:
+        raise ValueError(
+            "per_position=True describes what a target function returns. A named target needs "
+            "no such option: leave it out."
+        )
+
+
 @dataclass(frozen=True)
 class ProbeData:
-    """Episodes with their labels: one for each episode or, with `per_item`, for each item."""
+    """Episodes with their labels: one for each episode or, with `per_item`, for each item.
+
+    Attributes:
+        per_position: Whether a function's labels have an axis of positions or of examples, or
+            `None` if the user has not said.
+        plan: What drew the episodes, which is needed to tell items apart under a noisy `render`.
+    """
 
     task: Task
     episodes: Episodes
     labels: Shaped[Tensor, "batch ..."]
     per_item: bool
+    per_position: bool | None = False
+    plan: Plan | None = None
 
     @classmethod
-    def draw(cls, plan: Plan, target: Target) -> "ProbeData":
-        return cls.of(plan.task, target, plan.sample())
+    def draw(cls, plan: Plan, target: Target, per_position: bool | None = None) -> "ProbeData":
+        return replace(cls.of(plan.task, target, plan.sample(), per_position), plan=plan)
 
     @classmethod
-    def of(cls, task: Task, target: Target, episodes: Episodes) -> "ProbeData":
+    def of(
+        cls, task: Task, target: Target, episodes: Episodes, per_position: bool | None = None
+    ) -> "ProbeData":
         part = find_target(task, target)
         if part is None:
             assert callable(target)
-            labels = as_tensor("The target function's result", target(episodes)).cpu()
-            if len(labels) != len(episodes):
+            labels = as_labels("The target function's result", target(episodes))
+            if len(labels) != len(episodes) or (per_position and labels.ndim < 2):
+                wanted = "[episodes, positions, ...]" if per_position else "one row an episode"
                 raise ValueError(
                     f"The target function returned shape {list(labels.shape)} for "
-                    f"{len(episodes)} episodes. Return one row an episode."
+                    f"{len(episodes)} episodes. Return {wanted}."
                 )
-            return cls(task, episodes, labels, per_item=False)
+            return cls(task, episodes, labels, per_item=False, per_position=per_position)
         if part.name in task.factors:
             return cls(task, episodes, part.select(episodes.factors[part.name], n_lead=2), True)
         if part.name not in task.latents:
             labels = torch.stack([episodes.factors[name] for name in task.factors], dim=-1)
             return cls(task, episodes, labels, per_item=True)
         return cls(task, episodes, part.select(episodes.latents[part.name]), per_item=False)
+
+    @property
+    def values(self) -> Shaped[Tensor, "n ..."]:
+        """A function's labels, with a row for each value of its variable."""
+        return self.labels.flatten(0, 1) if self.per_position else self.labels
 
     def activations(
         self, model: Model, sites: Sequence[AnySite], ablation: str | None
@@ -114,14 +139,38 @@ class ProbeData:
             raise NoSuchRoleError(
                 f"{site} belongs to no item, so it has no factors. Use the role 'x' or 'query'."
             )
+        self._check_positions(site, items)
         return items
+
+    def _check_positions(self, site: AnySite, items: Int[Tensor, " k"]) -> None:
+        if self.per_position is False or self.labels.ndim < 2:
+            return
+        length, n_context = self.labels.shape[1], self.episodes.n_context
+        by_example = length in (n_context, n_context + self.episodes.n_query)
+        found = (
+            f"The target function returns {list(self.labels.shape[1:])} for each episode, and "
+            f"{site} has {len(items)} position{'s' * (len(items) > 1)}"
+        )
+        if self.per_position is None and len(items) > 1 and (length == len(items) or by_example):
+            raise ValueError(
+                f"{found}. Pass per_position=True if each position or example has its own label, "
+                "or per_position=False if all positions share the whole result."
+            )
+        has_examples = by_example and ((items != NO_ITEM) & (items < length)).all()
+        if self.per_position and length != len(items) and not has_examples:
+            raise ValueError(
+                f"{found}. per_position=True needs a label for each of them, or for each example "
+                "if they are examples' tokens. Name those with a role, as in Site(hook, 'x')."
+            )
 
     def samples(self, vectors: Vectors, items: Int[Tensor, " k"]) -> Samples:
         """A sample for each position."""
         return Samples(vectors.flatten(0, 1), self.sample_labels(items), self.sample_groups(items))
 
     def sample_labels(self, items: Int[Tensor, " k"]) -> Shaped[Tensor, "n ..."]:
-        if self.per_item:
+        if self.per_position and self.labels.shape[1] == len(items):
+            return self.values
+        if self.per_item or self.per_position:
             return self.labels[:, items].flatten(0, 1)
         return self.labels.repeat_interleave(len(items), dim=0)
 
@@ -129,6 +178,9 @@ class ProbeData:
         """Each sample's episode or, for an item factor, its item."""
         if not self.per_item:
             return torch.arange(len(self.episodes)).repeat_interleave(len(items))
+        if self.plan is not None and has_noisy_rendering(self.plan):
+            drawn = redraw(self.plan, self.episodes)[:, items].split(BATCH_SIZE)
+            return torch.cat([item_ids(x.reshape(len(x) * len(items), -1)) for x in drawn])
         batches = self.episodes.batches(BATCH_SIZE)
         return torch.cat([item_ids(self._inputs(each, items).flatten(0, 1)) for each in batches])
 
@@ -153,30 +205,6 @@ class ProbeData:
         ):
             rows.copy_(of_batch(batch))
         return inputs
-
-    def posteriors(self, parts: Sequence[Part]) -> list[Float[Tensor, "batch width"] | None]:
-        """The exact posteriors in the form of a probe's output, where the task has them."""
-        pieces: list[list[Tensor]] = [[] for _ in parts]
-        for batch in self.episodes.batches(BATCH_SIZE):
-            offered = self.task.posterior(batch)
-            for own, part in zip(pieces, parts, strict=True):
-                if (posterior := offered.get(part.name)) is not None:
-                    own.append(self._as_output(part, posterior, batch))
-        return [torch.cat(own) if own else None for own in pieces]
-
-    def _as_output(
-        self, part: Part, posterior: Float[Tensor, "batch ..."], episodes: Episodes
-    ) -> Float[Tensor, "batch width"]:
-        whole = self.task.latents[part.name]
-        classes = (whole.n_classes,) if isinstance(whole, Categorical) else ()
-        shape = (*episodes.latents[part.name].shape, *classes)
-        if posterior.shape != shape:
-            raise ValueError(
-                f"The task's posterior for {part.name!r} has shape {list(posterior.shape)}, but "
-                f"needs {list(shape)}."
-            )
-        flat = part.select(posterior).reshape(len(episodes), -1)
-        return flat.log() if isinstance(part.variable, Categorical) else flat
 
     def _inputs(self, episodes: Episodes, items: Int[Tensor, " k"]) -> Vectors:
         return self.task.x.encode(episodes.x[:, items]) * (items != NO_ITEM)[:, None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from jaxtyping import Float, Int
@@ -36,6 +36,35 @@ class Rows:
             return (self.matrix[start : start + CHUNK] for start in range(0, len(self), CHUNK))
         return (self.matrix.index_select(0, rows) for rows in self.kept.split(CHUNK))
 
+    def bounds(self) -> Float[Tensor, "2 d"]:
+        """Each column's least and greatest value."""
+        return _bounds([end for chunk in self.chunks() for end in (chunk.amin(0), chunk.amax(0))])
+
+
+class Moments(NamedTuple):
+    """In float64. A feature that does not vary has an infinite scale."""
+
+    mean: Float[Tensor, " d"]
+    scale: Float[Tensor, " d"]
+    bounds: Float[Tensor, "2 d"]
+
+    @classmethod
+    def of(cls, rows: Rows) -> Self:
+        total, squares = torch.zeros(2, rows.width, dtype=torch.float64)
+        # Measured from one of the rows, the moments do not cancel however large the mean is.
+        origin, ends = next(rows.chunks())[0].double(), []
+        for chunk in rows.chunks():
+            ends += [chunk.amin(0), chunk.amax(0)]
+            offsets = _centred(chunk, origin)
+            total += offsets.sum(0)
+            squares += offsets.square_().sum(0)
+        scale = ((squares - total.square() / len(rows)).clamp(min=0) / (len(rows) - 1)).sqrt()
+        # Variation below this is rounding error, which standardising would blow up into a signal.
+        resolution = torch.finfo(torch.promote_types(rows.matrix.dtype, torch.float32)).eps
+        bounds = _bounds(ends)
+        scale[scale <= 2 * resolution * bounds.abs().amax(0)] = torch.inf
+        return cls(origin + total / len(rows), scale, bounds)
+
 
 @dataclass(frozen=True)
 class PrincipalAxes:
@@ -44,48 +73,66 @@ class PrincipalAxes:
     A rotation leaves an L2 penalty as it is. Directions in which nothing varies are left out.
     """
 
-    mean: Float[Tensor, " d"]
+    moments: Moments
     axes: Float[Tensor, "d rank"]
     variances: Float[Tensor, " rank"]
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
-        mean, scale = mean_and_scale(rows)
-        is_wide = rows.width > len(rows)
-        if is_wide:  # the Gram matrix of the rows is the smaller one
-            standardised = (rows.whole() - mean).div_(scale)
-            gram = standardised @ standardised.T
+        mean, scale, _ = moments = Moments.of(rows)
+        if rows.width > len(rows):
+            squares, vectors = _spectrum_of((rows.whole() - mean).div_(scale))
         else:
             gram = mean.new_zeros(rows.width, rows.width)
             for chunk in rows.chunks():
                 centred = _centred(chunk, mean)
                 gram.addmm_(centred.T, centred)
-            gram.div_(scale).div_(scale[:, None])
-        squares, vectors = torch.linalg.eigh(gram)
-        varies = squares > _ROUNDING * squares[-1]
-        squares, vectors = squares[varies], vectors[:, varies]
-        if is_wide:
-            vectors = standardised.T @ (vectors / squares.sqrt())
-        return cls(mean, vectors.div_(scale[:, None]), squares / len(rows))
+            squares, vectors = _spectrum(gram.div_(scale).div_(scale[:, None]))
+        return cls(moments, vectors.div_(scale[:, None]), squares / len(rows))
+
+    @property
+    def mean(self) -> Float[Tensor, " d"]:
+        return self.moments.mean
+
+    def whitener(self) -> Float[Tensor, "d rank"]:
+        return self.axes / self.variances.sqrt()
+
+    def loadings(self) -> Float[Tensor, "d rank"]:
+        """Each standardised feature as a sum of the whitened columns."""
+        return self.axes * self.moments.scale.nan_to_num(posinf=0)[:, None] * self.variances.sqrt()
+
+    def of_columns(self, columns: Int[Tensor, " kept"]) -> Self:
+        """What `of` gives if no other column varies, without another pass over the rows."""
+        if not len(columns):
+            return type(self)(self.moments, self.axes[:, :0], self.variances[:0])
+        variances, vectors = _spectrum_of(self.loadings()[columns].T)
+        axes = vectors.new_zeros(len(self.axes), len(variances))
+        axes[columns] = vectors / self.moments.scale[columns, None]
+        return type(self)(self.moments, axes, variances)
 
     def centred(self, rows: Rows) -> Iterator[Float[Tensor, "chunk d"]]:
         return (_centred(chunk, self.mean) for chunk in rows.chunks())
 
 
-def mean_and_scale(rows: Rows) -> tuple[Float[Tensor, " d"], Float[Tensor, " d"]]:
-    """In float64. A feature that does not vary has an infinite scale."""
-    total, squares, largest = torch.zeros(3, rows.width, dtype=torch.float64)
-    # Measured from one of the rows, the moments do not cancel however far the mean is from zero.
-    origin = next(rows.chunks())[0].double()
-    for chunk in rows.chunks():
-        largest = largest.maximum(chunk.abs().amax(0))
-        offsets = _centred(chunk, origin)
-        total += offsets.sum(0)
-        squares += offsets.square_().sum(0)
-    scale = ((squares - total.square() / len(rows)).clamp(min=0) / (len(rows) - 1)).sqrt()
-    # Variation below this is rounding error, which standardising would blow up into a signal.
-    scale[scale <= 1e-6 * largest] = torch.inf
-    return origin + total / len(rows), scale
+Spectrum = tuple[Float[Tensor, " rank"], Float[Tensor, "d rank"]]
+
+
+def _spectrum(gram: Float[Tensor, "d d"]) -> Spectrum:
+    squares, vectors = torch.linalg.eigh(gram)
+    varies = squares > _ROUNDING * squares[-1]
+    return squares[varies], vectors[:, varies]
+
+
+def _spectrum_of(matrix: Float[Tensor, "n d"]) -> Spectrum:
+    """That of `matrix.T @ matrix`, by way of the smaller Gram matrix."""
+    if matrix.shape[1] <= len(matrix):
+        return _spectrum(matrix.T @ matrix)
+    squares, vectors = _spectrum(matrix @ matrix.T)
+    return squares, matrix.T @ (vectors / squares.sqrt())
+
+
+def _bounds(ends: list[Float[Tensor, " d"]]) -> Float[Tensor, "2 d"]:
+    return torch.stack(torch.stack(ends).double().aminmax(dim=0))
 
 
 def _centred(chunk: Float[Tensor, "n d"], mean: Float[Tensor, " d"]) -> Float[Tensor, "n d"]:

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from factorlens.analysis.class_ids import variable_of
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import BATCH_SIZE, as_sites, borrowed, placed
 from factorlens.analysis.plan import Plan
@@ -16,6 +17,7 @@ from factorlens.analysis.probing.data import (
     ProbeData,
     Target,
     ablation_mode,
+    check_per_position,
     find_target,
 )
 from factorlens.analysis.probing.principal_axes import Rows
@@ -25,7 +27,7 @@ from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
 from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
-from factorlens.analysis.splitting import as_tensor, number_groups, split_groups
+from factorlens.analysis.splitting import as_labels, as_tensor, number_groups, split_groups
 from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_finite
 from factorlens.core.memory import check_memory
@@ -36,7 +38,6 @@ from factorlens.core.site import (
     at_position,
 )
 from factorlens.core.task import Task
-from factorlens.core.variables import infer_variable
 from factorlens.report.labels import MODEL_ROW
 
 _FEWEST_EPISODES, _MOST_EPISODES = 256, 4096
@@ -51,6 +52,7 @@ def probe(  # type: ignore[overload-overlap]  # a string is a sequence of string
     target: Target,
     *,
     sites: Sites = None,
+    per_position: bool | None = None,
     ablate_attention: bool | str = False,
     estimator: Any = None,
     split: str = "test",
@@ -69,6 +71,7 @@ def probe(
     target: Sequence[Target],
     *,
     sites: Sites = None,
+    per_position: bool | None = None,
     ablate_attention: bool | str = False,
     estimator: Any = None,
     split: str = "test",
@@ -86,6 +89,7 @@ def probe(
     target: Target | Sequence[Target],
     *,
     sites: Sites = None,
+    per_position: bool | None = None,
     ablate_attention: bool | str = False,
     estimator: Any = None,
     split: str = "test",
@@ -106,6 +110,8 @@ def probe(
             They share the passes over the episodes, and each is what it would be alone.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
             layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
+        per_position: Whether a function's result has a second axis with an entry for each of the
+            site's positions, or for each example. It is needed where the shapes allow both.
         ablate_attention: `True` or `"zero"` removes attention's output. `"identity"` passes its
             normalised input through.
         estimator: Any scikit-learn estimator. It is cloned, and gets standardised activations. By
@@ -131,6 +137,7 @@ def probe(
         Plan.of(task, split, n_context, _MOST_EPISODES if n_episodes is None else n_episodes, seed),
         {name: (each, listed) for name, each in targets.items()},
         fewer_for_many_positions=n_episodes is None,
+        per_position=per_position,
         ablate_attention=ablate_attention,
         estimator=estimator,
         metric=metric,
@@ -145,6 +152,7 @@ def probe_each(
     targets: Mapping[str, tuple[Target, Sequence[AnySite] | None]],
     *,
     fewer_for_many_positions: bool = False,
+    per_position: bool | None = None,
     ablate_attention: bool | str = False,
     estimator: Any = None,
     metric: Metric | None = None,
@@ -153,15 +161,16 @@ def probe_each(
     """`probe`, where each target has sites of its own."""
     task, ablation = plan.task, ablation_mode(ablate_attention)
     parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
+    check_per_position(per_position, list(parts.values()))
     chosen, prober = choose_controls(controls, _CONTROLS), Prober(estimator, metric, plan.seed)
     with borrowed(model):
         episodes = plan.trial()
         # A smaller draw is not the start of a larger one, so only equal sizes can share a pass.
         by_size: dict[int, list[Aim]] = defaultdict(list)
         for name, (target, sites) in targets.items():
-            trial = ProbeData.of(task, target, episodes)
+            trial = ProbeData.of(task, target, episodes, per_position)
             aim = Aim(name, target, parts[name], sites_to_sweep(model, sites, trial), trial)
-            variable = aim.variable([trial.labels])
+            variable = aim.variable([trial])
             check_estimator(estimator, variable)
             choose_metric("probe", variable, metric)
             most_positions = max(len(trial.items_at(model, site)) for site in aim.sites)
@@ -206,7 +215,9 @@ def probe_tensors(
         controls: `False`, or some of `"shuffled_labels"` and `"constant"`.
     """
     given = as_tensor("activations", activations)
-    features, labels = given.cpu(), as_tensor("labels", labels).cpu()
+    features, labels = given.cpu(), as_labels("labels", labels)
+    if not features.is_floating_point():  # such as counts, or whether each feature fired
+        features = as_labels("activations", features).double()
     if features.ndim not in (2, 3) or len(features) != len(labels):
         raise ValueError(
             "activations must be [n, d] or [n, positions, d], with n rows of labels; got "
@@ -224,7 +235,8 @@ def probe_tensors(
     row_of = torch.arange(len(labels)).repeat_interleave(len(flat) // len(labels))
     group_of = number_groups(groups, len(labels))[row_of]
     label_of = labels.flatten(0, 1) if per_position else labels[row_of]
-    variable, prober = infer_variable("labels", label_of), Prober(estimator, metric, seed)
+    variable = variable_of("labels", label_of)
+    prober = Prober(estimator, metric, seed, one_sample=True)
     check_estimator(estimator, variable)
     reported = choose_metric("probe", variable, metric)
     chosen = choose_controls(controls, _TENSOR_CONTROLS)

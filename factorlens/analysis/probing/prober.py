@@ -1,13 +1,14 @@
 """Fitting and scoring the probes of several targets on the same features, on plain tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from factorlens.analysis.class_ids import as_columns, without_gaps
 from factorlens.analysis.plan import Parts
 from factorlens.analysis.precision import full_precision
 from factorlens.analysis.probing.linear_readouts import RIDGE_PENALTIES, LinearReadouts
@@ -39,11 +40,16 @@ class Decoded(NamedTuple):
 
 @dataclass
 class Prober:
-    """Fits and scores readouts in one way."""
+    """Fits and scores readouts in one way.
+
+    Attributes:
+        one_sample: Whether the three parts are a random split of the same rows.
+    """
 
     estimator: Any
     metric: Metric | None
     seed: int
+    one_sample: bool = False
 
     def __post_init__(self) -> None:
         self._intervals = Intervals()
@@ -55,23 +61,28 @@ class Prober:
         for question in questions:
             if (question.labels.fit == question.labels.fit[0]).all():
                 raise ValueError(f"{question.name} never varies, so there is nothing to decode.")
+        targets = [
+            (without_gaps(each), as_columns(each, labels.fit), as_columns(each, labels.validation))
+            for each, labels, _, _ in questions
+        ]
+        fit, validation, test = features
         if self.estimator is None:
-            targets = [(q.variable, q.labels.fit, q.labels.validation) for q in questions]
-            readouts = LinearReadouts(features.fit, features.validation).fit(targets)
+            readouts = LinearReadouts(fit, validation, [test] if self.one_sample else []).fit(
+                targets
+            )
         else:
-            fit, validation = features.fit, features.validation
             readouts = [
-                fit_estimator(self.estimator, q.variable, fit, q.labels.fit, validation, self.seed)
-                for q in questions
+                fit_estimator(self.estimator, variable, fit, labels, validation, self.seed)
+                for variable, labels, _ in targets
             ]
         decoded = []
         for question, readout in zip(questions, readouts, strict=True):
             variable, labels, groups, _ = question
-            outputs = readout.read_rows(features.validation)
+            outputs, answers = (readout.read_rows(each, labels.fit.dtype) for each in features[1:])
             checked = _outcome(variable, outputs, labels.validation, groups.validation)
             score = point_score(str(choose_metric("probe", variable)), checked)
-            row = self.score(control, question, readout.read_rows(features.test), score)
-            decoded.append(Decoded(readout, score, row))
+            row = self.score(control, question, answers, score)
+            decoded.append(Decoded(replace(readout, variable=variable), score, row))
         return decoded
 
     def score(

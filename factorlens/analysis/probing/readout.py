@@ -10,15 +10,15 @@ from jaxtyping import Float, Int, Shaped
 from sklearn.base import clone, is_classifier, is_regressor
 from torch import Tensor
 
-from factorlens.analysis.probing.principal_axes import Rows, mean_and_scale
+from factorlens.analysis.class_ids import IMPOSSIBLE
+from factorlens.analysis.probing.principal_axes import Moments, Rows
 from factorlens.analysis.scoring import Outcome
 from factorlens.core.randomness import derive_seed
 from factorlens.core.variables import Categorical, Variable
 
 Features = Float[Tensor, "n d"]
 Predictor = Callable[[Features], Float[Tensor, "n outputs"]]
-
-IMPOSSIBLE = -1e9  # the logit of a class that the fitting data lack
+Affine = tuple[Float[Tensor, "d width"], Float[Tensor, " width"]]
 
 
 class Samples(NamedTuple):
@@ -40,7 +40,15 @@ class Readout:
     bias: Float[Tensor, " width"] | None = None
     nonlinear: Predictor | None = None
 
-    def __call__(self, features: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead width"]:
+    @property
+    def affine(self) -> Affine:
+        assert self.weight is not None
+        assert self.bias is not None
+        return self.weight, self.bias
+
+    def __call__(
+        self, features: Float[Tensor, "*lead d"], at_least: torch.dtype = torch.float32
+    ) -> Float[Tensor, "*lead width"]:
         if features.ndim == 0 or features.shape[-1] != self.d_in:
             raise ValueError(
                 f"The probe reads vectors of length {self.d_in}, got shape {list(features.shape)}."
@@ -51,18 +59,22 @@ class Readout:
             flat = self.nonlinear(precise.detach().reshape(-1, self.d_in))
             outputs = flat.reshape(*features.shape[:-1], -1)
         else:
-            assert self.weight is not None
-            assert self.bias is not None
-            outputs = precise @ self.weight + self.bias
-        return outputs.to(torch.promote_types(features.dtype, torch.float32)).to(features.device)
+            weight, bias = self.affine
+            outputs = precise @ weight + bias
+        is_double = torch.float64 in (features.dtype, at_least)
+        return outputs.to(torch.float64 if is_double else torch.float32).to(features.device)
 
-    def read_rows(self, rows: Rows) -> Float[Tensor, "n width"]:
+    def read_rows(
+        self, rows: Rows, at_least: torch.dtype = torch.float32
+    ) -> Float[Tensor, "n width"]:
+        """`at_least` is the labels' type: float32 cannot hold the answer to a timestamp."""
         if self.nonlinear is not None:  # which scores a classifier offers is settled for each call
-            return self(rows.whole())
-        return torch.cat([self(chunk) for chunk in rows.chunks()])
+            return self(rows.whole(), at_least)
+        return torch.cat([self(chunk, at_least) for chunk in rows.chunks()])
 
     def outcome(self, samples: Samples) -> Outcome:
-        return sample_outcome(self.variable, self.read_rows(Rows(samples.features)), samples)
+        predictions = self.read_rows(Rows(samples.features), samples.labels.dtype)
+        return sample_outcome(self.variable, predictions, samples)
 
 
 def sample_outcome(
@@ -94,7 +106,7 @@ def fit_estimator(
     seed: int,
 ) -> Readout:
     """Standardise, then fit a clone to each component. `validation` shows if the map is affine."""
-    mean, scale = mean_and_scale(fit)
+    mean, scale, _ = Moments.of(fit)
     x, x_check = ((rows.whole() - mean).div_(scale) for rows in (fit, validation))
     scalar = variable._component((0,) * len(variable.shape))
     columns = labels.reshape(len(labels), -1).T
@@ -148,9 +160,7 @@ def _logits(classifier: Any, n_classes: int, x: Features) -> Float[Tensor, "n n_
     return logits
 
 
-def _affine_form(
-    predictor: Predictor, d: int
-) -> tuple[Float[Tensor, "d width"], Float[Tensor, " width"]]:
+def _affine_form(predictor: Predictor, d: int) -> Affine:
     """Reading it off the unit vectors works for any estimator or pipeline that is affine."""
     outputs = predictor(torch.eye(d + 1, d, dtype=torch.float64))
     return outputs[:-1] - outputs[-1], outputs[-1]

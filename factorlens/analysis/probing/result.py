@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from factorlens.analysis.class_ids import IMPOSSIBLE, Scattered, without_gaps
 from factorlens.analysis.fitted import BySite, Fitted, pack_all, unpack_all
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import (
@@ -58,6 +59,7 @@ class Probe(Fitted):
     ablate_attention: str | None = None
     _readout: Readout
     _target_is_function: bool = False
+    _per_position: bool = False
     _seen_items: Int[Tensor, " n"] | None = None
     _seed: int = 0
 
@@ -66,15 +68,23 @@ class Probe(Fitted):
     @property
     def weight(self) -> Float[Tensor, "d width"] | None:
         """With `bias`, the probe as `activations @ weight + bias`; `None` if it is nonlinear."""
-        return None if self._readout.weight is None else self._readout.weight.float()
+        return None if self._readout.weight is None else self._by_id(self._readout.weight, 0)
 
     @property
     def bias(self) -> Float[Tensor, " width"] | None:
         """See `weight`."""
-        return None if self._readout.bias is None else self._readout.bias.float()
+        return None if self._readout.bias is None else self._by_id(self._readout.bias, IMPOSSIBLE)
+
+    def _by_id(self, flat: Float[Tensor, "*lead width"], missing: float) -> Float[Tensor, "..."]:
+        variable = self._readout.variable
+        if isinstance(variable, Scattered):
+            flat = variable.by_id(variable.unflatten(flat), missing).flatten(flat.ndim - 1)
+        return flat.float()
 
     def __call__(self, activations: Float[Tensor, "*lead d"]) -> Float[Tensor, "..."]:
-        return self._readout.variable.unflatten(self._readout(torch.as_tensor(activations)))
+        variable = self._readout.variable
+        outputs = variable.unflatten(self._readout(torch.as_tensor(activations)))
+        return variable.by_id(outputs) if isinstance(variable, Scattered) else outputs
 
     def hook(
         self, model: Model, readings: list[Float[Tensor, "..."]], *, allow_other_model: bool = False
@@ -150,7 +160,7 @@ class Probe(Fitted):
         plan = Plan.of(task, split, length, n_episodes, seed)
         with borrowed(model):
             site = self._site_in(model, allow_other_model)
-            data = ProbeData.draw(plan.scoring(), target or self.target)
+            data = ProbeData.draw(plan.scoring(), target or self.target, self._per_position)
             vectors = data.activations(model, [site], self.ablate_attention)[site]
             samples = data.samples(vectors, data.items_at(model, site))
         variable.check_values("The target", samples.labels)
@@ -183,9 +193,12 @@ class Probe(Fitted):
         tensors = {"weight": self._readout.weight, "bias": self._readout.bias}
         if self._seen_items is not None:
             tensors["seen_items"] = self._seen_items
+        variable = self._readout.variable
         record = {
             "origin": self._origin(),
-            "variable": variable_to_json(self._readout.variable),
+            "variable": variable_to_json(without_gaps(variable)),
+            "class_ids": list(variable.ids) if isinstance(variable, Scattered) else None,
+            "per_position": self._per_position,
             "ablate_attention": self.ablate_attention,
             "target_is_function": self._target_is_function,
             "seed": self._seed,
@@ -195,11 +208,14 @@ class Probe(Fitted):
     @classmethod
     def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
         variable, weight = variable_from_json(record["variable"]), tensors["weight"]
+        if ids := record.get("class_ids"):
+            variable = Scattered(ids, variable.shape)
         return cls(
             **cls._read_origin(record["origin"]),
             ablate_attention=record["ablate_attention"],
             _readout=Readout(variable, len(weight), weight, tensors["bias"]),
             _target_is_function=record["target_is_function"],
+            _per_position=record.get("per_position", False),
             _seed=record["seed"],
             _seen_items=tensors.get("seen_items"),
         )

@@ -9,10 +9,12 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from factorlens.analysis.class_ids import variable_of
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import Vectors, borrowed
 from factorlens.analysis.plan import Parts, Plan
 from factorlens.analysis.probing.data import ProbeData, Target, activations_of
+from factorlens.analysis.probing.posteriors import posteriors
 from factorlens.analysis.probing.principal_axes import Rows
 from factorlens.analysis.probing.prober import Decoded, PendingRow, Prober, Question
 from factorlens.analysis.probing.result import Probe, ProbeResult
@@ -27,7 +29,7 @@ from factorlens.core.randomness import derive_seed
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.variables import Variable, infer_variable
+from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW
 
 _LABELS = {"bayes": "Bayes ceiling"}
@@ -48,11 +50,15 @@ class Aim:
     sites: Sequence[AnySite]
     trial: ProbeData
 
-    def variable(self, labels: Iterable[Tensor]) -> Variable:
+    def variable(self, data: Iterable[ProbeData]) -> Variable:
         if self.part is None:
-            return infer_variable("The target", torch.cat(list(labels)))
+            return variable_of("The target", torch.cat([each.values for each in data]))
         assert isinstance(self.part.variable, Variable)
         return self.part.variable
+
+    def data(self, plan: Plan, episodes: Episodes) -> ProbeData:
+        found = ProbeData.of(plan.task, self.target, episodes, self.trial.per_position)
+        return replace(found, plan=plan)
 
 
 class _Sampling(NamedTuple):
@@ -86,7 +92,7 @@ class ProbeSweep:
         working = 0
         for site, aims in self._by_site((aim, site) for aim in self.aims for site in aim.sites):
             k, d = vectors[site].shape[1:]
-            variables = [aim.variable([aim.trial.labels]) for aim in aims]
+            variables = [aim.variable([aim.trial]) for aim in aims]
             # Each sample's labels and group, and the terms that its interval is made of.
             kept += k * (8 + sum(8 * variable.size for variable in variables))
             working = max(working, self.prober.working_bytes(n_episodes * k, d, variables))
@@ -103,13 +109,8 @@ class ProbeSweep:
 
     def run(self) -> dict[str, ProbeResult]:
         episodes = self.plans.map(Plan.sample)
-        self._data = {
-            aim: Parts(*(ProbeData.of(aim.trial.task, aim.target, each) for each in episodes))
-            for aim in self.aims
-        }
-        self._variables = {
-            aim: aim.variable(each.labels for each in data) for aim, data in self._data.items()
-        }
+        self._data = {aim: Parts(*map(aim.data, self.plans, episodes)) for aim in self.aims}
+        self._variables = {aim: aim.variable(data) for aim, data in self._data.items()}
         self._samplings: dict[tuple[int, ...], _Sampling] = {}
         self._controls: dict[Aim, dict[str, PendingRow]] = {aim: {} for aim in self.aims}
 
@@ -122,7 +123,7 @@ class ProbeSweep:
                 raw = [each.raw_inputs(items) for each in self._data[aims[0]]]
                 self._control("raw_input", site, aims, raw)
         if "bayes" in self.controls:
-            self._bayes(selected)
+            self._bayes(episodes.test, selected)
         if "constant" in self.controls:
             for aim, site in selected.items():
                 self._controls[aim]["constant"] = self.prober.constant(self._question(aim, site))
@@ -159,10 +160,10 @@ class ProbeSweep:
         for site, aims in self._by_site(selected.items()):
             self._control("untrained", site, aims, vectors_at(site))
 
-    def _bayes(self, selected: Mapping[Aim, AnySite]) -> None:
+    def _bayes(self, episodes: Episodes, selected: Mapping[Aim, AnySite]) -> None:
         parts = {aim: aim.part for aim in self.aims if aim.part and not aim.trial.per_item}
-        posteriors = self._data[self.aims[0]].test.posteriors(list(parts.values())) if parts else []
-        for aim, posterior in zip(parts, posteriors, strict=True):
+        found = posteriors(self.plans.test, episodes, list(parts.values())) if parts else []
+        for aim, posterior in zip(parts, found, strict=True):
             if posterior is not None:
                 question = self._question(aim, selected[aim])
                 answers = posterior[question.groups.test]
@@ -202,6 +203,7 @@ class ProbeSweep:
                 ablate_attention=self.ablation,
                 _readout=decoded[site].readout,
                 _target_is_function=aim.part is None,
+                _per_position=bool(aim.trial.per_position),
                 _seen_items=self._sampling(aim, site).seen_items,
                 _seed=self.prober.seed,
             )
