@@ -69,14 +69,22 @@ class LinearReadouts:
     def _guarded(self, target: Labelled, full: Readout) -> Readout:
         """The best of three: on the features with evidence, on the steady ones too, and on all."""
         variable, labels, checks = target
+        # A wild row costs a classifier one mistake at most, so only many such features do harm.
+        if isinstance(variable, Categorical) and self._erratic.sum() < len(self._fit) / 20:
+            return full
         picked = with_evidence(self._principal, self._fit, variable.encode(labels))
         few, steady = (self._on(each, target) for each in (picked, trusted(self._erratic, picked)))
         best = _better(few, steady, self._validation, checks)
         return _better(best, full, self._validation, checks)
 
     def _on(self, columns: Int[Tensor, " kept"], target: Labelled) -> Readout:
-        principal = self._principal.of_columns(columns)
+        is_shared = columns.equal((~self._erratic).nonzero()[:, 0])
+        principal = self._steady if is_shared else self._principal.of_columns(columns)
         return _Solver(principal, self._fit, self._validation).fit([target])[0]
+
+    @cached_property
+    def _steady(self) -> PrincipalAxes:
+        return self._principal.of_columns((~self._erratic).nonzero()[:, 0])
 
 
 def _better(sparser: Readout, fuller: Readout, validation: Rows, checks: Labels) -> Readout:
