@@ -39,6 +39,7 @@ nav:
           - Evaluate, probe and DAS: analyses.md
           - interventions.md
           - scores.md
+          - intervals.md
       - Runs and files:
           - experiments.md
           - files.md
