@@ -131,3 +131,13 @@ def test_too_few_episodes_for_the_width_get_a_warning():
     model = tiny("explicit_mlp")
     with pytest.warns(UserWarning, match="40 samples for the 16 dimensions"):
         fl.erase(model, model.task, "w", n_episodes=40, controls=False)
+
+
+def test_a_joint_over_layers_leaves_nothing_at_any_of_them():
+    model = fl.load("linear-regression-explicit")
+    hooks = [f"blocks.{layer}.hook_resid_post" for layer in range(2)]
+    found = fl.erase(model, model.task, "w", sites=fl.Joint(hooks), n_episodes=1024, controls=False)
+    assert found.probe_after.controls["no_intervention"] > 0.95
+    assert found.probe_after.score < 0.3
+    with pytest.raises(ValueError, match="a call of its own"):
+        fl.erase(model, model.task, "w", sites=[fl.Joint(hooks), hooks[1]], n_episodes=64)

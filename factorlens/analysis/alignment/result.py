@@ -136,7 +136,8 @@ def _effect(outcome: Outcome, controls: Mapping[str, Outcome]) -> Estimate | Non
         return None
     metric = choose_metric("das", outcome.variable)
     found, null, ceiling = (
-        bootstrap(metric, each) for each in (outcome, controls["null"], controls["ceiling"])
+        bootstrap(metric, each, stream=stream)
+        for stream, each in enumerate((outcome, controls["null"], controls["ceiling"]))
     )
     # At a high rank, strangers' activations do harm. Doing less harm than they do is no effect.
     null = null.clamp(min=0)

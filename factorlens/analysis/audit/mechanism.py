@@ -127,7 +127,7 @@ class Inquiry:
         """What a true change of the latent gains the model, as a share of what it gains g."""
         task, (base, _, target) = self.plan.task, test.drawn
         after, before = (task.y.encode(each.y_query) for each in (target, base))
-        exact = bootstrap("accuracy_gain", outcome_of(task, after, target, before))
+        exact = bootstrap("accuracy_gain", outcome_of(task, after, target, before), stream=1)
         return summarise(bootstrap("accuracy_gain", test.outcome(test.wanted())) / exact)
 
     def _find_summary(

@@ -17,6 +17,7 @@ from factorlens.core.batch import NO_ITEM
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, joined, members
 from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.variables import Continuous
 
 ENOUGH = 0.85
 MOST = 0.75  # the effect of going half of the way
@@ -57,6 +58,7 @@ class Tracer:
         contrast = self.contrast
         return replace(
             contrast.outcome(answers),
+            variable=Continuous(),  # also for classes, since these are no right and wrong answers
             scores=contrast.distances(answers, contrast.wanted()),
             unchanged=contrast.distances(contrast.base.unchanged, contrast.wanted()),
         )

@@ -1,7 +1,7 @@
 """Does the model still work once a variable can no longer be read linearly?"""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from factorlens.analysis.interventions.leace import (
 )
 from factorlens.analysis.interventions.result import InterventionResult, control_rows, sweep_sites
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import Hook, Vectors, borrowed, hooked, predict
+from factorlens.analysis.passes import Hook, Vectors, borrowed, hooked, predict, shapes_at
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ProbeData, Target, check_per_position, find_target
 from factorlens.analysis.probing.probe import probe, sites_to_sweep
@@ -35,10 +35,10 @@ from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed, seeded_generator
 from factorlens.core.site import (
     AnySite,
+    Joint,
     Site,
     Sites,
     members,
-    plain_sites,
 )
 from factorlens.core.task import Task
 from factorlens.core.variables import Variable
@@ -135,15 +135,21 @@ def erase(
     check_estimator(estimator, variable)
     with borrowed(model):
         swept = sites_to_sweep(model, sites, fit)
-        vectors = fit.activations(model, plain_sites(swept), None)
-        _warn_of_few_samples(vectors)
+        earlier = _erased_before(model, swept, fit.episodes)
+        vectors: dict[AnySite, Vectors] = {}
+        projections: dict[Site, Projection] = {}
 
         def eraser(data: ProbeData, site: AnySite) -> Projection:
             # Classes count as one-hots, not as numbers.
             labels = variable.encode(data.sample_labels(data.items_at(model, site)))
             return fit_leace(vectors[site].flatten(0, 1), Code.fit(labels)(labels))
 
-        projections = {site: eraser(fit, site) for site in plain_sites(swept)}
+        for before in sorted(dict.fromkeys(earlier.values()), key=len):
+            own = [site for site in earlier if earlier[site] == before]
+            with hooked(model, [changing(model, each, projections[each].apply) for each in before]):
+                vectors |= fit.activations(model, own, None)
+            projections |= {site: eraser(fit, site) for site in own}
+        _warn_of_few_samples(vectors)
 
         def applied(site: AnySite, projection_at: Callable[[Site], Projection]) -> list[Hook]:
             return [changing(model, each, projection_at(each).apply) for each in members(site)]
@@ -225,6 +231,25 @@ def erase(
             _rows=tuple(probe_rows),
         ),
     )
+
+
+def _erased_before(
+    model: Model, swept: Sequence[AnySite], episodes: Episodes
+) -> dict[Site, tuple[Site, ...]]:
+    """A joint's later sites are fitted on what is left once its earlier ones are erased."""
+    hooks = {site.hook for each in swept if isinstance(each, Joint) for site in each.sites}
+    order = list(shapes_at(model, episodes, hooks)) if hooks else []
+    found: dict[Site, tuple[Site, ...]] = {}
+    for each in swept:
+        for site in members(each):
+            ran = order[: order.index(site.hook)] if site.hook in order else []
+            before = tuple(other for other in members(each) if other.hook in ran)
+            if found.setdefault(site, before) != before:
+                raise ValueError(
+                    f"{site} would need two erasers, since a Joint erases other sites before it. "
+                    "Give that Joint a call of its own."
+                )
+    return found
 
 
 def _warn_of_few_samples(vectors: Mapping[AnySite, Vectors]) -> None:

@@ -215,6 +215,8 @@ def _fit(
     else:
         subspace._check_width(features)
         projection = Projection.orthogonal(features.mean(0), subspace.basis)
+        if subspace.reader is not None:
+            projection = projection._replace(reader=subspace.reader.double())
     return {
         **projection._asdict(),
         **{f"code_{name}": each for name, each in code._asdict().items()},

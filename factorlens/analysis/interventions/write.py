@@ -125,7 +125,7 @@ class Writer:
 
     def map(self, chosen: AnySite, controls: Sequence[str] = CONTROLS) -> EffectMap:
         test, task = self._test, self._plan.task
-        ceiling = bootstrap(self._metric, test.outcome(test.wanted()))
+        ceiling = bootstrap(self._metric, test.outcome(test.wanted()), stream=1)
         # A share of a gain that may be none means nothing.
         ceiling = ceiling if summarise(ceiling).low > 0 else ceiling * torch.nan
 
