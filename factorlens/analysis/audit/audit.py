@@ -12,31 +12,28 @@ from factorlens.analysis.alignment.driver import Aligner
 from factorlens.analysis.alignment.pairs import Pairing
 from factorlens.analysis.alignment.search import Search
 from factorlens.analysis.audit import sentences
-from factorlens.analysis.audit.maps import MAP_SHARE, by_length
+from factorlens.analysis.audit.budget import FEWEST_EPISODES, MORE_IF_OPEN, Budget
+from factorlens.analysis.audit.maps import by_length
 from factorlens.analysis.audit.mechanism import Finding, Inquiry
 from factorlens.analysis.audit.reading import is_decodable, is_learned, probe_with_controls
 from factorlens.analysis.audit.result import MAP_COLUMNS, Audit
 from factorlens.analysis.audit.verdict import Verdict, is_isolated
-from factorlens.analysis.evaluate import evaluate_with_gain
+from factorlens.analysis.evaluate import EvaluationResult, evaluate_with_gain
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import as_sites, borrowed
-from factorlens.analysis.plan import FEWEST_GROUPS, Plan
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.result import ProbeResult
-from factorlens.analysis.scoring import Estimate, choose_metric
+from factorlens.analysis.scoring import choose_metric
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.checks import check_count
 from factorlens.core.latents import find_part, leaves_others, parts_to_swap
 from factorlens.core.protocol import Model
-from factorlens.core.settings import TrainingSettings
 from factorlens.core.site import AnySite, Sites, as_code, joined
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import Variable
 
-LARGE_MODEL = 20_000_000  # parameters
 LEAST_GAIN = 0.1  # of the way from the context-free baseline to a perfect score
 
-_LARGE_SHARE_OF_EPISODES, _LARGE_SHARE_OF_STEPS = 4, 3
-_FEWEST_EPISODES = FEWEST_GROUPS * MAP_SHARE
 _SHORT_VECTOR = 8
 _OF_A_FINDING = ("response", "trace", "write", "das", "isolation")
 
@@ -57,7 +54,7 @@ def audit(
 ) -> Audit:
     """For each latent, find out the mechanism, and whether it is decodable, learned and isolated.
 
-    A model of over 20 million parameters gets a quarter of the episodes and a third of the steps.
+    A model of over 20 million parameters gets a share of the episodes and steps: see `.origin`.
 
     Args:
         model: The model.
@@ -79,8 +76,8 @@ def audit(
     names = _names(task, latents)
     plan = Plan.of(task, split, n_context, n_episodes, seed)
     check_count("n_context", plan.n_context)
-    check_count("n_episodes", n_episodes, at_least=_FEWEST_EPISODES)
-    settings = TrainingSettings(steps=steps, batch_size=32, lr=0.03)
+    check_count("n_episodes", n_episodes, at_least=FEWEST_EPISODES)
+    check_count("steps", steps)
     options: dict[str, Any] = {
         "split": split,
         "n_context": plan.n_context,
@@ -90,30 +87,24 @@ def audit(
     with borrowed(model), tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar:
         listed = None if sites is None else as_sites(model, sites)
         origin = _origin(model, task, names, listed, options)
-        if is_large := _size(model) > LARGE_MODEL:
-            plan = plan.sized(max(n_episodes // _LARGE_SHARE_OF_EPISODES, _FEWEST_EPISODES))
-            settings = replace(settings, steps=max(steps // _LARGE_SHARE_OF_STEPS, 1))
-            origin["As a large model"] = f"{plan.n_episodes} episodes and {settings.steps} steps"
-        groups = TokenGroups(model, plan, listed)
-        evaluation, gain = evaluate_with_gain(model, plan)
-        does_task = _does_task(gain)
-        plans = plan.parts()._replace(test=plan.scoring())
-        if is_large:
-            plans = plans._replace(fit=plans.fit.sized(plans.validation.n_episodes))
-        search = Search(settings, choose_metric("das", task.y), seed)
+        budget, groups = Budget.of(model, plan, steps), TokenGroups(model, plan, listed)
+        if budget.is_large:
+            origin["As a large model"] = str(budget)
+        evaluation, does_task = _evaluate(model, budget.plan)
+        search = Search(budget.settings, choose_metric("das", task.y), seed)
         bar.update()
         found: dict[str, Finding] = {}
         for name in names:
             if not task.why_no_g and (swapped := _swapped_as(task, name, names)) not in found:
-                aligner = Aligner(model, Pairing(swapped), plans, search, "model")
-                found[swapped] = Inquiry(aligner, plan, groups).run()
+                aligner = Aligner(model, Pairing(swapped), budget.pairs, search, "model")
+                found[swapped] = Inquiry(aligner, budget, groups).run()
             bar.update()
         findings = (
             {name: found.get(_swapped_as(task, name, names)) for name in names} if found else {}
         )
         readable = _readable(plan, names)
         probed = {n: _to_probe(groups, findings.get(n)) for n in names if readable[n] is None}
-        probes = probe_with_controls(model, plan, probed)
+        probes = probe_with_controls(model, budget.fitting, probed)
         opening = sentences.of_the_task(evaluation, does_task)
         verdicts = {
             name: _verdict(
@@ -121,15 +112,18 @@ def audit(
             )
             for name in names
         }
-        rows = by_length(model, plan, verdicts, probed) if maps else []
+        rows = by_length(model, budget.plan, verdicts, probed) if maps else []
         bar.update()
     return Audit(verdicts, evaluation, pd.DataFrame(rows, columns=list(MAP_COLUMNS)), origin)
 
 
-def _does_task(gain: Estimate) -> bool | None:
-    if gain.low > 0:
-        return True
-    return None if gain.score > 0 and gain.high >= LEAST_GAIN else False
+def _evaluate(model: Model, plan: Plan) -> tuple[EvaluationResult, bool | None]:
+    """And whether the model beats the context-free baseline."""
+    for each in (plan, plan.sized(MORE_IF_OPEN * plan.n_episodes)):
+        evaluation, gain = evaluate_with_gain(model, each)
+        if gain.low > 0 or gain.high < LEAST_GAIN:
+            return evaluation, gain.low > 0
+    return evaluation, None if gain.score > 0 else False
 
 
 def _verdict(
@@ -205,11 +199,6 @@ def _swapped_as(task: Task, name: str, names: Sequence[str]) -> str:
     wholes = [find_part("latent", each, task.latents).name for each in (*names, name)]
     group = next((each for each in task.swap_together if wholes[-1] in each), None)
     return name if group is None else next(each for each in wholes if each in group)
-
-
-def _size(model: Model) -> int:
-    weights = {each for module in model.modules() for each in module.parameters(recurse=False)}
-    return sum(each.numel() for each in weights)
 
 
 def _origin(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
 from factorlens.analysis.alignment.result import DASResult
+from factorlens.analysis.audit.budget import MAP_SHARE
 from factorlens.analysis.audit.reading import SitesByLatent, probe_all
 from factorlens.analysis.audit.verdict import Verdict
 from factorlens.analysis.passes import collect
@@ -16,7 +17,6 @@ from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite
 from factorlens.report.labels import MODEL_ROW
 
-MAP_SHARE = 4
 _N_LENGTHS = 3
 
 MapRow = tuple[str, str, str, int, float]

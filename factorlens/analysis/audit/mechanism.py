@@ -10,6 +10,7 @@ from factorlens.analysis.alignment.driver import Aligner
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Candidate
 from factorlens.analysis.answers import outcome_of
+from factorlens.analysis.audit.budget import MORE_IF_OPEN, Budget
 from factorlens.analysis.audit.swaps import Leaks, SiteSwaps
 from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.interventions.carriers import Carrier, Tracer, carriers
@@ -28,8 +29,6 @@ LEAST_RESPONSE, USED_EFFECT = 0.1, 0.5
 NO_LEAK, MOST_LEAK = 0.003, 1 / 3
 SHOWS_THE_ANSWER = 0.99  # the R² of a linear readout
 
-_MORE_IF_OPEN = 4
-_TRACED_SHARE = 4
 _MOST_CARRIERS = 4
 
 
@@ -67,16 +66,20 @@ class Inquiry:
     """The trace points to a few tokens, and swaps and writes test them. Then come the examples'."""
 
     aligner: Aligner
-    plan: Plan
+    budget: Budget
     groups: TokenGroups
+
+    @property
+    def plan(self) -> Plan:
+        return self.budget.plan
 
     def run(self) -> Finding:
         usual = [layer.usual for layer in self.groups.layers]
         self.aligner.check_room(usual)
-        test = Contrast(self.aligner.model, self.plan.task, self.aligner.drawn.test)
+        test = Contrast(self.aligner.model, self.plan.task, self.aligner.drawn.test, usual)
         response = self._response(test)
         if clears(response[1:], LEAST_RESPONSE) is None:
-            more = self.plan.apart("response").sized(_MORE_IF_OPEN * self.plan.n_episodes)
+            more = self.plan.apart("response").sized(MORE_IF_OPEN * self.plan.n_episodes)
             response = self._response(
                 Contrast(test.model, test.task, self.aligner.pairing.draw(more))
             )
@@ -106,8 +109,10 @@ class Inquiry:
         if not response.low > 0:
             mechanism, sites = None, ()
         isolation = swaps.isolation() if self.aligner.has_others else None
-        del swaps, trial  # and their activations, before the map's are kept
-        trace = trace_map(self._trace(test.drawn, []), self.groups, self.plan, self._latent, traced)
+        del swaps, trial, test  # and their activations, before the map's are kept
+        trace = trace_map(
+            self._trace(self.aligner.drawn.test, []), self.groups, self.plan, self._latent, traced
+        )
         return Finding(response, mechanism, sites, trace, write, das, isolation)
 
     @property
@@ -120,7 +125,7 @@ class Inquiry:
         return self._trace(self.aligner.drawn.validation, sites)
 
     def _trace(self, drawn: Counterfactuals, sites: Sequence[AnySite]) -> Tracer:
-        most = self.plan.n_episodes // _TRACED_SHARE
+        most = self.budget.n_traced
         return Tracer.of(self.aligner.model, self.plan.task, drawn, sites, most)
 
     def _response(self, test: Contrast) -> Estimate:
@@ -192,7 +197,7 @@ class Inquiry:
         few = [layer.usual for layer in self.groups.layers if layer.fixed]
         others = self._cells(few, trial and trial.carrier)
         fit, validation, test = self.aligner.drawn
-        half = self.plan.n_episodes // 2
+        half = self.budget.fitting.n_episodes // 2
         sizes = Parts(half, half // 2, half)
         drawn = Parts(
             *(
