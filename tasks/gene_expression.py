@@ -3,7 +3,7 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -13,17 +13,21 @@ from torch import Tensor
 
 import factorlens as fl
 
+from . import first_rules
 from .imputation import LowRankGaussian
 from .options import check_choice, check_count
-from .perturb_labels import Conditions, choose_held_out, parse_conditions
-from .perturb_matrix import extract_expression
+from .perturb_labels import Conditions, choose_held_out, number_conditions
+from .perturb_matrix import Expression, extract_expression
 from .perturb_seq import locate, open_screen
+from .perturb_table import TableOptions
+from .perturb_targets import read_targets
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _VALIDATION_ONE_IN = 5
 _GENES_PLOTTED = 24
+_LATER_OPTIONS = ("also_genes", "decimal", "relabel")
 
 
 class _Split(NamedTuple):
@@ -33,6 +37,21 @@ class _Split(NamedTuple):
     start: Int[Tensor, " conditions"]
     size: Int[Tensor, " conditions"]
     fresh: Int[Tensor, " conditions"]
+
+
+class _Data(NamedTuple):
+    conditions: Conditions
+    is_held_out: Bool[np.ndarray, " conditions"]
+    expression: Expression
+
+    def fingerprint(self) -> str:
+        of_cell, every = self.conditions.of_cell, np.array(self.conditions.names)
+        splits = (every[~self.is_held_out].tolist(), every[self.is_held_out].tolist())
+        sizes = np.bincount(of_cell[of_cell >= 0]).tolist()
+        contents = int(self.expression.hashes[of_cell >= 0].sum())
+        record = [(self.expression.genes, *splits), sizes, contents, self.expression.scale]
+        text = json.dumps(record, ensure_ascii=False).casefold()
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class _Tables(NamedTuple):
@@ -63,6 +82,9 @@ class GeneExpression(fl.Task):
         column: The column that names each cell's perturbation, if it has an unusual name.
         control: The control's label, if it is an unusual one.
         not_genes: A table's further columns of numbers that are not genes.
+        also_genes: A table's columns that are genes, though they are named like something else.
+        decimal: A table's decimal mark, `"."` or `","`, if its numbers leave that open.
+        relabel: What some labels mean, as `"A"` or `"A+B"`: a dict, or a function of the label.
         fingerprint: Refuse data that gives other genes, cells or splits than the task that had
             this among its `options`. Saved models use it.
     """
@@ -87,6 +109,9 @@ class GeneExpression(fl.Task):
         control: str | None = None,
         not_genes: Sequence[str] = (),
         fingerprint: str | None = None,
+        also_genes: Sequence[str] = (),
+        decimal: str | None = None,
+        relabel: Mapping[str, str] | Callable[[str], str] | None = None,
     ) -> None:
         longest = max(n_context) if isinstance(n_context, Sequence) else n_context
         check_count("n_genes", n_genes, at_least=2)
@@ -96,22 +121,38 @@ class GeneExpression(fl.Task):
             raise ValueError(f"held_out must be above 0 and below 1, got {held_out}.")
         if scale is not None:
             check_choice("scale", scale, ("counts", "log"))
+        if decimal is not None:
+            check_choice("decimal", decimal, (".", ","))
+        if not (relabel is None or isinstance(relabel, Mapping) or callable(relabel)):
+            raise TypeError(f"relabel must be a dict or a function of the label, got {relabel!r}.")
         self.n_context, self._data = n_context, locate(data)
-        not_genes = [not_genes] if isinstance(not_genes, str) else not_genes
+        table = TableOptions(_as_list(not_genes), _as_list(also_genes), decimal)
 
-        with open_screen(self._data, column, not_genes) as screen:
-            conditions = parse_conditions(screen.labels, screen.column, control)
-            is_held_out = choose_held_out(conditions, held_out, split_seed)
-            is_training = np.isin(conditions.of_cell, np.flatnonzero(~is_held_out))
-            self._expression = extract_expression(screen, is_training, n_genes, scale)
-        self._conditions, self._is_held_out = conditions, is_held_out
-        if fingerprint not in (None, self._fingerprint()):
-            raise ValueError(
-                "The data gives other genes, conditions or cells than when the task was saved. "
-                "Restore the file, or leave out fingerprint= to make a new task of it."
-            )
+        def read(as_first: bool) -> tuple[_Data, str]:
+            with open_screen(self._data, column, table, as_first) as screen:
+                labels = sorted(set(screen.labels))
+                self._relabel = _as_dict(relabel, labels)
+                if as_first:
+                    targets = first_rules.targets(labels, control)
+                else:
+                    targets = read_targets(labels, control, self._relabel, screen.genes)
+                conditions = number_conditions(screen.labels, targets, screen.column)
+                is_held_out = choose_held_out(conditions, held_out, split_seed)
+                is_training = np.isin(conditions.of_cell, np.flatnonzero(~is_held_out))
+                expression = extract_expression(screen, is_training, n_genes, scale)
+            found = _Data(conditions, is_held_out, expression)
+            return found, found.fingerprint()
 
-        self._splits = _make_splits(conditions, is_held_out, longest + 1)
+        found = first_rules.read_as_saved(
+            read,
+            fingerprint,
+            "The data gives other genes, conditions or cells than when the task was saved. "
+            "Restore the file, or leave out fingerprint= to make a new task of it.",
+        )
+        self._conditions, self._is_held_out, self._expression = found
+        self._fingerprint = found.fingerprint()
+
+        self._splits = _make_splits(found.conditions, found.is_held_out, longest + 1)
         self._widest_row = int(np.diff(self._expression.row_starts).max())
         self._tables_by_device: dict[torch.device, _Tables] = {}
         self._gaussian: LowRankGaussian | None = None
@@ -153,7 +194,10 @@ class GeneExpression(fl.Task):
     @property
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, with what it takes to find the same data again."""
-        return {**super().options, "data": self._data, "fingerprint": self._fingerprint()}
+        found = {"data": self._data, "fingerprint": self._fingerprint, "relabel": self._relabel}
+        # Sweeps know a job by its task's options, so one that is new and unset must not show.
+        options = {**super().options, **found}
+        return {name: each for name, each in options.items() if each or name not in _LATER_OPTIONS}
 
     def replace(self, **options: Any) -> Self:
         return super().replace(**{"data": self._data, "fingerprint": None, **options})
@@ -281,14 +325,6 @@ class GeneExpression(fl.Task):
             self._tables_by_device[device] = _Tables._make([*tensors, splits])
         return self._tables_by_device[device]
 
-    def _fingerprint(self) -> str:
-        of_cell = self._conditions.of_cell
-        names = (self.genes, self.training_conditions, self.held_out_conditions)
-        sizes = np.bincount(of_cell[of_cell >= 0]).tolist()
-        contents = int(self._expression.hashes[of_cell >= 0].sum())
-        record = json.dumps([names, sizes, contents, self._expression.scale], ensure_ascii=False)
-        return hashlib.sha256(record.casefold().encode()).hexdigest()[:16]
-
     def _warn_of_small_conditions(self, n_context: int) -> None:
         drawn = {*self._splits["train"].drawn.tolist(), *self._splits["test"].drawn.tolist()}
         if small := [name for index, name in enumerate(self.conditions) if index not in drawn]:
@@ -302,6 +338,23 @@ class GeneExpression(fl.Task):
     def __getstate__(self) -> dict[str, Any]:
         # The tables would double the size of a pickle, and may be on a device that others lack.
         return {**vars(self), "_tables_by_device": {}}
+
+
+def _as_list(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _as_dict(
+    relabel: Mapping[str, str] | Callable[[str], str] | None, labels: Sequence[str]
+) -> dict[str, str]:
+    """A file can hold a dict, and no function."""
+    given = (
+        {label: relabel(label) for label in labels} if callable(relabel) else dict(relabel or {})
+    )
+    for label, new in given.items():
+        if not (isinstance(label, str) and isinstance(new, str)):
+            raise TypeError(f"relabel must map texts to texts, but it maps {label!r} to {new!r}.")
+    return given
 
 
 def _make_splits(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import factorlens as fl
 
+from . import first_rules
 from .factor_items import Items, SyntheticItems
 from .image_embeddings import DEFAULT_STEPS
 from .image_items import ImageItems, draw_images
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _IMAGES, _SYNTHETIC = ("rendered", "shapes3d"), ("code", "one_hot")
+_CHANGED = (
+    "The embeddings or their factors differ from when the task was saved. Restore them, or leave "
+    "out fingerprint= to make a new task of them."
+)
 
 
 class HiddenFactor(MappedLabels):
@@ -100,12 +105,14 @@ class HiddenFactor(MappedLabels):
             width = code_dim if kind == "code" else None
             self._items = SyntheticItems(_named(factor_sizes, []), width, held_out, item_seed)
         else:
-            self._items = OwnItems(items, factor_table, held_out, item_seed)
+
+            def read(as_first: bool) -> tuple[Items, str | None]:
+                own = OwnItems(items, factor_table, held_out, item_seed, as_first)
+                return own, own.fingerprint
+
+            self._items = first_rules.read_as_saved(read, fingerprint, _CHANGED)
         if fingerprint not in (None, self._items.fingerprint):
-            raise ValueError(
-                "The embeddings or their factors differ from when the task was saved. Restore "
-                "them, or leave out fingerprint= to make a new task of them."
-            )
+            raise ValueError(_CHANGED)
         super().__init__(self._items.factor_sizes, fixed_fraction, fixed_until, test_fixed_fraction)
         self.x, self.n_context = self._items.x, n_context
 

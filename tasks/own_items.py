@@ -1,10 +1,13 @@
 """A user's embeddings, with a table of their factors."""
 
-import csv
 import hashlib
 import os
+import re
+import warnings
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +20,15 @@ from torch import Tensor
 
 import factorlens as fl
 
+from . import first_rules
 from .factor_items import Items, Numbers, numbered, pick, split_items
 from .label_mappings import DrawnItems
+from .spelling import outline, plain
+from .tables import Lines, decimal_mark, open_table, read_number, with_point
 
 _MOST_VALUES = 256  # a mapping has a label for each, and the posterior their square
+_SEPARATORS = ",\t;"  # names and values may hold spaces and bars
+_LONGEST_TITLE = 100  # lines
 _STRAY_TEXT = 0.1  # a smaller share of texts among numbers is taken for a mistake
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")
 
@@ -33,16 +41,19 @@ class _Tables(NamedTuple):
 
 
 class OwnItems(Items):
-    """Row i of the table describes row i of the embeddings."""
+    """Row i of the table describes row i of the embeddings. For `as_first`, see `first_rules`."""
 
-    def __init__(self, embeddings: Any, factor_table: Any, held_out: float, seed: int) -> None:
-        vectors, table = _read_embeddings(embeddings), _read_table(factor_table)
+    def __init__(
+        self, embeddings: Any, factor_table: Any, held_out: float, seed: int, as_first: bool
+    ) -> None:
+        vectors = _read_embeddings(embeddings)
+        table = _read_table(factor_table, len(vectors))
         if len(vectors) != len(table):
             raise ValueError(
                 f"There are {len(vectors)} embeddings, but factor_table has {len(table)} rows. "
                 "It needs a header, and then one row for each embedding, in the same order."
             )
-        coded = {str(name): _encode(str(name), column) for name, column in table.items()}
+        coded = {str(name): _encode(str(name), column, as_first) for name, column in table.items()}
         self._values = {name: names for name, (_, names) in coded.items()}
         self.factor_sizes = {name: len(names) for name, names in self._values.items()}
         values = np.stack([codes for codes, _ in coded.values()], axis=-1)
@@ -113,9 +124,9 @@ def _read_embeddings(given: Any) -> NDArray[np.float32]:
     return vectors
 
 
-def _read_table(given: Any) -> pd.DataFrame:
+def _read_table(given: Any, n_items: int) -> pd.DataFrame:
     if isinstance(given, str | os.PathLike):
-        table = _read_file(Path(given).expanduser())
+        table = _read_file(Path(given).expanduser(), n_items)
     elif isinstance(given, Mapping):
         columns = {n: c.cpu().numpy() if isinstance(c, Tensor) else c for n, c in given.items()}
         table = pd.DataFrame(columns)
@@ -135,38 +146,54 @@ def _read_table(given: Any) -> pd.DataFrame:
     if not names or max(names.values()) > 1 or "" in names:
         raise ValueError(
             f"factor_table needs a distinct name for each column, got {list(table.columns)}. "
-            "Its first row must be those names, with no title, index column or empty column."
+            "Name each column, or remove it."
         )
     return table
 
 
-def _read_file(path: Path) -> pd.DataFrame:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = [line for line in file if line.strip(",;\t \r\n")]
-        separator = max(",\t;", key="".join(lines[:1]).count)
-        rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError(f"{path} is not a UTF-8 CSV file ({error}). Save it as one.") from error
-    if not rows:
-        raise ValueError(f"{path} is empty. It needs a header and a row for each embedding.")
-    for number, row in enumerate(rows):
-        if len(row) != len(rows[0]):
-            raise ValueError(
-                f"Row {number} of {path} has {len(row)} fields, and its header {len(rows[0])}."
-            )
-    return pd.DataFrame(rows[1:], columns=[name.strip() for name in rows[0]])
+def _read_file(path: Path, n_items: int) -> pd.DataFrame:
+    with open_table(
+        path,
+        _SEPARATORS,
+        partial(_find_header, n_items=n_items, path=path),
+        n_items + _LONGEST_TITLE,
+    ) as table:
+        frame = pd.DataFrame([row.cells for row in table.rows], columns=table.header.cells)
+    if table.header.cells[0] in ("", "Unnamed: 0") and frame.iloc[:, 0].is_unique:  # an index
+        index = pd.to_numeric(frame.iloc[:, 0], errors="coerce")
+        frame = frame.iloc[:, 1:].set_axis(pd.Index(index))
+    return frame.loc[:, (frame.columns != "") | (frame != "").any().to_numpy()]
 
 
-def _encode(name: str, column: "pd.Series[Any]") -> tuple[Numbers, tuple[Any, ...]]:
+def _find_header(lines: Lines, n_items: int, path: Path) -> int:
+    """The last line above the values, which are known by coming again further down."""
+    split = {number: re.split(f"[{_SEPARATORS}]", line.rstrip()) for number, line in lines.items()}
+    fields = {number: {each for each in enumerate(split[number]) if each[1]} for number in lines}
+    values = {field for number in list(lines)[-n_items:] for field in fields[number]}
+    above = list(takewhile(lambda number: values.isdisjoint(fields[number]), lines)) or [min(lines)]
+    fewest = min(2, len(fields[max(lines)]))  # a row of units is mostly empty
+    *titles, header = [number for number in above if len(fields[number]) >= fewest] or above
+    if alike := [number for number in titles if len(fields[number]) == len(fields[header])]:
+        warnings.warn(
+            f"Line {header} of {path} is taken for the header, and line {alike[-1]} for a title. "
+            f"If {lines[header].strip()!r} does not name the factors, remove that line.",
+            stacklevel=2,
+        )
+    return header
+
+
+def _encode(name: str, column: "pd.Series[Any]", as_first: bool) -> tuple[Numbers, tuple[Any, ...]]:
     """Each row's value as a number from 0, and the values in that order."""
-    text = column.astype(str).str.strip().str.normalize("NFC")
+    text = column.astype(str).map(first_rules.factor_value if as_first else plain, "ignore")
     if (missing := column.isna() | text.str.casefold().isin(_MISSING)).any():
         item = missing.to_numpy().argmax()
         raise ValueError(
             f"The factor {name!r} has no value for item {item}: it is {column.iloc[item]!r}. Give "
             "it another, or remove the item."
         )
+    mark = None if as_first else decimal_mark(text)
+    if mark and all(read_number(each, mark) is not None for each in text.unique()):
+        text = text.map(partial(with_point, decimal=mark))
     numbers = pd.to_numeric(text, errors="coerce")
     if 0 < numbers.isna().mean() < _STRAY_TEXT:
         raise ValueError(
@@ -184,7 +211,11 @@ def _encode(name: str, column: "pd.Series[Any]") -> tuple[Numbers, tuple[Any, ..
             f"The column {name!r} has {len(values)} values for {len(column)} items. A factor needs "
             f"2 to {_MOST_VALUES}, each shared by several items. Drop the column, or bin it."
         )
-    spellings = Counter(str(value).casefold() for value in values)
-    if twins := [value for value in values if spellings[str(value).casefold()] > 1]:
-        raise ValueError(f"The factor {name!r} has values that differ only in case: {twins}.")
+    look = str.casefold if as_first else outline
+    spellings = Counter(look(str(value)) for value in values)
+    if twins := [value for value in values if spellings[look(str(value))] > 1]:
+        raise ValueError(
+            f"The factor {name!r} has values that differ only in case, or in the alphabet of a "
+            f"letter: {twins!a}. Spell them alike if they are one value, or else rename one."
+        )
     return codes.astype(np.int64), tuple(values.tolist())

@@ -1,19 +1,16 @@
-"""Perturbation labels in their several spellings, as conditions."""
+"""Perturbations as numbered conditions, and which of them are held out."""
 
 import hashlib
-import re
-import unicodedata
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from .perturb_targets import MISSING, Targets
+
 LABEL_COLUMNS = ("guide_ids", "condition", "perturbation", "arm")
-MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "none", "null"})
-_CONTROLS = r"ctrl|control|ntc|non[-_ ]?targeting|negctrl\d*"
-_GUIDE_NUMBER = re.compile(r"(g|sg|guide)?\d+", re.IGNORECASE)
 
 
 class Conditions(NamedTuple):
@@ -45,22 +42,16 @@ def find_label_column(names: Sequence[str], column: str | None, where: str) -> i
     return found[0]
 
 
-def parse_conditions(labels: Sequence[str], column: str, control: str | None) -> Conditions:
+def number_conditions(
+    labels: Sequence[str], targets: Mapping[str, Targets], column: str
+) -> Conditions:
     """Neither the order of cells, nor that of a pair, nor letter case changes the numbering."""
-    labels = [unicodedata.normalize("NFKC", label) for label in labels]
-    distinct = sorted(set(labels))
-    if all(label.strip().casefold() in MISSING for label in distinct):
+    if all(label.strip().casefold() in MISSING for label in targets):
         raise ValueError(f"The column {column!r} holds no labels. Name another with column=.")
-    named = None if control is None else re.escape(unicodedata.normalize("NFKC", control).strip())
-    controls = re.compile(_CONTROLS if named is None else named, re.IGNORECASE)
-    # An underscore joins a pair only where nothing else does, because names may hold one.
-    joint = "[+,]" if any(re.search("[+,]", label) for label in distinct) else "_"
-    parts = {label: _targets(label, joint, controls) for label in distinct}
-    if control is None and column.casefold() == "guide_ids" and () not in parts.values():
-        parts.update({label: () for label in distinct if not label.strip()})  # CPA's control
+    parts = dict(targets)
+    if column.casefold() == "guide_ids" and () not in parts.values():
+        parts.update({label: () for label in parts if not label.strip()})  # CPA's control
     if () not in parts.values():
-        if control is not None:
-            raise ValueError(f"No cell is labelled {control!r}. Labels include {distinct[:8]}.")
         warnings.warn(
             f"No label in {column!r} is a known name of a control, so every condition may be held "
             "out. If there is a control, name it with control=.",
@@ -105,18 +96,3 @@ def choose_held_out(
         return hashlib.sha256(f"{seed}/{names[index].casefold()}".encode()).digest()
 
     return np.isin(np.arange(len(targets)), sorted(candidates, key=rank)[:count])
-
-
-def _targets(label: str, joint: str, controls: re.Pattern[str]) -> tuple[str, ...] | None:
-    """The targeted genes, or None for a cell with no label."""
-    if controls.fullmatch(label.strip()):
-        return ()
-    if label.strip().casefold() in MISSING:
-        return None
-    names = [name.strip() for name in re.split(joint, label)]
-    if joint == "_" and any(_GUIDE_NUMBER.fullmatch(name) for name in names[1:]):
-        raise ValueError(
-            f"The label {label!r} seems to name a guide and not a pair of genes, so one "
-            "perturbation could be in two splits. Remove the guide numbers from the labels."
-        )
-    return tuple(name for name in names if name and not controls.fullmatch(name))

@@ -123,7 +123,8 @@ def _survey(screen: Screen, scale: str | None) -> tuple[Float[np.ndarray, " cell
         names = [screen.genes[gene] for gene in np.flatnonzero(has_fractions)[:8]]
         raise ValueError(
             f"Most genes hold whole counts, but {names} hold fractions. If those are columns of a "
-            f"table and no genes, list them in not_genes=. {choose}"
+            "table and no genes, list them in not_genes=. If its points set thousands apart, pass "
+            f"decimal=','. {choose}"
         )
     if highest > _LARGEST_LOG:
         raise ValueError(
@@ -138,8 +139,8 @@ def _size_factors(screen: Screen, sums: Float[np.ndarray, " cells"]) -> Float[np
     for cell in np.flatnonzero(totals < sums * (1 - 1e-4))[:1]:
         raise ValueError(
             f"Cell {cell + 1} has a total count of {totals[cell]:g}, but its genes add up to "
-            f"{sums[cell]:g}. Remove any thousands separators, and list in not_genes= the columns "
-            "that are no genes, or the column of totals if it is wrong."
+            f"{sums[cell]:g}. If points set thousands apart, pass decimal=','. List in "
+            "not_genes= the columns that are no genes, or the column of totals if it is wrong."
         )
     return _COUNTS_A_CELL / np.where(totals > 0, totals, 1.0)
 

@@ -1,7 +1,7 @@
 """Opening Perturb-seq data, wherever it is."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from .downloads import Download, fetch
 from .perturb_labels import find_label_column
 from .perturb_matrix import Screen
-from .perturb_table import read_table
+from .perturb_table import TableOptions, read_table
 
 # Copies of the screen of Norman et al. (2019), each with the column that holds its labels.
 SOURCES = {
@@ -58,10 +58,12 @@ def locate(data: Any) -> Any:
 
 
 @contextmanager
-def open_screen(data: Any, column: str | None, not_genes: Sequence[str]) -> Iterator[Screen]:
+def open_screen(
+    data: Any, column: str | None, options: TableOptions, as_first: bool
+) -> Iterator[Screen]:
     """What `locate` gave. An .h5ad file's matrix stays on disk, and is open inside the block."""
     if not isinstance(data, str):
-        yield _from_anndata(data, column, not_genes)
+        yield _from_anndata(data, column, options)
         return
     path = Path(data)
     if data in SOURCES:
@@ -75,11 +77,11 @@ def open_screen(data: Any, column: str | None, not_genes: Sequence[str]) -> Iter
             f"one of the downloads {', '.join(SOURCES)}."
         )
     if path.suffix.lower() != ".h5ad":
-        yield read_table(path, column, not_genes)
+        yield read_table(path, column, options, as_first)
         return
     backed = _open_h5ad(path)
     try:
-        yield _from_anndata(backed, column, not_genes)
+        yield _from_anndata(backed, column, options)
     finally:
         backed.file.close()
 
@@ -101,14 +103,14 @@ def _open_h5ad(path: Path) -> Any:
         raise ValueError(f"{path} is damaged, cut short or no AnnData file: {error}") from error
 
 
-def _from_anndata(data: Any, column: str | None, not_genes: Sequence[str]) -> Screen:
+def _from_anndata(data: Any, column: str | None, options: TableOptions) -> Screen:
     if not all(hasattr(data, name) for name in ("obs", "var_names")):
         raise TypeError(
             f"data must be a path, an AnnData object or one of {', '.join(SOURCES)}; got "
             f"{type(data).__name__}."
         )
-    if not_genes:
-        raise ValueError("not_genes is for tables. Drop the genes from the AnnData object instead.")
+    if given := [name for name, value in options._asdict().items() if value]:
+        raise ValueError(f"{given[0]} is for tables. Change the AnnData object itself instead.")
     matrix = getattr(data, "X", None)
     if matrix is None or 0 in matrix.shape:
         raise ValueError("The AnnData's X is missing or empty. Put the counts or their logs there.")

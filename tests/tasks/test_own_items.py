@@ -49,12 +49,51 @@ def test_copies_of_an_item_stay_in_one_split():
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace(",", "\t") + "\t\n\n",
         lambda text: text.replace(",", " ; ").replace("10", "10.0", 3),
+        lambda text: "sep=;\n" + text.replace(",", ";").replace("10", "10,0"),
+        lambda text: "Items, by colour, and size\nDraft\n" + text.replace("\n", ",\n"),
+        lambda text: TABLE.to_csv(),
     ],
 )
 def test_files_and_other_spellings_give_the_same_task(files, rewrite):
     files[1].write_text(rewrite(files[1].read_text()), encoding="utf-8", newline="")
     given = own(torch.from_numpy(VECTORS), {"colour": COLOURS, "size": torch.tensor(SIZES)})
     assert own(*files).options["fingerprint"] == given.options["fingerprint"]
+
+
+@pytest.mark.parametrize("separator", ";\t")
+def test_commas_inside_values_do_not_separate_them(files, separator):
+    table = TABLE.assign(colour=["red, dark, matt", "red, pale, matt"] * 30)
+    table.to_csv(files[1], sep=separator, index=False)
+    assert own(*files).factor_values == {"colour": tuple(table["colour"][:2]), "size": (9, 10)}
+
+
+def test_a_title_as_wide_as_the_header_is_pointed_out(files):
+    files[1].write_text("Screen 3, normalised\n" + files[1].read_text())
+    with pytest.warns(UserWarning, match="Line 2 .* header, and line 1 for a title"):
+        assert own(*files).factor_values == own().factor_values
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ("dark red", "dark\u00a0red"),
+        ("dark red", " dark  red\u200b"),
+        ("blue-green", "blue\u2011green"),
+        ("robin's", "robin\u2019s"),
+        ("A1", "\uff21\uff11"),
+        ("caf\u00e9", "cafe\u0301"),
+    ],
+)
+def test_values_that_look_alike_are_one(usual, other):
+    task = own(table=TABLE.assign(colour=[usual, other, "x\u00b2", "x\u2082"] * 15))
+    assert set(task.factor_values["colour"]) == {usual, "x\u00b2", "x\u2082"}
+
+
+def test_values_that_the_first_release_counted_apart_are_restored_by_its_fingerprint():
+    table = TABLE.assign(colour=["a b", "a\u00a0b", "c"] * 20)
+    with pytest.warns(UserWarning, match="0.1.0 misread"):
+        task = own(table=table, fingerprint="487b8b18d8f42429")  # as 0.1.0 gave it
+    assert len(task.factor_values["colour"]) == 3
 
 
 def test_a_saved_model_finds_its_files_and_notices_a_change(files, tmp_path, monkeypatch):
@@ -81,6 +120,7 @@ def test_a_saved_model_finds_its_files_and_notices_a_change(files, tmp_path, mon
         (VECTORS, TABLE.assign(id=range(60)), "'id' has 60 values"),
         (VECTORS, TABLE.assign(size=[None, *SIZES[1:]]), "no value for item 0"),
         (VECTORS, TABLE.assign(colour=["Red", *COLOURS[1:]]), "only in case"),
+        (VECTORS, TABLE.assign(colour=["r\u0435d", *COLOURS[1:]]), r"alphabet.*r\\u0435d"),
         (VECTORS, TABLE.assign(size=["#DIV/0!", *SIZES[1:]]), "apart from '#DIV/0!'"),
         (VECTORS, TABLE.assign(size=["1.1", "1.10", "2"] * 20), "writes one number as"),
         (VECTORS, TABLE.rename(columns={"size": "factor"}), "cannot be named 'factor'"),

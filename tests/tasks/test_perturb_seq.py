@@ -156,8 +156,6 @@ def test_unusual_labels_need_an_option():
     data.obs["condition"] = data.obs["arm"] = "x"
     with pytest.raises(ValueError, match="several columns"):
         load(data)
-    with pytest.raises(ValueError, match="name a guide"):
-        load(annotated(labels=["ctrl", "A_g1", "A_g2"] * 20))
 
 
 @pytest.mark.parametrize("form", ["csr", "csc"])
@@ -194,6 +192,8 @@ def test_files_that_cannot_be_read_name_the_cause(tmp_path, monkeypatch):
         load(tmp_path / "a.h5ad")
 
 
+NOTES = ["leiden_0.5", "seurat_clusters", "UMAP1", "tSNE_2", "PC_1", "G2M.Score", "S_score"]
+NOTES += ["RNA_snn_res.0.8", "log1p_total_counts", "total_counts_mt", "nCount_ADT", "orig.ident"]
 PLAIN = table().to_csv(index=False)
 SPELLINGS = {
     "plain": PLAIN,
@@ -210,6 +210,16 @@ SPELLINGS = {
     "full-width letters": PLAIN.replace("\nA,", "\n\uff21,", 1),
     "upper case": PLAIN.upper(),
     "quoted, with an index": table().to_csv(quoting=1),
+    "a separator after each row but the header": PLAIN.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "a title": "Screen 3, normalised\n" + PLAIN,
+    "a title that names the column": "arm,all\nExported,today,,,,,,\n\n" + PLAIN,
+    "a row of groups": "about,counts,,,,,,counts\n" + PLAIN,
+    "Excel's first line": "sep=;\n" + PLAIN.replace(",", ";"),
+    "row names, as R writes them": table().to_csv(index_label=False, sep=" "),
+    "utf-16": PLAIN.replace(",", "\t").encode("utf-16"),
+    "windows-1252": PLAIN.replace("\nA,", "\nA\u00a0,", 1).encode("cp1252"),
+    "a zero-width space": PLAIN.replace("\nA,", "\nA\u200b,", 1),
+    "scanpy's and Seurat's columns": table(**dict.fromkeys(NOTES, range(60))).to_csv(),
     "annotations": table(gemgroup=range(60), cell_type="K562", pct_mito=0.5).to_csv(index=False),
 }
 
@@ -227,14 +237,42 @@ def test_a_column_of_totals_sets_the_depth(tmp_path):
 
 
 def test_genes_that_resemble_annotations_are_kept(tmp_path):
-    text = table(PCTP=range(60), ID1=range(60)).to_csv()
-    assert {"PCTP", "ID1"} < set(load_text(tmp_path, text, n_genes=20).genes)
+    names = {"PCTP", "ID1", "PC", "NUMB", "PCNA", "C1orf112", "MT-CO1", "SUMO1", "AC004.1"}
+    text = table(**dict.fromkeys(names, range(60))).to_csv()
+    assert names < set(load_text(tmp_path, text, n_genes=20).genes)
+
+
+@pytest.mark.parametrize(("separator", "places"), [(";", 3), ("\t", 2), (",", 3)])
+def test_decimal_commas(tmp_path, separator, places):
+    logs = np.log1p(COUNTS + 2).round(places)  # with three places, each could be thousands
+    frame = pd.DataFrame(logs, columns=GENES).assign(arm=LABELS)
+    text = frame.to_csv(sep=separator, decimal=",", float_format=f"%.{places}f")
+    assert_holds(load_text(tmp_path, text), logs)
+
+
+@pytest.mark.parametrize(
+    ("mark", "options"), [(",", {"decimal": "."}), (".", {"decimal": ","}), ("\u202f", {})]
+)
+def test_thousands_set_apart(tmp_path, mark, options):
+    frame = pd.DataFrame(300 * COUNTS, columns=GENES).map(lambda n: f"{n:,}".replace(",", mark))
+    text = frame.assign(arm=LABELS).to_csv(sep=";")
+    assert_same(load_text(tmp_path, text, **options), load(annotated(300 * COUNTS)))
+
+
+def test_a_task_that_the_first_release_misread_is_restored_by_its_fingerprint(tmp_path):
+    labels = [label.replace("B+C", "B|A") for label in LABELS]
+    text = table(UMAP1=range(60)).assign(arm=labels).to_csv()
+    assert load_text(tmp_path, text).conditions == ("control", "A", "A+B", "B", "C")
+    with pytest.warns(UserWarning, match="0.1.0 misread"):
+        task = load_text(tmp_path, text, fingerprint="fa976e1152cb1093")  # as 0.1.0 gave it
+    assert "B|A" in task.conditions
 
 
 def test_other_numbers_are_pointed_out_and_can_be_left_out(tmp_path):
     text = table(day=range(60)).to_csv(index=False)
-    with pytest.warns(UserWarning, match=r"\['day'\].*not_genes="):
-        load_text(tmp_path, text)
+    with pytest.warns(UserWarning, match=r"\['day'\].*not_genes=.*also_genes="):
+        assert_same(load_text(tmp_path, text), load(annotated()))
+    assert "day" in load_text(tmp_path, text, also_genes="day", n_genes=8).genes
     assert_same(load_text(tmp_path, text, not_genes=["Day"]), load(annotated()))
     with pytest.raises(ValueError, match="no such column"):
         load_text(tmp_path, text, not_genes=["days"])
@@ -243,15 +281,15 @@ def test_other_numbers_are_pointed_out_and_can_be_left_out(tmp_path):
 BROKEN = {
     "is empty": "\n\n",
     "no cells": "arm,A,B\n",
-    "no title may stand above": "My screen\n" + PLAIN,
-    "not UTF-8": PLAIN.encode("utf-16"),
+    r"line 2\) has no column called": "My screen\n" + PLAIN.replace("arm", "leg"),
+    "Save the table as CSV": b"PK\3\4" + bytes(range(256)),
     "Line 62 .* 2 fields": PLAIN + "A,1\n",
     "Line 62 .* summary": PLAIN + "Total,9,9,9,9,9,9,9\n",
     "holds no labels": table().assign(arm="").to_csv(),
-    "Line 2 .* 9 fields": table().to_csv(index_label=False),
+    "Line 62 .* 9 fields": PLAIN + "A,B,1,1,1,1,1,1,1\n",
     "Line 62 .* '' in column 'TAL1'": PLAIN + "A,1,1,,1,1,1,1\n",
     "Line 2 .* 'NA' in column 'X1'": table(X1="NA").to_csv(index=False),
-    "Line 2 .* '1,5' in column 'X1'": table(X1=1.5).to_csv(sep=";", decimal=","),
+    "Line 2 .* '1,500', whose comma .* decimal=": table(X1="1,500").to_csv(sep="\t"),
     "several columns called 'myb'": table(Myb=1).to_csv(),
     "total count of 1.234": table(total_umi="1.234").to_csv(),
 }

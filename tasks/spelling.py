@@ -1,0 +1,36 @@
+"""Texts that look alike."""
+
+import unicodedata
+
+_QUOTES_AND_MINUS = str.maketrans("\u2018\u2019\u02bc\u00b4\u201c\u201d\u2212", "''''\"\"-")
+_CYRILLIC = (
+    "\u0430\u0432\u0435\u043a\u043c\u043d\u043e\u0440\u0441\u0442\u0443\u0445\u0456\u0458\u0455"
+)
+_AS_LATIN = str.maketrans(_CYRILLIC + "\u03bf", "abekmhopctyxijso")
+_GREEK_CAPITALS = "\u0391\u0392\u0395\u0396\u0397\u0399\u039a\u039c\u039d\u03a1\u03a4\u03a7"
+_CAPITALS_AS_LATIN = str.maketrans(_GREEK_CAPITALS, "ABEZHIKMNPTX")
+
+
+def plain(text: str) -> str:
+    """With one kind of space, dash and quote, letters of usual width, and nothing invisible."""
+    if not (text.isascii() and text.isprintable()):
+        text = "".join(map(_plain_character, text.translate(_QUOTES_AND_MINUS)))
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def outline(text: str) -> str:
+    """Equal for texts that differ only in case, or in letters that two alphabets draw alike."""
+    return text.translate(_CAPITALS_AS_LATIN).casefold().translate(_AS_LATIN)
+
+
+def _plain_character(character: str) -> str:
+    category = unicodedata.category(character)
+    if character.isspace():
+        return " "
+    if category in ("Cc", "Cf") or character in "\ufe0e\ufe0f":  # the last two pick a glyph
+        return ""
+    if category == "Pd":
+        return "-"
+    if unicodedata.decomposition(character).startswith(("<super>", "<sub>")):  # x² is not x₂
+        return character
+    return unicodedata.normalize("NFKC", character)
