@@ -11,7 +11,7 @@ from torch import Tensor
 import factorlens as fl
 
 from .normal_inputs import PAPER_CONTEXT, Inputs, NormalInputs
-from .options import check_count, check_positive
+from .options import check_positive, check_width
 from .random_mlp import RandomMLP
 
 Logits = Float[Tensor, "batch n n_classes"]
@@ -30,7 +30,7 @@ class _Classification(NormalInputs):
         self, dim: int, n_classes: int, temperature: float, n_context: fl.ContextLength
     ) -> None:
         super().__init__(dim, n_context)
-        self.n_classes = check_count("n_classes", n_classes, at_least=2)
+        self.n_classes = check_width("n_classes", n_classes, at_least=2)
         self.temperature = check_positive("temperature", temperature)
         self.y = fl.Categorical(n_classes)
         self._n_scores = 1 if n_classes == 2 else n_classes
@@ -150,7 +150,7 @@ class MLPClassification(_Classification):
         n_context: fl.ContextLength = PAPER_CONTEXT,
     ) -> None:
         super().__init__(dim, n_classes, temperature, n_context)
-        self._network = RandomMLP(dim, check_count("hidden", hidden), self._n_scores)
+        self._network = RandomMLP(dim, check_width("hidden", hidden), self._n_scores)
         self.latents = {"weights": fl.Opaque()}
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:

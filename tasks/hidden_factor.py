@@ -17,7 +17,7 @@ from .factor_items import Items, SyntheticItems
 from .image_embeddings import DEFAULT_STEPS
 from .image_items import ImageItems, draw_images
 from .label_mappings import DrawnItems, FixedFraction, MappedLabels, item_numbers
-from .options import check_count, check_share
+from .options import check_count, check_share, check_width
 from .own_items import OwnItems
 from .shapes_scene import FACTORS
 
@@ -85,7 +85,7 @@ class HiddenFactor(MappedLabels):
     ) -> None:
         if check_share("held_out", held_out) == 1:
             raise ValueError("held_out must be below 1, or no item is left to train on.")
-        check_count("code_dim", code_dim)
+        check_width("code_dim", code_dim)
         check_count("vae_steps", vae_steps)
         check_count("item_seed", item_seed, at_least=0)
         kind = _kind_of(items, factor_table, factor_sizes, data)
@@ -199,4 +199,4 @@ def _named(sizes: Sequence[int] | Mapping[str, int] | None, names: list[str]) ->
         sizes = dict(zip(names, sizes, strict=False))
     if len(sizes) < 2:
         raise ValueError(f"factor_sizes needs two or more factors, got {dict(sizes)}.")
-    return {n: check_count(f"factor_sizes' {n}", size, at_least=2) for n, size in sizes.items()}
+    return {n: check_width(f"factor_sizes' {n}", size, at_least=2) for n, size in sizes.items()}

@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from . import shapes3d_file, shapes_scene, vae
-from .options import check_count
+from .options import check_count, check_width
 from .shapes_scene import N_ITEMS, Images, check_items
 from .tensor_cache import read_cached, read_or_compute
 
@@ -141,7 +141,7 @@ def _encoder_name(
     source: ImageSource, items: Int[Tensor, " n"], dim: int, steps: int, seed: int
 ) -> str:
     options = (
-        check_count("dim", dim),
+        check_width("dim", dim),
         check_count("steps", steps),
         check_count("seed", seed, at_least=0),
     )

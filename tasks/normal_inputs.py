@@ -8,7 +8,7 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .options import check_count, check_noise
+from .options import check_noise, check_width
 
 OOD_SCALE = 3
 PAPER_CONTEXT = (16, 128)
@@ -27,7 +27,7 @@ class NormalInputs(fl.Task):
     has_ood_split = True
 
     def __init__(self, dim: int, n_context: fl.ContextLength) -> None:
-        self.dim, self.n_context = check_count("dim", dim), n_context
+        self.dim, self.n_context = check_width("dim", dim), n_context
         self.x = fl.Continuous(dim)
 
     def sample_inputs(self, shape: tuple[int, int], latents: fl.Latents, draw: fl.Draw) -> Inputs:

@@ -4,12 +4,22 @@ import math
 import numbers
 from collections.abc import Collection
 
+_WIDEST = 2**13  # tables and reference predictors hold a width's square
+
 
 def check_count(name: str, value: int, *, at_least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if value < at_least:
         raise ValueError(f"{name} must be at least {at_least}, got {value}.")
+    return int(value)
+
+
+def check_width(name: str, value: int, *, at_least: int = 1) -> int:
+    if check_count(name, value, at_least=at_least) > _WIDEST:
+        raise ValueError(
+            f"{name} is {value:,}, and the limit is {_WIDEST:,}. Choose a smaller number."
+        )
     return int(value)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 import factorlens as fl
 
 from .normal_inputs import PAPER_CONTEXT, Inputs, Regression, Values
-from .options import check_count, check_positive
+from .options import check_positive, check_width
 
 _HIGHEST_FREQUENCY = 5.0
 _PAPER_TERMS = 3
@@ -47,7 +47,7 @@ class Sinusoid(Regression):
         if isinstance(frequencies, Sequence):
             self._fixed = [check_positive("Each of frequencies", each) for each in frequencies]
             frequencies = len(frequencies)
-        self._n_terms = check_count("The number of frequencies", frequencies)
+        self._n_terms = check_width("The number of frequencies", frequencies)
         latents = {"amplitudes": fl.Continuous(self._n_terms)}
         if not self._fixed:
             latents["frequencies"] = fl.Continuous(self._n_terms, mean=2.5, std=1.5)

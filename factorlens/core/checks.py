@@ -39,11 +39,15 @@ def check_name(what: str, name: object, known: Collection[str]) -> None:
         raise unknown_name(what, name, known)
 
 
-def check_count(what: str, value: object, *, at_least: int = 1) -> int:
+def check_count(what: str, value: object, *, at_least: int = 1, at_most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be a whole number, got {value!r}.")
     if int(value) < at_least:
         raise ValueError(f"{what} must be at least {at_least}, got {value}.")
+    if at_most is not None and int(value) > at_most:
+        raise ValueError(
+            f"{what} is {value:,}, and the limit is {at_most:,}. Choose a smaller number."
+        )
     return int(value)
 
 

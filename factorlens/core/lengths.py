@@ -8,6 +8,8 @@ from factorlens.core.checks import check_count
 ContextLength = int | range | Sequence[int]
 Curriculum = Callable[[int], ContextLength]
 
+MOST_EXAMPLES = 2**15  # of each kind in an episode; attention costs their square
+
 
 class LengthRange(NamedTuple):
     """Both ends are included."""
@@ -29,9 +31,9 @@ def length_range(n_context: ContextLength) -> LengthRange:
             raise ValueError(f"n_context must be a range with step 1, got {n_context}.")
         n_context = (n_context.start, n_context.stop - 1)
     if isinstance(n_context, str) or not isinstance(n_context, Sequence):
-        length = check_count("n_context", n_context, at_least=0)
+        length = check_count("n_context", n_context, at_least=0, at_most=MOST_EXAMPLES)
         return LengthRange(length, length)
-    ends = [check_count("n_context", end, at_least=0) for end in n_context]
+    ends = [check_count("n_context", end, at_least=0, at_most=MOST_EXAMPLES) for end in n_context]
     if len(ends) != 2 or ends[0] > ends[1]:
         raise ValueError(
             f"n_context must be a number or a (shortest, longest) pair, got {n_context!r}."

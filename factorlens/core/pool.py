@@ -28,10 +28,15 @@ class LatentPool:
 
     def lacks(self, latents: Latents) -> Bool[Tensor, " batch"]:
         """Which of these episodes' latents are not in the pool."""
-        both = torch.cat([self._rows(self.latents), self._rows(latents)])
-        ours, theirs = both.unique(dim=0, return_inverse=True)[1].tensor_split([self.size])
+        # Comparing whole rows takes minutes in a large pool, so their first numbers go first.
+        asked = self._rows(latents)
+        firsts = next(iter(self.latents.values())).reshape(self.size, -1)[:, 0]
+        is_near = torch.isin(firsts.double(), asked[:, 0])
+        near = self._rows({name: values[is_near] for name, values in self.latents.items()})
+        numbers = torch.cat([near, asked]).unique(dim=0, return_inverse=True)[1]
+        ours, theirs = numbers.tensor_split([len(near)])
         return ~torch.isin(theirs, ours).to(next(iter(latents.values())).device)
 
     def _rows(self, latents: Latents) -> Float[Tensor, "batch size"]:
-        flat = [latents[name].reshape(len(latents[name]), -1) for name in self.latents]
+        flat = [latents[name][..., None].flatten(1) for name in self.latents]
         return torch.cat([values.cpu().double() for values in flat], dim=1)

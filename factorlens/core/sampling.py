@@ -11,10 +11,12 @@ from torch import Tensor
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents, redraw_until
-from factorlens.core.lengths import ContextLength, length_range
+from factorlens.core.lengths import MOST_EXAMPLES, ContextLength, length_range
 from factorlens.core.memory import check_memory
+from factorlens.core.pool import LatentPool
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator
 from factorlens.core.task_checks import check_leaves_arguments, check_shapes, check_trials
+from factorlens.core.variables import Variable
 
 if TYPE_CHECKING:
     from factorlens.core.task import Task
@@ -26,6 +28,7 @@ Sizes = tuple[int, int, int]
 """The number of episodes, `n_context` and `n_query`."""
 
 _TRIAL_EPISODES = 16
+_LARGEST_POOL = 2**25
 _WORKING_COPIES = 2  # a draw's parts are joined, or have noise added, before they are let go
 
 
@@ -66,7 +69,8 @@ def begin(
         length = lengths.pick(int(Draw(generator, split).integers(2**62)))
     else:
         length = lengths.shortest
-    batch, n_query = check_count("The number of episodes", batch), check_count("n_query", n_query)
+    batch = check_count("The number of episodes", batch)
+    n_query = check_count("n_query", n_query, at_most=MOST_EXAMPLES)
     per_item, per_episode = task._footprint or _try_sampling(task, length, n_query, split, step)
     check_memory(
         f"Drawing {batch:,} episodes of {length + n_query:,} examples",
@@ -87,6 +91,16 @@ def draw_latents(task: "Task", batch: int, draw: Draw) -> Latents:
         task._pool.lacks,
         f"The pool of {task} holds nearly every latent, so none is unseen. Make it smaller.",
     )
+
+
+def draw_pool(task: "Task", size: int, seed: int) -> LatentPool:
+    size = check_count("The pool's size", size, at_most=_LARGEST_POOL)
+    draw = Draw(seeded_generator(seed, "latent pool"), "train")
+    n_bytes = sum(each.nbytes for each in task.sample_latents(1, draw.copy()).values())
+    check_memory(
+        f"A pool of {size:,} latents", _WORKING_COPIES * size * n_bytes, "Make it smaller."
+    )
+    return LatentPool(task.sample_latents(size, draw), size, int(seed))
 
 
 def belongs(task: "Task", latents: Latents, split: str) -> Bool[Tensor, " batch"] | None:
@@ -132,11 +146,21 @@ def assemble(
     )
 
 
+def _latent_size(task: "Task") -> int:
+    return sum(each.size for each in task.latents.values() if isinstance(each, Variable))
+
+
 def _try_sampling(
     task: "Task", n_context: int, n_query: int, split: str, step: int | None
 ) -> Footprint:
     """Trial draws on the CPU, because checking values at every step would stall a GPU."""
     sizes = (_TRIAL_EPISODES, n_context, n_query)
+    n_values = (n_context + n_query) * (task.x.size + task.y.size) + _latent_size(task)
+    check_memory(
+        f"Checking {type(task).__name__} on episodes of {n_context + n_query:,} examples",
+        _WORKING_COPIES * _TRIAL_EPISODES * n_values * torch.float32.itemsize,
+        "Ask for shorter episodes, or make the task smaller.",
+    )
 
     def trial() -> Episodes:
         draw = Draw(seeded_generator(0), split, step)

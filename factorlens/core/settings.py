@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from factorlens.core.checks import check_count, check_name, check_positive
 
+_MOST_STEPS = 10**8  # the history has a row for each
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
@@ -33,7 +35,7 @@ class TrainingSettings:
     clip_norm: float | None = 1.0
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps)
+        check_count("steps", self.steps, at_most=_MOST_STEPS)
         check_count("batch_size", self.batch_size)
         check_count("warmup_steps", self.warmup_steps, at_least=0)
         check_positive("lr", self.lr)

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from factorlens.core import sampling
-from factorlens.core.checks import check_count, check_name
+from factorlens.core.checks import check_name
 from factorlens.core.configured import Configured
 from factorlens.core.counterfactuals import Counterfactuals as Counterfactuals
 from factorlens.core.counterfactuals import draw_counterfactuals
@@ -18,7 +18,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents, parts_to_swap
 from factorlens.core.lengths import ContextLength
 from factorlens.core.pool import LatentPool
-from factorlens.core.randomness import Draw, seeded_generator
+from factorlens.core.randomness import Draw
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.task_checks import check_declaration
 from factorlens.core.variables import Categorical, Continuous, Opaque, Variable
@@ -265,10 +265,8 @@ class Task(Configured):
         """
         if reason := self.why_no_g or self.why_no_latents:
             raise ValueError(f"{type(self).__name__} can have no latent pool: {reason}.")
-        draw = Draw(seeded_generator(seed, "latent pool"), "train")
-        latents = self.sample_latents(check_count("The pool's size", size), draw)
         pooled = copy.copy(self)
-        vars(pooled)["_pool"] = LatentPool(latents, int(size), int(seed))
+        vars(pooled)["_pool"] = sampling.draw_pool(self, size, seed)
         return pooled
 
     def replace(self, **options: Any) -> Self:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from factorlens.core.checks import check_name
+from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
 from factorlens.core.lengths import length_range
@@ -15,6 +15,8 @@ from factorlens.core.variables import Opaque, Variable
 
 if TYPE_CHECKING:
     from factorlens.core.task import Task
+
+_MOST_NUMBERS = 2**26  # in one value, which then takes 256 MB
 
 
 def check_declaration(task: "Task", *, own_score: bool) -> None:
@@ -28,6 +30,10 @@ def check_declaration(task: "Task", *, own_score: bool) -> None:
     for name, variable in (*task.latents.items(), *task.factors.items()):
         if not isinstance(variable, Variable | Opaque):
             raise TypeError(f"{who} must declare {name!r} as a variable, got {variable!r}.")
+        if isinstance(variable, Variable):
+            check_count(f"The size of {who}'s {name!r}", variable.size, at_most=_MOST_NUMBERS)
+    for name, variable in (("x", task.x), ("y", task.y)):
+        check_count(f"The width of {who}'s {name}", variable.width, at_most=_MOST_NUMBERS)
     if shared := task.latents.keys() & task.factors.keys():
         raise ValueError(f"{who} has both a latent and a factor named {min(shared)!r}.")
     grouped = [name for group in task.swap_together for name in group]

@@ -19,7 +19,7 @@ from factorlens.core.sampling import SPLITS, sample_with_answers
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
 from factorlens.experiments.slurm_options import Slurm
-from factorlens.experiments.sweep import ChangedCodeWarning, mean_and_interval, sweep
+from factorlens.experiments.sweep import MOST_SEEDS, ChangedCodeWarning, mean_and_interval, sweep
 from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
 from factorlens.models.latent_head import UnavailableVariantError
@@ -150,7 +150,7 @@ def diagnose(
         split=split,
         n_context=n_context,
     )
-    grid = {"variant": variants, "seed": range(check_count("seeds", seeds))}
+    grid = {"variant": variants, "seed": range(check_count("seeds", seeds, at_most=MOST_SEEDS))}
     with warnings.catch_warnings(action="error", category=ChangedCodeWarning):
         try:
             swept = sweep(job, grid, out=out, workers=workers, slurm=slurm, progress=progress)

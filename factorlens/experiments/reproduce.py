@@ -31,7 +31,7 @@ from factorlens.experiments.study import (
     train_job,
 )
 from factorlens.experiments.study_report import write_study
-from factorlens.experiments.sweep import mean_and_interval, sweep
+from factorlens.experiments.sweep import MOST_SEEDS, mean_and_interval, sweep
 from factorlens.report.html import table_html
 from factorlens.report.tables import text_table
 
@@ -142,7 +142,7 @@ def reproduce(
         raise ValueError(f"data could be for any of {with_data}. Run those tasks one at a time.")
     settings = {task: _adjust(paper.presets[preset][task], data, steps) for task in chosen}
     if seeds is not None:
-        check_count("seeds", seeds)
+        check_count("seeds", seeds, at_most=MOST_SEEDS)
     measurements = _measurements(figures, settings, seeds)
     recipes = {run: _recipe(paper, settings[run.task], run.model, steps) for run in measurements}
 

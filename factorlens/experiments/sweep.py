@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import numbers
 import tempfile
 import warnings
@@ -34,6 +35,9 @@ Point = Mapping[str, Any]
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 _SUMMARY_COLUMNS = ("measure", "mean", "low", "high", "n_seeds")
+MOST_SEEDS = 1000
+_MOST_JOBS = 100_000
+_MOST_LOCAL_WORKERS = 1024
 
 
 class ChangedCodeWarning(UserWarning):
@@ -152,6 +156,7 @@ def _runner(
     if workers is not None:
         check_count("workers", workers, at_least=0)
     if slurm is False or slurm is None:
+        check_count("workers", workers or 1, at_most=_MOST_LOCAL_WORKERS)
         return partial(run_jobs, workers=default_workers() if workers is None else workers)
     parameters = executor_parameters(slurm)
     if out is None:
@@ -174,11 +179,13 @@ def _expand(grid: Grid) -> list[Point]:
         if isinstance(seeds := part.get("seed"), tuple):
             raise TypeError(f"A tuple is one value, so it is not swept. Pass 'seed': {[*seeds]}.")
         axes = {
-            name: list(values) if isinstance(values, list | range | np.ndarray) else [values]
+            name: values if isinstance(values, list | range | np.ndarray) else [values]
             for name, values in part.items()
         }
-        if empty := [name for name, values in axes.items() if not values]:
+        if empty := [name for name, values in axes.items() if not len(values)]:
             raise ValueError(f"The grid has no value for {empty[0]!r}.")
+        n_jobs = len(points) + math.prod(map(len, axes.values()))
+        check_count("The number of jobs", n_jobs, at_most=_MOST_JOBS)
         points += [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
     if not points:
         raise ValueError("The grid is empty.")

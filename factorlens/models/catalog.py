@@ -1,15 +1,20 @@
 """Models by name, new or from a saved folder."""
 
+import numbers
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from factorlens.core import storage
-from factorlens.core.checks import check_name
+from factorlens.core.checks import check_count, check_name
+from factorlens.core.memory import check_memory
 from factorlens.core.registry import TASK_TENSORS, TaskRecord, differences, rebuild_task
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
 from factorlens.models.base import HookedModel
+from factorlens.models.config import LIMITS, ModelConfig
 from factorlens.models.constructed import ConstructedModel
 from factorlens.models.explicit import ExplicitMLPModel, ExplicitTransformerModel
 from factorlens.models.gpt2 import GPT2Model
@@ -52,11 +57,32 @@ def make_model(
     check_task(task)
     architecture = KINDS[kind]
     check_name("size", size, architecture._sizes)
-    for name in overrides:
+    for name, value in overrides.items():
         check_name(f"{kind} option", name, architecture._config_class.field_names())
+        if name in LIMITS and isinstance(value, numbers.Integral):  # the rest is the config's job
+            check_count(name, max(int(value), 1), at_most=LIMITS[name])
     config_class = architecture._config_class
     fields = config_class.fill_in(task, architecture._sizes[size], {"seed": seed, **overrides})
-    return architecture(config_class(**fields), task)
+    cfg = config_class(**fields)
+    n_weights = _count_weights(kind, cfg, task)
+    check_memory(
+        f"This {kind} model, with about {n_weights:,} weights,",
+        n_weights * torch.float32.itemsize,
+        "Make it narrower, or give it fewer layers.",
+    )
+    return architecture(cfg, task)
+
+
+def _count_weights(kind: str, cfg: ModelConfig, task: Task) -> int:
+    """Those of the large matrices, before any is made."""
+    d_model, d_predictor = cfg.d_model, getattr(cfg, "d_predictor", 0)
+    block = 4 * d_model * cfg.n_heads * cfg.d_head + (not cfg.attn_only) * 2 * d_model * cfg.d_mlp
+    layer = 8 * d_model**2 if kind == LSTMModel.kind else block
+    depth = getattr(cfg, "predictor_layers", 0)
+    mlp_predictor = d_predictor * (2 * d_model + (depth - 1) * d_predictor)
+    predictor: int = mlp_predictor or depth * block
+    n_embedded: int = task.x.width + 2 * task.y.width + getattr(cfg, "n_ctx", 0)
+    return cfg.n_layers * layer + predictor + n_embedded * d_model
 
 
 def load_model(path: storage.PathLike, task: Task | None = None) -> HookedModel:

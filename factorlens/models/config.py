@@ -7,9 +7,16 @@ from typing import Any, ClassVar
 import torch
 
 from factorlens.core.checks import check_count, check_name, check_positive
+from factorlens.core.lengths import MOST_EXAMPLES
 from factorlens.core.task import Task
 
 ACTIVATIONS = ("relu", "gelu", "gelu_new")
+LIMITS = {
+    **dict.fromkeys(("n_layers", "predictor_layers", "n_heads"), 2**10),
+    **dict.fromkeys(("d_model", "d_head"), 2**14),
+    **dict.fromkeys(("d_mlp", "d_predictor"), 2**16),
+    "max_context": MOST_EXAMPLES,
+}
 
 
 @dataclass(kw_only=True)

@@ -21,7 +21,7 @@ class Epochs:
         self, n: int, batch_size: int, seed: int, device: torch.device | str = "cpu"
     ) -> None:
         self.n, self.batch_size, self.seed, self.device = n, batch_size, seed, device
-        self._epoch, self._order = -1, torch.arange(n)
+        self._epoch, self._order = -1, torch.empty(0, device="cpu")
 
     def rows_at(self, step: int) -> Int[Tensor, " batch"]:
         epoch, batch = divmod(step, math.ceil(self.n / self.batch_size))
@@ -56,9 +56,15 @@ class Batches:
             self._epochs = Epochs(math.ceil(self.fixed / self.batch_size), 1, self.seed)
 
     @property
-    def has_one_length(self) -> bool:
+    def range_ends(self) -> list[int]:
+        """The shortest and longest context of each step, in order and each once."""
         ranges = {self.lengths} if isinstance(self.lengths, LengthRange) else set(self.lengths)
-        return len({end for lengths in ranges for end in lengths}) == 1
+        return sorted({end for lengths in ranges for end in lengths})
+
+    @property
+    def largest_size(self) -> int:
+        size = len(self.fixed) if isinstance(self.fixed, Episodes) else self.fixed
+        return min(self.batch_size, size or self.batch_size)
 
     def at(self, step: int) -> Episodes:
         if isinstance(self.fixed, Episodes):

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,14 @@ from tqdm.auto import tqdm
 
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import ContextLength, Curriculum, LengthRange, length_range
+from factorlens.core.lengths import (
+    MOST_EXAMPLES,
+    ContextLength,
+    Curriculum,
+    LengthRange,
+    length_range,
+)
+from factorlens.core.memory import check_memory
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
@@ -29,6 +37,10 @@ from factorlens.training.interrupts import Interrupts
 from factorlens.training.loop import Loop
 from factorlens.training.run import Run, Snapshots, history_table
 from factorlens.training.training_pass import TrainingPass
+
+_LARGEST_BATCH = 2**16
+_LARGEST_SET = 10**9
+_MOST_SNAPSHOTS = 100_000
 
 
 @torch.inference_mode(False)
@@ -100,6 +112,7 @@ def train(
         raise TypeError(f"compile must be True, False or None, got {compile!r}.")
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     precision = pick_precision(precision, chosen_device, task_allows_bf16=task.allows_bf16)
+    _check_room(model, batches, precision, n_snapshots=len(snapshot_steps) if out is None else 0)
 
     # The blocks have no dropout or batch statistics, so eval mode trains them the same.
     training_pass = TrainingPass(model.to(chosen_device).eval(), batches, precision)
@@ -177,7 +190,9 @@ def _resolve_settings(
     settings = replace(task.training, **overrides)
     if episodes is not None:
         size = check_count(
-            "episodes", len(episodes) if isinstance(episodes, Episodes) else episodes
+            "episodes",
+            len(episodes) if isinstance(episodes, Episodes) else episodes,
+            at_most=_LARGEST_SET,
         )
     if epochs is not None:
         if episodes is None or steps is not None:
@@ -209,13 +224,33 @@ def _plan_batches(
         lengths = [length_range(n_context(step)) for step in range(settings.steps)]
     else:
         lengths = length_range(task.n_context if n_context is None else n_context)
-    for length in torch.tensor(lengths).unique().tolist():
-        model._check_context(length)
     if n_query is not None:
-        check_count("n_query", n_query)
+        check_count("n_query", n_query, at_most=MOST_EXAMPLES)
     else:
         n_query = 1 if model.causal else task.training_queries
-    return Batches(task, episodes, settings.batch_size, lengths, n_query, seed, device)
+    batches = Batches(task, episodes, settings.batch_size, lengths, n_query, seed, device)
+    for length in batches.range_ends:
+        model._check_context(length)
+    return batches
+
+
+def _check_room(model: HookedModel, batches: Batches, precision: str, n_snapshots: int) -> None:
+    """The estimates are low, so that nothing that fits is refused."""
+    cfg, longest = model.cfg, batches.range_ends[-1]
+    weights = sum(each.nbytes for each in model.parameters() if each.requires_grad)
+    # The last block may compute little more than keys and values.
+    n_whole_blocks = max(0, cfg.n_layers - (not model.causal))
+    a_token = 2 * cfg.d_model + n_whole_blocks * (6 * cfg.d_model + (not cfg.attn_only) * cfg.d_mlp)
+    n_tokens = batches.largest_size * longest * (1 + model.causal)
+    check_memory(
+        f"A step on {batches.largest_size:,} episodes of {longest:,} examples",
+        2 * weights + n_tokens * a_token * (2 if precision == "bf16" else 4),
+        "Lower batch_size or n_context, or train a smaller model.",
+        batches.device,
+    )
+    check_count("batch_size", batches.largest_size, at_most=_LARGEST_BATCH)
+    fix = "Keep fewer, or pass out= to keep them on disk."
+    check_memory(f"Keeping {n_snapshots:,} snapshots", n_snapshots * weights, fix)
 
 
 def _snapshot_steps(keep: int | Iterable[int] | None, steps: int) -> set[int]:
@@ -223,7 +258,11 @@ def _snapshot_steps(keep: int | Iterable[int] | None, steps: int) -> set[int]:
         return set()
     if not isinstance(keep, Iterable):
         keep = range(0, steps, check_count("keep", keep))
-    chosen = {check_count("A step in keep", step, at_least=0) for step in keep} | {0, steps}
+    if len(listed := list(islice(keep, _MOST_SNAPSHOTS + 1))) > _MOST_SNAPSHOTS:
+        raise ValueError(
+            f"keep asks for more than the limit of {_MOST_SNAPSHOTS:,} snapshots. Keep fewer."
+        )
+    chosen = {check_count("A step in keep", step, at_least=0) for step in listed} | {0, steps}
     if max(chosen) > steps:
         raise ValueError(f"keep asks for step {max(chosen)}, but the run has {steps} steps.")
     return chosen

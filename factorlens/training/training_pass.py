@@ -43,7 +43,7 @@ class TrainingPass:
             return
         # torch allows a code object eight compilations, which the runs of a sweep would use up.
         own_copy = FunctionType(_run.__code__.replace(), _run.__globals__)
-        is_static = self._batches.has_one_length
+        is_static = len(self._batches.range_ends) == 1
         try:
             self._compiled = torch.compile(
                 own_copy,
