@@ -144,8 +144,12 @@ class HookedModel(LensModule):
         self._check_context(layout.n_context)
         if layout.n_query == 0:
             raise ValueError("The input has no query. Sample with n_query=1 or more.")
-        with self._running(layout):
+        outer = self._running_layout, self._skipped_tokens  # torch 2.6 cannot compile `_running`
+        self._running_layout, self._skipped_tokens = layout, 0
+        try:
             outputs = self._compute(tokens.to(self.embed.W_E), layout)
+        finally:
+            self._running_layout, self._skipped_tokens = outer
         return self._tokenizer.y.from_standard(outputs)
 
     @contextmanager

@@ -21,8 +21,9 @@ def is_observed(
     `HookPoint.has_hooks` is not enough: pyvene uses torch's own hooks, and nnsight replaces an
     instance's `forward`. `counts` says which of those functions matter, if not all do.
     """
+    # torch 2.6 cannot compile `vars(module)`.
     return any(getattr(torch_modules, "_global" + table) for table in _HOOK_TABLES) or any(
-        ("forward" in vars(module) and (not counts or counts(module.forward)))
+        ("forward" in module.__dict__ and (not counts or counts(module.forward)))
         or any(
             (hooks := getattr(module, table)) and (not counts or any(map(counts, hooks.values())))
             for table in _HOOK_TABLES
