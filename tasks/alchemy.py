@@ -99,9 +99,9 @@ class Alchemy(fl.Task):
         for name, value in given.items():
             if not 0 <= value < _SIZES[name]:
                 raise ValueError(f"{name} must be from 0 to {_SIZES[name] - 1}, got {value}.")
-        latents = {name: torch.tensor([value]) for name, value in given.items()}
-        x = _trials(torch.arange(_N_TRANSITIONS)[None], latents)
-        step, lowest = torch.tensor([1, 1, 1, 2]), torch.tensor([-1, -1, -1, -3])
+        latents = {name: torch.tensor([value], device="cpu") for name, value in given.items()}
+        x = _trials(torch.arange(_N_TRANSITIONS, device="cpu")[None], latents)
+        step, lowest = x.new_tensor([1, 1, 1, 2]), x.new_tensor([-1, -1, -1, -3])
         before, after = (lowest + step * stones for stones in (x[..., :4], self.g(x, latents)))
         return torch.cat([before, x[..., 4:], after], dim=-1)[0]
 
@@ -169,7 +169,7 @@ class Alchemy(fl.Task):
             with_edge = found.graphs @ rules.reachable.flatten(1).float()
             moving = with_edge.gather(1, N_CORNERS * corner.clamp(min=0) + goal)
             staying = found.graphs.sum(-1, keepdim=True) - moving
-            weights = torch.zeros(*corner.shape, 4, 4)
+            weights = moving.new_zeros(*corner.shape, 4, 4)
             # A query is evidence too: it rules out the maps that lack its stone.
             for stones, count in ((rules.features[stone_map, goal], moving), (x[..., :4], staying)):
                 count = (count * (corner >= 0))[..., None, None].expand(-1, -1, 4, 1)
@@ -245,7 +245,7 @@ def _explain(episodes: fl.Episodes) -> Iterator[tuple[fl.Episodes, _Explanations
         potion_map, kept = ((after == goal) | (after == before)).all(-1).nonzero().T
         before, after, goal = before[kept], after[kept], goal[potion_map, kept]
         crossed, blocked = (
-            torch.zeros(len(kept), N_CORNERS**2).scatter_add_(1, N_CORNERS * before + goal, seen)
+            seen.new_zeros(len(kept), N_CORNERS**2).scatter_add_(1, N_CORNERS * before + goal, seen)
             for seen in ((after == goal).float(), (after != goal).float())
         )
         graphs = (crossed @ (1 - reachable).T + blocked @ reachable.T == 0).float()

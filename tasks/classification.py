@@ -115,12 +115,12 @@ class LinearClassification(_Classification):
             spread = torch.diag_embed(p) - p[..., None] * p[..., None, :]
             outer = scaled[..., None] * scaled[..., None, :]
             hessian = torch.einsum("bnck,bnij->bcikj", spread, outer).flatten(3).flatten(1, 2)
-            hessian = hessian + torch.eye(hessian.shape[-1])
+            hessian = hessian + x.new_ones(hessian.shape[-1]).diag()
             step = torch.linalg.solve(hessian, gradient.flatten(1)).reshape(weights.shape)
             tried = weights - step_sizes * step
             fit = (self._logits(x @ tried.mT).log_softmax(-1) * one_hots).sum((-2, -1))
             best = (fit - tried.square().sum((-2, -1)) / 2).argmax(0)
-            weights = tried[best, torch.arange(len(x))]
+            weights = tried[best, torch.arange(len(x), device=x.device)]
         return weights
 
 

@@ -20,6 +20,7 @@ def _cached(build: Callable[..., Any], device: torch.device, *options: Any) -> A
     # Tensors made in inference mode could not be used in a later backward pass.
     with torch.inference_mode(False):
         if device.type == "cpu":
-            return build(*options)
+            with torch.device("cpu"):  # whatever the user's default is
+                return build(*options)
         tables = _cached(build, torch.device("cpu"), *options)
         return type(tables)(*(table.to(device) for table in tables))

@@ -77,7 +77,7 @@ class HodgkinHuxley(fl.Task):
         self, g_na: Float[Tensor, " n"], g_k: Float[Tensor, " n"], *, protocol: str | None = None
     ) -> Float[Tensor, "n time"]:
         """Noise-free voltages for any conductances: 1,000 samples, or 1,001 of a pulse."""
-        g_na, g_k = torch.as_tensor(g_na), torch.as_tensor(g_k)
+        g_na, g_k = (c if isinstance(c, Tensor) else torch.as_tensor(c) for c in (g_na, g_k))
         if g_na.ndim != 1 or g_na.shape != g_k.shape:
             raise ValueError(
                 "g_na and g_k must be 1-D and of one length, got shapes "
@@ -86,7 +86,8 @@ class HodgkinHuxley(fl.Task):
         if not all((each.isfinite() & (each >= 0)).all() for each in (g_na, g_k)):
             raise ValueError("Conductances must be finite, and 0 or more.")
         chosen = check_choice("protocol", protocol or self.protocol, neuron.PROTOCOLS)
-        voltages = neuron.simulate(g_na, g_k, neuron.PROTOCOLS[chosen])
+        with torch.device("cpu"):
+            voltages = neuron.simulate(g_na, g_k, neuron.PROTOCOLS[chosen])
         return voltages.to(g_na.device, torch.promote_types(g_na.dtype, torch.float32))
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:

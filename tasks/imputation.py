@@ -38,7 +38,7 @@ class LowRankGaussian(NamedTuple):
         mean, loadings, noise = self
         rank, weights = loadings.shape[1], ~masked.cpu() / noise
         outer = (loadings[:, :, None] * loadings[:, None, :]).flatten(1)
-        precision = (weights @ outer).unflatten(-1, (rank, rank)) + torch.eye(rank)
+        precision = (weights @ outer).unflatten(-1, (rank, rank)) + noise.new_ones(rank).diag()
         evidence = (weights * (values.cpu() - mean)) @ loadings
         scores = torch.linalg.solve(precision, evidence[..., None])[..., 0]
         return torch.where(masked, (mean + scores @ loadings.T).to(values), values)

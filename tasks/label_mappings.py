@@ -99,7 +99,7 @@ class MappedLabels(fl.Task):
     ) -> tuple[Float[Tensor, "batch n_factors"], Float[Tensor, "batch n_factors value label"]]:
         """P(factor | context), and P(a value's label | factor, context)."""
         sizes = self._sizes(episodes.device)
-        identity = torch.eye(self.n_labels, device=episodes.device)
+        identity = torch.eye(self.n_labels, dtype=torch.float32, device=episodes.device)
         values = self._value_one_hots(episodes)[:, : episodes.n_context]
         seen = torch.einsum("bnfv,bnl->bfvl", values, identity[episodes.y_context]).clamp(max=1)
         exists = (torch.arange(self.n_labels, device=episodes.device) < sizes[:, None]).float()
@@ -113,7 +113,7 @@ class MappedLabels(fl.Task):
         if share is None:
             share = identity.new_full((len(episodes),), self.test_fixed_fraction)
         # n_free! of a factor's size! permutations agree with the context.
-        agreeing = torch.lgamma(n_free + 1) - torch.lgamma(sizes + 1.0)
+        agreeing = torch.lgamma(n_free + 1) - torch.lgamma(sizes.float() + 1)
         log_random = (1 - share[:, None]).log() + agreeing + fits_random.float().log()
         log_fixed = share[:, None].log() + fits_fixed.float().log()
         log_factor = torch.logaddexp(log_random, log_fixed)

@@ -45,7 +45,7 @@ class LinearRegression(Regression):
         x, y = episodes.x_context.cpu().double(), episodes.y_context.cpu().double()
         if self.bias:
             x = torch.cat([x, torch.ones_like(y)], dim=-1)
-        precision = x.mT @ x + self.noise**2 * torch.eye(x.shape[-1], dtype=x.dtype)
+        precision = x.mT @ x + self.noise**2 * x.new_ones(x.shape[-1]).diag()
         # The pseudo-inverse gives the limit of ridge when there is no noise.
         mean = (torch.linalg.pinv(precision, hermitian=True) @ x.mT @ y)[:, :, 0]
         mean = mean.to(episodes.x_context)

@@ -58,7 +58,7 @@ class Regression(NormalInputs):
         # The systems are ill-conditioned, and not every device has float64.
         for part in episodes.to("cpu").batches(_EPISODES_AT_ONCE):
             x, y, queries = part.x_context.double(), part.y_context.double(), part.x_query.double()
-            ridge = max(self.noise**2, _JITTER) * torch.eye(part.n_context, dtype=x.dtype)
+            ridge = max(self.noise**2, _JITTER) * x.new_ones(part.n_context).diag()
             weights = torch.cholesky_solve(y, torch.linalg.cholesky(kernel(x, x) + ridge))
             answers.append(kernel(queries, x) @ weights)
         return torch.cat(answers).to(episodes.y_query)

@@ -126,7 +126,7 @@ class Raven(fl.Task):
     def context_free(self, episodes: fl.Episodes) -> Cells:
         """Each attribute's likeliest third cell, given only the first two of its row."""
         tables, device = _rules(torch.device("cpu")), episodes.device
-        chances = torch.zeros(HIGHEST + 1, HIGHEST + 1, HIGHEST + 1)
+        chances = torch.zeros((HIGHEST + 1,) * 3, dtype=torch.float32, device="cpu")
         for rule, decoys in enumerate(tables.decoys.tolist()):
             for other in decoys if self.distractors == "paired" else [rule]:
                 a, b = tables.starts[rule, other, : tables.n_starts[rule, other]].T

@@ -109,7 +109,7 @@ class WordRelation(fl.Task):
         fits = (shown[..., None] == relations).all(1) & is_drawn
         if not fits.any(-1).all():
             raise ValueError("No one relation explains some of these contexts' labels.")
-        return {"relation": fits / fits.sum(-1, keepdim=True)}
+        return {"relation": fits.float() / fits.sum(-1, keepdim=True)}
 
     def reference(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels"]:
         """The log of the exact posterior predictive."""

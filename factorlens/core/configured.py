@@ -5,6 +5,7 @@ from abc import ABCMeta
 from typing import Any, Self
 
 from factorlens.core.checks import check_name
+from factorlens.core.defaults import defaults_for
 
 
 def _own(value: Any) -> Any:
@@ -21,7 +22,8 @@ class _RecordsOptions(ABCMeta):
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             for name in kwargs:
                 check_name(f"{cls.__name__} option", name, [known.name for known in parameters])
-        instance = super().__call__(*args, **kwargs)
+        with defaults_for(cls):
+            instance = super().__call__(*args, **kwargs)
         bound = signature.replace(parameters=parameters).bind(*args, **kwargs)
         # Defaults are recorded too, so that a saved task outlives a change of default.
         bound.apply_defaults()

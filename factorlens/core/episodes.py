@@ -91,7 +91,7 @@ class Episodes:
             index = [int(index)]
         if isinstance(index, Tensor):
             index = index.cpu()
-        return self._take(torch.arange(len(self))[index].reshape(-1))
+        return self._take(torch.arange(len(self), device="cpu")[index].reshape(-1))
 
     def _take(self, rows: Int[Tensor, " batch"]) -> Self:
         """Unchecked, so that rows on a GPU stay there, unless `extras` holds a list."""

@@ -1,7 +1,7 @@
 """Random streams that never touch global state."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -48,11 +48,11 @@ class Draw:
 
     def normal(self, *shape: int | Sequence[int]) -> Float[Tensor, "..."]:
         """Standard normal values."""
-        return torch.randn(_sizes(shape), generator=self.generator, device=self.device)
+        return self._floats(torch.randn, _sizes(shape))
 
     def uniform(self, *shape: int | Sequence[int]) -> Float[Tensor, "..."]:
         """Uniform values in [0, 1)."""
-        return torch.rand(_sizes(shape), generator=self.generator, device=self.device)
+        return self._floats(torch.rand, _sizes(shape))
 
     def integers(self, high: int, *shape: int | Sequence[int]) -> Int[Tensor, "..."]:
         """Uniform integers from 0 to `high - 1`."""
@@ -63,3 +63,8 @@ class Draw:
         twin = torch.Generator(self.device)
         twin.set_state(self.generator.get_state())
         return replace(self, generator=twin)
+
+    def _floats(self, sampler: Callable[..., Tensor], sizes: list[int]) -> Float[Tensor, "..."]:
+        # Drawn in another dtype, one seed would give other numbers, and so another latent pool.
+        drawn = sampler(sizes, generator=self.generator, device=self.device, dtype=torch.float32)
+        return drawn.to(torch.promote_types(torch.get_default_dtype(), torch.float32))

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Shaped
 from torch import Tensor
 
 from factorlens.core.checks import check_count, check_name
+from factorlens.core.defaults import defaults_for
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents, redraw_until
 from factorlens.core.lengths import MOST_EXAMPLES, ContextLength, length_range
@@ -119,10 +120,11 @@ def sample_with_answers(
     task: "Task", batch: int, n_context: int, n_query: int, split: str, seed: int
 ) -> tuple[Episodes, Values]:
     """Episodes, and `g` at their queries, which needs the inputs as they were drawn."""
-    draw, sizes = begin(task, batch, n_context, n_query, split, seed)
-    latents = draw_latents(task, batch, draw)
-    x, y = task.sample_examples(*sizes, latents, draw)
-    return assemble(task, sizes, latents, x, y, draw), task.g(x[:, n_context:], latents)
+    with defaults_for(type(task)):
+        draw, sizes = begin(task, batch, n_context, n_query, split, seed)
+        latents = draw_latents(task, batch, draw)
+        x, y = task.sample_examples(*sizes, latents, draw)
+        return assemble(task, sizes, latents, x, y, draw), task.g(x[:, n_context:], latents)
 
 
 def assemble(

@@ -14,6 +14,7 @@ from factorlens.core.checks import check_name
 from factorlens.core.configured import Configured
 from factorlens.core.counterfactuals import Counterfactuals as Counterfactuals
 from factorlens.core.counterfactuals import draw_counterfactuals
+from factorlens.core.defaults import defaults_for
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents, parts_to_swap
 from factorlens.core.lengths import ContextLength
@@ -218,12 +219,12 @@ class Task(Configured):
             device: Where to draw. Devices have different random streams.
             step: The training step, for tasks that change during training.
         """
-        draw, sizes = sampling.begin(
-            self, n_episodes, n_context, n_query, split, seed, generator, device, step
-        )
-        return sampling.draw_episodes(
-            self, sizes, sampling.draw_latents(self, n_episodes, draw), draw
-        )
+        with defaults_for(type(self)):
+            draw, sizes = sampling.begin(
+                self, n_episodes, n_context, n_query, split, seed, generator, device, step
+            )
+            latents = sampling.draw_latents(self, n_episodes, draw)
+            return sampling.draw_episodes(self, sizes, latents, draw)
 
     def counterfactuals(
         self,
@@ -252,10 +253,11 @@ class Task(Configured):
             raise ValueError(f"{type(self).__name__} has no counterfactuals: {reason}.")
         check_name("value of differ", differ, ("one", "all"))
         parts = parts_to_swap(latent, self.latents, self.swap_together)
-        draw, sizes = sampling.begin(
-            self, n_pairs, n_context, n_query, split, seed, generator, device, copies=3
-        )
-        return draw_counterfactuals(self, parts, sizes, draw, differ, same_query)
+        with defaults_for(type(self)):
+            draw, sizes = sampling.begin(
+                self, n_pairs, n_context, n_query, split, seed, generator, device, copies=3
+            )
+            return draw_counterfactuals(self, parts, sizes, draw, differ, same_query)
 
     def with_latent_pool(self, size: int, *, seed: int = 0) -> Self:
         """The same task with only `size` latents in its `train` split.
@@ -266,7 +268,8 @@ class Task(Configured):
         if reason := self.why_no_g or self.why_no_latents:
             raise ValueError(f"{type(self).__name__} can have no latent pool: {reason}.")
         pooled = copy.copy(self)
-        vars(pooled)["_pool"] = sampling.draw_pool(self, size, seed)
+        with defaults_for(type(self)):
+            vars(pooled)["_pool"] = sampling.draw_pool(self, size, seed)
         return pooled
 
     def replace(self, **options: Any) -> Self:
@@ -279,7 +282,8 @@ class Task(Configured):
         from factorlens.core.episode_plot import prepare_axes
 
         ax = prepare_axes(ax, height=3.6)
-        self.draw_episode(episodes[0].to("cpu"), ax)
+        with defaults_for(type(self)):
+            self.draw_episode(episodes[0].to("cpu"), ax)
         return ax
 
     def __repr__(self) -> str:

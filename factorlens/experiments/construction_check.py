@@ -11,6 +11,7 @@ from torch import Tensor
 
 from factorlens.analysis.passes import borrowed, hooked
 from factorlens.core.checks import check_count, check_name
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range
 from factorlens.core.randomness import derive_seed
@@ -99,6 +100,7 @@ class ConstructionCheck:
         return table_html(self._headline(), self._readable())
 
 
+@usual_defaults()
 def check_construction(
     model: ConstructedModel,
     task: Task,

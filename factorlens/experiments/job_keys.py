@@ -56,7 +56,7 @@ def _describe(value: object, inner: Callable[[object], Any], within: tuple[int, 
     if isinstance(value, Mapping):
         return {str(key): inner(value[key]) for key in sorted(value, key=str)}
     if isinstance(value, torch.Tensor | np.ndarray):
-        return {"array": storage.checksum({"": torch.as_tensor(value)})}
+        return {"array": storage.checksum({"": torch.as_tensor(value, device="cpu")})}
     if isinstance(value, Task):
         return _describe_task(value, inner)
     if isinstance(value, HookedModel):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from factorlens.core import storage
 from factorlens.core.batch import Batch, Location
 from factorlens.core.checks import check_name
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.randomness import seeded_generator
@@ -245,7 +246,8 @@ class HookedModel(LensModule):
 
     def untrained(self, seed: int) -> Self:
         """The same architecture with fresh weights and no hooks, and ablated if this one is."""
-        fresh = type(self)(replace(self.cfg, seed=seed), self.task).to(self.embed.W_E)
+        with usual_defaults():
+            fresh = type(self)(replace(self.cfg, seed=seed), self.task).to(self.embed.W_E)
         fresh._set_ablation(self.ablation)
         return fresh
 

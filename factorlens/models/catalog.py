@@ -9,6 +9,7 @@ import torch
 
 from factorlens.core import storage
 from factorlens.core.checks import check_count, check_name
+from factorlens.core.defaults import usual_defaults, wanted_dtype
 from factorlens.core.memory import check_memory
 from factorlens.core.registry import TASK_TENSORS, TaskRecord, differences, rebuild_task
 from factorlens.core.task import Task, check_task
@@ -70,7 +71,9 @@ def make_model(
         n_weights * torch.float32.itemsize,
         "Make it narrower, or give it fewer layers.",
     )
-    return architecture(cfg, task)
+    with usual_defaults():
+        model = architecture(cfg, task)
+    return model.to(wanted_dtype())
 
 
 def _count_weights(kind: str, cfg: ModelConfig, task: Task) -> int:
@@ -115,7 +118,7 @@ def restore_model(
     if fitted := storage.under(weights, TASK_TENSORS):
         task = task.with_fitted_tensors(fitted)
     weights = {name: each for name, each in weights.items() if not name.startswith(TASK_TENSORS)}
-    with storage.interpreting(path):
+    with storage.interpreting(path), usual_defaults():
         model = KINDS[kind](KINDS[kind]._config_class(**record["config"]), task)
         model.to(weights["embed.W_E"].dtype).load_state_dict(weights)
     return model

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.core.checks import check_count
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical, Continuous, Variable
@@ -80,7 +81,8 @@ class ConstructedModel(GPT2Model):
         return dict(self._plan.slices)
 
     def untrained(self, seed: int) -> Self:
-        fresh = type(self)(replace(self.cfg, seed=seed), self.task, by_hand=False)
+        with usual_defaults():
+            fresh = type(self)(replace(self.cfg, seed=seed), self.task, by_hand=False)
         fresh._set_ablation(self.ablation)
         return fresh.to(self.embed.W_E)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count, check_name, check_positive
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Continuous
@@ -97,7 +98,8 @@ class PlantedModel(HookedModel):
         return [Site("hook_bottleneck")]
 
     def untrained(self, seed: int) -> Self:
-        fresh = type(self)(replace(self.cfg, seed=seed), self.task, by_hand=False)
+        with usual_defaults():
+            fresh = type(self)(replace(self.cfg, seed=seed), self.task, by_hand=False)
         fresh._set_ablation(self.ablation)
         return fresh.to(self.embed.W_E)
 

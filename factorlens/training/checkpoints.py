@@ -110,7 +110,8 @@ def _identity(model: HookedModel, loop: Loop, batches: Batches) -> dict[str, Any
         fixed = storage.checksum({"x": fixed.x, "y": fixed.y})
     lengths: object = batches.lengths
     if not isinstance(lengths, LengthRange):
-        lengths = f"curriculum {storage.checksum({'lengths': torch.tensor(lengths)})[:16]}"
+        checksum = storage.checksum({"lengths": torch.tensor(lengths, device="cpu")})
+        lengths = f"curriculum {checksum[:16]}"
     identity = {
         "model": {**model._describe(), "task": describe_task(batches.task)},
         "settings": asdict(loop.settings),

@@ -131,7 +131,7 @@ class Loop:
             for name, parameter in self._trained.items():
                 for key, value in optimizer.state.get(parameter, {}).items():
                     tensors[f"{kind}/{name}/{key}"] = value
-        return {**tensors, "losses": torch.tensor(self.losses, dtype=torch.float64)}
+        return {**tensors, "losses": torch.tensor(self.losses, dtype=torch.float64, device="cpu")}
 
     def restore(self, state: Tensors) -> None:
         self.module.load_state_dict(under(state, "weights/"))

@@ -1,0 +1,119 @@
+"""Another default device or dtype of torch changes nothing that a seed gives."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from gpu.variants import VARIANTS
+
+import factorlens as fl
+from factorlens.core.defaults import usual_defaults
+from helpers import Shift, classification, regression, tiny, write_treebank
+
+DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+
+
+@contextmanager
+def other_defaults(dtype):
+    """A tensor that strays to the meta device has no values, so it cannot go unnoticed."""
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.device("meta"):
+            yield
+            assert (torch.empty(0).is_meta, torch.get_default_dtype()) == (True, dtype)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def options_of(name, folder):
+    if name == "gene_expression":
+        cells = pd.DataFrame(np.random.default_rng(0).poisson(4.0, (60, 4)), columns=[*"WXYZ"])
+        cells.assign(condition=["ctrl", *"ABCDE"] * 10).to_csv(folder / "cells.csv", index=False)
+        return {"data": folder / "cells.csv"}
+    if name == "sst":
+        return {"data": write_treebank(folder)}
+    return {"items": "code", "factor_sizes": (3, 4, 5)} if name == "hidden_factor" else {}
+
+
+def all_it_gives(task):
+    episodes = task.sample(2, n_query=2, split="test", seed=0)
+    given = [episodes[1:].x, episodes.y, episodes.latents, task.posterior(episodes)]
+    if not (task.why_no_g or task.why_no_latents):
+        pairs = task.with_latent_pool(1).counterfactuals(2, next(iter(task.latents)), seed=0)
+        given.append(pairs.target.y)
+    return [*given, task.reference(episodes)]
+
+
+@pytest.mark.parametrize("name", fl.list_tasks())
+def test_a_built_in_task_gives_the_same_tensors(name, tmp_path):
+    options = {"n_context": 4, **options_of(name, tmp_path)}
+    usual = all_it_gives(fl.make_task(name, **options))
+    for dtype in (torch.bfloat16, torch.float64):
+        with other_defaults(dtype):
+            found = all_it_gives(fl.make_task(name, **options))
+        torch.testing.assert_close(found, usual, rtol=0, atol=0)
+
+
+@DTYPES
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_model_starts_and_trains_alike(name, dtype):
+    def losses(model):
+        return fl.train(model, model.task, steps=2, batch_size=2, **options).history["loss"]
+
+    options = {"progress": False, "device": "cpu", "precision": "fp32", "optimizer": "muon"}
+    with other_defaults(dtype):
+        model = VARIANTS[name]()
+        assert model.embed.W_E.dtype == torch.promote_types(dtype, torch.float32)
+        fresh, found = model.untrained(1), losses(model)
+    usual = VARIANTS[name]()
+    assert fresh.float().fingerprint() == usual.untrained(1).fingerprint()
+    np.testing.assert_allclose(found, losses(usual), rtol=2e-2 if dtype == torch.float64 else 0)
+
+
+@DTYPES
+def test_a_run_resumes_and_loads_with_its_own_weights(dtype, tmp_path):
+    def stop(progress):
+        if progress.step == 2:
+            raise KeyboardInterrupt
+
+    def train(model, **options):
+        fixed = {"episodes": 6, "batch_size": 2, "n_context": lambda step: 3, "device": "cpu"}
+        return fl.train(model, model.task, steps=3, progress=False, **fixed, **options).model
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny("gpt2"), out=tmp_path, callbacks=[stop], checkpoint_every=1)
+    with other_defaults(dtype):
+        train(tiny("gpt2").float(), out=tmp_path)
+        loaded = fl.load(tmp_path)
+    assert loaded.fingerprint() == train(tiny("gpt2")).fingerprint()
+
+
+class Mixed(Shift):
+    def __init__(self):
+        self.mixing = torch.eye(1)
+
+    def sample_inputs(self, shape, latents, draw):
+        return draw.normal(*shape, 1) @ self.mixing @ torch.eye(1)
+
+
+def test_a_users_task_follows_float64_with_the_same_numbers():
+    with other_defaults(torch.float64):
+        task = Mixed()
+        with usual_defaults():  # as in an analysis
+            x = task.sample(2, seed=0).x
+        fl.make_model("known_decoder", task, n_layers=1)
+    assert x.dtype == torch.float64
+    assert torch.equal(x, Shift().sample(2, seed=0).x.double())
+
+
+def test_the_construction_passes_its_check():
+    with other_defaults(torch.bfloat16):
+        task = classification(items="one_hot")
+        assert fl.check_construction(fl.make_model("constructed", task), task, n_episodes=4)
+
+
+def test_the_defaults_come_back_after_an_error():
+    with other_defaults(torch.float64), pytest.raises(ValueError, match="dim"):
+        regression(dim=0)
