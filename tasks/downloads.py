@@ -10,6 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
+import factorlens as fl
+
+_RETRIES = 2
+
 
 class Download(NamedTuple):
     """A file on the web.
@@ -62,16 +66,25 @@ def _retrieve(download: Download, target: Path) -> None:
     import pooch
 
     served, unpacked = (target.with_name(f"{target.name}.{end}") for end in ("served", "unpacked"))
-    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=2**20)
+    downloader = pooch.HTTPDownloader(
+        progressbar=sys.stderr.isatty(),
+        chunk_size=2**20,
+        headers={"User-Agent": f"factorlens/{fl.__version__}"},  # some hosts refuse the default
+    )
+    source = pooch.Pooch(
+        served.parent,
+        base_url="",
+        registry={served.name: download.checksum},
+        urls={served.name: download.url},
+        retry_if_failed=_RETRIES,
+    )
     try:
-        pooch.retrieve(
-            download.url, download.checksum, served.name, served.parent, downloader=downloader
-        )
+        source.fetch(served.name, downloader=downloader)
         if download.member is None:
             served.replace(target)
             return
-        with _open_member(served, download.member) as source, unpacked.open("wb") as copy:
-            shutil.copyfileobj(source, copy)
+        with _open_member(served, download.member) as member, unpacked.open("wb") as copy:
+            shutil.copyfileobj(member, copy)
         unpacked.replace(target)
     finally:
         served.unlink(missing_ok=True)

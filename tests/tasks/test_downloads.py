@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import factorlens as fl
 from factorlens_tasks import perturb_seq
 from factorlens_tasks.downloads import Download, cache_dir, fetch
 from factorlens_tasks.gene_expression import GeneExpression
@@ -20,7 +21,8 @@ from factorlens_tasks.gene_expression import GeneExpression
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    folder, asked = tmp_path / "served", []
+    folder, asked, agents, refusals = tmp_path / "served", [], [], []
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     folder.mkdir()
     monkeypatch.setenv("FACTORLENS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -28,7 +30,8 @@ def server(tmp_path, monkeypatch):
     class Handler(http.server.SimpleHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            super().do_GET()
+            agents.append(self.headers["User-Agent"])
+            return self.send_error(refusals.pop()) if refusals else super().do_GET()
 
         def log_message(self, *_):
             pass
@@ -41,7 +44,11 @@ def server(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as running:
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         yield SimpleNamespace(
-            url=f"http://127.0.0.1:{running.server_port}/file", offer=offer, asked=asked
+            url=f"http://127.0.0.1:{running.server_port}/file",
+            offer=offer,
+            asked=asked,
+            agents=agents,
+            refusals=refusals,
         )
         running.shutdown()
 
@@ -80,6 +87,15 @@ def test_a_file_is_fetched_once_however_many_ask(server):
     assert [path.read_bytes() for path in paths] == [b"cells"] * 4
     assert server.asked == ["/file"]
     assert cached() == ["a.bin"]
+
+
+def test_a_busy_server_is_asked_three_times_and_in_our_name(server):
+    download = Download(server.url, "a.bin", server.offer(b"cells"))
+    server.refusals.extend([503] * 5)
+    with pytest.raises(OSError, match="503"):
+        fetch(download)
+    assert fetch(download).read_bytes() == b"cells"
+    assert server.agents == [f"factorlens/{fl.__version__}"] * 6
 
 
 @pytest.mark.parametrize("kind", ["tar", "zip"])
