@@ -49,6 +49,7 @@ class Batches:
     device: torch.device
 
     def __post_init__(self) -> None:
+        self.drawn_on = self.device  # a resumed run may have begun on another
         if isinstance(self.fixed, Episodes):
             self._on_device = self.fixed.to(self.device)
             self._epochs = Epochs(len(self.fixed), self.batch_size, self.seed, self.device)
@@ -60,6 +61,10 @@ class Batches:
         """The shortest and longest context of each step, in order and each once."""
         ranges = {self.lengths} if isinstance(self.lengths, LengthRange) else set(self.lengths)
         return sorted({end for lengths in ranges for end in lengths})
+
+    @property
+    def redraws_a_fixed_set(self) -> bool:
+        return not isinstance(self.fixed, Episodes | None)
 
     @property
     def largest_size(self) -> int:
@@ -75,12 +80,13 @@ class Batches:
             size = min(size, self.fixed - number * size)
         lengths = self.lengths if isinstance(self.lengths, LengthRange) else self.lengths[step]
         n_context = lengths.pick(derive_seed(self.seed, "length", number))
-        return self.task.sample(
+        episodes = self.task.sample(
             size,
             n_context=n_context,
             n_query=self.n_query or max(n_context, 1),
             split="train",
             seed=derive_seed(self.seed, "batch", number),
-            device=self.device,
+            device=self.drawn_on,
             step=step,
         )
+        return episodes if self.drawn_on == self.device else episodes.to(self.device)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -33,7 +34,9 @@ class Checkpoints:
         self._claimed, self.folder, self.model, self.loop = folder, folder.path, model, loop
         self._start = model.fingerprint()
         self._identity = {**_identity(model, loop, batches), "precision": precision}
+        self._batches = batches
         self._data_signature = _data_signature(batches, loop.settings.steps)
+        self._fixed_set = _fixed_set(batches) if batches.redraws_a_fixed_set else None
         self._task_tensors = task_tensors(batches.task)
 
     def open(self, snapshot_steps: set[int], *, overwrite: bool) -> list[dict[str, Any]]:
@@ -56,6 +59,7 @@ class Checkpoints:
             "identity": self._identity,
             "start": self._start,
             "data_signature": self._data_signature,
+            "fixed_set": self._fixed_set,
             "metrics": metrics,
         }
         tensors = {**self.loop.state(), **self._task_tensors}
@@ -83,7 +87,7 @@ class Checkpoints:
         with storage.interpreting(self.folder):
             changes = list(_differences(record["identity"], self._identity))
             start, signature, metrics = record["start"], record["data_signature"], record["metrics"]
-        if not changes and not np.allclose(signature, self._data_signature, 1e-3, 1e-4):
+        if not changes and not _are_close(signature, self._data_signature):
             changes.append("the task draws other episodes")
         own_weights = self._start in (start, storage.checksum(storage.under(state, "weights/")))
         interrupted = _run_of_model.get(self.model) == (self.folder.resolve(), start)
@@ -91,10 +95,33 @@ class Checkpoints:
             changes.append("it started from other weights")
         if changes:
             raise self._occupied(f"a different run ({'; '.join(changes)})")
+        if self._fixed_set and 0 < len(state.get("losses", ())) < self.loop.settings.steps:
+            self._keep_fixed_set(record.get("fixed_set"))
         with storage.interpreting(self.folder):
             self.loop.restore(state)
         self._start = start
         return list(metrics)
+
+    def _keep_fixed_set(self, saved: dict[str, Any] | None) -> None:
+        """One seed gives other episodes on another device, and even on another model of GPU."""
+        if saved is None:
+            warnings.warn(
+                f"Release 0.1.0 did not record where the run in {self.folder} drew its fixed set. "
+                f"If that was not on {self._batches.device.type}, it now goes on with another set.",
+                stacklevel=6,
+            )
+            return
+        with storage.interpreting(self.folder):
+            device, moments = saved["device"], saved["moments"]
+        if device == "cpu":
+            self._batches.drawn_on = torch.device("cpu")
+        elif not _are_close(moments, _fixed_set(self._batches)["moments"]):
+            raise FileExistsError(
+                f"The run in {self.folder} drew its fixed set on a {device} device, and this "
+                f"{self._batches.device.type} device draws another set from the same seed. Resume "
+                "it on the hardware where it began, or pass overwrite=True to start again."
+            )
+        self._fixed_set = saved
 
     def _occupied(self, contents: str) -> FileExistsError:
         return FileExistsError(
@@ -129,11 +156,24 @@ def _data_signature(batches: Batches, steps: int) -> list[float]:
     """Moments of some batches. They tell tasks apart whose options are code."""
     signature, on_cpu = [], replace(batches, device=torch.device("cpu"))
     for step in np.unique(np.linspace(0, steps - 1, _SIGNATURE_STEPS).astype(int)).tolist():
-        episodes = on_cpu.at(step)
-        for values in (episodes.x, episodes.y):
-            values = values.flatten().double().nan_to_num(0.0, 0.0, 0.0)
-            signature += [float(values.abs().mean()), float(values[:16].sum())]
+        signature += _moments(on_cpu.at(step))
     return signature
+
+
+def _fixed_set(batches: Batches) -> dict[str, Any]:
+    return {"device": batches.device.type, "moments": _moments(batches.at(0))}
+
+
+def _moments(episodes: Episodes) -> list[float]:
+    moments = []
+    for values in (episodes.x, episodes.y):
+        values = values.flatten().cpu().double().nan_to_num(0.0, 0.0, 0.0)
+        moments += [float(values.abs().mean()), float(values[:16].sum())]
+    return moments
+
+
+def _are_close(saved: list[float], current: list[float]) -> bool:
+    return np.allclose(saved, current, 1e-3, 1e-4)
 
 
 def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
