@@ -18,6 +18,7 @@ from factorlens.core.lengths import length_range
 from factorlens.core.sampling import SPLITS, sample_with_answers
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
+from factorlens.experiments.measures import Parts, parts_of
 from factorlens.experiments.slurm_options import Slurm
 from factorlens.experiments.sweep import MOST_SEEDS, ChangedCodeWarning, mean_and_interval, sweep
 from factorlens.models.base import HookedModel
@@ -82,6 +83,13 @@ class Diagnosis:
 
     def _repr_html_(self) -> str:
         return table_html(self.verdict, self._readable())
+
+
+@parts_of.register
+def _(found: Diagnosis) -> Parts:
+    findings = ("fails", "fails_at_inferring", "fails_at_using")
+    means = found.table.drop(columns="seed").mean()
+    return {**{name: getattr(found, name) for name in findings}, **dict(means)}
 
 
 def diagnose(
@@ -156,7 +164,8 @@ def diagnose(
             swept = sweep(job, grid, out=out, workers=workers, slurm=slurm, progress=progress)
         except ChangedCodeWarning:
             raise FileExistsError(
-                f"{out} holds runs from before the task's code changed. Choose another folder."
+                f"{out} holds runs from before the task's code changed, or Python's version did. "
+                "Choose another folder."
             ) from None
     if len(failed := swept.failures):
         raise RuntimeError(f"The {failed['variant'].iloc[0]} run failed. {failed['error'].iloc[0]}")

@@ -19,6 +19,7 @@ from torch import nn
 
 from factorlens.core import storage
 from factorlens.core.task import Task
+from factorlens.experiments import own_keys
 from factorlens.models.base import HookedModel
 from factorlens.models.fingerprints import quick_checksum, weights_of
 from factorlens.models.wrapped import WrappedModel
@@ -31,7 +32,7 @@ _NOT_THE_USERS = ("factorlens", "builtins")
 def describe(value: object, *, _within: tuple[int, ...] = ()) -> Any:
     """A JSON form that differs wherever two values would give different results.
 
-    A function counts by its code, its defaults, and the values and neighbours that it reads.
+    A user's function counts by its code, its defaults, and the values and neighbours that it reads.
     """
     if id(value) in _within:
         return "itself"
@@ -65,8 +66,10 @@ def _describe(value: object, inner: Callable[[object], Any], within: tuple[int, 
     if isinstance(value, partial):
         return {"partial": inner([value.func, value.args, value.keywords])}
     if isinstance(value, FunctionType):
-        return {"function": value.__qualname__, "code": digest(_function_parts(value, within))}
-    if isinstance(value, type) or inspect.isbuiltin(value):
+        return {"function": value.__qualname__, "code": _code_digest(value, within)}
+    if isinstance(value, type):
+        return {"name": own_keys.class_name(value)}
+    if inspect.isbuiltin(value):
         return {"name": f"{value.__module__}.{value.__qualname__}"}
     if is_dataclass(value):
         state = {item.name: getattr(value, item.name) for item in fields(value) if item.compare}
@@ -88,14 +91,21 @@ def function_identity(function: object) -> Any:
     return [getattr(function, "__qualname__", type(owner).__qualname__), describe(state)]
 
 
-def code_fingerprint(function: object, point: Mapping[str, object]) -> str:
-    """Of the function and of the user's classes among its arguments, to notice a change."""
+def code_fingerprints(function: object, point: Mapping[str, object]) -> list[str]:
+    """Of the user's function and the user's classes among its arguments, to notice a change.
+
+    A function of ours has several, so that its jobs outlive a change of Python too.
+    """
     values: list[object] = [point]
     while isinstance(function, partial):
         values += [function.args, function.keywords]
         function = function.func
     owner = function.__self__ if inspect.ismethod(function) else function
-    return digest(_loosely([owner, values], (), getattr(owner, "__module__", "")))
+    own, read = _loosely([owner, values], (), getattr(owner, "__module__", ""))
+    if not (isinstance(owner, FunctionType) and own_keys.is_ours(owner)):
+        return [digest([own, read])]
+    frozen = own_keys.frozen_digests(owner).values()
+    return [digest([each, read]) for each in (own, *({**own, "code": code} for code in frozen))]
 
 
 def folder_name(function: object, point: Mapping[str, object]) -> str:
@@ -183,6 +193,22 @@ def _unwrapped(member: object) -> object:
     return member.__func__ if isinstance(member, staticmethod | classmethod) else member
 
 
+def _code_digest(function: FunctionType, within: tuple[int, ...]) -> str:
+    if not own_keys.is_ours(function):
+        return digest(_function_parts(function, within))
+    if captured := _captured(inspect.unwrap(function)):  # such as the options of a callback
+        return digest(_loosely(captured, (*within, id(function)), function.__module__))
+    return own_keys.frozen_digest(function)
+
+
+def _captured(function: FunctionType) -> list[object]:
+    values = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that is not assigned yet
+            values.append(cell.cell_contents)
+    return values
+
+
 def _function_parts(function: FunctionType, within: tuple[int, ...]) -> list[Any]:
     codes = _code_objects(function.__code__)
     names = [name for code in codes for name in code.co_names]
@@ -194,9 +220,7 @@ def _function_parts(function: FunctionType, within: tuple[int, ...]) -> list[Any
         for each in read
         if not isinstance(each, FunctionType) or each.__module__ == function.__module__
     ]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # a variable that is not assigned yet
-            values.append(cell.cell_contents)
+    values += _captured(function)
     described = _loosely(values, (*within, id(function)), function.__module__)
     return [[code.co_code.hex() for code in codes], names, described]
 

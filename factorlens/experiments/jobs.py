@@ -1,25 +1,19 @@
 """One job of a sweep, and the folder that records how it ended."""
 
 import inspect
-import numbers
 import shutil
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import numpy as np
-import torch
 
-from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.result import Result
 from factorlens.core import storage
 from factorlens.experiments.job_keys import describe
-
-Measures = dict[str, float | str | None]
+from factorlens.experiments.measures import as_measures
 
 ERROR_COLUMN = "error"
 _RECORD = "finished"
@@ -33,6 +27,7 @@ class Job:
     point: Mapping[str, Any]
     folder: Path
     code: str
+    same_codes: Sequence[str] = ()  # others that count as unchanged
 
     @property
     def _record_folder(self) -> Path:
@@ -49,6 +44,11 @@ class Job:
         record = storage.load(self._record_folder, "job").record
         with storage.interpreting(self._record_folder):
             return {"measures": dict(record["measures"]), "code": record["code"]}
+
+    def has_other_code(self) -> bool:
+        """Whether it has finished, and under other code than the present."""
+        record = self.record()
+        return record is not None and record["code"] not in (self.code, *self.same_codes)
 
     def pickled(self) -> bytes:
         try:
@@ -81,7 +81,7 @@ class Job:
     def _finish(self) -> None:
         wants_folder = "out" in inspect.signature(self.function).parameters
         returned = self.function(**self.point, **({"out": self.folder} if wants_folder else {}))
-        measures = _as_measures(returned)
+        measures = as_measures(returned)
         if taken := measures.keys() & {*self.point, ERROR_COLUMN}:
             raise ValueError(f"The function returned {min(taken)!r}, a column already. Rename it.")
         record = {"point": describe(self.point), "code": self.code, "measures": measures}
@@ -96,29 +96,3 @@ def mark_unfinished(folder: Path) -> None:
 
 def error_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
-
-
-def _beside_score(result: Result) -> Measures:
-    effect = {"effect": result.effect} if isinstance(result, DASResult) else {}
-    return {**effect, **result.controls}
-
-
-def _as_measures(returned: object) -> Measures:
-    if isinstance(returned, Result):
-        returned = {"score": returned.score, **_beside_score(returned)}
-    elif not isinstance(returned, Mapping):
-        returned = {} if returned is None else {"score": returned}
-    measures: Measures = {}
-    for name, value in returned.items():
-        if isinstance(value, Result):
-            measures |= {f"{name}_{other}": score for other, score in _beside_score(value).items()}
-            value = value.score
-        if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0:
-            value = value.item()
-        if not isinstance(value, numbers.Real | str | None):
-            raise TypeError(
-                f"The function returned a {type(value).__name__} as {name!r}. Return a number, a "
-                "result, or a dict of numbers, texts and results. Save anything else under out."
-            )
-        measures[str(name)] = float(value) if isinstance(value, numbers.Real) else value
-    return measures

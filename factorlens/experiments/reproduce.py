@@ -31,7 +31,13 @@ from factorlens.experiments.study import (
     train_job,
 )
 from factorlens.experiments.study_report import write_study
-from factorlens.experiments.sweep import MOST_SEEDS, mean_and_interval, sweep
+from factorlens.experiments.sweep import (
+    MOST_SEEDS,
+    ChangedCodeWarning,
+    mean_and_interval,
+    plan,
+    sweep,
+)
 from factorlens.report.html import table_html
 from factorlens.report.tables import text_table
 
@@ -72,7 +78,9 @@ class StudyResult:
         return self.claims[["claim", "figure", "task", "target", "published", "ours", "outcome"]]
 
     def __repr__(self) -> str:
-        return f"{text_table(self._readable())}\n\nReport: {self.report}"
+        # A Windows console in cp1252 cannot print the signs in the names of Fu et al.'s schedules.
+        table = self._readable().replace({"∧": "&", "→": "->"}, regex=True)
+        return f"{text_table(table)}\n\nReport: {self.report}"
 
     def _repr_html_(self) -> str:
         return table_html(f"Report: {self.report}", self._readable())
@@ -252,6 +260,7 @@ def _run(
     wanted = [(run, *each) for run, own in measurements.items() for each in own]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\d+ of \d+ jobs failed")  # the study has its own
+        warnings.simplefilter("ignore", ChangedCodeWarning)  # and for this too
         points: list[dict[str, Any]] = [{"recipe": recipes[run], "seed": run.seed} for run in runs]
         for point in points:  # a run that was deleted is not finished
             if not (point["recipe"].folder(jobs["out"], point["seed"]) / MANIFEST).is_file():
@@ -268,6 +277,14 @@ def _run(
         measured = pd.DataFrame(columns=["error"])
         if points:
             measured = _sweep(measure_job, points, jobs).drop(columns=list(points[0]))
+    if any(job.has_other_code() for job in plan(measure_job, _distinct(points), jobs["out"])):
+        warnings.warn(
+            f"Some results in {jobs['out']} were measured by an earlier release, whose intervals, "
+            "probes and DAS have been corrected since. They are kept. Delete that folder to "
+            "measure again; the trained runs beside it are not trained again.",
+            ChangedCodeWarning,
+            stacklevel=3,
+        )
     table = pd.DataFrame(
         [(*run, analysis, target) for run, analysis, target in wanted],
         columns=[*_Run._fields, "analysis", "target"],
@@ -283,9 +300,13 @@ def _sweep(
     job: Callable[..., Any], points: list[dict[str, Any]], options: Mapping[str, Any]
 ) -> pd.DataFrame:
     """A row for each point. Two may be equal: in a very short run, two switches are one."""
-    keys = [digest(point) for point in points]
-    distinct = dict(zip(keys, points, strict=True))
-    return sweep(job, list(distinct.values()), **options).table.set_axis(list(distinct)).loc[keys]
+    distinct = _distinct(points)
+    table = sweep(job, distinct, **options).table.set_axis([digest(point) for point in distinct])
+    return table.loc[[digest(point) for point in points]]
+
+
+def _distinct(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return list({digest(point): point for point in points}.values())
 
 
 def _summarise(table: pd.DataFrame) -> pd.DataFrame:

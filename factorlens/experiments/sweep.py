@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 from factorlens.core import storage
 from factorlens.core.checks import check_count
 from factorlens.core.protocol import Model
-from factorlens.experiments.job_keys import code_fingerprint, describe, folder_name
+from factorlens.experiments.job_keys import code_fingerprints, describe, folder_name
 from factorlens.experiments.jobs import ERROR_COLUMN, Job
 from factorlens.experiments.slurm import check_cluster, run_on_slurm
 from factorlens.experiments.slurm_options import Slurm, executor_parameters
@@ -94,7 +94,7 @@ def sweep(
 
     Args:
         function: It gets a point as keyword arguments and, if it has a parameter `out`, a folder
-            of its own. It returns a number, a result, or a dict of numbers, texts and results.
+            of its own. It returns a number, a text, a result, an audit, or a dict of those.
         grid: The values of each argument as a list or range, for all their combinations, or a
             list of such grids. Anything else, a tuple too, is one value. The summary is across
             the argument named `seed`.
@@ -114,9 +114,9 @@ def sweep(
     with ExitStack() as stack:
         if out is None:
             out = stack.enter_context(tempfile.TemporaryDirectory(prefix="factorlens-"))
-        jobs = _plan(function, points, folder := Path(out).expanduser().absolute())
+        jobs = plan(function, points, folder := Path(out).expanduser().absolute())
         records = {job.folder: job.record() for job in jobs}
-        _warn_of_changed_code(jobs, records, out)
+        _warn_of_changed_code(jobs, out)
         waiting = [job for job in jobs if records[job.folder] is None]
         if waiting:
             storage.check_writable(folder)
@@ -127,7 +127,7 @@ def sweep(
             for job, error in ended:
                 records[job.folder], errors[job.folder] = job.record(), error
                 bar.update()
-        _warn_of_changed_code(waiting, records, out)  # an earlier call may have started them
+        _warn_of_changed_code(waiting, out)  # an earlier call may have started them
     measures = [(records[job.folder] or {}).get("measures", {}) for job in jobs]
     result = _tabulate(points, measures, [errors.get(job.folder) for job in jobs])
     if failed := [job for job in jobs if errors.get(job.folder)]:
@@ -203,11 +203,12 @@ def _check_arguments(function: Callable[..., Any], points: Sequence[Point]) -> N
             raise TypeError(f"The function does not take {list(point)}: {error}.") from None
 
 
-def _plan(function: Callable[..., Any], points: Sequence[Point], out: Path) -> list[Job]:
-    jobs = [
-        Job(function, p, out / folder_name(function, p), code_fingerprint(function, p))
-        for p in points
-    ]
+def plan(function: Callable[..., Any], points: Sequence[Point], out: Path) -> list[Job]:
+    jobs = []
+    for point in points:
+        folder = out / folder_name(function, point)
+        code, *same_codes = code_fingerprints(function, point)
+        jobs.append(Job(function, point, folder, code, same_codes))
     counts = Counter(job.folder for job in jobs)
     if repeated := [job.point for job in jobs if counts[job.folder] > 1]:
         raise ValueError(
@@ -217,15 +218,12 @@ def _plan(function: Callable[..., Any], points: Sequence[Point], out: Path) -> l
     return jobs
 
 
-def _warn_of_changed_code(
-    jobs: Sequence[Job], records: Mapping[Path, Mapping[str, Any] | None], out: storage.PathLike
-) -> None:
-    older = [job for job in jobs if (record := records[job.folder]) and record["code"] != job.code]
-    if older:
+def _warn_of_changed_code(jobs: Sequence[Job], out: storage.PathLike) -> None:
+    if older := [job for job in jobs if job.has_other_code()]:
         warnings.warn(
-            f"The function, a value that it reads or a task's class has changed since {len(older)} "
-            f"of the jobs in {out} finished, and their results are kept. To run them again, choose "
-            "another folder.",
+            f"The function, a value that it reads, a task's class or Python's version has changed "
+            f"since {len(older)} of the jobs in {out} finished, and their results are kept. To run "
+            "them again, choose another folder.",
             ChangedCodeWarning,
             stacklevel=3,
         )
@@ -262,5 +260,5 @@ def _shown(value: object) -> object:
     if isinstance(value, Model):
         return f"{type(value).__name__} {value.fingerprint()[:8]}"
     if inspect.isfunction(value):
-        return f"{value.__qualname__} {describe(value)['code'][:8]}"
+        return f"{value.__qualname__} {describe(value)['code'][:8]}".rstrip()
     return str(value)

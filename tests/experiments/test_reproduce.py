@@ -187,3 +187,14 @@ def test_the_docs_list_every_claim(name):
     assert len(outcomes) == sum(
         len(figure.claims) for figure in studies._PAPERS[name].figures.values()
     )
+
+
+def test_measurements_of_an_earlier_release_are_kept_with_a_warning(tmp_path, monkeypatch):
+    options = {"tasks": "linear_regression", "steps": 1, "seeds": 1, "out": tmp_path}
+    monkeypatch.setattr(studies, "write_study", lambda *given, **named: None)
+    monkeypatch.setattr(studies, "measure_job", lambda **point: {"metric": "r2", "score": 0.5})
+    fl.reproduce("mittal-3a", workers=0, progress=False, **options)
+    monkeypatch.setattr(studies, "measure_job", lambda **point: {"metric": "r2", "score": 0.9})
+    with pytest.warns(fl.ChangedCodeWarning, match="measured by an earlier release"):
+        again = fl.reproduce("mittal-3a", workers=0, progress=False, **options)
+    assert set(again.table["score"]) == {0.5}

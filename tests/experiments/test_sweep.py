@@ -15,7 +15,8 @@ from scipy import stats
 
 import factorlens as fl
 from factorlens.experiments import workers
-from helpers import Shift, regression, run_python, tiny
+from factorlens.experiments.diagnose import judge
+from helpers import ROOT, Shift, regression, run_python, tiny
 
 sweep = partial(fl.sweep, workers=0, progress=False)
 
@@ -318,3 +319,23 @@ def test_das_gives_its_effect():
     assert result.effect is not None
     assert sweep(lambda seed: result, {"seed": 0}).table["effect"][0] == result.effect
     assert sweep(lambda seed: {"w": result}, {"seed": 0}).table["w_effect"][0] == result.effect
+
+
+def test_an_audit_gives_its_findings_and_the_scores_behind_them():
+    audit = fl.load(ROOT / "tests/fixtures/release-0.1.0/audit")
+    name, verdict = next(iter(audit.verdicts.items()))
+    row = sweep(lambda seed: audit, {"seed": 0}).table.iloc[0]
+    assert row[f"{name}_decodable"] == verdict.decodable
+    assert row[f"{name}_probe"] == verdict.probe.score
+    assert row["evaluation_context_free"] == audit.evaluation.controls["context_free"]
+    row = sweep(lambda seed: {"a": {"b": verdict}}, {"seed": 0}).table.iloc[0]
+    assert row["a_b_probe"] == verdict.probe.score
+
+
+def test_a_diagnosis_and_a_run_become_columns():
+    errors = {"model": [0.4, 0.6], "known_latent": 0.3, "true_latent": 0.0, "context_free": 1.0}
+    found = judge(pd.DataFrame({"seed": [0, 1], **errors}), "mse", "test", 0.25, {})
+    run = fl.Run.load(ROOT / "tests/fixtures/release-0.1.0/run")
+    row = sweep(lambda seed: {"d": found, "r": run}, {"seed": 0}).table.iloc[0]
+    assert (row["d_fails"], row["d_model"]) == (1, 0.5)
+    assert row["r_last_loss"] == run.history["loss"].tolist()[-1]
