@@ -215,7 +215,8 @@ def _encode(name: str, column: "pd.Series[Any]", as_first: bool) -> tuple[Number
     spellings = Counter(look(str(value)) for value in values)
     if twins := [value for value in values if spellings[look(str(value))] > 1]:
         raise ValueError(
-            f"The factor {name!r} has values that differ only in case, or in the alphabet of a "
-            f"letter: {twins!a}. Spell them alike if they are one value, or else rename one."
+            f"The factor {name!r} has values that differ only in case, punctuation or the "
+            f"alphabet of a letter: {twins!a}. Spell them alike if they are one value, or else "
+            "rename one."
         )
     return codes.astype(np.int64), tuple(values.tolist())

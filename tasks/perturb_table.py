@@ -171,10 +171,12 @@ def _is_text(values: list[str]) -> bool:
 def _find_decimal(block: list[Row], columns: list[int], path: Path) -> str:
     if mark := decimal_mark(row.cells[index] for row in block for index in columns):
         return mark
-    line, text = next((n, row[at]) for n, row in block for at in columns if "," in row[at])
+    cells = ((line, row[at]) for line, row in block for at in columns)
+    line, text = next((line, text) for line, text in cells if "," in text or "." in text)
+    name, first, second = ("comma", ",", ".") if "," in text else ("point", ".", ",")
     raise ValueError(
-        f"Line {line} of {path} has {text!r}, whose comma may be a decimal mark or set thousands "
-        "apart. Pass decimal=',' for the first, or decimal='.' for the second."
+        f"Line {line} of {path} has {text!r}, whose {name} may be a decimal mark or set thousands "
+        f"apart. Pass decimal={first!r} for the first, or decimal={second!r} for the second."
     )
 
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from .spelling import plain
+from .spelling import outline, plain
 
 Targets = tuple[str, ...] | None
 """The control has none, and a cell with no label has `None`."""
@@ -15,11 +15,14 @@ _CONTROLS = r"(neg(ative)?[-_ ]?)?(ctrl|control)|ntc|non[-_ ]?target(ing)?([-_ ]
 _JOINTS = re.compile(r"[+,|;&]")
 # Names may hold these too, so they join a pair only where other labels show it.
 _WEAK_JOINTS = ("_+", " (?i:and|x|\u00d7) ", " ?/ ?", " ?: ?", " ?- ?", " ", r"\.")
+# In the CRISPRi libraries, a guide's strand and position follow its gene: A_+_1234.23-P1P2.
+_GUIDE_PLACE = re.compile(r"_[-+]_\d+(\.\d+)?(-(P1P2|P1|P2|all|ENST[\d.]+(,ENST[\d.]+)*))?")
 _GUIDE_WORD = r"(?i:(sg|g|cr|sh|si)rna|guide|sg|g)"
 _GUIDE_MARKS = (
     (rf"^{_GUIDE_WORD}\d+[-_. ](?!{_GUIDE_WORD}\d+$)(?=[^\W\d])", ""),  # sg1_A
     (r"^(?:sgRNA[-_. ]?|sg[-_]|sg(?=[A-Z]))(.+?)(?:[-_.#]\d)?$", r"\1"),  # sgA_1
     (rf"[-_.:#/ (]+{_GUIDE_WORD}[-_.# ]?\d+\)?(?![^\W_])", ""),  # A_g1
+    (r"[-_.](?:sgRNA|gRNA|sg|g)[A-Z]$", ""),  # A_sgB
     (r"^([A-Z][A-Z\d-]*)(?:sgRNA|gRNA|guide|sg|g)\d+$", r"\1"),  # STAT1g1, but not Eif4g1
 )
 # A number, a letter, a replicate, a plasmid or a spacer: it may count guides, or be part of a name.
@@ -35,6 +38,7 @@ def read_targets(
     if unused := given.keys() - {plain(label).casefold() for label in labels}:
         raise ValueError(f"relabel names {min(unused)!r}, but no cell has that label.")
     texts = {label: given.get(plain(label).casefold(), plain(label)) for label in labels}
+    texts = {label: _GUIDE_PLACE.sub("", text) for label, text in texts.items()}
     settled = (name for new in given.values() for name in new.split("+"))
     reader = _Reader(control, [*genes, *settled], texts.values())
     parts = {label: reader.parts(text) for label, text in texts.items()}
@@ -113,13 +117,13 @@ class _Reader:
                 folded = name.casefold()
                 is_gene = folded in self._whole or _NUMBERED_FAMILIES.fullmatch(folded)
                 stem = name if is_gene else re.sub(f"[-_.:#/ (]+{_TAG}", "", name)
-                by_stem[stem.casefold()].setdefault(folded, label)
+                by_stem[outline(stem)].setdefault(folded, label)
         for labels in by_stem.values():
             if len(labels) > 1:
                 first, second, *_ = labels.values()
                 raise ValueError(
-                    f"The labels {first!r} and {second!r} may each name a guide for one gene, "
-                    "which could then be in two splits. Say which genes such labels mean with "
-                    "relabel=, a dict or a function from a label to a name such as 'A' or 'A+B'. "
-                    "A label that it maps to itself is a gene of its own."
+                    f"The labels {first!a} and {second!a} may be two guides or spellings of one "
+                    "gene, which could then be in two splits. Say which genes such labels mean "
+                    "with relabel=, a dict or a function from a label to a name such as 'A' or "
+                    "'A+B'. A label that it maps to itself is a gene of its own."
                 )

@@ -1,5 +1,6 @@
 """Texts that look alike."""
 
+import re
 import unicodedata
 
 _QUOTES_AND_MINUS = str.maketrans("\u2018\u2019\u02bc\u00b4\u201c\u201d\u2212", "''''\"\"-")
@@ -19,7 +20,8 @@ def plain(text: str) -> str:
 
 
 def outline(text: str) -> str:
-    """Equal for texts that differ only in case, or in letters that two alphabets draw alike."""
+    """Equal for texts that differ only in case, punctuation or the alphabet of a letter."""
+    text = re.sub(r"(?<=[^\W\d])[.,;:]+$|(?<=[^\W\d])[-_ ]+(?=[^\W\d])", " ", text).rstrip()
     return text.translate(_CAPITALS_AS_LATIN).casefold().translate(_AS_LATIN)
 
 

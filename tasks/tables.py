@@ -90,11 +90,14 @@ def read_number(text: str, decimal: str) -> float | None:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark under which more cells are numbers, or `None` if `1,234` may be either."""
+    """The mark under which more cells are numbers. `None` if `1,234` or `1.234` may be either."""
     distinct = set(cells)
     with_comma = {cell for cell in distinct if "," in cell}
     if not with_comma:
-        return "."
+        dotted = [cell for cell in distinct if "." in cell]
+        may_be_thousands = dotted and all(map(_GROUPED[","].fullmatch, dotted))
+        has_hundreds = any(len(cell) == 3 and cell.isdigit() for cell in distinct)
+        return None if may_be_thousands and has_hundreds else "."
     point, comma = (sum(read_number(c, mark) is not None for c in distinct) for mark in ".,")
     if point != comma:
         return "." if point > comma else ","

@@ -120,6 +120,8 @@ def test_a_saved_model_finds_its_files_and_notices_a_change(files, tmp_path, mon
         (VECTORS, TABLE.assign(id=range(60)), "'id' has 60 values"),
         (VECTORS, TABLE.assign(size=[None, *SIZES[1:]]), "no value for item 0"),
         (VECTORS, TABLE.assign(colour=["Red", *COLOURS[1:]]), "only in case"),
+        (VECTORS, TABLE.assign(colour=["red.", *COLOURS[1:]]), r"punctuation.*'red\.'"),
+        (VECTORS, TABLE.assign(colour=["a b", "a_b", "c"] * 20), "punctuation.*'a_b'"),
         (VECTORS, TABLE.assign(colour=["r\u0435d", *COLOURS[1:]]), r"alphabet.*r\\u0435d"),
         (VECTORS, TABLE.assign(size=["#DIV/0!", *SIZES[1:]]), "apart from '#DIV/0!'"),
         (VECTORS, TABLE.assign(size=["1.1", "1.10", "2"] * 20), "writes one number as"),

@@ -26,10 +26,11 @@ def conditions(labels, **options):
         *("{0}_sgRNA{1}", "{0}_g{1}+ctrl", "{0}+ctrl{1}", "{0}-sg{1}", "{0}.gRNA_{1}", "{0}g{1}"),
         *("{0} (guide {1})", "sg{0}_{1}", "sg{1}_{0}", "{0}_g{1}|NTC_{1}", "{0}_non_targeting_{1}"),
         *("{0}_NegCtrl{1}__{0}_NegCtrl{1}", "{0}_g{1};{0}_g3", "{0}+none"),
+        *("{0}_sg{2}", "{0}_{3}_1234{1}.23-P1P2"),
     ],
 )
 def test_guides_for_one_gene_are_one_condition(spelling):
-    labels = [spelling.format(name, guide) for name in NAMES for guide in (1, 2)]
+    labels = [spelling.format(name, *guide) for name in NAMES for guide in ("1A+", "2B-")]
     assert conditions(["ctrl", "NTC_7", *labels]) == ("control", *NAMES)
 
 
@@ -57,6 +58,28 @@ def test_tags_that_may_count_guides_are_asked_about(tags):
     assert set(conditions(["ctrl", *meant], relabel=lambda label: label)) == {"control", *meant}
     with pytest.raises(ValueError, match="no cell has that label"):
         conditions(["ctrl", *NAMES], relabel={"TAL1": "A"})
+
+
+def test_a_letter_of_another_alphabet_is_asked_about():
+    with pytest.raises(ValueError, match=r"u041aLF1.*relabel="):
+        conditions(["ctrl", *NAMES, "\u041aLF1"])
+
+
+def test_points_that_may_set_thousands_apart_are_asked_about(tmp_path):
+    counts = np.random.default_rng(0).poisson(1000, (20, 3))
+    labels = ["ctrl", *NAMES] * 5
+    tables = [pd.DataFrame(counts, labels, ["G1", "G2", "G3"]).rename_axis("condition")]
+    tables.append(tables[0].apply(lambda gene: gene.map("{:,}".format).str.replace(",", ".")))
+    for number, table in enumerate(tables):
+        table.to_csv(tmp_path / f"{number}.csv", sep=";")
+
+    def fingerprint(name, **options):
+        task = fl.make_task("gene_expression", data=tmp_path / name, n_context=1, **options)
+        return task.options["fingerprint"]
+
+    with pytest.raises(ValueError, match=r"whose point may be.*decimal=',' for the second"):
+        fingerprint("1.csv")
+    assert fingerprint("1.csv", decimal=",") == fingerprint("0.csv")
 
 
 def test_a_function_for_the_labels_is_saved_with_a_model(tmp_path):
