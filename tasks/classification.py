@@ -150,7 +150,7 @@ class MLPClassification(_Classification):
         n_context: fl.ContextLength = PAPER_CONTEXT,
     ) -> None:
         super().__init__(dim, n_classes, temperature, n_context)
-        self._network = RandomMLP(dim, check_width("hidden", hidden), self._n_scores)
+        self._network = RandomMLP(dim, check_width("hidden", hidden), self._n_scores).checked()
         self.latents = {"weights": fl.Opaque()}
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:

@@ -20,6 +20,7 @@ _TAIL = 5.0  # in length scales; the kernel and its spectrum are then below 4e-6
 _NODES_PER_E_FOLD = 12
 _EPISODES_AT_ONCE = 256
 _SMALLEST_NOISE = 1e-3
+_MOST_WAVES = 2**16
 
 
 class GaussianProcess(Regression):
@@ -59,6 +60,11 @@ class GaussianProcess(Regression):
         shortest, longest = self._bounds["length_scale"]
         self._spacing = 2 * math.pi / (_INPUT_RANGE + _TAIL * longest)
         self._n_waves = math.ceil(_TAIL / shortest / self._spacing)
+        if self._n_waves > _MOST_WAVES:
+            raise ValueError(
+                f"length_scale={length_scale} needs {self._n_waves:,} waves a function, and the "
+                f"limit is {_MOST_WAVES:,}. Raise the shortest length scale."
+            )
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
         return {"function": draw.normal(batch, 2, self._n_waves)} | {

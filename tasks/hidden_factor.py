@@ -194,6 +194,7 @@ def _kind_of(items: Any, factor_table: Any, factor_sizes: Any, data: Any) -> str
 
 def _named(sizes: Sequence[int] | Mapping[str, int] | None, names: list[str]) -> dict[str, int]:
     sizes = FACTORS if sizes is None else sizes
+    check_width("The number of factors", len(sizes), at_least=0)
     if not isinstance(sizes, Mapping):
         names = names + [f"factor_{index}" for index in range(len(names), len(sizes))]
         sizes = dict(zip(names, sizes, strict=False))

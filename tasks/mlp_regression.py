@@ -33,7 +33,7 @@ class MLPRegression(Regression):
         n_context: fl.ContextLength = PAPER_CONTEXT,
     ) -> None:
         super().__init__(dim, noise, n_context)
-        self._network = RandomMLP(dim, check_width("hidden", hidden), 1)
+        self._network = RandomMLP(dim, check_width("hidden", hidden), 1).checked()
         self.latents = {"weights": fl.Opaque()}
         self.y = fl.Continuous(1, std=math.sqrt(hidden * (dim + 1) / 2 + 1))
 

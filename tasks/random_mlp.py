@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+_MOST_PARAMETERS = 2**24  # each episode has its own
+
 
 class RandomMLP(NamedTuple):
     d_in: int
@@ -17,6 +19,14 @@ class RandomMLP(NamedTuple):
     @property
     def n_parameters(self) -> int:
         return (self.d_in + 1) * self.d_hidden + (self.d_hidden + 1) * self.d_out
+
+    def checked(self) -> "RandomMLP":
+        if self.n_parameters > _MOST_PARAMETERS:
+            raise ValueError(
+                f"Each network would have {self.n_parameters:,} parameters, and the limit is "
+                f"{_MOST_PARAMETERS:,}. Lower dim or hidden."
+            )
+        return self
 
     def apply(
         self, x: Float[Tensor, "batch n d_in"], parameters: Float[Tensor, "batch n_parameters"]

@@ -41,6 +41,7 @@ from factorlens.training.training_pass import TrainingPass
 _LARGEST_BATCH = 2**16
 _LARGEST_SET = 10**9
 _MOST_SNAPSHOTS = 100_000
+_LONGEST_CURRICULUM = 10**7  # it is worked out before the first step
 
 
 @torch.inference_mode(False)
@@ -221,6 +222,7 @@ def _plan_batches(
         n_context, n_query = episodes.n_context, episodes.n_query
     lengths: LengthRange | list[LengthRange]
     if callable(n_context):
+        check_count("With a curriculum, steps", settings.steps, at_most=_LONGEST_CURRICULUM)
         lengths = [length_range(n_context(step)) for step in range(settings.steps)]
     else:
         lengths = length_range(task.n_context if n_context is None else n_context)
