@@ -56,7 +56,7 @@ class Attention(Mixer):
         if self.ablation is not None:
             return (torch.zeros_like(x) if self.ablation == "zero" else x)[:, first:]
         q, k, v = self._project(x)
-        if first:
+        if first > 0:
             q, mask = q[:, first:], None if mask is None else mask[first:]
         z = through(self.hook_z, self._mix(q, k, v, mask, past))
         if is_observed(self.hook_result):

@@ -119,7 +119,7 @@ class HookedModel(LensModule):
         """The final residual stream at the positions from `first` on."""
         unread = 0
         if (
-            first
+            first > 0  # as a truth value, torch 2.6 would compile it anew for each length
             and first_block < len(self.blocks)
             and is_plain(self.blocks, *self.blocks[-1].modules(), *self.ln_final.modules())
         ):

@@ -35,7 +35,7 @@ class Block(nn.Module):
         """The residual stream at the positions from `first` on. They follow those of `past`."""
         resid = self.hook_resid_pre(resid)
         attended = self.hook_attn_out(self.attn(self.ln1(resid), mask, first, past))
-        resid = (resid[:, first:] if first else resid) + attended
+        resid = (resid[:, first:] if first > 0 else resid) + attended
         if not self.attn_only:
             resid = self.hook_resid_mid(resid)
             resid = resid + self.hook_mlp_out(self.mlp(self.ln2(resid)))
