@@ -117,3 +117,46 @@ def test_the_construction_passes_its_check():
 def test_the_defaults_come_back_after_an_error():
     with other_defaults(torch.float64), pytest.raises(ValueError, match="dim"):
         regression(dim=0)
+
+
+def scores_of_every_analysis(model):
+    task, few, site = model.task, {"n_episodes": 64}, "blocks.0.hook_resid_post"
+    swapped = fl.das(model, task, "w[0]", sites=site, rank=1, steps=2, **few)
+    probed = fl.probe(model, task, "w", **few)
+    verdict = fl.audit(model, task, "w[0]", steps=2, progress=False, **few).verdicts["w[0]"]
+    results = [
+        *(swapped, swapped.subspace.score(model, task, **few)),
+        *(probed, probed.probe.score(model, task, **few), verdict.probe),
+        *(each(model, task, **few) for each in (fl.evaluate, fl.patch)),
+        *(each(model, task, "w", **few) for each in (fl.trace, fl.erase)),
+        fl.steer(model, task, "w[0]", 1.0, subspace=swapped.subspace, **few),
+        fl.attribute(model, task, swapped.subspace, **few),
+    ]
+    return [each.score for each in results]
+
+
+@pytest.mark.filterwarnings("ignore:The eraser has")
+def test_analyses_give_the_same_under_other_defaults_and_on_weights_from_inference_mode():
+    usual = scores_of_every_analysis(tiny("implicit", n_layers=1))
+    with torch.inference_mode():
+        model = tiny("implicit", n_layers=1)
+    with other_defaults(torch.bfloat16):
+        assert scores_of_every_analysis(model) == usual
+    assert all(each.is_inference() for each in model.parameters())
+    with other_defaults(torch.float64):
+        found = scores_of_every_analysis(tiny("implicit", n_layers=1))
+    np.testing.assert_allclose(found, usual, rtol=0.02, atol=0.02)
+
+
+def test_a_wrapped_model_in_float64_keeps_its_precision_and_its_users_defaults():
+    known, seen = fl.hand_built("ridge_at_separator"), set()
+    inner = known.model.model.double()
+    inner.origin += 1e9
+    inner.hook_embed.add_hook(lambda value, hook: seen.add(torch.get_default_dtype()))
+    torch.set_default_dtype(torch.float64)
+    try:
+        options = {"n_episodes": 128, "steps": 2, "maps": False, "progress": False}
+        verdict = fl.audit(known.model, known.task, "w", **options).verdicts["w"]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert (verdict.mechanism, verdict.decodable, seen) == ("summary", True, {torch.float64})

@@ -13,6 +13,7 @@ from factorlens.analysis.plan import Plan, usual_length
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
 from factorlens.analysis.scoring import Estimate, Metric, choose_metric, measure, metric_name
 from factorlens.core.checks import check_count, check_positive
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range
 from factorlens.core.protocol import Model
@@ -45,6 +46,7 @@ class EvaluationResult(Result):
         return f"{super()._headline()}, with {self._selected[MODEL_ROW].n_context} examples"
 
 
+@usual_defaults()
 def evaluate(
     model: Model,
     task: Task,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 from factorlens.core.batch import NoSuchPositionError
 from factorlens.core.checks import check_finite, check_name
@@ -49,17 +50,26 @@ def borrowed(model: Model) -> Iterator[None]:
             "or das_tensors."
         )
     modules = list(model.modules())
-    parameters = (p for module in modules for p in module.parameters(recurse=False))
-    # A weight made in inference mode could not be unfrozen again.
-    flags = {p: p.requires_grad for p in parameters if not p.is_inference()}
-    try:
-        for parameter in flags:
-            parameter.requires_grad_(False)
-        with evaluating(modules), torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for parameter, requires_grad in flags.items():
-            parameter.requires_grad_(requires_grad)
+    with evaluating(modules), torch.inference_mode(False), torch.no_grad(), frozen(modules):
+        yield
+
+
+@contextmanager
+def frozen(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Weights that were made in inference mode pass no gradient on, so aliases stand in."""
+    aliases: dict[Tensor, nn.Parameter] = {}
+    with ExitStack() as stack:
+        tables: list[Any] = [t for module in modules for t in (module._parameters, module._buffers)]
+        for table in tables:
+            for name, weight in table.items():
+                if weight is not None and weight.is_inference():
+                    alias = nn.Parameter(from_dlpack(weight.detach()), requires_grad=False)
+                    stack.callback(table.__setitem__, name, weight)
+                    table[name] = aliases.setdefault(weight, alias)
+                elif weight is not None and weight.requires_grad and weight.is_leaf:
+                    stack.callback(weight.requires_grad_, True)
+                    weight.requires_grad_(False)
+        yield
 
 
 @contextmanager
@@ -234,7 +244,10 @@ class Reader:
         if not self.vectors:
             check_room(self._n_episodes, [each[0] for each in found.values()])
             self.vectors = {
-                site: torch.empty(self._n_episodes, *found[site].shape[1:], dtype=torch.float32)
+                site: torch.empty(
+                    (self._n_episodes, *found[site].shape[1:]),
+                    dtype=torch.promote_types(found[site].dtype, torch.float32),
+                )
                 for site in self._sites
             }
         for site, vectors in self.vectors.items():

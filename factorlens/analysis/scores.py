@@ -15,6 +15,7 @@ from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
 from factorlens.analysis.scoring import measure
 from factorlens.core.checks import check_name
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES, Model
 from factorlens.core.randomness import derive_seed
@@ -23,6 +24,7 @@ from factorlens.core.variables import Categorical, Variable
 from factorlens.report.labels import MODEL_ROW
 
 
+@usual_defaults()
 def in_weights_score(
     model: Model, task: Task, *, ablate_attention: bool | str = "zero", **options: Any
 ) -> ProbeResult:
@@ -45,6 +47,7 @@ def in_weights_score(
     return result
 
 
+@usual_defaults()
 def in_context_score(
     model: Model, task: Task, target: Target | None = None, **options: Any
 ) -> ProbeResult:
@@ -61,6 +64,7 @@ def in_context_score(
     return probe(model, task, target, **options)
 
 
+@usual_defaults()
 def icl_score(
     model: Model,
     task: Task,

@@ -6,26 +6,44 @@ from contextvars import ContextVar
 
 import torch
 
-_users_dtype: ContextVar[torch.dtype | None] = ContextVar("users_dtype", default=None)
+_users: ContextVar[tuple[torch.dtype, torch.device] | None] = ContextVar("users", default=None)
+
+
+def _users_defaults() -> tuple[torch.dtype, torch.device]:
+    return _users.get() or (torch.get_default_dtype(), torch.empty(0).device)
 
 
 def wanted_dtype() -> torch.dtype:
     """The user's default if it is float64. Half precision is too coarse for data and weights."""
-    return torch.promote_types(_users_dtype.get() or torch.get_default_dtype(), torch.float32)
+    return torch.promote_types(_users_defaults()[0], torch.float32)
 
 
 @contextmanager
 def usual_defaults(dtype: torch.dtype = torch.float32) -> Iterator[None]:
     """Inside it, tensors are made on the CPU and in this dtype. It also serves as a decorator."""
-    before, token = torch.get_default_dtype(), _users_dtype.set(wanted_dtype())
+    token = _users.set(_users_defaults())
+    try:
+        with _defaults(dtype, torch.device("cpu")):
+            yield
+    finally:
+        _users.reset(token)
+
+
+def users_defaults() -> AbstractContextManager[None]:
+    """Inside `usual_defaults`, for a user's model, which may count on their own."""
+    return _defaults(*_users_defaults())
+
+
+@contextmanager
+def _defaults(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
         # A device in force slows every call of torch, so it is set only where it has to be.
-        with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+        with nullcontext() if torch.empty(0).device == device else device:
             yield
     finally:
         torch.set_default_dtype(before)
-        _users_dtype.reset(token)
 
 
 def defaults_for(task_class: type) -> AbstractContextManager[None]:

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from factorlens.analysis.audit.result import Audit
 from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.result import Result
+from factorlens.analysis.audit.result import Audit
 from factorlens.analysis.audit.verdict import FINDINGS, Verdict
+from factorlens.analysis.result import Result
 from factorlens.experiments.construction_check import ConstructionCheck
 from factorlens.training.run import Run
 
@@ -64,9 +64,11 @@ def _(audit: Audit) -> Parts:
 
 @parts_of.register
 def _(verdict: Verdict) -> Parts:
-    evidence = {name: getattr(verdict, name) for name in ("probe", "das", "isolation")}
+    evidence = {
+        name: getattr(verdict, name) for name in ("probe", "trace", "write", "das", "isolation")
+    }
     return {
-        **{name: getattr(verdict, name) for name in FINDINGS},
+        **{name: getattr(verdict, name) for name in ("mechanism", *FINDINGS)},
         **{name: result for name, result in evidence.items() if result is not None},
     }
 

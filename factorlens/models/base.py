@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from factorlens.core import storage
 from factorlens.core.batch import Batch, Location
 from factorlens.core.checks import check_name
-from factorlens.core.defaults import usual_defaults
+from factorlens.core.defaults import users_defaults, usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.randomness import seeded_generator
@@ -199,13 +199,15 @@ class HookedModel(LensModule):
 
     def predict(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
         """The predictions for the queries alone."""
-        predictions: Predictions = self(episodes)
+        with users_defaults():  # for their hooks
+            predictions: Predictions = self(episodes)
         return predictions[:, -episodes.n_query :]
 
     def default_sites(self) -> list[Site]:
         """The residual stream after each of `blocks`, and the bottleneck if there is one."""
         return [Site(f"blocks.{layer}.hook_resid_post") for layer in range(self.cfg.n_layers)]
 
+    @usual_defaults()
     def locate(self, site: Site, episodes: Episodes | None = None) -> Location:
         """A site's tokens in these episodes or, from inside a hook, in the running pass."""
         if episodes is not None:

@@ -15,6 +15,7 @@ from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric
 from factorlens.core.checks import check_name
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.settings import TrainingSettings
@@ -26,6 +27,7 @@ from factorlens.core.task import Task, check_task
 _CONTROLS = ("ceiling", "isolation", "null", "untrained", "random_subspace", "context_free")
 
 
+@usual_defaults()
 def das(
     model: Model,
     task: Task,

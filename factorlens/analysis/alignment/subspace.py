@@ -32,6 +32,7 @@ from factorlens.analysis.plan import Plan, usual_length
 from factorlens.analysis.result import Result
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
 from factorlens.core import storage
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
@@ -63,6 +64,7 @@ class Subspace(Fitted):
 
     _kind = "subspace"
 
+    @usual_defaults()
     def __post_init__(self) -> None:
         if isinstance(self.site, str):
             object.__setattr__(self, "site", Site(self.site))
@@ -112,6 +114,7 @@ class Subspace(Fitted):
         self._check_width(base, source)
         return self._swap(base, source)
 
+    @usual_defaults()
     def hook(
         self,
         model: Model,
@@ -159,6 +162,7 @@ class Subspace(Fitted):
             )
         return sites[0].hook, swap
 
+    @usual_defaults()
     def score(
         self,
         model: Model,

@@ -13,11 +13,12 @@ from factorlens.analysis.alignment.result import DASResult, das_result
 from factorlens.analysis.alignment.search import Outputs, Pairs, Rows, Search, as_ranks
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import BATCH_SIZE, evaluating
+from factorlens.analysis.passes import BATCH_SIZE, evaluating, frozen
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric
 from factorlens.analysis.splitting import as_tensor, number_groups, split_groups
 from factorlens.core.checks import check_finite
+from factorlens.core.defaults import users_defaults, usual_defaults
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.variables import Categorical, Continuous, Variable
 
@@ -25,6 +26,7 @@ _LARGEST_JITTER = 1e-3  # a GPU's sums need not repeat exactly
 
 
 @torch.inference_mode(False)
+@usual_defaults()
 def das_tensors(
     readout: Callable[..., Float[Tensor, "batch ..."]],
     base: Float[Tensor, "n *positions d"],
@@ -84,7 +86,7 @@ def das_tensors(
     precise = torch.promote_types(base.dtype, torch.float32)
 
     def run(activations: Float[Tensor, "batch ... d"], rows: Rows) -> Outputs:
-        with evaluating(modules):
+        with evaluating(modules), frozen(modules), users_defaults():
             outputs = readout(activations.to(given), *(each[rows] for each in inputs))
         return outputs.cpu().to(precise)
 

@@ -26,6 +26,7 @@ from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.scoring import choose_metric
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.checks import check_count
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.latents import find_part, leaves_others, parts_to_swap
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Sites, as_code, joined
@@ -38,6 +39,7 @@ _SHORT_VECTOR = 8
 _OF_A_FINDING = ("response", "trace", "write", "das", "isolation")
 
 
+@usual_defaults()
 def audit(
     model: Model,
     task: Task,

@@ -27,6 +27,7 @@ from factorlens.analysis.result import (
 )
 from factorlens.analysis.scoring import Outcome, measure, point_score
 from factorlens.core import storage
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
 from factorlens.core.protocol import Model
@@ -104,6 +105,7 @@ class AttributionResult(Result):
         }
 
 
+@usual_defaults()
 def attribute(
     model: Model,
     task: Task,

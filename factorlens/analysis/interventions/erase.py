@@ -30,6 +30,7 @@ from factorlens.analysis.probing.result import target_name
 from factorlens.analysis.result import Controls, Result, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
 from factorlens.core import storage
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed, seeded_generator
@@ -82,6 +83,7 @@ class ErasureResult(InterventionResult):
         return {**super()._unpack(record, tensors), "probe_after": probe_after}
 
 
+@usual_defaults()
 def erase(
     model: Model,
     task: Task,

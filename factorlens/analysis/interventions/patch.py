@@ -46,6 +46,7 @@ from factorlens.analysis.result import Controls, Row, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
 from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_name
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
@@ -66,6 +67,7 @@ _HEADS_AND_MLPS = re.compile(r"blocks\.\d+\.(attn\.hook_z|hook_mlp_out)")
 _COLLECTED_AT_ONCE = 128  # so that only means are kept of a large model's activations
 
 
+@usual_defaults()
 def patch(
     model: Model,
     task: Task,

@@ -16,6 +16,7 @@ from factorlens.analysis.passes import Hook, borrowed, together
 from factorlens.analysis.result import Result, Row, mark_selected
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
 from factorlens.core import storage
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
@@ -42,6 +43,7 @@ class InterventionResult(Result):
 
     _edits: tuple[Edit, ...]
 
+    @usual_defaults()
     def hook(
         self,
         model: Model,

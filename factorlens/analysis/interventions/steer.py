@@ -40,6 +40,7 @@ from factorlens.analysis.plan import Plan
 from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.latents import Latents, Part, parts_to_swap
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator
@@ -57,6 +58,7 @@ _CONTROLS = ("ceiling", "null", "random_subspace", "context_free")
 _MOST_VALUES_NAMED = 6
 
 
+@usual_defaults()
 def steer(
     model: Model,
     task: Task,

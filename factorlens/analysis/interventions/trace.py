@@ -11,11 +11,13 @@ from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import measure
 from factorlens.analysis.token_groups import TokenGroups, token_name
 from factorlens.core.checks import check_count
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Sites
 from factorlens.core.task import Task
 
 
+@usual_defaults()
 def trace(
     model: Model,
     task: Task,

@@ -19,6 +19,7 @@ from factorlens.analysis.scoring import Outcome, bootstrap, choose_metric, point
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.latents import Latents, parts_to_swap, swap
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, seeded_generator
@@ -35,6 +36,7 @@ _ROUNDING = 1e-4
 _LEAST_ROOM = 0.5  # so that noise is not magnified where the embedding leaves little to gain
 
 
+@usual_defaults()
 def write(
     model: Model,
     task: Task,

@@ -30,6 +30,7 @@ from factorlens.analysis.scoring import Metric, choose_metric, metric_name
 from factorlens.analysis.splitting import as_labels, as_tensor, number_groups, split_groups
 from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_finite
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
@@ -83,6 +84,7 @@ def probe(
 ) -> dict[str, ProbeResult]: ...
 
 
+@usual_defaults()
 def probe(
     model: Model,
     task: Task,
@@ -190,6 +192,7 @@ def probe_each(
     return {name: results[name] for name in targets}
 
 
+@usual_defaults()
 def probe_tensors(
     activations: Float[Tensor, "n *positions d"],
     labels: Shaped[Tensor, "n ..."],

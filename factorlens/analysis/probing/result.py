@@ -30,6 +30,7 @@ from factorlens.analysis.result import Result, Row
 from factorlens.analysis.scoring import Metric, choose_metric, measure, metric_name
 from factorlens.analysis.splitting import is_test_item, share_items
 from factorlens.core import storage
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
@@ -135,6 +136,7 @@ class Probe(Fitted):
 
         return read_factors
 
+    @usual_defaults()
     def score(
         self,
         model: Model,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from factorlens.core.checks import check_name
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.lengths import length_range
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.site import Joint, Position, Site, as_site, members
@@ -75,6 +76,7 @@ def list_hand_built() -> list[str]:
     return list(_DESIGNS)
 
 
+@usual_defaults()
 def hand_built(name: str, *, seed: int = 0) -> HandBuilt:
     """Build a small in-context learner whose mechanism is known, to test a method against.
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from factorlens.core.batch import NO_ITEM, Found, NoSuchPositionError, NoSuchRoleError, Roles
 from factorlens.core.checks import check_name
+from factorlens.core.defaults import users_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import ROLES, SEPARATOR
 from factorlens.core.task import Task
@@ -102,11 +103,12 @@ class _FunctionFeed(Feed):
 
     def run(self, model: nn.Module, device: torch.device) -> Float[Tensor, "batch n d_out"]:
         given, episodes = self.tokens(device), self._episodes
-        if isinstance(given, dict):
-            output = model(**given)
-        else:
-            output = model(*given) if isinstance(given, tuple) else model(given)
-        predictions = self._functions.to_predictions(output)
+        with users_defaults():
+            if isinstance(given, dict):
+                output = model(**given)
+            else:
+                output = model(*given) if isinstance(given, tuple) else model(given)
+            predictions = self._functions.to_predictions(output)
         shapes = dict.fromkeys(
             (len(episodes), n, self._functions.task.y.width)
             for n in (episodes.n_query, episodes.n_context + episodes.n_query)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from factorlens.core.batch import Batch, Location
 from factorlens.core.checks import check_name
+from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.site import Site
@@ -136,6 +138,7 @@ class WrappedModel:
         rank = {prefix + "hook_resid_post": index for index, prefix in enumerate(order)}
         return [Site(name) for name in sorted(names, key=lambda name: rank.get(name, len(rank)))]
 
+    @usual_defaults()
     def locate(self, site: Site, episodes: Episodes | None = None) -> Location:
         """A site's tokens in these episodes or, from inside a hook, in the running pass."""
         if episodes is not None:
@@ -192,6 +195,7 @@ class WrappedModel:
     def _can_stop_early(self) -> bool:
         return False  # a hook point might run twice, which only the whole pass shows
 
+    @usual_defaults()
     def _feed(self, episodes: Episodes) -> Feed:
         if not isinstance(episodes, Episodes):
             raise TypeError(
@@ -200,6 +204,8 @@ class WrappedModel:
             )
         if not len(episodes) or not episodes.n_query:
             raise ValueError("The input has no query. Pass at least one episode, with n_query>=1.")
+        if any(each.dtype == torch.float64 for each in islice(self.model.parameters(), 1)):
+            episodes = episodes._map(_as_float64)
         return self._make_feed(episodes)
 
     def _run(self, feed: Feed) -> Predictions:
@@ -247,6 +253,10 @@ class WrappedModel:
                 f"{site.hook} is inside attention, which is ablated. Choose a site in the "
                 "residual stream or an MLP."
             )
+
+
+def _as_float64(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def check_model(model: object) -> nn.Module:
