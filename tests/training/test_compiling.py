@@ -88,6 +88,7 @@ def test_an_ablation_that_a_callback_starts_takes_effect(compiler):
 
 
 def test_runs_do_not_use_up_each_others_compilations(compiler):
+    train(smallest())  # einops fills a cache at its first call, which costs a compilation
     with torch._dynamo.config.patch(cache_size_limit=1):
         for n_context in (2, 3):
             train(smallest(), compile=True, n_context=n_context)
