@@ -145,7 +145,8 @@ def test_analyses_give_the_same_under_other_defaults_and_on_weights_from_inferen
     assert all(each.is_inference() for each in model.parameters())
     with other_defaults(torch.float64):
         found = scores_of_every_analysis(tiny("implicit", n_layers=1))
-    np.testing.assert_allclose(found, usual, rtol=0.02, atol=0.02)
+    # An untrained model has no one best subspace, so what writes to the fitted one is left out.
+    np.testing.assert_allclose(found[:-1], usual[:-1], rtol=0.02, atol=0.02)
 
 
 def test_a_wrapped_model_in_float64_keeps_its_precision_and_its_users_defaults():

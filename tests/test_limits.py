@@ -41,6 +41,8 @@ BEYOND = {
     "width of Wide's x": lambda: Wide(),
     "jobs .* 100,000": lambda: fl.sweep(lambda a, b: 0, {"a": range(10**6), "b": range(10**9)}),
     "workers .* 1,024": lambda: fl.sweep(lambda a: 0, {"a": 1}, workers=10**10),
+    "n_sources .* 65,536": lambda: fl.patch(tiny("gpt2", TASK), TASK, n_sources=10**9),
+    "16 dimensions.* limit": lambda: fl.das(tiny("gpt2", TASK), TASK, "w", rank=range(1, 10**12)),
     "seeds .* 1,000": lambda: fl.reproduce("mittal", seeds=10**9),
 }
 

@@ -64,6 +64,7 @@ from factorlens.core.task import Task
 _VECTOR_CONTROLS = ("ceiling", "null", "untrained", "context_free")
 _ABLATION_CONTROLS = ("context_free",)
 _HEADS_AND_MLPS = re.compile(r"blocks\.\d+\.(attn\.hook_z|hook_mlp_out)")
+_MOST_SOURCES = 65_536
 _COLLECTED_AT_ONCE = 128  # so that only means are kept of a large model's activations
 
 
@@ -116,6 +117,7 @@ def patch(
     is_vector = replacement == "task_vector"
     if not isinstance(zero_shot, bool):
         raise TypeError(f"zero_shot must be True or False, got {zero_shot!r}.")
+    check_count("n_sources", n_sources, at_most=_MOST_SOURCES)
     if not is_vector and (zero_shot or n_sources != 1):
         raise ValueError("zero_shot and n_sources are for task vectors. Leave them out to ablate.")
     plan = Plan.of(task, split, n_context, n_episodes, seed)
@@ -133,9 +135,7 @@ def patch(
             listed = [*_heads_and_mlps(model, patcher.plans.test.sized(2).sample())]
         listed = [at_position(s, position) for s in listed]
         if is_vector:
-            rows, edits = patcher.transfer(
-                model, listed, check_count("n_sources", n_sources), zero_shot
-            )
+            rows, edits = patcher.transfer(model, listed, n_sources, zero_shot)
             target = "a task vector" if n_sources == 1 else f"the mean of {n_sources} task vectors"
             target += " with no context" if zero_shot else " in another context"
         else:
