@@ -114,7 +114,7 @@ def audit(
             )
             for name in names
         }
-        rows = by_length(model, budget.plan, verdicts, probed) if maps else []
+        rows = by_length(model, budget.fitting, verdicts, probed) if maps else []
         bar.update()
     return Audit(verdicts, evaluation, pd.DataFrame(rows, columns=list(MAP_COLUMNS)), origin)
 
