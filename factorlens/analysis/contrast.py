@@ -11,6 +11,7 @@ from factorlens.analysis.answers import Answers, outcome_of
 from factorlens.analysis.passes import Vectors, collect, join, predict
 from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.scoring import Outcome
+from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, members, plain_sites
 from factorlens.core.task import Counterfactuals, Task
@@ -39,6 +40,13 @@ class Contrast:
         if set(plain_sites(sites)) <= set(self._sites):
             return self
         return Contrast(self.model, self.task, self.drawn, sites, self._wanted)
+
+    def with_source(self, source: Episodes, sites: Sequence[AnySite]) -> "Contrast":
+        """For some of these sites. What has run of the base and the target is shared."""
+        drawn = self.drawn._replace(source=source)
+        other = Contrast(self.model, self.task, drawn, sites, self._wanted)
+        vars(other).update({n: v for n, v in vars(self).items() if n in ("base", "_target")})
+        return other
 
     def of_rows(self, rows: Int[Tensor, " n"]) -> "Contrast":
         """These rows, as far as there are so many."""

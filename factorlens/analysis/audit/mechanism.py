@@ -11,7 +11,7 @@ from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Candidate
 from factorlens.analysis.answers import outcome_of
 from factorlens.analysis.audit.budget import MORE_IF_OPEN, Budget
-from factorlens.analysis.audit.swaps import Leaks, SiteSwaps
+from factorlens.analysis.audit.swaps import NO_LEAK, Leaks, SiteSwaps
 from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.interventions.carriers import Carrier, Tracer, carriers
 from factorlens.analysis.interventions.effect_map import Cell, EffectMap
@@ -26,7 +26,7 @@ from factorlens.core.task import Counterfactuals
 Mechanism = Literal["summary", "evidence", "examples", "ignored"]
 
 LEAST_RESPONSE, USED_EFFECT = 0.1, 0.5
-NO_LEAK, MOST_LEAK = 0.003, 1 / 3
+MOST_LEAK = 1 / 3
 SHOWS_THE_ANSWER = 0.99  # the R² of a linear readout
 
 _MOST_CARRIERS = 4
@@ -165,22 +165,20 @@ class Inquiry:
 
     def _try(self, carrier: Carrier, swaps: SiteSwaps, sketches: Sequence[Candidate]) -> _Trial:
         das, leaks = swaps.result(sketches), swaps.leaks()
-        if self._is_an_answer(carrier.site, leaks):
+        if leaks and self._is_an_answer(carrier.site, leaks):
             return _Trial(False, carrier, swaps, das)
         cells = self._cells([layer.usual for layer in self.groups.layers if layer.fixed], carrier)
-        write = self._writer(cells, self.aligner.drawn, swaps.contrasts.test).map(carrier.site)
+        write = self._writer(cells, swaps.contrasts.test).map(carrier.site)
         by_swap, by_write = (clears(e, USED_EFFECT) for e in (das.effect_interval, write.interval))
         ceiling = das.controls["ceiling"]
         share = das.effect if das.effect is not None else das.score / ceiling if ceiling > 0 else 0
-        signs = [share >= USED_EFFECT, by_write is True, leaks.whole <= NO_LEAK]
+        signs = [share >= USED_EFFECT, by_write is True, leaks is None]
         is_open = by_swap is None or (signs[2] and by_write is None)
         holds = True if by_swap or sum(signs) >= 2 else None if is_open else False
         return _Trial(holds, carrier, swaps, das, write)
 
     def _is_an_answer(self, site: AnySite, leaks: Leaks) -> bool:
         """Whether a swap there works, if it does, by carrying the answer to the source's query."""
-        if leaks.whole <= NO_LEAK:
-            return False
         if leaks.readable >= SHOWS_THE_ANSWER:
             # Only a sum of the context's part and the query's is an answer and a summary at once.
             return leaks.interaction > NO_LEAK or self.groups.is_last(site)
@@ -196,21 +194,14 @@ class Inquiry:
         ]
         few = [layer.usual for layer in self.groups.layers if layer.fixed]
         others = self._cells(few, trial and trial.carrier)
-        fit, validation, test = self.aligner.drawn
-        half = self.budget.fitting.n_episodes // 2
-        sizes = Parts(half, half // 2, half)
-        drawn = Parts(
-            *(
-                Counterfactuals(*(e[:n] for e in d))
-                for d, n in zip((fit, validation, test), sizes, strict=True)
-            )
-        )
-        writer = self._writer([*cells, *others], drawn)
+        writer = self._writer([*cells, *others])
         return writer.map(writer.choose([site for _, site in cells or others]))
 
-    def _writer(
-        self, cells: Sequence[Cell], drawn: Parts[Counterfactuals], test: Contrast | None = None
-    ) -> Writer:
+    def _writer(self, cells: Sequence[Cell], test: Contrast | None = None) -> Writer:
+        """On fewer pairs than DAS gets, since it only estimates means."""
+        half = self.budget.fitting.n_episodes // 2
+        sizes = zip(self.aligner.drawn, (half, half // 2, half), strict=True)
+        drawn = Parts(*(Counterfactuals(*(each[:n] for each in pairs)) for pairs, n in sizes))
         return Writer(self.aligner.model, self.plan, self._latent, drawn, self.groups, cells, test)
 
     def _cells(self, sites: Sequence[AnySite], carrier: Carrier | None) -> list[Cell]:

@@ -24,6 +24,7 @@ from factorlens.core.task import Counterfactuals
 from factorlens.core.variables import Categorical
 
 COPY_CONTROL = "copying_every_latent"
+NO_LEAK = 0.003
 
 _SLACK = 0.05  # of the ceiling: a rank that gains less than this is not needed
 _GOOD = 0.75  # of the ceiling: enough for an effect of 0.5, even over a high null
@@ -38,14 +39,12 @@ class Leaks(NamedTuple):
 
     Attributes:
         query: For the query itself, swapped in the input.
-        whole: For the whole site. It is 0 where the site never sees the query.
         subspace: For the subspace that was found.
         interaction: What a swap of all that is free of the query misses of the source's context.
         readable: The R² of the model's answers from a linear readout of the site.
     """
 
     query: float
-    whole: float
     subspace: float
     interaction: float
     readable: float
@@ -100,7 +99,7 @@ class SiteSwaps:
                 tried[place] = self.aligner.search.try_rank(self.pairs, ranks[place], self.site)
             return _validation(tried[place])
 
-        place = sum(each <= self.aligner.default_rank for each in ranks) - 1
+        place = sum(each < self.aligner.default_rank for each in ranks) - 1
         slack = _SLACK * abs(self.ceiling)
         while score(place) < self.ceiling - slack and place + 1 < len(ranks):
             if score(place + 1) <= score(place) + slack:
@@ -124,13 +123,17 @@ class SiteSwaps:
     def isolation(self) -> DASResult:
         """At the same site and rank, on pairs that differ in all latents."""
         aligner = self.aligner.with_all_differing()
-        own = SiteSwaps(aligner, aligner.contrasts([self.site]), self.site)
+        # The same seeds give the same bases and targets, whatever the sources differ in.
+        sides = zip(self.contrasts, aligner.drawn, strict=True)
+        contrasts = Parts(*(old.with_source(new.source, [self.site]) for old, new in sides))
+        own = SiteSwaps(aligner, contrasts, self.site)
         chosen = aligner.search.try_rank(own.pairs, self.ladder[1].swap.rank, self.site)
         # The source with the base's query answers as if all its latents had been taken.
         copied = predict(aligner.model, aligner.task, own._asked(aligner.plans.test))
         return own._result([chosen], chosen, {COPY_CONTROL: own.pairs.test.outcome(copied)})
 
-    def leaks(self) -> Leaks:
+    def leaks(self) -> Leaks | None:
+        """There are none where the site holds nothing of the query that the answer reads."""
         aligner, check, chosen = self.aligner, self.contrasts.validation, self.ladder[1]
         asked = self._asked(aligner.plans.validation)[:_PAIRS_FOR_A_LEAK]
         drawn = Counterfactuals(asked, check.drawn.source[:_PAIRS_FOR_A_LEAK], asked)
@@ -141,11 +144,13 @@ class SiteSwaps:
             moved = float(same.distances(answers, same.base.unchanged).mean())
             return moved / check.response() if check.response() else math.nan
 
+        whole = leak(same.base.with_vectors(self.site, pairs.source))
+        if whole <= NO_LEAK:
+            return None
         free = self.without_the_query
         with_context = self.pairs.validation.answers(free and free.swap)[:_PAIRS_FOR_A_LEAK]
         return Leaks(
             query=leak(predict(aligner.model, aligner.task, drawn.source)),
-            whole=leak(same.base.with_vectors(self.site, pairs.source)),
             subspace=leak(pairs.answers(chosen.swap)),
             interaction=leak(with_context),
             readable=self._readable(),
