@@ -184,7 +184,9 @@ def filled(model: Model, site: Site, activation: Activation, vectors: Vectors) -
     return write(model, site, activation, vectors.expand(shape))
 
 
-def shapes_at(model: Model, episodes: Episodes, hooks: Iterable[str]) -> dict[str, torch.Size]:
+def shapes_at(
+    model: Model, episodes: Episodes, hooks: Iterable[str], n_episodes: int = 2
+) -> dict[str, torch.Size]:
     """The activation's shape at each of these hooks that runs, in the order in which they do."""
     shapes = {}
 
@@ -195,7 +197,7 @@ def shapes_at(model: Model, episodes: Episodes, hooks: Iterable[str]) -> dict[st
         return name, record
 
     with hooked(model, [recorder(name) for name in hooks]):
-        model.predict(episodes[:2])
+        model.predict(episodes[:n_episodes])
     return shapes
 
 

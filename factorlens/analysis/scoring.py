@@ -226,6 +226,7 @@ def bootstrap(
     Give each outcome in a difference or a ratio its own `stream`. Otherwise the mistakes that
     their samples may lack are paired too, and two perfect scores leave no doubt.
     """
+    stream *= isinstance(outcome.variable, Categorical)  # real values are never all right
     return resample([_statistic(metric, outcome)], stream)[0]
 
 

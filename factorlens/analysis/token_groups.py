@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
+from jaxtyping import Float
 
 from factorlens.analysis.alignment.swap import Frame
 from factorlens.analysis.passes import as_sites, collect, hooked, placed, shapes_at
@@ -26,6 +27,7 @@ from factorlens.core.site import (
 GROWING_ROLES = ("x", "y", SEPARATOR)
 
 _EMBEDDINGS = ("hook_embed", "blocks.0.hook_resid_pre")
+_ROUNDING = 1e-8
 _TRIALS, _MOST_PLACES, _DOMINANCE = 16, 4, 3
 
 
@@ -41,6 +43,7 @@ class Layer:
         growing: The groups whose number of tokens does.
         pieces: Single tokens of those, as far as sites can name them.
         owners: The example or query that each token index belongs to, where that is known.
+        misses_tokens: Whether tokens without a role could not be swept.
     """
 
     groups: Mapping[str, AnySite]
@@ -51,6 +54,7 @@ class Layer:
     pieces: Sequence[Site] = ()
     owners: Mapping[int, int] = field(default_factory=dict)
     is_bottleneck: bool = False
+    misses_tokens: bool = False
 
     @property
     def fixed(self) -> list[Site]:
@@ -74,6 +78,7 @@ class TokenGroups:
 
     Attributes:
         layers: Those that were asked for, in the order in which they run.
+        is_default: Whether the user chose no sites.
         embedding: The tokens before any block, if the model has a hook there.
     """
 
@@ -94,7 +99,7 @@ class TokenGroups:
         with suppress(ValueError):  # a wrapped model need have no default sites
             self._last = model.default_sites()[-1].hook
         hooks += [self._last, name or self._last]
-        self._shapes = shapes_at(model, self._trial, dict.fromkeys(hooks))
+        self._shapes = shapes_at(model, self._trial, dict.fromkeys(hooks), _TRIALS)
         order = list(self._shapes)
         listed.sort(key=lambda site: max(order.index(each.hook) for each in members(site)))
         self.embedding = None if name is None else self._whole(Site(name))
@@ -104,11 +109,11 @@ class TokenGroups:
             else self._chosen(site)
             for site in listed
         ]
-        self._is_default = sites is None
+        self.is_default = sites is None
 
     def mapped(self) -> list[Layer]:
         """A map's rows. By default it starts at the embedding, for comparison."""
-        is_shown = self._is_default and not self.is_embedding(self.layers[0].usual)
+        is_shown = self.is_default and not self.is_embedding(self.layers[0].usual)
         return [self.embedding, *self.layers] if self.embedding and is_shown else self.layers
 
     @property
@@ -144,11 +149,21 @@ class TokenGroups:
     def _chosen(self, site: AnySite) -> Layer:
         (site,) = placed(self._model, [site], self._trial)
         name = token_name(site)
-        counts = (sum(item != NO_ITEM for item in self.examples_at(s)) for s in members(site))
-        is_role = any(each.position in GROWING_ROLES for each in members(site))
-        if is_role or max(counts) > max(2, self.n_context // 3):
+        if any(map(self._grows, members(site))):
             return Layer({name: site}, site, growing=[site])
         return Layer({name: site}, site, asking=members(site))
+
+    def _grows(self, site: Site) -> bool:
+        """Whether so many of its tokens may be examples' that they have to count as all of them."""
+        if isinstance(site.position, str):
+            return site.position in GROWING_ROLES
+        n_tokens, layer = self._shapes[site.hook][1], self._whole(Site(site.hook))
+
+        def tokens(each: Site) -> set[int]:
+            return set((self._batch.locate(each).positions[0] % n_tokens).tolist())
+
+        count = len(tokens(site).difference(*map(tokens, layer.fixed)))
+        return count > most_few(self.n_context)
 
     def _whole(self, site: Site) -> Layer:
         n_tokens, roles = self._shapes[site.hook][1], self._roles(site)
@@ -158,10 +173,11 @@ class TokenGroups:
             del groups["x"], roles["x"]
         asking = [roles[role].site for role in ("readout", "query") if role in roles]
         growing = [roles[role].site for role in GROWING_ROLES if role in roles]
-        if not self._batch.has_fixed_layout:
+        if not self._batch.has_fixed_layout and roles and self._is_main(site.hook):
             # An index means another token in each episode, so only roles can name tokens.
             pieces = [roles[LAST_EXAMPLE].site] if LAST_EXAMPLE in roles else []
-            return Layer(groups, (asking or growing)[0], asking, growing=growing, pieces=pieces)
+            layer = Layer(groups, (asking or growing)[0], asking, growing=growing, pieces=pieces)
+            return replace(layer, misses_tokens=SEPARATOR not in roles)
 
         def at(indices: Sequence[int]) -> Site:
             # From the nearer end, which is the one that holds at other context lengths.
@@ -180,7 +196,8 @@ class TokenGroups:
         unowned = [index for index in free if index not in owners]
         # Tokens between the examples come with the examples, if there is one for each.
         between = [i for i in unowned if not of_examples or of_examples[0] < i < of_examples[-1]]
-        between = between if len(between) >= max(2, self.n_context - 1) else []
+        are_slots = not of_examples and not self._is_main(site.hook)
+        between = [] if are_slots or len(between) < max(2, self.n_context - 1) else between
         apart = [index for index in unowned if index not in between]
         unnamed = sorted({*of_examples, *between} - set(named))
         last = [index for index in of_examples if owners[index] == self.n_context - 1]
@@ -206,19 +223,27 @@ class TokenGroups:
             is_bottleneck=n_tokens == 1,
         )
 
+    def _is_main(self, hook: str) -> bool:
+        """Whether it has as many tokens as the first hook, unlike a bottleneck."""
+        return self._shapes[hook][1] == next(iter(self._shapes.values()))[1]
+
     def _roles(self, site: Site) -> dict[str, Location]:
         """Those that the hook has. The query is left out where it is the readout too."""
         found, n_tokens = {}, self._shapes[site.hook][1]
+
+        def fits(at: Location) -> bool:
+            return bool(-n_tokens <= at.positions.min() and at.positions.max() < n_tokens)
+
         for role in _GROUP_NAMES:
             with suppress(NoSuchRoleError):
                 found[role] = self._batch.locate(replace(site, position=role))
-        # A wrapped model's roles are those of its main stream, and a narrower hook has no room.
-        if any(
-            at.positions.max() >= n_tokens or at.positions.min() < -n_tokens
-            for at in found.values()
-        ):
+        # A wrapped model's roles are those of its main stream, and need not fit another hook.
+        if not self._is_main(site.hook) or not all(map(fits, found.values())):
+            asking = {role: found[role] for role in ("readout", "query") if role in found}
             found = {
-                r: at for r, at in found.items() if at.positions.eq(-1).all() and r == "readout"
+                r: at
+                for r, at in asking.items()
+                if fits(at) and at.positions.eq(at.positions[0]).all()
             }
         if {"query", "readout"} <= set(found):
             query, readout = (found[role].positions % n_tokens for role in ("query", "readout"))
@@ -228,7 +253,7 @@ class TokenGroups:
         return found
 
     def _owners(self, hook: str) -> dict[int, int]:
-        """A token belongs to the item that changes it much more than any other does."""
+        """Found by changing each example and the query in turn."""
         n_tokens = self._shapes[hook][1]
         if n_tokens not in self._found_owners:
             first = next(name for name, shape in self._shapes.items() if shape[1] == n_tokens)
@@ -242,13 +267,7 @@ class TokenGroups:
             sizes = torch.stack(
                 [((e - before).double() @ to_white).square().sum((0, 2)) for e in changes]
             )
-            (largest, second), (items, _) = sizes.topk(2, dim=0)
-            owned = (largest > _DOMINANCE * second).nonzero()[:, 0]
-            owners = dict(zip(owned.tolist(), items[owned].tolist(), strict=True))
-            # Where examples are mixed by then, the first few would pass for all of them.
-            if not set(range(self.n_context)) <= set(owners.values()):
-                owners = {token: item for token, item in owners.items() if item == self.n_context}
-            self._found_owners[n_tokens] = owners
+            self._found_owners[n_tokens] = _owners_by(sizes)
         return self._found_owners[n_tokens]
 
 
@@ -260,6 +279,31 @@ _GROUP_NAMES = {
     "x": "x",
     "y": "y",
 }
+
+
+def most_few(n_context: int) -> int:
+    """How many of the examples' tokens may still be a summary."""
+    return min(max(2, n_context // 3), max(1, n_context - 1))
+
+
+def _owners_by(sizes: Float[torch.Tensor, "item pos"]) -> dict[int, int]:
+    """A token belongs to the item that moves it far more than any other, or to the last that does.
+
+    A rule counts only if it gives each example a token, since a few would pass for all.
+    """
+    query, (largest, items) = len(sizes) - 1, sizes.topk(2, dim=0)
+    owned = (largest[0] > _DOMINANCE * largest[1]).nonzero()[:, 0]
+    dominant = dict(zip(owned.tolist(), items[0, owned].tolist(), strict=True))
+    moved = sizes > _ROUNDING * largest[0]
+    causal = {token: int(each.nonzero().max()) for token, each in enumerate(moved.T) if each.any()}
+    # What follows the last example is no part of it, if the first example is shorter.
+    of_last = [token for token, item in causal.items() if item == query - 1]
+    for token in of_last[sum(item == 0 for item in causal.values()) :]:
+        del causal[token]
+    for owners in (dominant, causal):
+        if set(range(query)) <= set(owners.values()):
+            return owners
+    return {token: item for token, item in dominant.items() if item == query}
 
 
 def _by_place_in_example(

@@ -180,17 +180,18 @@ def test_a_constant_latent_has_no_findings():
     assert calibration.findings(fl.audit(model, model.task, **QUICK).verdicts["b"]) == (None,) * 4
 
 
-def test_the_label_tokens_are_tried_when_the_query_does_not_hold_it():
+def test_the_construction_goes_back_to_the_examples_and_every_layer_keeps_a_subspace():
     task = classification(n_context=8)
     found = fl.audit(fl.make_model("constructed", task), task, "factor", maps=False, **QUICK)
-    swept = [(site.layer, site.position) for site in found.verdicts["factor"].das.subspaces]
-    assert sorted(swept) == [(0, "query"), (0, "y"), (1, "query"), (1, "y"), (2, "query")]
+    verdict = found.verdicts["factor"]
+    assert (verdict.mechanism, verdict.used, verdict.subspace) == ("examples", False, None)
+    assert sorted(site.layer for site in verdict.das.subspaces) == [0, 1, 2]
 
 
 def test_classes_get_the_smallest_sufficient_rank():
     model = PlantedRotate()
     verdict = fl.audit(model, model.task, "k", maps=False, progress=False).verdicts["k"]
-    assert (*calibration.findings(verdict), verdict.rank) == (True, True, True, True, 2)
+    assert (verdict.decodable, verdict.used, verdict.isolated, verdict.rank) == (True,) * 3 + (2,)
 
 
 def test_what_does_not_apply_is_none():

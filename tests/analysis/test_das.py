@@ -47,9 +47,10 @@ def test_a_planted_direction_is_recovered(planted):
 def test_the_null_earns_what_erasing_can(planted):
     # A direction at cos² c to w[0] keeps 1 - c of the base, takes c of a stranger, and lets in
     # noise. The error is 1 + (1 - c)² + c² + c(1 - c), at least 1.75, against 2 with no patch.
+    # A tilt lets in less noise. With none, the error is at least 1.5.
     model, _ = planted
     options = {"rank": 1, "n_episodes": 8192, "n_query": 8, "controls": ["null"]}
-    assert fl.das(model, model.task, "w[0]", **options).null == pytest.approx(0.125, abs=0.04)
+    assert 1 - 1.75 / 2 < fl.das(model, model.task, "w[0]", **options).null < 1 - 1.5 / 2
 
 
 def test_a_latent_that_is_stored_but_unused_is_decodable_with_no_effect():
@@ -71,12 +72,13 @@ def test_the_effect_discounts_what_the_model_never_gets_right():
     assert 0.9 < result.effect_interval[0] < result.effect < result.effect_interval[1] < 1.1
 
 
-def test_a_dormant_direction_fools_a_fit_to_the_task_and_not_one_to_the_model():
+def test_no_fit_works_through_a_dormant_direction():
     task = regression(dim=3, n_context=24)
     model = fl.make_model("planted", task, roles=["used", "unused", "dormant"])
     options = {"rank": 1, "n_query": 8, "controls": ["null", "ceiling"]}
+    # A swap that copied w[2] into the direction that nothing writes would score 0.25.
     fooled = fl.das(model, task, "w[2]", **options)
-    assert fooled.score == pytest.approx(0.25, abs=0.05)  # half of w[2]'s error, beside w[1]'s
+    assert abs(fooled.score) < 0.02
     assert fooled.effect is None
     assert abs(fl.das(model, task, "w[2]", fit_to="model", **options).score) < 0.02
 

@@ -1,11 +1,18 @@
 """The audit's mechanisms, `trace` and `write`, on learners whose mechanism is known."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
+import outsiders
 import pytest
 import torch
 
 import blind_designs
 import calibration
 import factorlens as fl
+from factorlens.models.hand_built import examples, parts, summary
+from factorlens.models.hand_built.skeleton import Design, Learner
+from helpers import regression
 
 SMALL = {"n_episodes": 256, "steps": 12}
 BLOCK = "blocks.{}.hook_resid_post".format
@@ -73,19 +80,81 @@ def test_the_text_stops_where_the_model_does_not_do_the_task():
     assert verdict_on(known).text.startswith("The model does the task")
 
 
-def test_an_error_at_a_shorter_context_is_not_swallowed():
+@pytest.mark.parametrize("error", [ValueError, RuntimeError])
+def test_an_error_at_a_shorter_context_is_not_swallowed(error):
     known = fl.hand_built("other_weight_only")
 
     def refuse(value, hook):
         if value.shape[1] < 10:
-            raise ValueError("too short")
+            raise error("too short")
 
+    reported = pytest.warns(UserWarning, match="too short")
     with (
         known.model.model.hooks([(BLOCK(0), refuse)]),
-        pytest.raises(ValueError, match="too short") as info,
+        reported if error is ValueError else pytest.raises(error, match="too short"),
     ):
         verdict_on(known, maps=True)
-    assert "maps=False" in info.value.__notes__[0]
+
+
+def built(design, positions=True):
+    options = {"to_tokens": design.to_tokens, "to_predictions": lambda answers: answers}
+    positions = design.positions if positions is True else positions
+    learner = Learner(design, torch.Generator().manual_seed(0))
+    model = fl.wrap(learner, design.task, positions=positions, **options)
+    return SimpleNamespace(model=model, task=design.task, latent=design.latent)
+
+
+def test_shares_are_found_where_dividing_by_their_sum_overshoots():
+    def share(s):
+        x, y = s.examples()
+        s["y", "xy"], s["y", "xx"] = x * y, (x[..., None] * x[..., None, :]).flatten(2)
+
+    def answer(s):
+        gram = parts.total(s["y", "xx"]).unflatten(-1, (2, 2))
+        s["query", "answer"] = parts.dot(
+            s["query", "x"], parts.solve(gram, parts.total(s["y", "xy"]))
+        )
+
+    design = Design(regression(n_context=6), "w", [share, answer], {"xy": 2, "xx": 4})
+    verdict = verdict_on(built(design), n_episodes=512)
+    assert verdict.write.effect < 0.5 < 0.7 < verdict.write.controls["halfway"]
+    assert (verdict.mechanism, verdict.sites) == ("evidence", (fl.Site(BLOCK(0), "y"),))
+
+
+@pytest.mark.parametrize(("is_causal", "mechanism"), [(True, "examples"), (False, None)])
+def test_unnamed_tokens_that_mix_the_examples_are_no_evidence(is_causal, mechanism):
+    def mix(s):
+        values = torch.cat(s.examples(), -1).cumsum(1)
+        waves = torch.cat([(values * (1 + index)).sin() for index in range(12)], -1)
+        s["y", "unread"] = waves if is_causal else (waves + 5 * parts.total(waves)).sin()
+
+    smoother = examples.offset_smoother_without_embed()
+    design = replace(smoother, blocks=[mix, *smoother.blocks[1:]], slots={"unread": 24})
+    verdict = verdict_on(built(design, positions=None))
+    assert verdict.mechanism == mechanism
+    assert ("positions=" in verdict.text) is (mechanism is None)
+
+
+def test_a_row_of_positions_for_each_episode_changes_no_verdict():
+    design = summary.ridge_at_separator()
+
+    def rows(episodes):
+        return {
+            r: torch.tensor([[*at]] * len(episodes)) for r, at in design.positions(episodes).items()
+        }
+
+    assert verdict_on(built(design, rows)).sites == (fl.Site(BLOCK(0), -2),)
+
+
+def test_prompts_of_unequal_lengths_are_traced(tmp_path):
+    task = outsiders.relation()
+    model = fl.wrap(outsiders.language_model("gpt2", tmp_path), task, template=outsiders.TEMPLATE)
+    for seed in range(3):
+        found = fl.trace(model, task, "relation", sites=BLOCK(1), n_episodes=16, seed=seed).to_map()
+        assert found.iloc[0].to_dict() == pytest.approx(
+            dict.fromkeys(["x", "y", "last example", "no role", "query"], 0) | {"readout": 1},
+            abs=1e-3,
+        )
 
 
 def test_the_trace_of_equal_shares_has_its_closed_form():

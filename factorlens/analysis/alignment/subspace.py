@@ -1,5 +1,6 @@
 """A fitted subspace, as a tensor operation and as a hook."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -69,15 +70,18 @@ class Subspace(Fitted):
         if isinstance(self.site, str):
             object.__setattr__(self, "site", Site(self.site))
         basis = self.basis.detach().cpu().float()
-        if basis.ndim != 2 or not _is_orthonormal(basis):
+        if basis.ndim != 2 or not _are_dual(basis, basis):
             raise ValueError(
                 "basis must be [d, rank] with orthonormal columns; torch.linalg.qr makes one."
             )
-        if self.reader is not None and self.reader.shape != basis.shape:
-            raise ValueError(
-                f"reader needs the basis's shape, {list(basis.shape)}. With a new basis, pass "
-                "reader=None."
+        if self.reader is not None and not _are_dual(self.reader.detach().cpu(), basis):
+            # `dataclasses.replace(subspace, basis=...)` brings the old basis's reader along.
+            warnings.warn(
+                "reader.T @ basis is not the identity, so the reader is dropped and the swap is "
+                "orthogonal. With a new basis, pass reader=None.",
+                stacklevel=4,
             )
+            object.__setattr__(self, "reader", None)
 
     @classmethod
     def _fitted_on(
@@ -239,6 +243,9 @@ class Subspace(Fitted):
         )
 
 
-def _is_orthonormal(basis: Float[Tensor, "d rank"]) -> bool:
-    precise = basis.double()  # which a user's autocast leaves alone
-    return torch.allclose(precise.T @ precise, torch.eye(basis.shape[1]).to(precise), atol=1e-3)
+def _are_dual(reader: Float[Tensor, "d rank"], basis: Float[Tensor, "d rank"]) -> bool:
+    if reader.shape != basis.shape:
+        return False
+    reader, basis = reader.double(), basis.double()  # which a user's autocast leaves alone
+    errors = (reader.T @ basis - torch.eye(basis.shape[1]).to(basis)).abs()
+    return bool((errors <= 1e-3 * reader.norm(dim=0)[:, None].clamp(min=1)).all())

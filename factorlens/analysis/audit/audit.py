@@ -141,14 +141,14 @@ def _verdict(
     if does_task is False:
         mechanism = "ignored"
     elif does_task is None and found and mechanism != "ignored":
-        found = found._replace(mechanism=(mechanism := None))
+        mechanism, found = None, found._replace(mechanism=None)
     used = mechanism and mechanism in ("summary", "evidence")
     isolated, text = None, [opening]
+    parts = parts_to_swap(_swapped_as(task, name, [name]), task.latents, task.swap_together)
     if found is None:
         sentence = f"The use of {name} cannot be tested: {task.why_no_g}."
     else:
         sentence = sentences.of_the_mechanism(name, found)
-        parts = parts_to_swap(_swapped_as(task, name, [name]), task.latents, task.swap_together)
         if used is False and leaves_others(parts, task.latents):
             isolated = False
         elif found.isolation:

@@ -1,5 +1,6 @@
 """An audit's scores by site and context length."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -29,24 +30,35 @@ def by_length(
     rows: list[MapRow] = []
     for length in sorted({max(1, plan.n_context >> halved) for halved in range(_N_LENGTHS)}):
         shorter = replace(plan, n_context=length, n_episodes=plan.n_episodes // MAP_SHARE)
-        try:
-            probes = {name: verdict.probe for name, verdict in verdicts.items()}
-            if length < plan.n_context:
-                left = {name: _fitting(model, shorter, own) for name, own in probed.items()}
-                probes = dict(probe_all(model, shorter, {n: s for n, s in left.items() if s}))
-            for name, verdict in verdicts.items():
-                if probe := probes.get(name):
-                    swept = (row for row in probe._rows if row.control == MODEL_ROW)
-                    rows += [(name, "probe", str(row.site), length, row.score) for row in swept]
-                scores = _swap_scores(model, shorter, verdict.das) if verdict.das else {}
-                rows += [(name, "das", str(site), length, each) for site, each in scores.items()]
-        except Exception as error:
-            error.add_note(
-                f"This was in the audit's map at {length} examples. If the model takes only "
-                f"{plan.n_context}, pass maps=False."
-            )
-            raise
+        probes = {name: verdict.probe for name, verdict in verdicts.items()}
+        if length < plan.n_context:
+            if not _takes(model, shorter):
+                continue
+            fitting = _fitting(model, shorter, [site for own in probed.values() for site in own])
+            left = {name: [each for each in own if each in fitting] for name, own in probed.items()}
+            probes = dict(probe_all(model, shorter, {n: s for n, s in left.items() if s}))
+        for name, verdict in verdicts.items():
+            if probe := probes.get(name):
+                swept = (row for row in probe._rows if row.control == MODEL_ROW)
+                rows += [(name, "probe", str(row.site), length, row.score) for row in swept]
+            scores = _swap_scores(model, shorter, verdict.das) if verdict.das else {}
+            rows += [(name, "das", str(site), length, each) for site, each in scores.items()]
     return sorted(rows, key=lambda row: list(verdicts).index(row[0]))
+
+
+def _takes(model: Model, plan: Plan) -> bool:
+    """Some models take one length only. That costs them a map, and not their whole audit."""
+    episodes = plan.trial()
+    try:
+        model.predict(episodes)
+    except (ValueError, IndexError) as error:
+        warnings.warn(
+            f"The maps leave out {plan.n_context} examples, at which the model raises {error!r}. "
+            "If it takes only one length, pass maps=False.",
+            stacklevel=5,
+        )
+        return False
+    return True
 
 
 def _swap_scores(model: Model, plan: Plan, found: DASResult) -> dict[AnySite, float]:
@@ -57,13 +69,14 @@ def _swap_scores(model: Model, plan: Plan, found: DASResult) -> dict[AnySite, fl
     return {
         site: point_score(found.metric, pairs.intervene(found.subspaces[site]._swap))
         for site, pairs in by_site.items()
+        if pairs.base.shape[-1] == len(found.subspaces[site].basis)  # a joint's width may vary
     }
 
 
 def _fitting(model: Model, plan: Plan, sites: Sequence[AnySite]) -> list[AnySite]:
     """A site that is tied to token indices may have only the audited length."""
     found, trial = list[AnySite](), plan.trial()
-    for site in sites:
+    for site in dict.fromkeys(sites):
         with suppress(NoSuchPositionError):
             found += collect(model, trial, [site])
     return found

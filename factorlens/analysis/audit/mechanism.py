@@ -13,10 +13,10 @@ from factorlens.analysis.answers import outcome_of
 from factorlens.analysis.audit.budget import MORE_IF_OPEN, Budget
 from factorlens.analysis.audit.swaps import NO_LEAK, Leaks, SiteSwaps
 from factorlens.analysis.contrast import Contrast
-from factorlens.analysis.interventions.carriers import Carrier, Tracer, carriers
+from factorlens.analysis.interventions.carriers import MOST, Carrier, Tracer, carriers, grows
 from factorlens.analysis.interventions.effect_map import Cell, EffectMap
 from factorlens.analysis.interventions.trace import choose_traced, trace_map
-from factorlens.analysis.interventions.write import BEYOND, Writer
+from factorlens.analysis.interventions.write import BEYOND, HALFWAY, Writer
 from factorlens.analysis.plan import Parts, Plan
 from factorlens.analysis.scoring import Estimate, bootstrap, summarise
 from factorlens.analysis.token_groups import TokenGroups, token_name
@@ -26,14 +26,18 @@ from factorlens.core.task import Counterfactuals
 Mechanism = Literal["summary", "evidence", "examples", "ignored"]
 
 LEAST_RESPONSE, USED_EFFECT = 0.1, 0.5
-MOST_LEAK = 1 / 3
+MOST_PAIRS, MOST_LEAK = 0.7, 1 / 3
 SHOWS_THE_ANSWER = 0.99  # the R² of a linear readout
 
 _MOST_CARRIERS = 4
 
 
 class Finding(NamedTuple):
-    """All that the interventions found of one latent. With no response, there are none."""
+    """All that the interventions found of one latent. With no response, there are none.
+
+    Attributes:
+        is_partial: Whether the latent's change may pass by the swept sites.
+    """
 
     response: Estimate
     mechanism: Mechanism | None
@@ -42,6 +46,7 @@ class Finding(NamedTuple):
     write: EffectMap | None = None
     das: DASResult | None = None
     isolation: DASResult | None = None
+    is_partial: bool = False
 
 
 class _Trial(NamedTuple):
@@ -59,6 +64,20 @@ def clears(interval: tuple[float, float] | None, threshold: float) -> bool | Non
     if interval is None or not (interval[0] >= threshold or interval[1] < threshold):
         return None
     return interval[0] >= threshold
+
+
+def _gathers(write: EffectMap) -> bool | None:
+    """Whether writing to the examples' tokens does what writing to the embedding does not."""
+    if BEYOND not in write._selected:
+        return False
+    beyond, halfway = write._selected[BEYOND], write._selected[HALFWAY]
+    if math.isnan(beyond.score):  # with no embedding to compare with, only a failure says anything
+        return clears(write.interval, USED_EFFECT) is not False and None
+    signs = [
+        clears((beyond.low, beyond.high), USED_EFFECT),
+        clears((halfway.low, halfway.high), MOST_PAIRS),
+    ]
+    return True if any(signs) else None if None in signs else False
 
 
 @dataclass(frozen=True)
@@ -94,8 +113,7 @@ class Inquiry:
             swaps, das, write = trial.swaps, trial.das, trial.write
         else:
             write = self._write_to_examples(trial)
-            beyond = write._selected.get(BEYOND)
-            gathers = clears((beyond.low, beyond.high), USED_EFFECT) if beyond else False
+            gathers = _gathers(write)
             is_open = gathers is None or (trial is not None and trial.holds is None)
             mechanism = "evidence" if gathers else None if is_open else "examples"
             assert write.site is not None
@@ -113,7 +131,15 @@ class Inquiry:
         trace = trace_map(
             self._trace(self.aligner.drawn.test, []), self.groups, self.plan, self._latent, traced
         )
-        return Finding(response, mechanism, sites, trace, write, das, isolation)
+        is_bypassed = not trace.to_map().max(axis=1).min() >= MOST
+        if (
+            mechanism == "examples"
+            and is_bypassed
+            and any(e.misses_tokens for e in self.groups.layers)
+        ):
+            mechanism = None
+        is_partial = is_bypassed or not self.groups.is_default
+        return Finding(response, mechanism, sites, trace, write, das, isolation, is_partial)
 
     @property
     def _latent(self) -> str:
@@ -160,8 +186,12 @@ class Inquiry:
         """Each with what to swap."""
         for carrier in found:
             yield carrier, carrier.site
-            if keys := carrier.keys(self._tracer):
-                yield carrier, joined([*carrier.sites, *keys])
+            layer = carrier.layer
+            for keys in dict.fromkeys(
+                tuple(carrier.keys(self._tracer, e)) for e in (layer.apart, layer.fixed)
+            ):
+                if keys:
+                    yield carrier, joined([*carrier.sites, *keys])
 
     def _try(self, carrier: Carrier, swaps: SiteSwaps, sketches: Sequence[Candidate]) -> _Trial:
         das, leaks = swaps.result(sketches), swaps.leaks()
@@ -190,7 +220,7 @@ class Inquiry:
             (name, site)
             for layer in self.groups.layers
             for name, site in (*layer.groups.items(), *layer.unions().items())
-            if all(each in [m for g in layer.growing for m in members(g)] for each in members(site))
+            if grows(site, layer) and not set(members(site)) & set(layer.fixed)
         ]
         few = [layer.usual for layer in self.groups.layers if layer.fixed]
         others = self._cells(few, trial and trial.carrier)

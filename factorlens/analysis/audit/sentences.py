@@ -3,16 +3,14 @@
 import math
 
 from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.audit.mechanism import Finding, clears
+from factorlens.analysis.audit.mechanism import USED_EFFECT, Finding, clears
 from factorlens.analysis.audit.reading import is_decodable, is_learned, untrained_scores
 from factorlens.analysis.audit.verdict import ISOLATED_EFFECT
 from factorlens.analysis.evaluate import EvaluationResult
-from factorlens.analysis.interventions.write import BEYOND
+from factorlens.analysis.interventions.write import BEYOND, HALFWAY
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.core.site import joined
 from factorlens.report.labels import format_score, metric_label
-
-_SETTLE = "More episodes (n_episodes=) would settle it."
 
 
 def of_the_task(evaluation: EvaluationResult, does_task: bool | None) -> str:
@@ -46,20 +44,32 @@ def of_the_mechanism(name: str, found: Finding) -> str:
     )
     written = _figure(found.write.score, *found.write.interval)
     if found.mechanism == "summary":
+        swap += "" if found.das.site == joined(found.sites) else f" at {found.das.site}"
         return (
             f"The model infers {name}, keeps it at {joined(found.sites)} and answers from there: "
             f"{swap}, and writing another value has an effect of {written}."
         )
-    if beyond := found.write._selected.get(BEYOND):
-        written = f"{_figure(beyond.score, beyond.low, beyond.high)} beyond the embedding"
+    written = f"has an effect of {written}"
+    if (beyond := found.write._selected.get(BEYOND)) and not math.isnan(beyond.score):
+        written = f"has an effect of {_figure(beyond.score, beyond.low, beyond.high)}"
+        if found.mechanism == "evidence" and not beyond.low >= USED_EFFECT:
+            row = found.write._selected[HALFWAY]
+            share = _figure(row.score, row.low, row.high)
+            written = f"moves a share of {share} of the answers at least half of the way"
+        written += " beyond the embedding"
     if found.mechanism == "evidence":
         return (
             f"The model computes a share of {name} on each example, at {joined(found.sites)}, and "
-            "its answer gathers the shares: writing another value there has an effect of "
+            "its answer gathers the shares: writing another value there "
             f"{written}."
         )
     place = "the examples' tokens" if beyond else str(found.write.site)
-    tests = f"writing another value to {place} has an effect of {written}"
+    tests = f"writing another value to {place} {written}"
+    if found.mechanism == "examples" and found.is_partial:
+        return (
+            f"The model's answers follow {name}, but are not made from a copy of it at any one of "
+            f"the swept sites, which leave out part of the model: {tests}."
+        )
     if found.mechanism == "examples":
         return (
             f"The model's answers follow {name}, but by going back to the examples: no few tokens "
@@ -72,7 +82,13 @@ def of_the_mechanism(name: str, found: Finding) -> str:
 
 
 def of_what_is_open(found: Finding) -> list[str]:
-    return [_SETTLE] if found.mechanism is None and found.trace else []
+    if found.mechanism is not None or found.write is None:
+        return []
+    has_no_owners = math.isnan(found.write.controls.get("embedding", 0))
+    if has_no_owners and not math.isnan(found.write.score):
+        return ["Naming the examples' tokens, with positions= in wrap, would settle it."]
+    more = ", or sites= with the tokens that were not swept," * found.is_partial
+    return [f"More episodes (n_episodes=){more} would settle it."]
 
 
 def of_the_probe(probe: ProbeResult) -> list[str]:
@@ -124,5 +140,5 @@ def _figure(score: float, low: float, high: float) -> str:
 
 def _effect(result: DASResult) -> str:
     if result.effect is None or result.effect_interval is None:
-        return "an effect of no measurable size, because even a true change gains too little"
+        return f"a score of {result.score:z.2f}, where a true change has {result.ceiling:z.2f}"
     return f"an effect of {_figure(result.effect, *result.effect_interval)}"

@@ -12,7 +12,7 @@ from factorlens.analysis.answers import Answers
 from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.passes import predict
 from factorlens.analysis.scoring import Outcome
-from factorlens.analysis.token_groups import Layer, TokenGroups, spliced
+from factorlens.analysis.token_groups import Layer, TokenGroups, most_few, spliced
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, joined, members
@@ -84,15 +84,15 @@ class Carrier(NamedTuple):
     sites: Sequence[Site]
     layer: Layer
 
-    def keys(self, tracer: Tracer) -> list[Site]:
-        """Tokens with no role that the latent leaves alone. Reading it may need them, as XᵀX."""
+    def keys(self, tracer: Tracer, among: Sequence[Site]) -> list[Site]:
+        """Those that the latent leaves alone. Reading it may need them, as XᵀX."""
         base, target = tracer.contrast.base.vectors, tracer.contrast.target
 
         def is_key(site: Site) -> bool:
             change, spread = target(site) - base(site), base(site) - base(site)[:1]
             return bool(change.norm() < _ROUNDING * spread.norm())
 
-        return list(filter(is_key, self.layer.apart))
+        return list(filter(is_key, among))
 
     @property
     def site(self) -> AnySite:
@@ -147,7 +147,7 @@ def _moving_pieces(tracer: Tracer, layer: Layer, n_context: int) -> list[Site]:
     if len(chunks) > _MOST_CHUNKS:
         return []
     found = _moving(brief, [site for chunk in chunks for site in chunk])
-    return found if len(found) <= max(2, n_context // 3) else []
+    return found if len(found) <= most_few(n_context) else []
 
 
 def _moving(tracer: Tracer, sites: Sequence[Site]) -> list[Site]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -9,7 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.alignment.pairs import Pairing
+from factorlens.analysis.answers import Answers
 from factorlens.analysis.contrast import Contrast
+from factorlens.analysis.intervals import Scores
 from factorlens.analysis.interventions.carriers import ENOUGH, grows
 from factorlens.analysis.interventions.effect_map import Cell, EffectMap
 from factorlens.analysis.passes import BATCH_SIZE, borrowed, collect, in_batches, join
@@ -25,10 +28,10 @@ from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, seeded_generator
 from factorlens.core.site import AnySite, Site, Sites, members, plain_sites
 from factorlens.core.task import Counterfactuals, Task
-from factorlens.core.variables import Variable
+from factorlens.core.variables import Continuous, Variable
 
 CONTROLS = ("null", "embedding")
-BEYOND = "beyond_embedding"
+BEYOND, HALFWAY = "beyond_embedding", "halfway"
 
 _MOST_FEATURES, _PAIRS_A_FEATURE = 64, 4
 _MOST_INPUTS, _MOST_OUTPUTS = 64, 2048
@@ -113,15 +116,19 @@ class Writer:
         contrast = Contrast(self._model, self._plan.task, self._drawn.validation, self._sites)
         ceiling = point_score(self._metric, contrast.outcome(contrast.wanted()))
 
-        def effect(outcome: Outcome) -> float:
-            return point_score(self._metric, outcome) / ceiling if ceiling > 0 else math.nan
+        def both(answers: Answers | None) -> Float[Tensor, " 2"]:
+            if answers is None or not ceiling > 0:
+                return torch.zeros(2)
+            effect = point_score(self._metric, contrast.outcome(answers)) / ceiling
+            return torch.tensor([effect, point_score("error_removed", _halfway(contrast, answers))])
 
-        effects = {site: effect(self._written(contrast, site)) for site in sites}
-        raw = {}
-        for site in self._growing & set(sites):
-            if (key := self._embedding or site) not in raw:
-                raw[key] = torch.tensor(effect(self._written_raw(contrast, site)))
-            effects[site] = float(_beyond(torch.tensor(effects[site]), raw[key]))
+        effects, raw = {}, {}
+        for site in [each for each in sites if not self._groups.is_embedding(each)] or sites:
+            found = both(self._written(contrast, site))
+            if site in self._growing and (key := self._embedding or site) not in raw:
+                raw[key] = both(self._written_raw(contrast, site))
+            is_own = site not in self._growing
+            effects[site] = float(found[0] if is_own else _beyond(found, raw[key]).max())
         best = max((each for each in effects.values() if each > 0), default=math.nan)
         return next((s for s, each in effects.items() if each >= ENOUGH * best), sites[0])
 
@@ -131,10 +138,18 @@ class Writer:
         # A share of a gain that may be none means nothing.
         ceiling = ceiling if summarise(ceiling).low > 0 else ceiling * torch.nan
 
-        def effect(outcome: Outcome) -> Float[Tensor, " 1+resamples"]:
-            return bootstrap(self._metric, outcome) / ceiling
+        def effect(answers: Answers | None) -> Scores:
+            if answers is None:
+                return ceiling * torch.nan
+            return bootstrap(self._metric, test.outcome(answers)) / ceiling
 
-        effects = {site: effect(self._written(test, site)) for _, site in self._cells}
+        def halfway(answers: Answers | None) -> Scores:
+            if answers is None:
+                return ceiling * torch.nan
+            return bootstrap("error_removed", _halfway(test, answers)) + 0 * ceiling
+
+        written = {site: self._written(test, site) for _, site in self._cells}
+        effects = {site: effect(answers) for site, answers in written.items()}
         found = {}
         if "null" in controls:
             parts = parts_to_swap(self._latent, task.latents, task.swap_together)
@@ -142,9 +157,10 @@ class Writer:
             unrelated = swap(parts, test.drawn.base.latents, others)
             found["null"] = effect(self._written(test, chosen, unrelated))
         if "embedding" in controls and (chosen in self._growing or self._embedding):
-            found["embedding"] = effect(self._written_raw(test, chosen))
+            found["embedding"] = effect(raw := self._written_raw(test, chosen))
             if chosen in self._growing:
                 found[BEYOND] = _beyond(effects[chosen], found["embedding"])
+                found[HALFWAY] = _beyond(halfway(written[chosen]), halfway(raw))
         scored = [(cell, summarise(effects[cell[1]])) for cell in self._cells]
         estimates = {name: summarise(each) for name, each in found.items()}
         return EffectMap._of(
@@ -153,7 +169,7 @@ class Writer:
 
     def _written(
         self, contrast: Contrast, site: AnySite, latents: Latents | None = None, raw: bool = False
-    ) -> Outcome:
+    ) -> Answers:
         base, _, target = contrast.drawn
         change = self._code.change(base.latents, latents or target.latents)
         shifts = [
@@ -161,12 +177,14 @@ class Writer:
             for each in members(site)
         ]
         vectors = contrast.base.vectors(site) + join(shifts)
-        return contrast.outcome(contrast.base.with_vectors(site, vectors))
+        return contrast.base.with_vectors(site, vectors)
 
-    def _written_raw(self, contrast: Contrast, site: AnySite) -> Outcome:
+    def _written_raw(self, contrast: Contrast, site: AnySite) -> Answers | None:
         """With no hook at the embedding, the part of the site that is linear in its own example."""
         if self._embedding:
             return self._written(contrast, self._embedding)
+        if all(i == NO_ITEM for each in members(site) for i in self._groups.examples_at(each)):
+            return None
         return self._written(contrast, site, raw=True)
 
     @cached_property
@@ -237,6 +255,19 @@ class _Code:
             return [each.flatten(1).double() for each in (*own, task.y.encode(answers))]
 
         return [new - old for old, new in zip(blocks(before), blocks(after), strict=True)]
+
+
+def _halfway(contrast: Contrast, answers: Answers) -> Outcome:
+    """For `"error_removed"`, which then weighs the pairs whose answers go at least half of the way.
+
+    A model that divides by a sum over its examples overshoots wildly in a few pairs, which would
+    decide a squared error.
+    """
+    base, wanted = contrast.base.unchanged, contrast.wanted()
+    weights = contrast.distances(base, wanted)
+    is_short = contrast.distances(answers, base) <= contrast.distances(answers, wanted)
+    outcome = contrast.outcome(answers)
+    return replace(outcome, variable=Continuous(), scores=weights * is_short, unchanged=weights)
 
 
 def _beyond(

@@ -45,7 +45,7 @@ class Feed(Roles):
 
     @property
     def has_fixed_layout(self) -> bool:
-        return all(len(positions) == 1 for positions, _ in self.roles.values())
+        return all(positions.eq(positions[:1]).all() for positions, _ in self.roles.values())
 
     def episodes_per_pass(self) -> int | None:
         """How many of these episodes fit in a modest amount of memory, if that is known."""
