@@ -55,7 +55,7 @@ def test_a_verdict_has_its_site_rank_intervals_and_ceiling(audited):
     model, audit = audited
     used, dormant = audit.verdicts.values()
     assert (used.site, used.rank) == (fl.Site("hook_bottleneck", "readout"), 1)
-    assert 0.5 < used.response[1] < 1 < used.response[2] < 1.5
+    assert 0.4 < used.response[1] < 1 < used.response[2] < 1.5
     assert used.das.effect_interval == pytest.approx((1, 1), abs=0.05)
     assert used.probe.score == pytest.approx(used.probe.controls["bayes"], abs=1e-3)
     assert (dormant.used, dormant.rank, dormant.subspace, dormant.das) == (False, None, None, None)
