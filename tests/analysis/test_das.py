@@ -260,3 +260,50 @@ def test_bad_tensors_are_named(change, message):
 def test_a_basis_must_be_orthonormal():
     with pytest.raises(ValueError, match="orthonormal"):
         fl.Subspace(basis=torch.ones(8, 2))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_units_origin_and_basis_change_no_score(seed):
+    generator = torch.Generator().manual_seed(seed)
+    base, source = torch.randn(2, 600, 8, generator=generator)
+    rotations = torch.linalg.qr(torch.randn(2, 8, 8, generator=generator)).Q
+    scales = 10 ** (2 * torch.rand(8, generator=generator)) * 1e-4 ** (seed % 2)
+    mixing = (rotations[0] * scales) @ rotations[1]
+    origin = 10 * scales.max() * torch.randn(8, generator=generator)
+
+    def readout(activations):
+        return ((activations - origin) @ mixing.inverse())[:, :2].sum(-1)
+
+    def score(wanted):
+        sides = (each @ mixing + origin for each in (base, source))
+        return fl.das_tensors(readout, *sides, wanted, rank=1, steps=30, controls=False).score
+
+    assert score(source[:, 0] + base[:, 1]) > 0.97
+    assert score(source.roll(1, 0)[:, 0] + base[:, 1]) < 0.4  # no subspace has a stranger's value
+
+
+def test_an_oblique_swap_is_saved_and_a_new_basis_drops_its_reader(tmp_path):
+    oblique = fl.Subspace(basis=torch.tensor([[1.0], [0.0]]), reader=torch.tensor([[1.0], [2.0]]))
+    oblique.save(tmp_path / "subspace")
+    swapped = fl.load(tmp_path / "subspace").interchange(torch.zeros(2), torch.tensor([3.0, 5.0]))
+    assert swapped.tolist() == [13, 0]
+    with pytest.warns(UserWarning, match="reader is dropped"):
+        turned = replace(oblique, basis=torch.tensor([[0.0], [1.0]]))
+    assert turned.interchange(torch.zeros(2), torch.tensor([3.0, 5.0])).tolist() == [0, 5]
+
+
+def test_tensors_keep_their_types_and_a_readout_loses_its_dropout():
+    base, source = noise_like(torch.empty(2, 500, 4))
+    with torch.inference_mode():
+        layers = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(4, 1, bias=False))
+        layers[1].weight.copy_(torch.tensor([1.0, 1, 0, 0]))
+    is_negated = torch.arange(500) % 2 == 0
+
+    def readout(activations, mask):
+        values = layers(activations.float())[:, 0]
+        return values.where(~mask, -values)
+
+    wanted = (source[:, 0] + base[:, 1]) * (1 - 2 * is_negated.float())
+    options = {"inputs": is_negated, "rank": 1, "steps": 30, "controls": False}
+    assert fl.das_tensors(readout, base.half(), source.half(), wanted, **options).score > 0.97
+    assert layers.training

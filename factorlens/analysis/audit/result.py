@@ -168,7 +168,7 @@ class Audit:
         text = (
             "Probes are fitted at each length, on a quarter of the episodes at the shorter ones. "
             "Subspaces are fitted at the longest and scored at the others,"
-            " and away from the chosen site they are only the directions that a true change moves."
+            " and away from the chosen site they are a first guess, which a fit may improve."
         )
         return [
             Section("Verdicts", self._performance(), table=self._readable(), entries=sentences),

@@ -70,11 +70,13 @@ class SiteSwaps:
         return point_score(str(self.aligner.search.metric), self.pairs.validation.ceiling())
 
     def sketch(self) -> Candidate:
-        """The directions that a true change moves most, with no descent from there."""
-        fit, rank = self.pairs.fit, self.aligner.default_rank
-        start = fit.changed_by_the_latent[:, :rank]
-        still = Swap(torch.eye(fit.base.shape[-1], 1))
-        return self._scored(fit.frame.swap(start, start) if fit.frame.width else still)
+        """The directions whose swap helps fastest, with no descent from there."""
+        fit = self.pairs.fit
+        if not fit.frame.width:
+            return self._scored(Swap(torch.eye(fit.base.shape[-1], 1)))
+        directions = fit.changed_by_the_latent if fit.steepest is None else fit.steepest
+        start = directions[:, : self.aligner.default_rank]
+        return self._scored(fit.frame.swap(start, start))
 
     @cached_property
     def without_the_query(self) -> Candidate | None:

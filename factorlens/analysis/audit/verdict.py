@@ -102,8 +102,9 @@ class Verdict:
         return self.mechanism or ("open" if self.trace else "n/a")
 
     def __repr__(self) -> str:
+        notice = f" {OUTDATED}" if self.sentence == OUTDATED else ""
         findings = ", ".join(f"{name}={getattr(self, name)!r}" for name in ("mechanism", *FINDINGS))
-        return f"Verdict({self.name!r}, {findings})\n{self.text}"
+        return f"Verdict({self.name!r}, {findings})\n{self.text}{notice}"
 
 
 def is_isolated(result: DASResult) -> bool | None:

@@ -262,6 +262,6 @@ def _warn_of_few_samples(vectors: Mapping[AnySite, Vectors]) -> None:
                 f"The eraser has {n_episodes * n_positions} samples for the {width} dimensions of "
                 f"{site}, so the target may survive in new episodes. Raise n_episodes, and look at "
                 ".probe_after.",
-                stacklevel=3,
+                stacklevel=4,
             )
             return
