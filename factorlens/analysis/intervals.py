@@ -7,6 +7,7 @@ exponential weights, this gives an accuracy the interval of Clopper and Pearson.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Protocol, Self
 
 import torch
@@ -17,6 +18,7 @@ from factorlens.core.randomness import seeded_generator
 
 _RESAMPLES = 1000
 _WEIGHTS_AT_ONCE = 2**18
+_MOST_GROUPS_KEPT = 1024
 
 Weights = Float[Tensor, "resample group"]
 Scores = Float[Tensor, " 1+resamples"]
@@ -108,13 +110,28 @@ def draw_weights(
     n_groups: int, stream: int = 0
 ) -> Iterator[tuple[Weights, Float[Tensor, " resample"]]]:
     """Exponential, and so above 0: no resample loses a rare class, or all of a rare target."""
-    generator = seeded_generator(0, "bootstrap")
     order = torch.randperm(_RESAMPLES, generator=seeded_generator(stream, "bootstrap", "extra"))
     # Evenly spread, since alone they set the interval of a perfect score.
     extras = -((order.double() + 0.5) / _RESAMPLES).log()
-    for extra in extras.split(max(1, _WEIGHTS_AT_ONCE // n_groups)):
-        uniform = torch.rand(len(extra), n_groups, generator=generator, dtype=torch.float32)
-        yield uniform.clamp_(min=2**-25).log_().neg_().double(), extra
+    blocks = _kept_weights(n_groups) if n_groups <= _MOST_GROUPS_KEPT else _weights(n_groups)
+    yield from zip(blocks, extras.split(_block_size(n_groups)), strict=True)
+
+
+def _weights(n_groups: int) -> Iterator[Weights]:
+    generator = seeded_generator(0, "bootstrap")
+    for block in torch.arange(_RESAMPLES).split(_block_size(n_groups)):
+        uniform = torch.rand(len(block), n_groups, generator=generator, dtype=torch.float32)
+        yield uniform.clamp_(min=2**-25).log_().neg_().double()
+
+
+@lru_cache(maxsize=3)
+def _kept_weights(n_groups: int) -> list[Weights]:
+    """An audit scores dozens of outcomes of the same few sizes."""
+    return list(_weights(n_groups))
+
+
+def _block_size(n_groups: int) -> int:
+    return max(1, _WEIGHTS_AT_ONCE // n_groups)
 
 
 def _means(totals: Float[Tensor, "... terms+1"]) -> Float[Tensor, "... terms"]:

@@ -93,6 +93,8 @@ def audit(
         if budget.is_large:
             origin["As a large model"] = str(budget)
         evaluation, does_task = _evaluate(model, budget.plan)
+        if does_task is False:  # the mechanism is settled, and the search only fills in figures
+            budget = budget._replace(plan=budget.plan.sized(budget.plan.n_episodes // 2))
         search = Search(budget.settings, choose_metric("das", task.y), seed)
         bar.update()
         found: dict[str, Finding] = {}
