@@ -113,21 +113,22 @@ def draw_weights(
     order = torch.randperm(_RESAMPLES, generator=seeded_generator(stream, "bootstrap", "extra"))
     # Evenly spread, since alone they set the interval of a perfect score.
     extras = -((order.double() + 0.5) / _RESAMPLES).log()
-    blocks = _kept_weights(n_groups) if n_groups <= _MOST_GROUPS_KEPT else _weights(n_groups)
+    draw = _kept_weights if n_groups <= _MOST_GROUPS_KEPT else _weights
+    blocks = draw(len(extras), n_groups)
     yield from zip(blocks, extras.split(_block_size(n_groups)), strict=True)
 
 
-def _weights(n_groups: int) -> Iterator[Weights]:
+def _weights(n_resamples: int, n_groups: int) -> Iterator[Weights]:
     generator = seeded_generator(0, "bootstrap")
-    for block in torch.arange(_RESAMPLES).split(_block_size(n_groups)):
+    for block in torch.arange(n_resamples).split(_block_size(n_groups)):
         uniform = torch.rand(len(block), n_groups, generator=generator, dtype=torch.float32)
         yield uniform.clamp_(min=2**-25).log_().neg_().double()
 
 
 @lru_cache(maxsize=3)
-def _kept_weights(n_groups: int) -> list[Weights]:
+def _kept_weights(n_resamples: int, n_groups: int) -> list[Weights]:
     """An audit scores dozens of outcomes of the same few sizes."""
-    return list(_weights(n_groups))
+    return list(_weights(n_resamples, n_groups))
 
 
 def _block_size(n_groups: int) -> int:

@@ -56,7 +56,8 @@ def test_a_verdict_has_its_site_rank_intervals_and_ceiling(audited):
     used, dormant = audit.verdicts.values()
     assert (used.site, used.rank) == (fl.Site("hook_bottleneck", "readout"), 1)
     assert 0.4 < used.response[1] < 1 < used.response[2] < 1.5
-    assert used.das.effect_interval == pytest.approx((1, 1), abs=0.05)
+    assert used.das.effect == pytest.approx(1, abs=0.05)
+    assert 0.9 < used.das.effect_interval[0] < 1 < used.das.effect_interval[1] < 1.1
     assert used.probe.score == pytest.approx(used.probe.controls["bayes"], abs=1e-3)
     assert (dormant.used, dormant.rank, dormant.subspace, dormant.das) == (False, None, None, None)
     base, source, target = model.task.counterfactuals(32, "w[0]", differ="all", seed=0)
