@@ -1,7 +1,7 @@
 """Scores, with intervals from resampling whole episodes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.analysis.intervals import Formula, Statistic, Tally, draw_weights, resample
+from factorlens.analysis.intervals import Formula, Statistic, Tally, resample
 from factorlens.analysis.metric_functions import Call, WholeSample, function_name
 from factorlens.core.checks import check_name
 from factorlens.core.variables import Categorical, Variable
@@ -234,16 +234,6 @@ def summarise(scores: Float[Tensor, " 1+resamples"]) -> Estimate:
     scores = _finite_or_nan(scores)
     ends = scores[1:].nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64))
     return Estimate(float(scores[0]), *ends.tolist())
-
-
-def resample_counts(n_groups: int) -> Iterator[Float[Tensor, "resample group"]]:
-    """How much each group counts: first once each, then as in each of `bootstrap`'s resamples.
-
-    The counts are not whole numbers, and leave out the group that a sample may lack.
-    """
-    yield torch.ones(1, n_groups, dtype=torch.float64)
-    for weights, _ in draw_weights(n_groups):
-        yield weights / weights.mean(1, keepdim=True)
 
 
 class Intervals:

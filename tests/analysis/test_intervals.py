@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import factorlens as fl
 from factorlens.analysis import intervals
-from factorlens.analysis.scoring import Intervals, bootstrap, measure, resample_counts, summarise
+from factorlens.analysis.scoring import Intervals, bootstrap, measure, summarise
 from helpers import noise_like
 
 
@@ -66,12 +66,6 @@ def test_resamples_are_paired():
     first, second = (bootstrap("iia", answered(n, 1000), stream=n) for n in (500, 520))
     _, low, high = summarise(second - first)
     assert 0.005 < low < 0.02 < high < 0.035  # each alone is 0.06 wide
-
-
-def test_the_counts_are_those_of_the_bootstrap():
-    scored, counts = answered(500, 1000), torch.cat(list(resample_counts(1000)))
-    by_counts = counts @ scored.scores.double() / 1000
-    assert (by_counts - bootstrap("iia", scored)).abs().max() < 0.005 < by_counts.std() / 2
 
 
 @pytest.mark.usefixtures("few_resamples")
