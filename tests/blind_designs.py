@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import factorlens as fl
-from factorlens.models.lens import HookedRootModule, HookPoint
+from factorlens.models.nn.lens import HookedRootModule, HookPoint
 
 WIDTH, LETTERS = 32, 5
 X, Y = slice(0, 5), slice(5, 10)  # a token's own input and label

@@ -6,7 +6,7 @@ import transformer_lens
 from torch import nn
 
 import factorlens as fl
-from factorlens.models.lens import HookedRootModule, HookPoint
+from factorlens.models.nn.lens import HookedRootModule, HookPoint
 from helpers import scrambled
 
 # With the tokenizer below, a form's first token is its own, and most have several.

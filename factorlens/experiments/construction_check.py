@@ -17,8 +17,8 @@ from factorlens.core.lengths import length_range
 from factorlens.core.randomness import derive_seed
 from factorlens.core.task import Task, check_task
 from factorlens.experiments.voting import Steps, printed_formulas, run_algorithm
-from factorlens.models.constructed import ConstructedModel
-from factorlens.models.tokens import N_FLAGS
+from factorlens.models.native.constructed import ConstructedModel
+from factorlens.models.nn.tokens import N_FLAGS
 from factorlens.report.curves import plot_lines
 from factorlens.report.html import table_html
 from factorlens.report.tables import text_table

@@ -23,7 +23,7 @@ from factorlens.experiments.slurm_options import Slurm
 from factorlens.experiments.sweep import MOST_SEEDS, ChangedCodeWarning, mean_and_interval, sweep
 from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
-from factorlens.models.latent_head import UnavailableVariantError
+from factorlens.models.native.latent_head import UnavailableVariantError
 from factorlens.report.comparisons import plot_comparison
 from factorlens.report.html import table_html
 from factorlens.report.labels import format_interval, format_score, metric_label

@@ -20,16 +20,16 @@ from factorlens.core.registry import describe_task, task_tensors
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Variable, variable_to_json
-from factorlens.models.attention import Mask
 from factorlens.models.batch import LayoutRoles, NativeBatch
-from factorlens.models.blocks import PastOf, make_blocks
-from factorlens.models.config import ModelConfig
-from factorlens.models.hooked import LensModule
-from factorlens.models.layers import Embed, Mixer, Residual, make_norm
-from factorlens.models.lens import HookPoint
-from factorlens.models.observers import is_observed, is_plain
+from factorlens.models.nn.attention import Mask
+from factorlens.models.nn.blocks import PastOf, make_blocks
+from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.hooked import LensModule
+from factorlens.models.nn.layers import Embed, Mixer, Residual, make_norm
+from factorlens.models.nn.lens import HookPoint
+from factorlens.models.nn.observers import is_observed, is_plain
+from factorlens.models.nn.tokens import N_FLAGS, Layout, Tokenizer, Tokens
 from factorlens.models.shortcut import Tail, is_in_stack
-from factorlens.models.tokens import N_FLAGS, Layout, Tokenizer, Tokens
 
 Predictions = Float[Tensor, "batch prediction d_out"]
 RolesAndItems = tuple[Mapping[str, Sequence[int]], Sequence[int]]

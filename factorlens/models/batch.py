@@ -16,9 +16,9 @@ from factorlens.core.batch import (
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
-from factorlens.models.observers import is_observed
+from factorlens.models.nn.observers import is_observed
+from factorlens.models.nn.tokens import Layout, Tokens
 from factorlens.models.shortcut import BlockShortcut
-from factorlens.models.tokens import Layout, Tokens
 
 if TYPE_CHECKING:
     from factorlens.models.base import HookedModel

@@ -15,14 +15,14 @@ from factorlens.core.registry import TASK_TENSORS, TaskRecord, differences, rebu
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
 from factorlens.models.base import HookedModel
-from factorlens.models.config import LIMITS, ModelConfig
-from factorlens.models.constructed import ConstructedModel
-from factorlens.models.explicit import ExplicitMLPModel, ExplicitTransformerModel
-from factorlens.models.gpt2 import GPT2Model
-from factorlens.models.implicit import ImplicitModel
-from factorlens.models.known_decoder import KnownDecoderModel
-from factorlens.models.lstm import LSTMModel
-from factorlens.models.planted import PlantedModel
+from factorlens.models.native.constructed import ConstructedModel
+from factorlens.models.native.explicit import ExplicitMLPModel, ExplicitTransformerModel
+from factorlens.models.native.gpt2 import GPT2Model
+from factorlens.models.native.implicit import ImplicitModel
+from factorlens.models.native.known_decoder import KnownDecoderModel
+from factorlens.models.native.lstm import LSTMModel
+from factorlens.models.native.planted import PlantedModel
+from factorlens.models.nn.config import LIMITS, ModelConfig
 
 KINDS: dict[str, type[HookedModel]] = {
     model.kind: model

@@ -13,7 +13,7 @@ from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import free_memory
 from factorlens.core.site import AnySite, Site, members
-from factorlens.models.attention import Mask, Past
+from factorlens.models.nn.attention import Mask, Past
 
 if TYPE_CHECKING:
     from factorlens.models.base import HookedModel

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
 from factorlens.models.base import HookedModel, Predictions
-from factorlens.models.layers import MLP
-from factorlens.models.observers import is_observed
+from factorlens.models.nn.layers import MLP
+from factorlens.models.nn.observers import is_observed
 from factorlens.training.batches import Batches
 from factorlens.training.heap import HeapAnchor
 from factorlens.training.loop import Loop

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import factorlens as fl
-from factorlens.models.linear import linear
+from factorlens.models.nn.linear import linear
 from factorlens.training.hardware import has_native_bf16
 from harness import now, print_ratios, timed
 from peers import installed_twins

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.models import linear
+from factorlens.models.nn import linear
 from helpers import noise_like, regression, scrambled, tiny
 
 

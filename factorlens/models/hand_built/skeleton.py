@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.task import Task
-from factorlens.models.lens import HookedRootModule, HookPoint
+from factorlens.models.nn.lens import HookedRootModule, HookPoint
 
 Vectors = Float[Tensor, "batch pos d"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from factorlens.models.lens import HookPoint
+from factorlens.models.nn.lens import HookPoint
 from factorlens.models.wrapped.foreign import block_prefixes, named_points
 
 _OUTPUT = "hook_attn_out"

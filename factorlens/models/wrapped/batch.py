@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from factorlens.core.batch import Batch, Location
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
-from factorlens.models.observers import is_observed
+from factorlens.models.nn.observers import is_observed
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.feeds import Feed
 from factorlens.models.wrapped.shortcut import WrappedShortcut, find_shortcut

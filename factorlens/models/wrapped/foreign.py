@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from factorlens.models.lens import HookPoint
-from factorlens.models.observers import is_observed
+from factorlens.models.nn.lens import HookPoint
+from factorlens.models.nn.observers import is_observed
 
 _PAIRWISE = ("hook_pattern", "hook_attn_scores")
 _BLOCK = re.compile(r"(?:\w+\.)*\w*blocks\.\d+\.")

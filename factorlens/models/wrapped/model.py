@@ -17,8 +17,8 @@ from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.models.fingerprints import quick_checksum, weights_of
-from factorlens.models.lens import ActivationCache, HookPoint
-from factorlens.models.observers import is_observed
+from factorlens.models.nn.lens import ActivationCache, HookPoint
+from factorlens.models.nn.observers import is_observed
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.ablation import ablated, attention_outputs, is_inside_attention
 from factorlens.models.wrapped.batch import WrappedBatch

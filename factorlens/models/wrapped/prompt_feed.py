@@ -19,7 +19,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.site import SEPARATOR, Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical
-from factorlens.models.observers import is_observed
+from factorlens.models.nn.observers import is_observed
 from factorlens.models.wrapped.feeds import Feed
 from factorlens.models.wrapped.foreign import has_token_axis, hook_points, is_bridge
 from factorlens.models.wrapped.prompts import Prompt, Prompter, Question

@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from factorlens.models.config import ModelConfig
-from factorlens.models.lens import FactoredMatrix
+from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.lens import FactoredMatrix
 
 
 def _stacked(path: str) -> Any:

@@ -7,9 +7,9 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from factorlens.models.base import HookedModel, Predictions
-from factorlens.models.layers import Residual, Unembed
+from factorlens.models.nn.layers import Residual, Unembed
+from factorlens.models.nn.tokens import Layout, Tokens
 from factorlens.models.shortcut import Tail
-from factorlens.models.tokens import Layout, Tokens
 
 
 class ImplicitModel(HookedModel):

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.models.tokens import N_FLAGS
+from factorlens.models.nn.tokens import N_FLAGS
 
 N_LAYERS = 3
 WORD_BITS = 16  # sums of signed 16-bit words stay far inside float32's 24 exact bits

@@ -8,11 +8,11 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from factorlens.core.variables import Variable
-from factorlens.models.config import ModelConfig
-from factorlens.models.gelu import consuming_gelu_new, gelu_new
-from factorlens.models.lens import HookPoint
-from factorlens.models.linear import linear, widen
-from factorlens.models.observers import is_observed, through
+from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.gelu import consuming_gelu_new, gelu_new
+from factorlens.models.nn.lens import HookPoint
+from factorlens.models.nn.linear import linear, widen
+from factorlens.models.nn.observers import is_observed, through
 
 Residual = Float[Tensor, "batch pos d_model"]
 

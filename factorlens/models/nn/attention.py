@@ -8,11 +8,11 @@ from einops import einsum, rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from factorlens.models.config import ModelConfig
-from factorlens.models.layers import Mixer, Residual, fan_in_weight, random_weight, zero_bias
-from factorlens.models.lens import HookPoint
-from factorlens.models.linear import linear, widen
-from factorlens.models.observers import is_observed, through
+from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.layers import Mixer, Residual, fan_in_weight, random_weight, zero_bias
+from factorlens.models.nn.lens import HookPoint
+from factorlens.models.nn.linear import linear, widen
+from factorlens.models.nn.observers import is_observed, through
 
 Mask = Bool[Tensor, "dest src"] | None
 """Which positions each position may attend to. `None` allows all."""

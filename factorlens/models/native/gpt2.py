@@ -10,11 +10,11 @@ from factorlens.core.checks import check_positive
 from factorlens.core.lengths import length_range
 from factorlens.core.task import Task
 from factorlens.models.base import Predictions
-from factorlens.models.causal import CausalConfig, CausalModel, causal_mask
-from factorlens.models.layers import PosEmbed, Residual
-from factorlens.models.lens import HookPoint
+from factorlens.models.native.causal import CausalConfig, CausalModel, causal_mask
+from factorlens.models.nn.layers import PosEmbed, Residual
+from factorlens.models.nn.lens import HookPoint
+from factorlens.models.nn.tokens import Layout, Tokens
 from factorlens.models.shortcut import Tail
-from factorlens.models.tokens import Layout, Tokens
 
 
 @dataclass(kw_only=True)

@@ -15,11 +15,11 @@ from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Continuous
 from factorlens.models.base import HookedModel, Predictions, RolesAndItems
-from factorlens.models.config import ModelConfig
-from factorlens.models.layers import random_weight
-from factorlens.models.lens import HookPoint
-from factorlens.models.observers import through
-from factorlens.models.tokens import N_FLAGS, Layout, Tokens
+from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.layers import random_weight
+from factorlens.models.nn.lens import HookPoint
+from factorlens.models.nn.observers import through
+from factorlens.models.nn.tokens import N_FLAGS, Layout, Tokens
 
 ROLES = ("used", "entangled", "unused", "dormant", "bypassed", "absent")
 _ALL_ROLES = ("used", "entangled", "entangled", "unused", "dormant", "absent")

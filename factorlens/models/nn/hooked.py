@@ -8,9 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.core.checks import check_name, unknown_name
-from factorlens.models.config import ModelConfig
-from factorlens.models.lens import ActivationCache, HookedRootModule
-from factorlens.models.weights import StackedWeights
+from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.lens import ActivationCache, HookedRootModule
+from factorlens.models.nn.weights import StackedWeights
 
 
 class _ByHookName(dict[str, Any]):

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from factorlens.models.lens import HookPoint
+from factorlens.models.nn.lens import HookPoint
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from factorlens.core.latents import Latents
 from factorlens.core.task import Task
 from factorlens.core.variables import Variable
-from factorlens.models.layers import Unembed
-from factorlens.models.lens import HookPoint
+from factorlens.models.nn.layers import Unembed
+from factorlens.models.nn.lens import HookPoint
 
 
 class UnavailableVariantError(ValueError):

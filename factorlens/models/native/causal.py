@@ -12,10 +12,10 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.task import Task
 from factorlens.core.variables import Variable
 from factorlens.models.base import HookedModel, Predictions
-from factorlens.models.config import ModelConfig
-from factorlens.models.latent_head import UnavailableVariantError
-from factorlens.models.layers import Residual, Unembed
-from factorlens.models.tokens import Layout, Tokens
+from factorlens.models.native.latent_head import UnavailableVariantError
+from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.layers import Residual, Unembed
+from factorlens.models.nn.tokens import Layout, Tokens
 
 
 @dataclass(kw_only=True)

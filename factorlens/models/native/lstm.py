@@ -13,11 +13,11 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.models.base import Predictions
-from factorlens.models.causal import CausalConfig, CausalModel
-from factorlens.models.layers import Mixer, Residual
-from factorlens.models.lens import HookPoint
-from factorlens.models.observers import is_observed, through
-from factorlens.models.tokens import Layout, Tokens
+from factorlens.models.native.causal import CausalConfig, CausalModel
+from factorlens.models.nn.layers import Mixer, Residual
+from factorlens.models.nn.lens import HookPoint
+from factorlens.models.nn.observers import is_observed, through
+from factorlens.models.nn.tokens import Layout, Tokens
 
 State = Float[Tensor, "batch #pos d_model"]
 

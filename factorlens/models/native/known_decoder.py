@@ -11,7 +11,7 @@ from factorlens.core.randomness import seeded_generator
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical, Variable
 from factorlens.models.base import Predictions, RolesAndItems
-from factorlens.models.explicit import (
+from factorlens.models.native.explicit import (
     PAPER_ENCODER,
     SMALL_ENCODER,
     Bottleneck,
@@ -19,8 +19,12 @@ from factorlens.models.explicit import (
     ExplicitModel,
     Queries,
 )
-from factorlens.models.latent_head import LatentHead, UnavailableVariantError, declared_latents
-from factorlens.models.tokens import Layout
+from factorlens.models.native.latent_head import (
+    LatentHead,
+    UnavailableVariantError,
+    declared_latents,
+)
+from factorlens.models.nn.tokens import Layout
 
 
 class KnownDecoder(nn.Module):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from factorlens.models.attention import Attention, Mask, Past
-from factorlens.models.config import ModelConfig
-from factorlens.models.layers import MLP, Residual, make_norm
-from factorlens.models.lens import HookPoint
+from factorlens.models.nn.attention import Attention, Mask, Past
+from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.layers import MLP, Residual, make_norm
+from factorlens.models.nn.lens import HookPoint
 
 PastOf = Callable[[int], Past | None]
 """By a block's number."""

@@ -1,0 +1,1 @@
+"""The hooked blocks that every architecture is made of."""
