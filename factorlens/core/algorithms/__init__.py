@@ -1,0 +1,1 @@
+"""Hypotheses about how a model computes its answers."""

@@ -1,0 +1,100 @@
+"""Calling a user's algorithm, and finding its mistakes before they turn into wrong numbers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from factorlens.core.algorithms.algorithm import Algorithm, Variables
+from factorlens.core.episodes import Episodes
+from factorlens.core.variables import Categorical, Variable
+
+Answers = Float[Tensor, "batch n_query d_out"]
+
+_TRIAL_EPISODES = 16
+
+
+def variables_of(algorithm: Algorithm, episodes: Episodes) -> Variables:
+    # A copy, so that a function that works in place spoils nothing that the model will see.
+    with _noting(algorithm, episodes.n_context):
+        variables = algorithm.summarise(episodes[:])
+    if not isinstance(variables, Mapping):
+        raise TypeError(
+            f"The summarise of {algorithm.name!r} must return a dict of tensors, got a "
+            f"{type(variables).__name__}."
+        )
+    for name, values in variables.items():
+        if not isinstance(values, Tensor) or values.shape[:1] != (len(episodes),):
+            found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else repr(values)
+            raise ValueError(
+                f"The variable {name!r} of {algorithm.name!r} must be a tensor with a row for each "
+                f"of the {len(episodes)} episodes, got {found}."
+            )
+    return variables
+
+
+def answers_of(
+    algorithm: Algorithm, variables: Variables, x_query: Shaped[Tensor, "..."], y: Variable
+) -> Answers:
+    own = {name: values.clone() for name, values in variables.items()}
+    answers = algorithm.answer(own, x_query.clone(), **algorithm.settings)
+    lead = tuple(x_query.shape[:2])
+    flat = (*lead, y.width)
+    shapes = [
+        flat,
+        (*lead, *y.shape, y.n_classes) if isinstance(y, Categorical) else lead + y.shape,
+    ]
+    shapes += [lead] if y.width == 1 else []
+    if not isinstance(answers, Tensor) or answers.shape not in shapes:
+        found = f"shape {list(answers.shape)}" if isinstance(answers, Tensor) else repr(answers)
+        raise ValueError(
+            f"The answer of {algorithm.name!r} must be a tensor of shape {list(flat)}, which is "
+            f"[batch, n_query, d_out] with logits for class labels, got {found}."
+        )
+    return answers.detach().reshape(flat)
+
+
+def checked_answers(
+    algorithm: Algorithm, variables: Variables, episodes: Episodes, y: Variable
+) -> Answers:
+    with _noting(algorithm, episodes.n_context):
+        answers = answers_of(algorithm, variables, episodes.x_query, y).double()
+    is_classes = isinstance(y, Categorical)
+    values = y.unflatten(answers).softmax(-1) if is_classes else answers
+    if not values.isfinite().all():
+        raise ValueError(
+            f"{algorithm.name!r} answers NaN or infinity with {episodes.n_context} examples. Make "
+            "it answer at that length, or choose others with n_context= and context_lengths=."
+        )
+    return answers
+
+
+def check_algorithm(algorithm: Algorithm, episodes: Episodes, y: Variable) -> None:
+    """On a few of these episodes."""
+    episodes = episodes[:_TRIAL_EPISODES]
+    answers = checked_answers(algorithm, variables_of(algorithm, episodes), episodes, y)
+    sum_to_one = ((y.unflatten(answers).sum(-1) - 1).abs() < 1e-4).all()
+    if isinstance(y, Categorical) and (answers >= 0).all() and sum_to_one:
+        raise ValueError(
+            f"The answers of {algorithm.name!r} look like probabilities, and would be taken for "
+            "logits. Return their .log()."
+        )
+    others = replace(episodes, y_query=episodes.y_query.roll(1, 0))
+    again = checked_answers(algorithm, variables_of(algorithm, others), others, y)
+    if not torch.allclose(answers, again, rtol=1e-4, atol=1e-6):
+        raise ValueError(
+            f"{algorithm.name!r} is random, or reads the right answers. Episodes.y includes them: "
+            "use x_context and y_context."
+        )
+
+
+@contextmanager
+def _noting(algorithm: Algorithm, n_context: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This was in the algorithm {algorithm.name!r}, with {n_context} examples.")
+        raise
