@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from factorlens.core import sampling
+from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.checks import check_name
 from factorlens.core.configured import Configured
 from factorlens.core.counterfactuals import Counterfactuals as Counterfactuals
@@ -165,6 +166,10 @@ class Task(Configured):
     def context_free(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"] | None:
         """The best answer that ignores the context. Without it, analyses fit one."""
         return None
+
+    def algorithms(self) -> Sequence[Algorithm]:
+        """The usual candidates for `compare`, which adds the reference and a pool's posterior."""
+        return ()
 
     def fitted_tensors(self) -> Mapping[str, Tensor]:
         """What the task has fitted and could not fit again exactly. It is saved with models."""
