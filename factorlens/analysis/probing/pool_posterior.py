@@ -41,17 +41,17 @@ def pool_posterior(
     if pool.size * episodes.y_context.numel() > _MOST_OUTPUTS:
         return None
     x, y = redraw(plan, episodes)[:, : plan.n_context], episodes.y_context
-    noise = _misfit(task, x, y, episodes.latents)
+    noise = misfit_of(task, x, y, episodes.latents)
     precision = 1 / noise.square().mean((0, 1)).clamp(min=1e-100)
     means = []
     for rows in torch.arange(len(x)).split(max(1, _INPUTS_AT_ONCE // pool.size // x[0].numel())):
         own, members = torch.cartesian_prod(rows, torch.arange(pool.size)).T
         latents = {name: each[members] for name, each in pool.latents.items()}
-        surprise = _misfit(task, x[own], y[own], latents).square_().sum(1) @ precision / 2
+        surprise = misfit_of(task, x[own], y[own], latents).square_().sum(1) @ precision / 2
         weights = (-surprise.nan_to_num(nan=torch.inf)).reshape(len(rows), -1).softmax(1)
         means.append(weights @ values)
     mean = torch.cat(means).to(truth)
-    return mean if is_unbeatable(mean, truth) or _is_exact(plan, x, y, noise) else None
+    return mean if is_unbeatable(mean, truth) or is_exact(plan, x, y, noise) else None
 
 
 def is_unbeatable(means: Encoded, truth: Encoded) -> bool:
@@ -59,13 +59,13 @@ def is_unbeatable(means: Encoded, truth: Encoded) -> bool:
     return bool((errors <= _NEARLY_PERFECT * truth.var(0) + rounding + _ROUNDING**4).all())
 
 
-def _misfit(task: Task, x: Values, y: Values, latents: Latents) -> Misfit:
+def misfit_of(task: Task, x: Values, y: Values, latents: Latents) -> Misfit:
     exact = task.g(x, latents)
     misfit = y != exact if isinstance(task.y, Categorical) else y - exact
     return misfit.reshape(*y.shape[:2], -1).double()
 
 
-def _is_exact(plan: Plan, x: Values, y: Values, noise: Misfit) -> bool:
+def is_exact(plan: Plan, x: Values, y: Values, noise: Misfit) -> bool:
     """Whether other latents would have had the same inputs and noise, and the noise is normal."""
     rounding = 0 if isinstance(plan.task.y, Categorical) else _ROUNDING * float(y.abs().mean())
     others: dict[str, Tensor] = {}
@@ -77,7 +77,7 @@ def _is_exact(plan: Plan, x: Values, y: Values, noise: Misfit) -> bool:
     other_x, other_y = (each[:, : plan.n_context] for each in draw_examples(plan, shifted)[:2])
     if not torch.equal(x, other_x):
         return False
-    if (_misfit(plan.task, x, other_y, others) - noise).abs().mean() > rounding:
+    if (misfit_of(plan.task, x, other_y, others) - noise).abs().mean() > rounding:
         return False
     noise = noise[..., noise.abs().mean((0, 1)) > rounding]
     if not noise.numel():
