@@ -16,6 +16,7 @@ SCORE_NAMES = {
 _METRICS = {
     "mse": "MSE",
     "mae": "MAE",
+    "squared_distance": "Squared distance",
     "r2": "R²",
     "accuracy": "Accuracy",
     "candidate_accuracy": "Accuracy among the candidates",

@@ -1,0 +1,64 @@
+"""The algorithms that a call names, or that its task brings."""
+
+from collections.abc import Iterable
+
+from factorlens.analysis.algorithms.pool import POOL_POSTERIOR, pool_algorithm
+from factorlens.core.algorithms.algorithm import Algorithm
+from factorlens.core.checks import check_name
+from factorlens.core.task import Task
+
+Candidates = Algorithm | str | Iterable[Algorithm | str] | None
+
+
+def candidates_of(task: Task, wanted: Candidates) -> tuple[list[Algorithm], dict[str, str]]:
+    """With the reason for each usual one that is left out."""
+    if wanted is None:
+        offered = _offered(task)
+        found = [each for each in offered.values() if isinstance(each, Algorithm)]
+        left_out = {name: each for name, each in offered.items() if isinstance(each, str)}
+    else:
+        listed = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
+        found, left_out = [find_algorithm(task, each) for each in listed], {}
+    if not found:
+        raise ValueError(
+            "There is no algorithm to compare with. Pass algorithms=[fl.Algorithm(...)], or give "
+            f"{type(task).__name__} a method algorithms() that returns some."
+        )
+    names = [each.name for each in found]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"Two algorithms are named {repeated[0]!r}. Give each its own name.")
+    return found, left_out
+
+
+def find_algorithm(task: Task, wanted: Algorithm | str) -> Algorithm:
+    if isinstance(wanted, Algorithm):
+        return wanted
+    if not isinstance(wanted, str):
+        raise TypeError(f"Expected an fl.Algorithm or the name of the task's own, got {wanted!r}.")
+    offered = _own(task)
+    check_name("algorithm", wanted, known := offered if wanted in offered else _offered(task))
+    if isinstance(found := known[wanted], str):
+        raise ValueError(f"{task} has no {wanted}: {found}.")
+    return found
+
+
+def _own(task: Task) -> dict[str, Algorithm | str]:
+    own = list(task.algorithms())
+    if not all(isinstance(each, Algorithm) for each in own):
+        raise TypeError(f"{type(task).__name__}.algorithms must return a list of fl.Algorithm.")
+    if len({each.name for each in own}) < len(own):
+        raise ValueError(f"{type(task).__name__}.algorithms gives two the same name. Rename one.")
+    return {each.name: each for each in own}
+
+
+def _offered(task: Task) -> dict[str, Algorithm | str]:
+    offered = _own(task)
+    if task.reference_name not in offered and task.reference(task.sample(2, seed=0)) is not None:
+        offered[task.reference_name] = Algorithm(
+            task.reference_name,
+            summarise=lambda episodes: {"answer": task.reference(episodes)},  # type: ignore[dict-item]
+            answer=lambda variables, x_query: variables["answer"],
+        )
+    if task._pool is not None and POOL_POSTERIOR not in offered:
+        offered[POOL_POSTERIOR] = pool_algorithm(task)
+    return offered
