@@ -10,6 +10,12 @@ from torch import Tensor
 
 import factorlens as fl
 
+from .algorithms.classification import (
+    label_counts,
+    nearest_label,
+    one_gradient_step,
+    ridge_on_labels,
+)
 from .normal_inputs import PAPER_CONTEXT, Inputs, NormalInputs
 from .options import check_positive, check_width
 from .random_mlp import RandomMLP
@@ -55,6 +61,10 @@ class _Classification(NormalInputs):
 
     def context_free(self, episodes: fl.Episodes) -> Logits:
         return episodes.x_query.new_zeros(len(episodes), episodes.n_query, self.n_classes)
+
+    def algorithms(self) -> list[fl.Algorithm]:
+        usual = (ridge_on_labels, one_gradient_step, nearest_label, label_counts)
+        return [make(fl.Categorical(self.n_classes)) for make in usual]
 
 
 class LinearClassification(_Classification):

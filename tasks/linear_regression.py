@@ -53,3 +53,6 @@ class LinearRegression(Regression):
 
     def reference(self, episodes: fl.Episodes) -> Values:
         return self.g(episodes.x_query, self.posterior(episodes))
+
+    def _features(self, x: Inputs) -> Inputs:
+        return super()._features(x) if self.bias else x

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import factorlens as fl
 
+from .algorithms.regression import usual_regressors, with_intercept
 from .options import check_noise, check_width
 
 OOD_SCALE = 3
@@ -19,6 +20,7 @@ Kernel = Callable[[Float[Tensor, "batch n dim"], Float[Tensor, "batch m dim"]], 
 
 _JITTER = 1e-6  # float32 data have this much noise of their own
 _EPISODES_AT_ONCE = 128
+_LEAST_PENALTY = 1e-4  # ridge needs one to tune, even where there is no noise
 
 
 class NormalInputs(fl.Task):
@@ -51,6 +53,13 @@ class Regression(NormalInputs):
 
     def context_free(self, episodes: fl.Episodes) -> Values:
         return torch.zeros_like(episodes.y_query)
+
+    def algorithms(self) -> list[fl.Algorithm]:
+        return usual_regressors(self._features, penalty=max(self.noise**2, _LEAST_PENALTY))
+
+    def _features(self, x: Inputs) -> Float[Tensor, "batch n features"]:
+        """What the linear algorithms are linear in."""
+        return with_intercept(x)
 
     def _kernel_ridge(self, kernel: Kernel, episodes: fl.Episodes) -> Values:
         """With g's true covariance as the kernel, the best predictor that is linear in y."""

@@ -72,6 +72,9 @@ class Sinusoid(Regression):
     def reference(self, episodes: fl.Episodes) -> Values:
         return self._kernel_ridge(self._covariance, episodes)
 
+    def _features(self, x: Inputs) -> Float[Tensor, "batch n features"]:
+        return self._fixed_sines(x) if self._fixed else super()._features(x)
+
     def _fixed_sines(self, x: Inputs) -> Float[Tensor, "batch n terms"]:
         return torch.cat([x * (self._radians * each) for each in self._fixed], dim=-1).sin()
 

@@ -1,0 +1,1 @@
+"""The usual candidates for `fl.compare`."""
