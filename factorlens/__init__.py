@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0.dev0"
 
 if TYPE_CHECKING:
+    from factorlens.analysis.algorithms.compare import compare
+    from factorlens.analysis.algorithms.result import Comparison
     from factorlens.analysis.alignment.das import das
     from factorlens.analysis.alignment.result import DASResult
     from factorlens.analysis.alignment.subspace import Subspace
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from factorlens.analysis.result import Result
     from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
     from factorlens.analysis.tracking import plot_scores, track_scores
+    from factorlens.core.algorithms.algorithm import Algorithm
     from factorlens.core.episodes import Episodes
     from factorlens.core.latents import Latents
     from factorlens.core.lengths import ContextLength
@@ -57,6 +60,8 @@ if TYPE_CHECKING:
     from factorlens.training.train import Progress, train
 
 _NAMES_BY_MODULE = {
+    "analysis.algorithms.compare": ["compare"],
+    "analysis.algorithms.result": ["Comparison"],
     "analysis.interventions.attribute": ["AttributionResult", "attribute"],
     "analysis.audit.audit": ["audit"],
     "analysis.audit.result": ["Audit"],
@@ -78,6 +83,7 @@ _NAMES_BY_MODULE = {
     "analysis.alignment.subspace": ["Subspace"],
     "analysis.tracking": ["plot_scores", "track_scores"],
     "analysis.audit.verdict": ["Verdict"],
+    "core.algorithms.algorithm": ["Algorithm"],
     "core.episodes": ["Episodes"],
     "core.latents": ["Latents"],
     "core.lengths": ["ContextLength"],
@@ -106,10 +112,12 @@ _NAMES_BY_MODULE = {
 }
 
 __all__ = [
+    "Algorithm",
     "AttributionResult",
     "Audit",
     "Categorical",
     "ChangedCodeWarning",
+    "Comparison",
     "ConstructionCheck",
     "ContextLength",
     "Continuous",
@@ -143,6 +151,7 @@ __all__ = [
     "attribute",
     "audit",
     "check_construction",
+    "compare",
     "das",
     "das_tensors",
     "diagnose",

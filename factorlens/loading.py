@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from factorlens.analysis.algorithms.result import Comparison
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.audit.result import Audit
@@ -29,6 +30,7 @@ _RESULTS = {
         ErasureResult,
         AttributionResult,
         EffectMap,
+        Comparison,
     )
 }
 

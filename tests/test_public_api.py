@@ -18,6 +18,7 @@ from factorlens.models.wrapped import WrappedModel
 PINNED = Path(__file__).with_name("public_api.txt")
 # Users only receive the other classes, so how those are built may change.
 BUILT_BY_USERS = (
+    "Algorithm",
     "Categorical",
     "Continuous",
     "Draw",
