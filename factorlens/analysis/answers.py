@@ -28,7 +28,7 @@ def has_own_metric(task: Task) -> bool:
 def standard_score(
     task: Task, answers: Answers, episodes: Episodes
 ) -> Float[Tensor, "batch n_query"]:
-    """A squared error or a correctness, so that its direction and best value are known."""
+    """A squared error, a correctness or a KL, so that its direction and best value are known."""
     if has_own_metric(task):
         return Task.score(task, answers, episodes)
     return task.score(answers, episodes)
@@ -44,10 +44,11 @@ def outcome_of(
             f"labels, but got {list(answers.shape)}. Check its reference and context_free."
         )
     scored = task.scored_outputs(episodes)
+    variable, right = task._right_answers(episodes)
     return Outcome(
-        task.y,
+        variable,
         answers.flatten(0, 1),
-        episodes.y_query.flatten(0, 1),
+        right.flatten(0, 1),
         scores=standard_score(task, answers, episodes).flatten(),
         groups=torch.arange(len(episodes)).repeat_interleave(episodes.n_query),
         unchanged=None
@@ -90,7 +91,7 @@ class ContextFree:
             mean_score = float(
                 standard_score(task, self._answer(regressor, validation), validation).mean()
             )
-            return -mean_score if isinstance(task.y, Categorical) else mean_score
+            return -mean_score if task.y.metric == "accuracy" else mean_score
 
         return min((each.fit(x.numpy(), y.numpy()) for each in candidates), key=error)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from factorlens.analysis.intervals import Formula, Statistic, Tally, resample
 from factorlens.analysis.metric_functions import Call, WholeSample, function_name
 from factorlens.core.checks import check_name
-from factorlens.core.variables import Categorical, Variable
+from factorlens.core.variables import Categorical, Distribution, NextToken, Variable
 
 Metric = str | Callable[[Tensor, Tensor], Any]
 """A name, or a function of `(predictions, targets)` that gives one number or one for each row."""
@@ -31,7 +31,7 @@ class Outcome:
     """Predictions beside their targets.
 
     Attributes:
-        scores: Each prediction's squared error or correctness.
+        scores: Each prediction's squared error, correctness or KL divergence.
         groups: Rows with the same number depend on each other, and are resampled together.
         unchanged: For an intervention or a context, the scores without it.
         scored: If only some components of each prediction count, which ones.
@@ -60,8 +60,16 @@ def _mean_score(values: Float[Tensor, "n ..."], variable: Variable) -> Formula:
     return _mean_of(values, (0, 1) if is_share else ())
 
 
+def _accuracy(outcome: Outcome) -> Formula:
+    if isinstance(outcome.variable, Distribution):  # the chance that the first choice is drawn
+        return _mean_of(outcome.targets.gather(-1, outcome.predictions.argmax(-1, keepdim=True)))
+    return _mean_score(outcome.scores, outcome.variable)
+
+
 def _cross_entropy(outcome: Outcome) -> Formula:
     """Were its second choice right, a typical answer would lose what no row may have lost."""
+    if isinstance(outcome.variable, Distribution):  # an expectation, so no draw is missing
+        return _mean_of(outcome.variable.loss(outcome.predictions, outcome.targets))
     logits = outcome.variable.unflatten(outcome.predictions)
     mistaken = float(-logits.log_softmax(-1).topk(2).values[..., 1].median())
     return _mean_of(outcome.variable.loss(outcome.predictions, outcome.targets), [mistaken])
@@ -176,7 +184,8 @@ def _gain(outcome: Outcome, sign: int = 1) -> Formula:
 
 FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
     "mse": _mse,
-    "accuracy": lambda outcome: _mean_score(outcome.scores, outcome.variable),
+    "kl": lambda outcome: _mean_of(outcome.scores),
+    "accuracy": _accuracy,
     "iia": lambda outcome: _mean_score(outcome.scores, outcome.variable),
     "mae": _mae,
     "cross_entropy": _cross_entropy,
@@ -185,6 +194,7 @@ FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
     "error_removed": _gain_towards(0.0),
     "accuracy_gain": _gain,
     "mse_drop": lambda outcome: _gain(outcome, -1),
+    "kl_drop": lambda outcome: _gain(outcome, -1),
 }
 
 # For continuous and for categorical targets. The first of each is the default.
@@ -193,10 +203,16 @@ _OFFERED: dict[str, tuple[Sequence[str], Sequence[str]]] = {
     "probe": (("r2", "mse", "mae"), ("accuracy",)),
     "das": (("error_removed", "mse", "mae", "r2"), ("adjusted_iia", "iia", "cross_entropy")),
 }
+_OF_DISTRIBUTIONS: dict[str, Sequence[str]] = {
+    "evaluate": ("kl", "cross_entropy", "accuracy"),
+    "das": ("error_removed", "kl", "cross_entropy"),
+}
 
 
 def choose_metric(analysis: str, variable: Variable, metric: Metric | None = None) -> Metric:
     offered = _OFFERED[analysis][isinstance(variable, Categorical)]
+    if isinstance(variable, NextToken | Distribution):
+        offered = _OF_DISTRIBUTIONS[analysis]
     if metric is None:
         return offered[0]
     if not callable(metric):

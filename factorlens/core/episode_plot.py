@@ -72,3 +72,20 @@ def _principal_plane(inputs: Float[Tensor, "n width"]) -> Float[Tensor, "n 2"]:
     centred = inputs - inputs.mean(0)
     axes: Tensor = torch.linalg.svd(centred, full_matrices=len(inputs) < 2).Vh[:2]
     return centred @ axes.T
+
+
+def draw_sequence(episode: Episodes, predictive: Float[Tensor, "pos n_tokens"], ax: Axes) -> None:
+    """The tokens, each over the probabilities that the tokens before it gave."""
+    length, n_tokens = predictive.shape
+    extent = (0.5, length + 0.5, -0.5, n_tokens - 0.5)
+    image = ax.imshow(
+        predictive.T, cmap="Greys", vmin=0, vmax=1, origin="lower", aspect="auto", extent=extent
+    )
+    ax.figure.colorbar(image, ax=ax, label="exact probability")
+    parts = (slice(episode.n_context), slice(episode.n_context, None))
+    for rows, style, colour in zip(parts, (_CONTEXT, _QUERY), _COLOURS, strict=True):
+        ax.scatter(torch.arange(length)[rows], episode.x[0, rows], color=colour, **style)
+    ax.set(xlabel="position", ylabel="token", xlim=(-0.5, length + 0.5))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))

@@ -13,10 +13,10 @@ from factorlens.core import sampling
 from factorlens.core.checks import check_name
 from factorlens.core.configured import Configured
 from factorlens.core.counterfactuals import Counterfactuals as Counterfactuals
-from factorlens.core.counterfactuals import draw_counterfactuals
+from factorlens.core.counterfactuals import draw_counterfactuals, with_exact_answers
 from factorlens.core.defaults import defaults_for
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents, parts_to_swap
+from factorlens.core.latents import Latents, Part, parts_to_swap
 from factorlens.core.lengths import ContextLength
 from factorlens.core.pool import LatentPool
 from factorlens.core.randomness import Draw
@@ -223,8 +223,7 @@ class Task(Configured):
             draw, sizes = sampling.begin(
                 self, n_episodes, n_context, n_query, split, seed, generator, device, step
             )
-            latents = sampling.draw_latents(self, n_episodes, draw)
-            return sampling.draw_episodes(self, sizes, latents, draw)
+            return self._draw_episodes(sizes, draw)
 
     def counterfactuals(
         self,
@@ -257,7 +256,7 @@ class Task(Configured):
             draw, sizes = sampling.begin(
                 self, n_pairs, n_context, n_query, split, seed, generator, device, copies=3
             )
-            return draw_counterfactuals(self, parts, sizes, draw, differ, same_query)
+            return self._draw_counterfactuals(parts, sizes, draw, differ, same_query)
 
     def with_latent_pool(self, size: int, *, seed: int = 0) -> Self:
         """The same task with only `size` latents in its `train` split.
@@ -290,6 +289,34 @@ class Task(Configured):
         pool = self._pool
         suffix = "" if pool is None else f".with_latent_pool({pool.size}, seed={pool.seed})"
         return super().__repr__() + suffix
+
+    def _right_answers(self, episodes: Episodes) -> tuple[Variable, Outputs]:
+        """What the answers to the queries are scored against."""
+        return self.y, episodes.y_query
+
+    def _encoded_answers(self, x: Items, latents: Latents) -> Float[Tensor, "batch n d_out"]:
+        """The right answer to each input, were it the only query."""
+        return self.y.encode(self.g(x, latents))
+
+    def _with_exact_answers(
+        self, sizes: sampling.Sizes, latents: Latents, draw: Draw, queries: Items
+    ) -> Episodes:
+        """Episodes of chosen latents, with these queries."""
+        return with_exact_answers(self, sizes, latents, draw, queries)
+
+    def _draw_counterfactuals(
+        self,
+        parts: Sequence[Part],
+        sizes: sampling.Sizes,
+        draw: Draw,
+        differ: str,
+        same_query: bool,
+    ) -> Counterfactuals:
+        return draw_counterfactuals(self, parts, sizes, draw, differ, same_query)
+
+    def _draw_episodes(self, sizes: sampling.Sizes, draw: Draw) -> Episodes:
+        latents = sampling.draw_latents(self, sizes[0], draw)
+        return sampling.draw_episodes(self, sizes, latents, draw)
 
     def _over_scored(
         self,

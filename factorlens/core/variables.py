@@ -13,6 +13,11 @@ from torch import Tensor
 
 from factorlens.core.checks import check_count, check_finite, check_positive
 
+RULED_OUT = -100.0  # stands in for the logarithm of 0, so that a mean of divergences stays finite
+
+_ROUNDING = 1e-3
+_LEAST_KL = 1e-6  # less is the rounding of float32
+
 
 def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     sizes = shape if isinstance(shape, Sequence) else (shape,)
@@ -195,6 +200,50 @@ class Categorical(Variable):
             )
 
 
+@dataclass(frozen=True, init=False)
+class NextToken(Categorical):
+    """A token that is drawn at random. Answers are scored against its exact `Distribution`."""
+
+    metric: ClassVar[str] = "kl"
+
+
+@dataclass(frozen=True)
+class Distribution(Variable):
+    """Probabilities along one axis. Models predict logits, and the score is their KL in nats."""
+
+    metric: ClassVar[str] = "kl"
+
+    @property
+    def width(self) -> int:
+        return self.size
+
+    def encode(self, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:
+        return values
+
+    def unflatten(self, predictions: Float[Tensor, "*lead width"]) -> Float[Tensor, "..."]:
+        return predictions
+
+    def loss(
+        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
+    ) -> Float[Tensor, "*lead"]:
+        self.check_shape("The target", values, predictions.shape[:-1])
+        return -(values * predictions.log_softmax(-1).clamp(min=RULED_OUT)).sum(-1)
+
+    def score(
+        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
+    ) -> Float[Tensor, "*lead"]:
+        divergence = self.loss(predictions, values) + values.xlogy(values).sum(-1)
+        return divergence.masked_fill(divergence < _LEAST_KL, 0)
+
+    def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
+        is_valid = (values >= 0).all(-1) & ((values.sum(-1) - 1).abs() < _ROUNDING)
+        if not is_valid.all():
+            found = ", ".join(f"{each:.3g}" for each in values[~is_valid][0, :8].tolist())
+            raise ValueError(
+                f"{what} must be probabilities, which are 0 or more and add up to 1. Got [{found}]."
+            )
+
+
 @dataclass(frozen=True)
 class Opaque:
     """A latent with no meaningful coordinates, such as a network's weights.
@@ -222,6 +271,8 @@ def variable_to_json(variable: Variable) -> dict[str, Any]:
 def variable_from_json(record: Mapping[str, Any]) -> Variable:
     if record["kind"] == "categorical":
         return Categorical(record["n_classes"], record["shape"])
+    if record["kind"] == "nexttoken":
+        return NextToken(record["n_classes"])
     if record["kind"] == "continuous":
         return Continuous(record["shape"], mean=record.get("mean", 0), std=record.get("std", 1))
     raise ValueError(f"unknown kind of variable {record['kind']!r}")

@@ -1,0 +1,228 @@
+"""Processes that are given by their Bayesian filter. Sequences and counterfactuals follow."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from factorlens.core.counterfactuals import Counterfactuals
+from factorlens.core.episodes import Episodes
+from factorlens.core.latents import Latents, Part
+from factorlens.core.lengths import ContextLength, length_range
+from factorlens.core.randomness import Draw
+from factorlens.core.sampling import Sizes, assemble
+from factorlens.core.sequences.task import BELIEF, Probabilities, SequenceTask, Symbols
+from factorlens.core.variables import Continuous
+
+Belief = Float[Tensor, "batch ..."]
+
+_MOST_CANDIDATES, _CANDIDATE_TOKENS = 2048, 2**18
+_MOST_REDRAWS = 200
+_ROWS_AT_ONCE = 256
+
+
+class BeliefTask(SequenceTask):
+    """A process with a hidden state, described by how an ideal observer's belief changes.
+
+    A subclass writes `update` and `next_token`. Its one latent, `"belief"`, is the belief after
+    the context. A counterfactual is another context of equal length, with the same queries.
+
+    Args:
+        n_tokens: The size of the vocabulary.
+        prior: The belief before any token: probabilities of states, or any sufficient statistic.
+        n_context: The number of tokens before the query, or the fewest and the most.
+
+    Attributes:
+        prior: As a tensor.
+    """
+
+    swap_together = ((BELIEF,),)  # no prefix changes one component alone
+
+    def __init__(
+        self, n_tokens: int, prior: Sequence[float] | Float[Tensor, "..."], n_context: ContextLength
+    ) -> None:
+        super().__init__(n_tokens, n_context)
+        self.prior = torch.as_tensor(prior, dtype=torch.get_default_dtype(), device="cpu")
+        self.latents = {BELIEF: Continuous(self.prior.shape)}
+        self._priors: dict[torch.device, Tensor] = {}
+
+    # What a subclass writes
+
+    @abstractmethod
+    def update(self, belief: Belief, token: Int[Tensor, " batch"]) -> Belief:
+        """The belief after one more token. Its value after an impossible token is not used."""
+
+    @abstractmethod
+    def next_token(self, belief: Belief) -> Float[Tensor, "batch n_tokens"]:
+        """The next token's probabilities."""
+
+    # What a subclass may write
+
+    def filter(self, tokens: Symbols) -> Float[Tensor, "batch pos ..."]:
+        """`update` from the prior, with NaN at an impossible token. Override it for precision."""
+        beliefs, chances = self._follow(self._start(len(tokens), tokens.device), tokens)
+        beliefs[~(chances > 0)] = torch.nan
+        return beliefs
+
+    # What follows from the above
+
+    def beliefs(self, tokens: Symbols) -> Float[Tensor, "batch pos ..."]:
+        """After each token of a sequence, the exact posterior. It is the target `"belief"`."""
+        if not isinstance(tokens, Tensor) or tokens.ndim != 2:
+            got = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
+            raise ValueError(f"tokens must be a tensor of shape [batch, pos], got {got}.")
+        self.x.check_values("tokens", tokens)
+        beliefs = self.filter(tokens.long())
+        if (is_impossible := beliefs.isnan()).any():
+            row, place = is_impossible.nonzero()[0, :2].tolist()
+            raise ValueError(
+                f"{type(self).__name__} cannot give token {place} of sequence {row} after those "
+                "before it, so there is no belief. Use sequences that the task draws."
+            )
+        return beliefs
+
+    def predictive(self, tokens: Symbols) -> Probabilities:
+        return self._after(self.beliefs(tokens))
+
+    def probabilities(self, tokens: Symbols, latents: Latents) -> Probabilities:
+        return self._after(self._follow(latents[BELIEF], tokens)[0])
+
+    def posterior(self, episodes: Episodes) -> Latents:
+        return {BELIEF: self._believed(episodes.x_context)}
+
+    def sample_latents(self, batch: int, draw: Draw) -> Latents:
+        length = length_range(self.n_context).middle
+        return {BELIEF: self._extend(self._start(batch, draw.device), length, draw)[1]}
+
+    def sample_tokens(self, shape: tuple[int, int], latents: Latents, draw: Draw) -> Symbols:
+        """What follows these beliefs."""
+        return self._extend(latents[BELIEF], shape[1], draw)[0]
+
+    def sample_examples(
+        self, batch: int, n_context: int, n_query: int, latents: Latents, draw: Draw
+    ) -> tuple[Symbols, Symbols]:
+        """For chosen beliefs. No prefix need give one exactly, so the context is the nearest."""
+        rest = self.sample_tokens((batch, n_query + 1), latents, draw)
+        context = self._nearest(latents[BELIEF], n_context, rest[:, :-1], draw)
+        tokens = torch.cat([context, rest], dim=1)
+        return tokens[:, :-1], tokens[:, 1:]
+
+    def with_latent_pool(self, size: int, *, seed: int = 0) -> NoReturn:
+        """Refused, because a belief is not drawn."""
+        raise ValueError(
+            f"{type(self).__name__} can have no latent pool: its belief follows from the tokens. "
+            "For a fixed set of sequences, pass episodes= to train."
+        )
+
+    def _start(self, batch: int, device: torch.device) -> Belief:
+        if device not in self._priors:
+            self._priors[device] = self.prior.to(device)
+        return self._priors[device].expand(batch, *self.prior.shape).clone()
+
+    def _believed(self, prefix: Symbols) -> Belief:
+        if not prefix.shape[1]:
+            return self._start(len(prefix), prefix.device)
+        return self.beliefs(prefix)[:, -1]
+
+    def _after(self, beliefs: Float[Tensor, "batch pos ..."]) -> Probabilities:
+        return self.next_token(beliefs.flatten(0, 1)).unflatten(0, beliefs.shape[:2])
+
+    def _follow(
+        self, belief: Belief, tokens: Symbols
+    ) -> tuple[Float[Tensor, "batch pos ..."], Float[Tensor, "batch pos"]]:
+        """With each token's probability. An impossible one leaves the belief as it was."""
+        beliefs = belief.new_empty(*tokens.shape, *self.prior.shape)
+        chances = belief.new_empty(tokens.shape)
+        for place, token in enumerate(tokens.long().T):
+            chances[:, place] = self.next_token(belief).gather(1, token[:, None])[:, 0]
+            is_possible = (chances[:, place] > 0).reshape(-1, *[1] * self.prior.ndim)
+            beliefs[:, place] = belief = self.update(belief, token).where(is_possible, belief)
+        return beliefs, chances
+
+    def _extend(self, belief: Belief, length: int, draw: Draw) -> tuple[Symbols, Belief]:
+        """Each token is drawn from its predictive distribution, which gives the process's law."""
+        tokens = torch.empty(len(belief), length, dtype=torch.long, device=belief.device)
+        for place, lot in enumerate(1 - draw.uniform(length, len(belief), 1)):
+            # With lots above 0, and scaled to the total, no rounding picks an impossible token.
+            ends = self.next_token(belief).cumsum(-1)
+            tokens[:, place] = token = (ends < lot * ends[:, -1:]).sum(-1)
+            belief = self.update(belief, token)
+        return tokens, belief
+
+    def _allows(self, belief: Belief, tokens: Symbols) -> Bool[Tensor, " batch"]:
+        return (self._follow(belief, tokens)[1] > 0).all(-1)
+
+    def _nearest(self, wanted: Belief, length: int, queries: Symbols, draw: Draw) -> Symbols:
+        """Among many drawn prefixes, and if possible among those that the queries can follow."""
+        count = min(_MOST_CANDIDATES, max(2, _CANDIDATE_TOKENS // max(length, 1)))
+        prefixes, beliefs = self._extend(self._start(count, draw.device), length, draw)
+        distinct, which = queries.unique(dim=0, return_inverse=True)
+        is_allowed = torch.stack([self._allows(beliefs, e.expand(count, -1)) for e in distinct])
+        rows = []
+        for own, kinds in zip(wanted.split(_ROWS_AT_ONCE), which.split(_ROWS_AT_ONCE), strict=True):
+            distances = torch.cdist(own.reshape(len(own), -1), beliefs.reshape(count, -1))
+            distances += (distances.max() + 1) * ~is_allowed[kinds]
+            # Ties are common, and one prefix must not stand for all that have its belief.
+            is_best = distances <= distances.amin(1, keepdim=True)
+            rows.append((is_best * (1 + draw.uniform(is_best.shape))).argmax(1))
+        return prefixes[torch.cat(rows)]
+
+    def _episodes(self, context: Symbols, rest: Symbols, belief: Belief, draw: Draw) -> Episodes:
+        tokens = torch.cat([context, rest], dim=1)
+        sizes = (len(tokens), context.shape[1], rest.shape[1] - 1)
+        return assemble(self, sizes, {BELIEF: belief}, tokens[:, :-1], tokens[:, 1:], draw)
+
+    def _asked(self, context: Symbols, queries: Symbols, belief: Belief, draw: Draw) -> Episodes:
+        last = self.g(queries, {BELIEF: belief})[:, -1:]
+        return self._answered(self._episodes(context, torch.cat([queries, last], 1), belief, draw))
+
+    def _draw_episodes(self, sizes: Sizes, draw: Draw) -> Episodes:
+        batch, n_context, n_query = sizes
+        context, belief = self._extend(self._start(batch, draw.device), n_context, draw)
+        return self._episodes(context, self._extend(belief, n_query + 1, draw)[0], belief, draw)
+
+    def _with_exact_answers(
+        self, sizes: Sizes, latents: Latents, draw: Draw, queries: Symbols
+    ) -> Episodes:
+        context = self._nearest(latents[BELIEF], sizes[1], queries, draw)
+        return self._asked(context, queries, latents[BELIEF], draw)
+
+    def _draw_counterfactuals(
+        self, parts: Sequence[Part], sizes: Sizes, draw: Draw, differ: str, same_query: bool
+    ) -> Counterfactuals:
+        """The source has the target's prefix, since seldom does another give the same belief."""
+        batch, n_context, n_query = sizes
+
+        def prefixes(count: int) -> tuple[Symbols, Belief]:
+            return self._extend(self._start(count, draw.device), n_context, draw)
+
+        context, belief = prefixes(batch)
+        queries, own_queries = (self._extend(belief, n_query, draw)[0] for _ in range(2))
+        base_context, base_belief = prefixes(batch)
+        for _ in range(_MOST_REDRAWS):
+            if not len(rows := (~self._allows(base_belief, queries)).nonzero()[:, 0]):
+                break
+            base_context[rows], base_belief[rows] = prefixes(len(rows))
+        # Where hardly any other prefix allows the queries, the pair changes nothing.
+        rows = ~self._allows(base_belief, queries)
+        base_context[rows], base_belief[rows] = context[rows], belief[rows]
+        return Counterfactuals(
+            self._asked(base_context, queries, base_belief, draw),
+            self._asked(context, queries if same_query else own_queries, belief, draw),
+            self._asked(context, queries, belief, draw),
+        )
+
+    def _check_declaration(self) -> None:
+        super()._check_declaration()
+        prior, who = self._start(2, torch.device("cpu")), type(self).__name__
+        first = self._checked("next_token", self.next_token(prior)[:, None], torch.zeros(2, 1))
+        after = self.update(prior, first[:, 0].argmax(-1))
+        Continuous(self.prior.shape).check_shape(f"The result of {who}.update", after, (2,))
+        if not prior.eq(self.prior).all():
+            raise RuntimeError(
+                f"{who} changes a belief in place, which would corrupt the episodes. Write "
+                "`belief = belief * a` for `belief *= a`."
+            )
