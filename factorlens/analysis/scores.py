@@ -20,7 +20,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES, Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.task import Task, check_task
-from factorlens.core.variables import Categorical, Variable
+from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW
 
 
@@ -77,8 +77,8 @@ def icl_score(
 ) -> Result:
     """The in-context learning score: accuracy with a context, less accuracy with none.
 
-    Both are on the same queries. In a regression, it is how far the squared error drops. The
-    model must accept an empty context, as causal ones do.
+    Both are on the same queries. In a regression, it is how far the squared error drops, and
+    for a sequence the KL. The model must accept an empty context, as causal ones do.
 
     Args:
         model: The model.
@@ -94,7 +94,7 @@ def icl_score(
     episodes = task.sample(
         n_episodes, n_context=length, split=split, seed=episodes_seed(seed, length)
     )
-    metric = "accuracy_gain" if isinstance(task.y, Categorical) else "mse_drop"
+    metric = "accuracy_gain" if task.y.metric == "accuracy" else f"{task.y.metric}_drop"
 
     def row(name: str, answer: Callable[[Episodes], Answers | None]) -> Row | None:
         without = answer(episodes.without_context())

@@ -9,7 +9,7 @@ from typing import Any
 from factorlens.core.checks import check_count, check_name
 
 ROLES = ("query", "readout", "x", "y")
-LAST_EXAMPLE, SEPARATOR = "last_example", "separator"
+LAST_EXAMPLE, SEPARATOR, ALL_TOKENS = "last_example", "separator", "all"
 
 _MOST_INDICES_SHOWN = 4
 
@@ -23,9 +23,9 @@ class Site:
     Attributes:
         hook: A hook point's full name.
         position: A token index, a tuple of them, or a role: `"query"`, `"readout"`, the context's
-            `"x"` or `"y"` tokens, those of its `"last_example"`, or a prompt's `"separator"`
-            tokens. `None` takes the natural one. A probe treats several positions as separate
-            samples, and an intervention patches them all.
+            `"x"` or `"y"` tokens, those of its `"last_example"`, a prompt's `"separator"` tokens,
+            or `"all"` of a token sequence. `None` takes the natural one. A probe treats several
+            positions as separate samples, and an intervention patches them all.
         head: One head, at hooks that have a head axis. Without it the heads are concatenated.
     """
 
@@ -42,7 +42,7 @@ class Site:
         elif isinstance(self.position, tuple | list | range):
             object.__setattr__(self, "position", _as_indices(self.position))
         elif self.position is not None:
-            check_name("role", self.position, (*ROLES, LAST_EXAMPLE, SEPARATOR))
+            check_name("role", self.position, (*ROLES, LAST_EXAMPLE, SEPARATOR, ALL_TOKENS))
         if self.head is not None:
             object.__setattr__(self, "head", check_count("head", self.head, at_least=0))
 

@@ -20,6 +20,8 @@ _METRICS = {
     "accuracy": "Accuracy",
     "candidate_accuracy": "Accuracy among the candidates",
     "cross_entropy": "Cross-entropy",
+    "kl": "KL",
+    "kl_drop": "KL removed by the context",
     "iia": "IIA",
     "adjusted_iia": "Adjusted IIA",
     "error_removed": "Share of error removed",
