@@ -55,12 +55,12 @@ class HookedModel(LensModule):
     def __init__(self, cfg: ModelConfig, task: Task) -> None:
         super().__init__()
         self.cfg, self.task = cfg, task
-        self._tokenizer = Tokenizer(self._x_read(), task.y, self.causal, self._latents_told())
+        self._tokenizer = self._make_tokenizer()
         self._ablation: str | None = None
         self._running_layout: Layout | None = None
         self._skipped_tokens = 0
         generator = seeded_generator(cfg.seed, "weights")
-        self.embed = Embed(N_FLAGS, self._tokenizer.variables, cfg.d_model, generator)
+        self.embed = self._make_embed(generator)
         self.hook_embed = HookPoint()
         self.blocks = self._make_blocks(generator)
         self.ln_final = make_norm(cfg)
@@ -68,6 +68,12 @@ class HookedModel(LensModule):
         self._parts_as_built = tuple(self.modules())[1:]
         self.setup()
         self.eval()
+
+    def _make_tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._x_read(), self.task.y, self.causal, self._latents_told())
+
+    def _make_embed(self, generator: torch.Generator) -> Embed:
+        return Embed(N_FLAGS, self._tokenizer.variables, self.cfg.d_model, generator)
 
     def _make_blocks(self, generator: torch.Generator) -> nn.ModuleList:
         return make_blocks(self.cfg.n_layers, self.cfg, generator)
@@ -148,7 +154,7 @@ class HookedModel(LensModule):
         outer = self._running_layout, self._skipped_tokens  # torch 2.6 cannot compile `_running`
         self._running_layout, self._skipped_tokens = layout, 0
         try:
-            outputs = self._compute(tokens.to(self.embed.W_E), layout)
+            outputs = self._compute(self.embed.placed(tokens), layout)
         finally:
             self._running_layout, self._skipped_tokens = outer
         return self._tokenizer.y.from_standard(outputs)
@@ -190,8 +196,8 @@ class HookedModel(LensModule):
             )
 
     def to_tokens(self, episodes: Episodes) -> Tokens:
-        """One float tensor that marks each token's role and holds no query label."""
-        return self._encode(episodes, check_values=True).to(self.embed.W_E)
+        """The model's input as one tensor, with the positions last. It holds no query label."""
+        return self.embed.placed(self._encode(episodes, check_values=True))
 
     def prepare(self, episodes: Episodes) -> Batch:
         """The episodes as this model takes them, with their tokens' roles. It runs nothing."""

@@ -21,6 +21,7 @@ from factorlens.models.native.gpt2 import GPT2Model
 from factorlens.models.native.implicit import ImplicitModel
 from factorlens.models.native.known_decoder import KnownDecoderModel
 from factorlens.models.native.lstm import LSTMModel
+from factorlens.models.native.next_token import NextTokenModel
 from factorlens.models.native.planted import PlantedModel
 from factorlens.models.nn.config import LIMITS, ModelConfig
 
@@ -35,6 +36,7 @@ KINDS: dict[str, type[HookedModel]] = {
         LSTMModel,
         ConstructedModel,
         PlantedModel,
+        NextTokenModel,
     )
 }
 
@@ -46,13 +48,14 @@ def make_model(
 
     Args:
         kind: `"implicit"`, `"explicit_mlp"`, `"explicit_transformer"`, `"known_decoder"`,
-            `"gpt2"`, `"lstm"`, or `"constructed"` or `"planted"`, whose weights are set by hand.
+            `"gpt2"`, `"lstm"`, `"next_token"` for a sequence task, or `"constructed"` or
+            `"planted"`, whose weights are set by hand.
         task: It fixes the model's inputs and outputs.
         size: `"small"` trains in minutes on a laptop, and `"paper"` is the published size.
         seed: Fixes the initial weights.
         **overrides: Any field of the configuration, such as `n_layers` or `attn_only`. Models
-            with a bottleneck also have `known_latent` and `auxiliary_weight`, and causal ones
-            `auxiliary_weight` and `auxiliary_targets`.
+            with a bottleneck also have `known_latent` and `auxiliary_weight`, `gpt2` and `lstm`
+            `auxiliary_weight` and `auxiliary_targets`, and `next_token` has `positions`.
     """
     check_name("model", kind, KINDS)
     check_task(task)

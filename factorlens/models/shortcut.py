@@ -97,11 +97,11 @@ class BlockShortcut:
             for entry in self._entries.values():
                 watch([*model.blocks, model.ln_final][entry.block], partial(keep_stream, entry))
             for block in self._blocks_with_past:
-                for name in Past._fields:
-                    hook = model.hook_dict[f"blocks.{block}.attn.hook_{name}"]
+                for name, at in (("k", "rot_k" if model.cfg.is_rotary else "k"), ("v", "v")):
+                    hook = model.hook_dict[f"blocks.{block}.attn.hook_{at}"]
                     watch(hook, partial(keep_past, (name, block)))
             answers = model.predict(batch)
-        keep("queries", model.to_tokens(batch)[:, :, self._layout.first_query :])
+        keep("queries", model.to_tokens(batch)[..., self._layout.first_query :])
         return answers
 
     def verify(self, answers: Answers) -> None:

@@ -243,7 +243,7 @@ def _check_room(model: HookedModel, batches: Batches, precision: str, n_snapshot
     # The last block may compute little more than keys and values.
     n_whole_blocks = max(0, cfg.n_layers - (not model.causal))
     a_token = 2 * cfg.d_model + n_whole_blocks * (6 * cfg.d_model + (not cfg.attn_only) * cfg.d_mlp)
-    n_tokens = batches.largest_size * longest * (1 + model.causal)
+    n_tokens = batches.largest_size * longest * (1 + model._tokenizer.interleaved)
     check_memory(
         f"A step on {batches.largest_size:,} episodes of {longest:,} examples",
         2 * weights + n_tokens * a_token * (2 if precision == "bf16" else 4),

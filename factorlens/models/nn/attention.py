@@ -19,6 +19,8 @@ Mask = Bool[Tensor, "dest src"] | None
 
 PerHead = Float[Tensor, "batch pos head d_head"]
 
+_ROTARY_BASE = 10_000
+
 
 class Past(NamedTuple):
     """The keys and values of earlier tokens, which are not computed again."""
@@ -44,6 +46,9 @@ class Attention(Mixer):
         self.hook_q = HookPoint()  # [batch, pos, head, d_head]
         self.hook_k = HookPoint()
         self.hook_v = HookPoint()
+        if cfg.is_rotary:
+            self.hook_rot_q = HookPoint()
+            self.hook_rot_k = HookPoint()
         self.hook_attn_scores = HookPoint()  # [batch, head, dest, src]
         self.hook_pattern = HookPoint()
         self.hook_z = HookPoint()  # [batch, pos, head, d_head]
@@ -56,6 +61,10 @@ class Attention(Mixer):
         if self.ablation is not None:
             return (torch.zeros_like(x) if self.ablation == "zero" else x)[:, first:]
         q, k, v = self._project(x)
+        if self.cfg.is_rotary:
+            start = 0 if past is None else past.k.shape[2]
+            q = through(self.hook_rot_q, _rotated(q, start))
+            k = through(self.hook_rot_k, _rotated(k, start))
         if first > 0:
             q, mask = q[:, first:], None if mask is None else mask[first:]
         z = through(self.hook_z, self._mix(q, k, v, mask, past))
@@ -92,3 +101,13 @@ class Attention(Mixer):
             return (pattern @ v).transpose(1, 2)
         on_past, on_new = pattern.split([past.v.shape[2], v.shape[2]], dim=-1)
         return torch.add(on_past @ past.v, on_new @ v).transpose(1, 2)
+
+
+def _rotated(x: PerHead, start: int) -> PerHead:
+    """Turns each pair of a coordinate in the first half and its twin in the second, as in NeoX."""
+    dtype, half = torch.promote_types(x.dtype, torch.float32), x.shape[-1] // 2
+    places = torch.arange(start, start + x.shape[1], device=x.device, dtype=dtype)
+    speeds = _ROTARY_BASE ** -(torch.arange(half, device=x.device, dtype=dtype) / half)
+    angles = (places[:, None] * speeds)[:, None]
+    cos, sin, (first, second) = angles.cos().to(x), angles.sin().to(x), x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -67,6 +67,10 @@ class ModelConfig:
         check_positive("eps", self.eps)
 
     @property
+    def is_rotary(self) -> bool:
+        return False
+
+    @property
     def _fewest_layers(self) -> int:
         return 1
 

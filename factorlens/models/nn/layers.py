@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 
 from factorlens.core.variables import Variable
@@ -57,9 +57,23 @@ class Embed(nn.Module):
         std = _EMBEDDING_STD * torch.tensor(shares).sqrt()[:, None]
         self.W_E = nn.Parameter(std * torch.randn(len(shares), d_model, generator=generator))
 
+    def placed(self, tokens: Shaped[Tensor, "batch ... pos"]) -> Shaped[Tensor, "batch ... pos"]:
+        """On the device and in the dtype that `forward` takes."""
+        return tokens.to(self.W_E)
+
     def forward(self, tokens: Float[Tensor, "batch feature pos"]) -> Residual:
         # The residual stream keeps the weights' precision under autocast.
         return (tokens.mT @ self.W_E).to(self.W_E.dtype)
+
+
+class SymbolEmbed(Embed):
+    """A row for each symbol."""
+
+    def placed(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        return tokens.to(self.W_E.device, torch.long)
+
+    def forward(self, tokens: Int[Tensor, "batch pos"]) -> Residual:
+        return F.embedding(tokens, self.W_E)
 
 
 class PosEmbed(nn.Module):
