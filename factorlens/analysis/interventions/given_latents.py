@@ -9,7 +9,6 @@ from torch import Tensor
 
 from factorlens.analysis.plan import Plan
 from factorlens.core import sampling
-from factorlens.core.counterfactuals import with_exact_answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
 from factorlens.core.randomness import Draw
@@ -50,7 +49,7 @@ def redirect(plan: Plan, change: Callable[[Latents], Latents]) -> Redirection:
     queries = task.sample_examples(*sizes, wanted, draw.copy())[0][:, plan.n_context :]
     # Both replay one stream, so that only the latents set them apart.
     return Redirection(
-        *(with_exact_answers(task, sizes, each, draw.copy(), queries) for each in (latents, wanted))
+        *(task._with_exact_answers(sizes, each, draw.copy(), queries) for each in (latents, wanted))
     )
 
 
