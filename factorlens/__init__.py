@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from factorlens.core.protocol import Model
     from factorlens.core.randomness import Draw
     from factorlens.core.registry import list_tasks, make_task
+    from factorlens.core.sequences.beliefs import BeliefTask
+    from factorlens.core.sequences.task import SequenceTask
     from factorlens.core.settings import TrainingSettings
     from factorlens.core.site import Joint, Site
     from factorlens.core.storage import FormatError
@@ -84,6 +86,8 @@ _NAMES_BY_MODULE = {
     "core.protocol": ["Model"],
     "core.randomness": ["Draw"],
     "core.registry": ["list_tasks", "make_task"],
+    "core.sequences.beliefs": ["BeliefTask"],
+    "core.sequences.task": ["SequenceTask"],
     "core.settings": ["TrainingSettings"],
     "core.site": ["Joint", "Site"],
     "core.storage": ["FormatError"],
@@ -108,6 +112,7 @@ _NAMES_BY_MODULE = {
 __all__ = [
     "AttributionResult",
     "Audit",
+    "BeliefTask",
     "Categorical",
     "ChangedCodeWarning",
     "ConstructionCheck",
@@ -133,6 +138,7 @@ __all__ = [
     "Progress",
     "Result",
     "Run",
+    "SequenceTask",
     "Site",
     "StudyResult",
     "Subspace",
