@@ -1,13 +1,20 @@
 """The algorithms that a call names, or that its task brings."""
 
 from collections.abc import Iterable
+from typing import cast
 
+from factorlens.analysis.algorithms.distances import ROUNDING, distances, nearest_constant
 from factorlens.analysis.algorithms.pool import POOL_POSTERIOR, pool_algorithm
+from factorlens.analysis.answers import Answers
+from factorlens.analysis.plan import Plan
 from factorlens.core.algorithms.algorithm import Algorithm
+from factorlens.core.algorithms.calls import answers_of, variables_of
 from factorlens.core.checks import check_name
 from factorlens.core.task import Task
 
 Candidates = Algorithm | str | Iterable[Algorithm | str] | None
+
+_TRIAL_EPISODES = 16
 
 
 def candidates_of(task: Task, wanted: Candidates) -> tuple[list[Algorithm], dict[str, str]]:
@@ -53,12 +60,25 @@ def _own(task: Task) -> dict[str, Algorithm | str]:
 
 def _offered(task: Task) -> dict[str, Algorithm | str]:
     offered = _own(task)
-    if task.reference_name not in offered and task.reference(task.sample(2, seed=0)) is not None:
+    if task.reference_name not in offered and _has_other_reference(task):
         offered[task.reference_name] = Algorithm(
             task.reference_name,
-            summarise=lambda episodes: {"answer": task.reference(episodes)},  # type: ignore[dict-item]
+            summarise=lambda episodes: {"answer": cast(Answers, task.reference(episodes))},
             answer=lambda variables, x_query: variables["answer"],
         )
     if task._pool is not None and POOL_POSTERIOR not in offered:
         offered[POOL_POSTERIOR] = pool_algorithm(task)
     return offered
+
+
+def _has_other_reference(task: Task) -> bool:
+    """One of the task's algorithms under another name would always tie with it."""
+    episodes = Plan.of(task, "train", None, _TRIAL_EPISODES, 0).sample()
+    if (reference := task.reference(episodes)) is None:
+        return False
+    spread = distances(task, episodes, nearest_constant(task, reference), reference).mean()
+    for each in task.algorithms():
+        answers = answers_of(each, variables_of(each, episodes), episodes.x_query, task.y)
+        if distances(task, episodes, answers, reference).mean() <= ROUNDING * spread:
+            return False
+    return True

@@ -11,6 +11,8 @@ from factorlens.core.variables import Categorical
 
 Distances = Float[Tensor, " batch"]
 
+ROUNDING = 1e-10  # of the answers' variation; single precision leaves about 1e-13
+
 _LEAST_LOG = -50.0  # so that a class that one side rules out is at a finite distance
 
 

@@ -7,7 +7,12 @@ from functools import cached_property
 
 import torch
 
-from factorlens.analysis.algorithms.distances import Distances, distances, nearest_constant
+from factorlens.analysis.algorithms.distances import (
+    ROUNDING,
+    Distances,
+    distances,
+    nearest_constant,
+)
 from factorlens.analysis.algorithms.tuning import NEGLIGIBLE
 from factorlens.analysis.answers import Answers
 from factorlens.analysis.intervals import Combine, Formula, Scores, Tally, resample
@@ -19,7 +24,6 @@ LEAST_EXPLAINED = 0.7
 CONTROLS = ("context_free", "constant")
 
 _RISK = 0.005  # at each end of a paired difference
-_ROUNDING = 1e-10  # of the answers' variation; single precision leaves about 1e-13
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ class Contest:
 
     @property
     def _rounding(self) -> float:
-        return _ROUNDING * float(self.of_controls["constant"].mean())
+        return ROUNDING * float(self.of_controls["constant"].mean())
 
     def _between(self, first: Answers, second: Answers) -> Distances:
         return distances(self.task, self.episodes, first, second)

@@ -80,10 +80,7 @@ def _noise_of(task: Task) -> tuple[Means, Float[Tensor, " d_out"] | None] | str:
     plan = Plan(task, "train", n_context, n_episodes, 0)
     episodes, is_classes = plan.sample(), isinstance(task.y, Categorical)
     x, y = episodes.x_context, episodes.y_context
-    noise = misfit_of(task, x, y, episodes.latents)
-
-    def exact(x: Values, latents: Latents) -> Answers:
-        return task.y.encode(task.g(x, latents))
+    exact = task._encoded_answers
 
     def drawn(x: Values, latents: Latents) -> Answers:
         return task.y.unflatten(task.decode(x, latents)).softmax(-1).flatten(2)
@@ -91,9 +88,10 @@ def _noise_of(task: Task) -> tuple[Means, Float[Tensor, " d_out"] | None] | str:
     if not _has_neutral_inputs(plan):
         return "the inputs depend on the latent, in a way that the task does not state"
     if not is_classes:
+        noise = misfit_of(task, x, y, episodes.latents)
         precision = 1 / noise.square().mean((0, 1)).clamp(min=1e-100)
         return (exact, precision) if is_exact(plan, x, y, noise) else "the noise is not normal"
-    if not noise.any():
+    if _could_give(exact(x, episodes.latents), task.y.encode(y)):
         return exact, None
     has_plain_latents = not any(isinstance(each, Categorical) for each in task.latents.values())
     can_decode = type(task).decode is not Task.decode and has_plain_latents
@@ -113,6 +111,8 @@ def _has_neutral_inputs(plan: Plan) -> bool:
 
 def _could_give(probabilities: Answers, seen: Answers) -> bool:
     """Whether the labels are as surprising as these probabilities expect them to be."""
+    if (seen * (probabilities == 0)).any():
+        return False
     logs = probabilities.clamp(min=_LEAST_PROBABILITY).log().double()
     excess = ((seen - probabilities) * logs).sum((1, 2))
-    return bool(excess.mean().abs() <= 5 * excess.std() / math.sqrt(len(excess)))
+    return bool(excess.mean().abs() <= 5 * excess.std() / math.sqrt(len(excess)) + 1e-4)
