@@ -8,6 +8,7 @@ from torch import Tensor
 import factorlens as fl
 
 from ..options import check_count, check_positive
+from .counting import bigram, unigram
 
 Symbols = Int[Tensor, "batch pos"]
 Probabilities = Float[Tensor, "batch pos to"]
@@ -81,6 +82,9 @@ class MarkovChain(fl.SequenceTask):
     def context_free(self, episodes: fl.Episodes) -> Probabilities:
         """Uniform."""
         return torch.zeros_like(self.y.encode(episodes.y_query))
+
+    def algorithms(self) -> list[fl.Algorithm]:
+        return [make(self.n_states, self.concentration) for make in (unigram, bigram)]
 
     def _smoothed(self, counts: Float[Tensor, "... to"]) -> Float[Tensor, "... to"]:
         return (counts + self.concentration) / (counts + self.concentration).sum(-1, keepdim=True)
