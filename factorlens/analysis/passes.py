@@ -1,6 +1,7 @@
 """The one way in which analyses run a model, and read or write its activations."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -12,10 +13,11 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
-from factorlens.core.batch import NoSuchPositionError
+from factorlens.core.batch import FREE_TEXT, Batch, NoSuchPositionError, Rows
 from factorlens.core.checks import check_finite, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import check_memory
+from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
@@ -207,6 +209,33 @@ def in_batches(episodes: Episodes, size: int) -> Iterator[tuple[slice, Episodes]
         yield rows, episodes[rows]
 
 
+@contextmanager
+def in_passes(batch: Batch) -> Iterator[Iterator[tuple[Rows, Episodes]]]:
+    """The rows and the episodes of each pass, with a progress bar."""
+    with progress_bar("Running the model", len(batch.episodes), "episode") as advance:
+
+        def each() -> Iterator[tuple[Rows, Episodes]]:
+            for rows in batch.passes(BATCH_SIZE):
+                yield rows, batch.episodes[rows]
+                advance(len(rows))
+
+        yield each()
+
+
+class Gathered:
+    """Puts what each pass gives in its episodes' rows, on the CPU."""
+
+    values: Float[Tensor, "batch ..."]
+
+    def __init__(self, n_episodes: int) -> None:
+        self._n_episodes = n_episodes
+
+    def put(self, rows: Rows, values: Float[Tensor, "row ..."]) -> None:
+        if not hasattr(self, "values"):
+            self.values = torch.empty(self._n_episodes, *values.shape[1:], dtype=torch.float32)
+        self.values[rows] = values.cpu().float()
+
+
 class _AllReadError(Exception):
     """Ends a pass that has nothing more to give."""
 
@@ -219,7 +248,7 @@ class Reader:
         self.vectors: dict[Site, Vectors] = {}
 
     @contextmanager
-    def reading(self, rows: slice, *, stop_early: bool = False) -> Iterator[None]:
+    def reading(self, rows: slice | Rows, *, stop_early: bool = False) -> Iterator[None]:
         """Around one pass, over these rows of the episodes."""
         found: dict[Site, Vectors] = {}
 
@@ -246,16 +275,16 @@ class Reader:
         if not self.vectors:
             check_room(self._n_episodes, [each[0] for each in found.values()])
             self.vectors = {
-                site: torch.empty(
+                site: torch.zeros(
                     (self._n_episodes, *found[site].shape[1:]),
                     dtype=torch.promote_types(found[site].dtype, torch.float32),
                 )
                 for site in self._sites
             }
         for site, vectors in self.vectors.items():
-            vectors[rows] = found[site]
-            if not vectors[rows].isfinite().all():
-                check_finite(f"The activation at {site}", vectors[: rows.stop])
+            vectors[rows] = found[site].to(vectors)
+            if not found[site].isfinite().all():
+                check_finite(f"The activation at {site}", vectors)
 
 
 def check_room(n_episodes: int, for_each: Iterable[Tensor]) -> None:
@@ -268,16 +297,20 @@ def check_room(n_episodes: int, for_each: Iterable[Tensor]) -> None:
 def collect(model: Model, episodes: Episodes, sites: Sequence[AnySite]) -> dict[AnySite, Vectors]:
     """Every site's vectors from one pass, on the CPU."""
     reader, stop_early = Reader(model, len(episodes), plain_sites(sites)), model._can_stop_early()
-    for rows, batch in in_batches(episodes, model.prepare(episodes).episodes_per_pass(BATCH_SIZE)):
-        with reader.reading(rows, stop_early=stop_early):
-            model.predict(batch)
+    with in_passes(model.prepare(episodes)) as passes:
+        for rows, batch in passes:
+            with reader.reading(rows, stop_early=stop_early):
+                model.predict(batch)
     return {site: join([reader.vectors[each] for each in members(site)]) for site in sites}
 
 
 def predict(model: Model, task: Task, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
     """The answers to the queries, on the CPU."""
-    batches = episodes.batches(model.prepare(episodes).episodes_per_pass(BATCH_SIZE))
-    return check_answers(task, torch.cat([model.predict(each).cpu().float() for each in batches]))
+    answers = Gathered(len(episodes))
+    with in_passes(model.prepare(episodes)) as passes:
+        for rows, batch in passes:
+            answers.put(rows, model.predict(batch))
+    return check_answers(task, answers.values)
 
 
 def check_answers(
@@ -293,6 +326,14 @@ def check_answers(
     return predictions
 
 
+def warn_of_padding() -> None:
+    warnings.warn(
+        "On free text, this hook takes the same token index in every row of the batch. If the "
+        "texts differ in length, pad them on the left, or run them one at a time.",
+        stacklevel=1,
+    )
+
+
 def _as_named(name: str, function: Callable[..., Any], activation: Activation, hook: Any) -> Any:
     """Under a bridge, a point's own name need not be the one that it was found under."""
     return function(activation, hook=SimpleNamespace(name=name))
@@ -301,7 +342,9 @@ def _as_named(name: str, function: Callable[..., Any], activation: Activation, h
 def _index(
     model: Model, site: Site, activation: Activation
 ) -> tuple[Int[Tensor, "..."] | int, ...]:
-    positions = model.locate(site).positions
+    _, positions, items = model.locate(site)
+    if len(activation) > 1 and (items == FREE_TEXT).any():
+        warn_of_padding()
     if activation.ndim < 3 or len(positions) not in (1, len(activation)):
         raise ValueError(
             f"{site.hook} has shape {list(activation.shape)}, which is not [episode, pos, ...]. "

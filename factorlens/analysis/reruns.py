@@ -11,17 +11,19 @@ from factorlens.analysis.answers import Answers
 from factorlens.analysis.passes import (
     BATCH_SIZE,
     Activation,
+    Gathered,
     Hook,
     Reader,
     Vectors,
     check_answers,
     hooked,
-    in_batches,
+    in_passes,
     join,
     together,
     unjoin,
     write,
 )
+from factorlens.core.batch import Batch, Grades, Rows
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
@@ -31,8 +33,6 @@ from factorlens.core.site import (
     plain_sites,
 )
 from factorlens.core.task import Task
-
-Rows = Int[Tensor, " batch"]
 
 
 class Reruns:
@@ -53,18 +53,24 @@ class Reruns:
         *,
         read: bool = False,
         resumable: bool = True,
+        prepared: Batch | None = None,
     ) -> None:
         self.model, self._task, self._episodes = model, task, episodes
-        prepared, plain = model.prepare(episodes), plain_sites(sites)
+        self._prepared = prepared = prepared or model.prepare(episodes)
+        plain = plain_sites(sites)
         self._per_pass = prepared.episodes_per_pass(BATCH_SIZE)
         self._shortcut = shortcut = prepared.shortcut(plain) if plain and resumable else None
-        reader, parts = Reader(model, len(episodes), plain if read else ()), []
-        for rows, batch in in_batches(episodes, self._per_pass):
-            with reader.reading(rows):
-                answers = model.predict(batch) if shortcut is None else shortcut.record(batch, rows)
-            parts.append(answers.cpu().float())
+        reader, answers = (
+            Reader(model, len(episodes), plain if read else ()),
+            Gathered(len(episodes)),
+        )
+        with in_passes(prepared) as passes:
+            for rows, batch in passes:
+                with reader.reading(rows):
+                    own = model.predict(batch) if shortcut is None else shortcut.record(batch, rows)
+                answers.put(rows, own)
         self._vectors = reader.vectors
-        self.unchanged = check_answers(task, torch.cat(parts))
+        self.unchanged = check_answers(task, answers.values)
         if shortcut is not None:
             shortcut.verify(self.unchanged[:2])
 
@@ -107,6 +113,17 @@ class Reruns:
                 else:
                     parts.append(self.model.predict(self._episodes[rows[part]]))
         return torch.cat(parts).cpu().float()
+
+    def grades(
+        self,
+        labels: Int[Tensor, " batch"],
+        site: AnySite | None,
+        hooks_for: Callable[[Rows], Sequence[Hook]],
+    ) -> Grades:
+        """Of every episode's whole answer, under hooks at this site."""
+        return self._prepared.grade(
+            labels, lambda rows: hooked(self.model, hooks_for(rows)), self._shortcut, site
+        )
 
     def under(self, site: AnySite, hook_for: Callable[[slice], Hook]) -> Answers:
         """Every episode's answers."""

@@ -1,8 +1,8 @@
 """Episodes as one model takes them: their tokens, the tokens' roles, and how to run them again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -14,7 +14,9 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.site import LAST_EXAMPLE, SEPARATOR, AnySite, Site
 
 NO_ITEM = -1
+FREE_TEXT = -2
 
+Rows = Int[Tensor, " batch"]
 Answers = Float[Tensor, "batch n_query d_out"]
 Found = tuple[Int[Tensor, "#batch k"], Int[Tensor, " k"]]
 """Some tokens' positions and items, as in `Location`."""
@@ -35,12 +37,19 @@ class Location(NamedTuple):
         site: The site, with the natural position filled in.
         positions: Indices into the hook's position axis. One row serves every episode.
         items: The example that each position belongs to, counting the context and then the
-            queries, or `NO_ITEM`.
+            queries, or `NO_ITEM`. In a text that is no episode, it is `FREE_TEXT`.
     """
 
     site: Site
     positions: Int[Tensor, "#batch k"]
     items: Int[Tensor, " k"]
+
+
+class Grades(NamedTuple):
+    """Whether each episode's whole greedy answer is right, and the right one's log probability."""
+
+    is_right: Float[Tensor, " batch"]
+    log_prob: Float[Tensor, " batch"]
 
 
 class Shortcut(Protocol):
@@ -53,7 +62,7 @@ class Shortcut(Protocol):
     def skips_context(self, site: AnySite) -> bool:
         """Whether only a few tokens are recomputed, so that many episodes can share a pass."""
 
-    def record(self, batch: Episodes, rows: slice) -> Answers:
+    def record(self, batch: Episodes, rows: Rows) -> Answers:
         """An ordinary pass over these rows, of which it keeps what `resume` needs."""
 
     def verify(self, answers: Answers) -> None:
@@ -80,7 +89,36 @@ class Batch(ABC):
 
     @abstractmethod
     def episodes_per_pass(self, most: int) -> int:
-        """How many of these to run at once. With a user's hook on the model, `most`."""
+        """How many of these to run at once."""
+
+    def passes(self, most: int) -> Sequence[Rows]:
+        """The episodes of each pass."""
+        rows: Sequence[Rows] = torch.arange(len(self.episodes)).split(self.episodes_per_pass(most))
+        return rows
+
+    def recordings(self, most: int) -> Sequence[Rows]:
+        """Groups of episodes that a shortcut can keep in a modest amount of memory."""
+        rows: Sequence[Rows] = torch.arange(len(self.episodes)).split(most)
+        return rows
+
+    def part(self, rows: Rows, *, to_grade: bool) -> "Batch | None":
+        """Some of the episodes, if that is cheaper than preparing them anew."""
+        return None
+
+    @property
+    def can_grade(self) -> bool:
+        """Whether the model writes its answers as free text."""
+        return False
+
+    def grade(
+        self,
+        labels: Int[Tensor, " batch"],
+        under: Callable[[Rows], AbstractContextManager[None]],
+        shortcut: Shortcut | None = None,
+        site: AnySite | None = None,
+    ) -> Grades:
+        """For one query an episode. `under` is around each pass, and may hook only this site."""
+        raise NotImplementedError
 
     @abstractmethod
     def shortcut(self, sites: Sequence[Site]) -> Shortcut | None:

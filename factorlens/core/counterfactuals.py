@@ -1,9 +1,13 @@
 """Drawing the base, source and target of an interchange intervention."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from jaxtyping import Bool
+from torch import Tensor
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents, Part, redraw_until, swap
@@ -36,22 +40,43 @@ def draw_counterfactuals(
     task: "Task", parts: Sequence[Part], sizes: Sizes, draw: Draw, differ: str, same_query: bool
 ) -> Counterfactuals:
     n_pairs, length, _ = sizes
-    base_latents = draw_latents(task, n_pairs, draw)
-    other_latents = redraw_until(
-        lambda: draw_latents(task, n_pairs, draw),
-        lambda other: belongs(task, swap(parts, base_latents, other), draw.split),
-        f"Swapping {parts[0].name!r} keeps leaving the {draw.split} split of {task}. Use "
-        "split='train'.",
-    )
+    base_latents, other_latents = _draw_pairs(task, parts, n_pairs, draw)
     target_latents = swap(parts, base_latents, other_latents)
 
     # Base and target replay one stream, so that only the latent sets them apart.
-    queries = task.sample_examples(*sizes, target_latents, draw.copy())[0][:, length:]
-    target = with_exact_answers(task, sizes, target_latents, draw.copy(), queries)
-    base = with_exact_answers(task, sizes, base_latents, draw, queries)
+    for_base, for_target = (replace(draw, counterpart=z) for z in (target_latents, base_latents))
+    queries = task.sample_examples(*sizes, target_latents, for_target.copy())[0][:, length:]
+    target = with_exact_answers(task, sizes, target_latents, for_target.copy(), queries)
+    base = with_exact_answers(task, sizes, base_latents, for_base, queries)
     source_latents = target_latents if differ == "one" else other_latents
-    source = with_exact_answers(task, sizes, source_latents, draw, queries if same_query else None)
+    source = with_exact_answers(
+        task, sizes, source_latents, for_target, queries if same_query else None
+    )
     return Counterfactuals(base, source, target)
+
+
+def _draw_pairs(
+    task: "Task", parts: Sequence[Part], n_pairs: int, draw: Draw
+) -> tuple[Latents, Latents]:
+    """The base's latents, and those that the parts are taken from."""
+    if reason := getattr(task, "why_no_counterfactuals", None):
+        raise ValueError(f"{type(task).__name__} has no counterfactuals: {reason}.")
+    can_swap = getattr(task, "can_swap", lambda base, target: None)
+    sample = partial(draw_latents, task, n_pairs, draw)
+    base = redraw_until(sample, lambda own: can_swap(own, own), f"No latents of {task} can swap.")
+
+    def is_usable(other: Latents) -> Bool[Tensor, " batch"] | None:
+        target = swap(parts, base, other)
+        found = [belongs(task, target, draw.split), can_swap(base, target)]
+        conditions = [each for each in found if each is not None]
+        return torch.stack(conditions).all(0) if conditions else None
+
+    return base, redraw_until(
+        sample,
+        is_usable,
+        f"Swapping {parts[0].name!r} keeps leaving the {draw.split} split of {task}. Use "
+        "split='train'.",
+    )
 
 
 def with_exact_answers(

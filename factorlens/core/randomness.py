@@ -1,7 +1,7 @@
 """Random streams that never touch global state."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -36,11 +36,13 @@ class Draw:
         generator: Pass it to any torch sampler that the methods here do not cover.
         split: `"train"`, `"validation"`, `"test"` or `"ood"`.
         step: The training step that the episodes are for, counted from 0; otherwise `None`.
+        counterpart: When one side of a counterfactual is drawn, the other side's latents.
     """
 
     generator: torch.Generator
     split: str
     step: int | None = None
+    counterpart: Mapping[str, Tensor] | None = None
 
     @property
     def device(self) -> torch.device:

@@ -75,13 +75,13 @@ class BlockShortcut:
     def skips_context(self, site: AnySite) -> bool:
         return self._start(site).first_token > 0
 
-    def record(self, batch: Episodes, rows: slice) -> Answers:
+    def record(self, batch: Episodes, rows: Int[Tensor, " batch"]) -> Answers:
         model = self._model
 
         def keep(key: Hashable, value: Tensor) -> None:
             if key not in self._kept:
                 self._kept[key] = value.new_empty(self._n_episodes, *value.shape[1:])
-            self._kept[key][rows] = value
+            self._kept[key][rows.to(value.device)] = value
 
         def keep_stream(entry: Entry, value: Tensor) -> None:
             keep(entry, value[:, entry.first_token :])

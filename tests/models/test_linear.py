@@ -12,7 +12,7 @@ def convolve(monkeypatch):
     calls, conv2d = [], linear.F.conv2d
 
     def start():
-        monkeypatch.setattr(linear, "_is_amd_with_avx512", lambda: True)
+        monkeypatch.setattr(linear, "is_amd_with_avx512", lambda: True)
         monkeypatch.setattr(linear, "_FEWEST_PRODUCTS", 0)
         monkeypatch.setattr(linear.F, "conv2d", lambda *args: calls.append(1) or conv2d(*args))
         return calls

@@ -151,9 +151,9 @@ def test_memory_is_bounded(own, model, monkeypatch):
         assert shapes == [(2, 1)] * 6
         collect(model, EPISODES, [fl.Site(FIRST)])
         assert shapes[6:] == [(2, 1)] * 6
-        with own.hooks([(FIRST, lambda value, hook: None)]):  # a user's hook sees the whole batch
+        with own.hooks([(FIRST, lambda value, hook: None)]):  # a user's hook changes nothing
             collect(model, EPISODES, [fl.Site(FIRST)])
-        assert shapes[12:] == [(12, 1)]
+        assert shapes[12:] == [(2, 1)] * 6
     with own.unembed.register_forward_hook(
         lambda module, inputs, logits: shapes.append(logits.shape)
     ):

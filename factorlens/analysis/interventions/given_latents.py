@@ -1,6 +1,7 @@
 """Episodes whose latents are chosen, not drawn."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -46,11 +47,13 @@ def redirect(plan: Plan, change: Callable[[Latents], Latents]) -> Redirection:
     task, latents = plan.task, draw_latents(plan, "base")
     wanted, sizes = change(latents), (plan.n_episodes, plan.n_context, 1)
     draw = _stream(plan, plan.n_context, "examples")
+    for_base, for_target = (replace(draw, counterpart=each) for each in (wanted, latents))
 
-    queries = task.sample_examples(*sizes, wanted, draw.copy())[0][:, plan.n_context :]
+    queries = task.sample_examples(*sizes, wanted, for_target.copy())[0][:, plan.n_context :]
     # Both replay one stream, so that only the latents set them apart.
     return Redirection(
-        *(with_exact_answers(task, sizes, each, draw.copy(), queries) for each in (latents, wanted))
+        with_exact_answers(task, sizes, latents, for_base.copy(), queries),
+        with_exact_answers(task, sizes, wanted, for_target, queries),
     )
 
 

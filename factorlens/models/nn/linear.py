@@ -46,11 +46,11 @@ def _convolution_is_faster(x: Tensor, weight: Tensor) -> bool:
     """
     if torch.compiler.is_compiling() or x.numel() * weight.shape[1] < _FEWEST_PRODUCTS:
         return False
-    return x.ndim == 3 and x.dtype == torch.float32 and _is_plain_cpu(x) and _is_amd_with_avx512()
+    return x.ndim == 3 and x.dtype == torch.float32 and _is_plain_cpu(x) and is_amd_with_avx512()
 
 
 @cache
-def _is_amd_with_avx512() -> bool:
+def is_amd_with_avx512() -> bool:
     described = platform.processor()  # which names the vendor on Windows
     with suppress(OSError), Path("/proc/cpuinfo").open() as file:
         described = file.read(256)

@@ -23,6 +23,9 @@ from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.ablation import ablated, attention_outputs, is_inside_attention
 from factorlens.models.wrapped.batch import WrappedBatch
 from factorlens.models.wrapped.feeds import Feed
+from factorlens.models.wrapped.grading import Continued
+from factorlens.models.wrapped.prompt_feed import PromptFeed
+from factorlens.models.wrapped.prompting import Prompting, locate_in_free_text
 
 Predictions = Float[Tensor, "batch prediction d_out"]
 NameFilter = Callable[[str], bool]
@@ -67,6 +70,12 @@ class WrappedModel:
     def to_tokens(self, episodes: Episodes) -> Any:
         """The model's input, which holds no query label."""
         return self._feed(episodes).tokens(self.device)
+
+    def prompts(self, episodes: Episodes) -> list[str]:
+        """For a language model, the text that it gets for each query, with any start token."""
+        if not isinstance(feed := self._feed(episodes), PromptFeed):
+            raise TypeError("This model has no template, and so no prompts. Use to_tokens.")
+        return feed.texts()
 
     def prepare(self, episodes: Episodes) -> Batch:
         """The episodes as this model takes them, with their tokens' roles. It runs nothing."""
@@ -145,6 +154,8 @@ class WrappedModel:
             return self.prepare(episodes).locate(site)
         self._check_site(site)
         if (feed := self._running) is None:
+            if isinstance(self._make_feed, Prompting):
+                return locate_in_free_text(site)
             raise RuntimeError(
                 "Outside a forward pass of the wrapped model, locate needs the episodes. Run "
                 "hooks with the run_with_hooks of what wrap returned."
@@ -209,10 +220,19 @@ class WrappedModel:
         return self._make_feed(episodes)
 
     def _run(self, feed: Feed) -> Predictions:
+        with self._pass_of(feed):
+            return feed.run(self.model, self.device)
+
+    def _continued(self, feed: PromptFeed) -> Continued:
+        with self._pass_of(feed):
+            return feed.continued(self.model, self.device)
+
+    @contextmanager
+    def _pass_of(self, feed: Feed) -> Iterator[None]:
         outer, self._running = self._running, feed  # a hook may call the model
         try:
             with nullcontext() if self._ablation is None else ablated(self.model, self._ablation):
-                return feed.run(self.model, self.device)
+                yield
         finally:
             self._running = outer
 

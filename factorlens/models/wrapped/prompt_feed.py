@@ -6,87 +6,43 @@ prompt's activations cannot depend on the rest of its batch, whatever the archit
 
 import copy
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from factorlens.core.batch import NO_ITEM, Found, Location, NoSuchPositionError
-from factorlens.core.episodes import Episodes
 from factorlens.core.site import SEPARATOR, Site
-from factorlens.core.task import Task
-from factorlens.core.variables import Categorical
 from factorlens.models.nn.observers import is_observed
 from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.foreign import has_token_axis, hook_points, is_bridge
-from factorlens.models.wrapped.prompts import Prompt, Prompter, Question
+from factorlens.models.wrapped.foreign import all_modules, has_token_axis, hook_points, is_bridge
+from factorlens.models.wrapped.grading import Continued, Drafts
+from factorlens.models.wrapped.kernels import faster_kernels
+from factorlens.models.wrapped.prompts import Prompt, Prompter
+from factorlens.models.wrapped.spelling import Spelling
 
 _TOKENS_PER_PASS = 2048
-
-
-class Prompting:
-    """A template, checked against a task and a model."""
-
-    def __init__(
-        self, model: nn.Module, task: Task, template: str, labels: Sequence[str] | None
-    ) -> None:
-        tokenizer, cfg = _tokenizer_of(model), getattr(model, "cfg", None)
-        texts = getattr(task, "texts", None)
-        if not callable(texts):
-            raise TypeError(
-                f"{type(task).__name__} is not a text task. Give it a method texts(episodes) that "
-                "returns each episode's inputs as strings, the context's and then the queries'."
-            )
-        self._task, self._texts_of = task, texts
-        self._n_ctx: int | None = getattr(cfg, "n_ctx", None)
-        has_bos = getattr(cfg, "default_prepend_bos", True) and tokenizer.bos_token_id is not None
-        words = _checked_labels(task, labels)
-        sample = self._texts(task.sample(1, split="validation", seed=0))[0][-1]
-        start = [tokenizer.bos_token_id] if has_bos else []
-        self._prompter = Prompter(template, words, tokenizer, start, sample)
-        self._padding = tokenizer.pad_token_id or 0
-
-    def __call__(self, episodes: Episodes) -> Feed:
-        n = episodes.n_context
-        self._task.y.check_values("y_context", episodes.y_context)
-        # Each query has a prompt of its own, so that it sees neither other queries nor answers.
-        questions = [
-            Question([*texts[:n], query], labels)
-            for texts, labels in zip(
-                self._texts(episodes), episodes.y_context.tolist(), strict=True
-            )
-            for query in texts[n:]
-        ]
-        prompts = self._prompter(questions)
-        longest = max(len(prompt.tokens) for prompt in prompts)
-        if self._n_ctx is not None and longest > self._n_ctx:
-            raise ValueError(
-                f"A prompt with {n} examples has {longest} tokens, but the model takes at most "
-                f"{self._n_ctx}. Lower n_context, or shorten the texts or the template."
-            )
-        return PromptFeed(prompts, episodes.n_query, self._prompter, self._padding)
-
-    def _texts(self, episodes: Episodes) -> Sequence[Sequence[str]]:
-        texts: Sequence[Sequence[str]] = self._texts_of(episodes)
-        n = episodes.n_context + episodes.n_query
-        if len(texts) != len(episodes) or any(isinstance(r, str) or len(r) != n for r in texts):
-            raise ValueError(
-                f"{type(self._task).__name__}.texts must return {len(episodes)} lists of {n} "
-                "strings here: for each episode, the context's inputs and then the queries'."
-            )
-        return texts
+_NUDGE = 1e-4  # far less than half precision can show
 
 
 class PromptFeed(Feed):
     """The model has a row for each query. Hooks see an episode's rows end to end, as one."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], n_query: int, prompter: Prompter, padding: int
+        self,
+        prompts: Sequence[Prompt],
+        n_query: int,
+        prompter: Prompter,
+        padding: int,
+        n_ctx: int | None,
     ) -> None:
         self._prompts, self._prompter, self._padding = prompts, prompter, padding
+        self._n_ctx, self._n_drafted = n_ctx, 0
         self.n_query, self._n_context = n_query, len(prompts[0].y_ends)
         self._label_tokens, self.n_episodes = prompter.label_tokens, len(prompts) // n_query
         self.lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
@@ -116,10 +72,30 @@ class PromptFeed(Feed):
     def roles(self) -> Mapping[str, Found]:
         return self._roles
 
+    @property
+    def spelling(self) -> Spelling | None:
+        return self._prompter.spelling
+
     def select(self, rows: Int[Tensor, " batch"]) -> "PromptFeed":
         n = self.n_query
         prompts = [self._prompts[row * n + query] for row in rows.tolist() for query in range(n)]
-        return PromptFeed(prompts, n, self._prompter, self._padding)
+        return PromptFeed(prompts, n, self._prompter, self._padding, self._n_ctx)
+
+    def with_drafts(self, drafts: Drafts) -> "PromptFeed":
+        """For one query an episode. The roles stay with the prompts' own tokens."""
+        feed, longest = copy.copy(self), max(map(len, drafts))
+        if self._n_ctx is not None and self._width + longest > self._n_ctx:
+            raise ValueError(
+                f"A prompt and its answer have up to {self._width + longest} tokens, but the model "
+                f"takes at most {self._n_ctx}. Lower n_context, or shorten the texts."
+            )
+        padded = torch.tensor(
+            [[*each, *[self._padding] * (longest - len(each))] for each in drafts]
+        )
+        rows = F.pad(self._rows, (0, longest), value=self._padding)
+        feed._rows = rows.scatter(1, self.lengths[:, None] + torch.arange(longest), padded)
+        feed._n_drafted = longest
+        return feed
 
     def with_cache(self, cache: object, n_last: int | None = None) -> "PromptFeed":
         """For a bridge, and one query an episode.
@@ -130,10 +106,11 @@ class PromptFeed(Feed):
         feed = copy.copy(self)
         feed._cache_arguments = {"past_key_values": cache, "use_cache": True}
         if n_last is not None:
-            positions = self.lengths[:, None] + torch.arange(-self._width, 0)
-            feed._rows = self._rows.gather(1, positions[:, -n_last:])
+            positions = self.lengths[:, None] + torch.arange(-self._width, self._n_drafted)
+            running = positions[:, self._width - n_last :]
+            feed._rows = self._rows.gather(1, running)
             feed._n_left_out = self.lengths - n_last
-            feed._cache_arguments["position_ids"] = positions[:, -n_last:]
+            feed._cache_arguments["position_ids"] = running
             feed._cache_arguments["attention_mask"] = (positions >= 0).long()
         return feed
 
@@ -161,10 +138,46 @@ class PromptFeed(Feed):
     def tokens(self, device: torch.device) -> Int[Tensor, "batch pos"]:
         return self._rows.reshape(-1, self.n_query * self._width).to(device)
 
+    def texts(self) -> list[str]:
+        return [self._prompter.decode(prompt.tokens) for prompt in self._prompts]
+
     def episodes_per_pass(self) -> int:
         return max(1, _TOKENS_PER_PASS // (self.n_query * self._width))
 
+    def groups(self, most: int, n_passes: int = 1) -> list[Int[Tensor, " batch"]]:
+        """Episodes of like length go together, so that few tokens are padding."""
+        n_tokens = n_passes * _TOKENS_PER_PASS
+        lengths, order = (
+            self.lengths.unflatten(0, (-1, self.n_query)).amax(1).sort(descending=True, stable=True)
+        )
+        found, start = [], 0
+        while start < len(order):
+            size = min(max(1, n_tokens // (self.n_query * int(lengths[start]))), most)
+            found.append(order[start : start + size])
+            start += size
+        return found
+
     def run(self, model: nn.Module, device: torch.device) -> Float[Tensor, "batch n_query labels"]:
+        """The log probability of each label's first token. Free answers add the best other's."""
+        log_probs, tokens = self._log_probs(model, device)[:, 0], self._label_tokens.to(device)
+        chosen = log_probs.index_select(1, tokens)
+        if self.spelling:
+            other = log_probs.index_fill(1, tokens, torch.finfo(log_probs.dtype).min).amax(1, True)
+            chosen = torch.cat([chosen, other], dim=1)
+        return chosen.unflatten(0, (-1, self.n_query))
+
+    def continued(self, model: nn.Module, device: torch.device) -> Continued:
+        """After `with_drafts`."""
+        log_probs = self._log_probs(model, device)
+        if log_probs.isnan().any():
+            raise ValueError("The model predicts NaN. Check its weights and any hooks on it.")
+        drafted = self._rows.gather(1, self._read_positions()[:, 1:]).to(device)
+        of_drafts = log_probs[:, :-1].gather(2, drafted[..., None])[..., 0]
+        return Continued(log_probs.argmax(-1).cpu(), of_drafts.cpu())
+
+    def _log_probs(
+        self, model: nn.Module, device: torch.device
+    ) -> Float[Tensor, "row 1+draft vocabulary"]:
         with ExitStack() as stack:
             unembed = getattr(model, "unembed", None)
             if isinstance(unembed, nn.Module) and not is_observed(*unembed.modules()):
@@ -175,16 +188,18 @@ class PromptFeed(Feed):
             options: dict[str, Any] = {"use_cache": False} if is_bridge(model) else {}
             for name, value in self._cache_arguments.items():
                 options[name] = value.to(device) if isinstance(value, Tensor) else value
-            logits = model(self._rows.to(device), **options)
-        if logits.shape[1] > 1:
+            with faster_kernels(all_modules(model) if device.type == "cpu" else ()):
+                logits: Tensor = model(self._rows.to(device), **options)
+        if logits.shape[1] > 1 + self._n_drafted:
             logits = self._at_readout(logits)
-        precise = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        chosen: Tensor = precise.log_softmax(-1)[..., self._label_tokens]
-        return chosen.reshape(-1, self.n_query, len(self._label_tokens))
+        return (_without_ties(logits) if logits.element_size() < 4 else logits).log_softmax(-1)
 
-    def _at_readout(self, values: Float[Tensor, "row pos d"]) -> Float[Tensor, "row 1 d"]:
-        last = (self.lengths - self._n_left_out - 1).to(values.device)
-        return values[torch.arange(len(values), device=values.device), last][:, None]
+    def _read_positions(self) -> Int[Tensor, "row 1+draft"]:
+        return (self.lengths - self._n_left_out - 1)[:, None] + torch.arange(1 + self._n_drafted)
+
+    def _at_readout(self, values: Float[Tensor, "row pos d"]) -> Float[Tensor, "row 1+draft d"]:
+        rows = torch.arange(len(values), device=values.device)[:, None]
+        return values[rows, self._read_positions().to(values.device)]
 
     def _reading_out_only(self, unembed: nn.Module) -> AbstractContextManager[Any]:
         """Logits at every position would take more memory than all the rest."""
@@ -229,41 +244,14 @@ class PromptFeed(Feed):
             yield
 
 
-def _tokenizer_of(model: nn.Module) -> Any:
-    tokenizer = getattr(model, "tokenizer", None)
-    if not getattr(tokenizer, "is_fast", False):
-        raise ValueError(
-            "A template needs model.tokenizer to be a fast Hugging Face tokenizer, which tells "
-            "where each token is in the text. Set one, or pass to_tokens= and to_predictions=."
+def _without_ties(logits: Float[Tensor, "*lead vocabulary"]) -> Float[Tensor, "*lead vocabulary"]:
+    """In float32, and with the token that greedy generation would take ahead of its equals."""
+    precise = logits.float()
+    best, first = precise.max(-1, keepdim=True)
+    if ((precise == best).sum(-1) > 1).any():
+        warnings.warn(
+            f"In {logits.dtype}, the model's best two tokens sometimes round to one logit, so "
+            "rounding decides some answers. For figures to publish, load it in float32.",
+            stacklevel=1,
         )
-    direction = getattr(getattr(model, "cfg", None), "attention_dir", "causal")
-    is_decoder = not is_bridge(model) or (
-        getattr(model.adapter, "supports_causal_loss", True)
-        and not getattr(getattr(model.original_model, "config", None), "is_encoder_decoder", False)
-    )
-    if direction != "causal" or not is_decoder:
-        raise ValueError(
-            "A template needs a causal, decoder-only language model. For any other, pass "
-            "to_tokens= and to_predictions= instead."
-        )
-    return tokenizer
-
-
-def _checked_labels(task: Task, given: Sequence[str] | None) -> tuple[str, ...]:
-    if not isinstance(task.y, Categorical) or task.y.shape:
-        raise ValueError(
-            f"A template needs a task whose y is one class label, but this one's is {task.y}. "
-            "Pass to_tokens= and to_predictions= instead."
-        )
-    labels = getattr(task, "labels", None) if given is None else given
-    if (
-        not isinstance(labels, Sequence)
-        or isinstance(labels, str)
-        or len(labels) != task.y.n_classes
-        or not all(isinstance(label, str) and label.strip() for label in labels)
-    ):
-        raise ValueError(
-            f"Pass labels= as a list of {task.y.n_classes} words, one for each class of "
-            f"{type(task).__name__}'s y. Got {labels!r}."
-        )
-    return tuple(labels)
+    return precise.scatter_add(-1, first, torch.full_like(best, _NUDGE))

@@ -9,16 +9,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from factorlens.core.batch import Answers
+from factorlens.core.batch import Answers, Rows
 from factorlens.models.wrapped.blocks import IrregularPassError, Stream, Survey, skipped, stream_of
 from factorlens.models.wrapped.caches import Heads, Replay, Tap
 from factorlens.models.wrapped.feeds import Feed
+from factorlens.models.wrapped.grading import Continued, Drafts
 from factorlens.models.wrapped.prompt_feed import PromptFeed
 
 if TYPE_CHECKING:
     from factorlens.models.wrapped.model import WrappedModel
-
-Rows = Int[Tensor, " batch"]
 
 
 class Entry(NamedTuple):
@@ -104,11 +103,20 @@ class Recording:
         feed, blocks = self._feed.select(rows), self._blocks[: entry.block]
         if entry.n_last:
             assert isinstance(feed, PromptFeed)
-            n_past = int(self._lengths[rows].max()) - entry.n_last
-            past_of = partial(self._past, rows, slice(-entry.n_last - n_past, -entry.n_last))
-            feed = feed.with_cache(Replay(past_of, len(self._blocks), n_past), entry.n_last)
+            feed = self._with_past(feed, rows, entry.n_last)
         with skipped(blocks, self._stream(entry, rows)) if blocks else nullcontext():
             return self._model._answers(feed)
+
+    def continued(self, n_last: int, rows: Rows, drafts: Drafts) -> Continued:
+        """From the first block, since no stream was kept for the drafts' tokens."""
+        feed = self._feed.select(rows)
+        assert isinstance(feed, PromptFeed)
+        return self._model._continued(self._with_past(feed.with_drafts(drafts), rows, n_last))
+
+    def _with_past(self, feed: PromptFeed, rows: Rows, n_last: int) -> PromptFeed:
+        n_past = int(self._lengths[rows].max()) - n_last
+        past_of = partial(self._past, rows, slice(-n_last - n_past, -n_last))
+        return feed.with_cache(Replay(past_of, len(self._blocks), n_past), n_last)
 
     def _stream(self, entry: Entry, rows: Rows) -> Stream:
         kept, lengths = self._kept[entry.block], self._lengths[rows]

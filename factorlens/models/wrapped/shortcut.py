@@ -1,21 +1,23 @@
 """Choosing where a wrapped model starts again for each site, by trying it on a few episodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from factorlens.core.batch import Answers
+from factorlens.core.batch import Answers, Rows
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import free_memory
 from factorlens.core.site import AnySite, Site, members
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.blocks import IrregularPassError, Survey, survey
 from factorlens.models.wrapped.feeds import Feed
+from factorlens.models.wrapped.grading import Continued, Drafts
 from factorlens.models.wrapped.prompt_feed import PromptFeed
-from factorlens.models.wrapped.recording import Entry, Recording, Rows, joint_entry, lengths_of
+from factorlens.models.wrapped.recording import Entry, Recording, joint_entry, lengths_of
 
 if TYPE_CHECKING:
     from factorlens.models.wrapped.model import WrappedModel
@@ -32,17 +34,23 @@ class WrappedShortcut:
     """Skips the blocks before a site and, in a bridge's prompts, the tokens before it."""
 
     def __init__(
-        self, model: "WrappedModel", feed: Feed, seen: Survey, sites: Mapping[Site, Entry]
+        self,
+        model: "WrappedModel",
+        feed: Feed,
+        seen: Survey,
+        sites: Mapping[Site, Entry],
+        can_continue: bool,
     ) -> None:
         self._model, self._feed, self._dtype = model, feed, seen.stream.dtype
-        self.sites, self.recording = sites, Recording(model, feed, seen, set(sites.values()))
+        self.sites, self._can_continue = sites, can_continue
+        self.recording = Recording(model, feed, seen, _entries(sites, can_continue))
 
     def skips_context(self, site: AnySite) -> bool:
         n_last = self._entry(site).n_last
         return n_last is not None and n_last <= _FEW_TOKENS
 
-    def record(self, batch: Episodes, rows: slice) -> Answers:
-        return self.recording.record(torch.arange(self._feed.n_episodes)[rows])
+    def record(self, batch: Episodes, rows: Rows) -> Answers:
+        return self.recording.record(rows)
 
     def verify(self, answers: Answers) -> None:
         """The entries have been tried. This catches answers that depend on the rest of a batch."""
@@ -57,23 +65,45 @@ class WrappedShortcut:
             return self.recording.resume(self._entry(site), rows)
         return self._model._answers(self._feed.select(rows))
 
+    def continuation(self, site: AnySite | None) -> Callable[[Rows, Drafts], Continued] | None:
+        """A way to go on past the prompts under a hook at this site, or under none."""
+        if not (self._can_continue and self.sites):
+            return None
+        if site is not None and not all(each in self.sites for each in members(site)):
+            return None
+        n_last = 1 if site is None else self._entry(site).n_last
+        return None if n_last is None else partial(self.recording.continued, n_last)
+
     def _entry(self, site: AnySite) -> Entry:
         return joint_entry(self.sites[each] for each in members(site))
 
 
-def find_shortcut(
-    model: "WrappedModel", feed: Feed, sites: Sequence[Site]
-) -> WrappedShortcut | None:
-    if feed.n_episodes < _N_TRIED:
-        return None
-    try:
-        trial = _Trial(model, feed, sites)
-    except Exception:  # if the fault is not the trial's own, whole passes raise it again
-        return None
-    for with_past in (True, False):
-        if shortcut := trial.shortcut(with_past=with_past):
-            return shortcut
-    return None
+class Trials:
+    """The shortcuts of a feed and of its parts, which are tried once for all."""
+
+    def __init__(self, model: "WrappedModel", feed: Feed) -> None:
+        self._model, self._feed = model, feed
+        self._by_sites: dict[tuple[Site, ...], _Trial | None] = {}
+
+    def shortcut(self, part: Feed, sites: Sequence[Site], to_grade: bool) -> WrappedShortcut | None:
+        if (key := tuple(sites)) not in self._by_sites:
+            self._by_sites[key] = None
+            with suppress(Exception):  # if the fault is not the trial's own, passes raise it again
+                if self._feed.n_episodes >= _N_TRIED:
+                    self._by_sites[key] = _Trial(self._model, self._feed, sites)
+        trial = self._by_sites[key]
+        return trial and (
+            trial.shortcut(part, with_past=True, to_grade=to_grade)
+            or trial.shortcut(part, with_past=False, to_grade=False)
+        )
+
+
+class _Sound(NamedTuple):
+    """What a trial found to work."""
+
+    sites: Mapping[Site, Entry]
+    can_continue: bool
+    tried: Recording
 
 
 class _Trial:
@@ -88,8 +118,17 @@ class _Trial:
         self._seen = seen = survey(model.model, lambda: model._answers(sample), watched)
         self._limit = min(map(seen.before_observer, observed), default=len(seen.blocks))
         self._can_cut = foreign.is_bridge(model.model) and not observed
+        self._found: dict[tuple[bool, bool], _Sound | None] = {}
 
-    def shortcut(self, *, with_past: bool) -> WrappedShortcut | None:
+    def shortcut(self, part: Feed, *, with_past: bool, to_grade: bool) -> WrappedShortcut | None:
+        if (key := (with_past, to_grade)) not in self._found:
+            self._found[key] = self._try(*key)
+        if (sound := self._found[key]) is None:
+            return None
+        shortcut = WrappedShortcut(self._model, part, self._seen, sound.sites, sound.can_continue)
+        return shortcut if self._fits(part, shortcut.recording, sound.tried) else None
+
+    def _try(self, with_past: bool, to_grade: bool) -> _Sound | None:
         model, seen = self._model, self._seen
         wanted = {
             site: Entry(
@@ -101,7 +140,7 @@ class _Trial:
         wanted = {site: entry for site, entry in wanted.items() if entry != Entry(0)}
         if not wanted or (with_past and not any(entry.n_last for entry in wanted.values())):
             return None
-        tried = Recording(model, self._sample, seen, set(wanted.values()))
+        tried = Recording(model, self._sample, seen, _entries(wanted, to_grade))
         try:
             tried.record(torch.arange(_N_TRIED))
         except Exception:  # such as a recurrent layer that needs another kind of cache
@@ -110,8 +149,16 @@ class _Trial:
         sound = {site: entry for site, entry in wanted.items() if entry.block not in failed}
         if not sound or (failed and with_past):
             return None
-        shortcut = WrappedShortcut(model, self._feed, seen, sound)
-        return shortcut if self._fits(shortcut.recording, tried) else None
+        return _Sound(sound, to_grade and self._continues(tried), tried)
+
+    def _continues(self, tried: Recording) -> bool:
+        assert isinstance(self._sample, PromptFeed)
+        drafts = [[1, 2], [3, 4], [5, 6]]
+        with suppress(Exception):
+            whole = self._model._continued(self._sample.with_drafts(drafts))
+            short = tried.continued(1, torch.arange(_N_TRIED), drafts)
+            return _agree(short.log_probs, whole.log_probs, self._seen.stream.dtype)
+        return False
 
     def _n_last(self, site: Site) -> int | None:
         """How many of each prompt's last tokens hold the site, if they are few enough."""
@@ -141,12 +188,17 @@ class _Trial:
             return _agree(resumed, self._seen.answers[rows], self._seen.stream.dtype)
         return False
 
-    def _fits(self, planned: Recording, tried: Recording) -> bool:
+    def _fits(self, part: Feed, planned: Recording, tried: Recording) -> bool:
         streams = sum(planned.stream_widths.values()) * self._seen.stream[0, 0].nbytes
-        width = int(lengths_of(self._feed, self._seen).max())
+        width = int(lengths_of(part, self._seen).max())
         past = width * tried.past_bytes_per_token(planned.blocks_with_past)
-        n_bytes = self._feed.n_episodes * (_COPIES_OF_A_STREAM * streams + past)
+        n_bytes = part.n_episodes * (_COPIES_OF_A_STREAM * streams + past)
         return n_bytes <= _SHARE_OF_MEMORY * free_memory(self._model.device)
+
+
+def _entries(sites: Mapping[Site, Entry], to_continue: bool) -> set[Entry]:
+    """Going on past the prompts needs every block's keys and values."""
+    return {*sites.values(), *([Entry(0, 1)] if to_continue else [])}
 
 
 def _rows_to_try(feed: Feed) -> Rows:

@@ -15,7 +15,8 @@ from factorlens.core.site import (
 from factorlens.core.task import Task, check_task
 from factorlens.models.wrapped.feeds import Feed, Functions, Positions
 from factorlens.models.wrapped.model import WrappedModel, check_model
-from factorlens.models.wrapped.prompt_feed import Prompting
+from factorlens.models.wrapped.prompting import Prompting
+from factorlens.models.wrapped.template import DEFAULT_TEMPLATE
 
 
 def wrap(
@@ -26,14 +27,15 @@ def wrap(
     to_predictions: Callable[[Any], Tensor] | None = None,
     positions: Positions | None = None,
     template: str | None = None,
+    prefix: str = "",
     labels: Sequence[str] | None = None,
     sites: str | Site | Iterable[str | Site] | None = None,
     untrained: Callable[[int], nn.Module] | None = None,
 ) -> WrappedModel:
     r"""Make someone else's model fit the analyses, without copying or moving it.
 
-    Give `to_tokens` and `to_predictions` or, for a causal language model, a `template`. The result
-    is a `Model`. Calling it, `run_with_hooks` and `run_with_cache` all take episodes.
+    Give `to_tokens` and `to_predictions` or, for a causal language model, at most a `template`.
+    The result is a `Model`. Calling it, `run_with_hooks` and `run_with_cache` all take episodes.
 
     Args:
         model: A `HookedRootModule`, `HookedTransformer` or `TransformerBridge`.
@@ -47,8 +49,11 @@ def wrap(
             episodes to such a dict. A role has one index for each of its examples, or a row of
             those for each episode. `"readout"`, which a bare hook name means, defaults to
             `"query"`.
-        template: One example of a prompt, such as `" {x}: {y}\n"`. The roles are found from it.
-            Predictions are the log probabilities of the labels' first tokens, which must differ.
+        template: One example of a prompt, by default `" {x}: {y}\n"`, or `"chat"` for the
+            tokenizer's chat template. The roles are found from it. Predictions are the log
+            probabilities of the labels' first tokens, which must differ except in a `TextTask`.
+        prefix: Text before the first example, such as an instruction. In a chat it is the system
+            message.
         labels: For a template, the word for each class of y. By default `task.labels`.
         sites: What `sites=None` sweeps in an analysis. By default every `hook_resid_post`.
         untrained: From a seed to a new model of the same architecture with fresh weights. torch's
@@ -66,19 +71,23 @@ def wrap(
     if isinstance(untrained, nn.Module):
         raise TypeError("untrained must be a function from a seed to a new model, not a model.")
     feed: Callable[[Episodes], Feed]
+    if template is None and to_tokens is None and to_predictions is None and hasattr(task, "texts"):
+        template = DEFAULT_TEMPLATE
     if template is not None:
         if any(each is not None for each in (to_tokens, to_predictions, positions)):
             raise TypeError(
                 "A template takes the place of to_tokens, to_predictions and positions. Pass one "
                 "or the others."
             )
-        feed = Prompting(model, task, template, labels)
+        feed = Prompting(model, task, template, prefix, labels)
     elif to_tokens is None or to_predictions is None:
         raise TypeError(
             "wrap needs both to_tokens= and to_predictions= or, for a language model, template=."
         )
     elif labels is not None:
         raise TypeError("labels= is for a template. Leave it out, and pick them in to_predictions.")
+    elif prefix:
+        raise TypeError("prefix= is for a template. Leave it out, and add the text in to_tokens.")
     else:
         feed = Functions(task, to_tokens, to_predictions, positions)
     listed = None if sites is None else list_sites(sites)
