@@ -16,10 +16,13 @@ SCORE_NAMES = {
 _METRICS = {
     "mse": "MSE",
     "mae": "MAE",
+    "squared_distance": "Squared distance",
     "r2": "R²",
     "accuracy": "Accuracy",
     "candidate_accuracy": "Accuracy among the candidates",
     "cross_entropy": "Cross-entropy",
+    "kl": "KL",
+    "kl_drop": "KL removed by the context",
     "iia": "IIA",
     "adjusted_iia": "Adjusted IIA",
     "error_removed": "Share of error removed",

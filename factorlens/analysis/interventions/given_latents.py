@@ -10,7 +10,6 @@ from torch import Tensor
 
 from factorlens.analysis.plan import Plan
 from factorlens.core import sampling
-from factorlens.core.counterfactuals import with_exact_answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Latents
 from factorlens.core.randomness import Draw
@@ -52,8 +51,8 @@ def redirect(plan: Plan, change: Callable[[Latents], Latents]) -> Redirection:
     queries = task.sample_examples(*sizes, wanted, for_target.copy())[0][:, plan.n_context :]
     # Both replay one stream, so that only the latents set them apart.
     return Redirection(
-        with_exact_answers(task, sizes, latents, for_base.copy(), queries),
-        with_exact_answers(task, sizes, wanted, for_target, queries),
+        task._with_exact_answers(sizes, latents, for_base.copy(), queries),
+        task._with_exact_answers(sizes, wanted, for_target, queries),
     )
 
 
