@@ -46,23 +46,36 @@ class Table(NamedTuple):
 
 @contextmanager
 def open_table(
-    path: Path, separators: str, find_header: Callable[[Lines], int], n_lines: int = _FIRST_LINES
+    path: Path,
+    separators: str,
+    find_header: Callable[[Lines], int],
+    n_lines: int = _FIRST_LINES,
+    *,
+    fill_short_rows: bool = False,
 ) -> Iterator[Table]:
     """The rows are read as they are asked for, inside the block.
 
     `find_header` gets the first `n_lines` that are not blank, and returns the header's number.
+    A row that ends early is refused, unless `fill_short_rows` gives it empty cells.
     """
+    with open_text(path) as file:
+        filled = (
+            (number, line) for number, line in enumerate(file, 1) if line.strip(_BLANK).strip()
+        )
+        if not (lines := dict(itertools.islice(filled, n_lines))):
+            raise ValueError(f"{path} is empty.")
+        start = find_header(lines)
+        separator = _separator([line for n, line in lines.items() if n >= start], separators)
+        file.seek(0)
+        yield _table(_rows(file, start, separator), path, fill_short_rows)
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """A plain or gzipped file, in any encoding that Excel or an editor gives a table."""
     try:
         with _open(path, "rt", encoding=_encoding(path), newline="") as file:
-            filled = (
-                (number, line) for number, line in enumerate(file, 1) if line.strip(_BLANK).strip()
-            )
-            if not (lines := dict(itertools.islice(filled, n_lines))):
-                raise ValueError(f"{path} is empty.")
-            start = find_header(lines)
-            separator = _separator([line for n, line in lines.items() if n >= start], separators)
-            file.seek(0)
-            yield _table(_rows(file, start, separator), path)
+            yield file
     except UnicodeError as error:
         raise ValueError(
             f"{path} is no text in UTF-8, UTF-16 or Windows-1252. Save the table as CSV in UTF-8, "
@@ -143,7 +156,7 @@ def _rows(file: IO[str], start: int, separator: str) -> Iterator[Row]:
             yield Row(start - 1 + reader.line_num, stripped)
 
 
-def _table(rows: Iterator[Row], path: Path) -> Table:
+def _table(rows: Iterator[Row], path: Path, fill_short_rows: bool) -> Table:
     header, *below = itertools.islice(rows, _FIRST_LINES)
     names = header.cells[: header.width]
     is_one_wider = all(row.width == len(names) + 1 for row in below)
@@ -151,6 +164,8 @@ def _table(rows: Iterator[Row], path: Path) -> Table:
         names = ["", *names]  # R gives the column of row names no place in the header
 
     def checked(row: Row) -> Row:
+        if fill_short_rows:
+            row = Row(row.line, row.cells + [""] * (len(names) - len(row.cells)))
         if len(row.cells) < len(names) or row.width > len(names):
             raise ValueError(
                 f"Line {row.line} of {path} has {row.width} fields, but the header in line "
