@@ -52,15 +52,19 @@ def gradient_descent(features: Features, steps: int) -> fl.Algorithm:
     """From zero, on half the mean squared error. So `xx` and `xy` are means here."""
 
     def answer(variables: Variables, x_query: Inputs, step_size: float) -> Values:
-        xx, xy = variables["xx"].double(), variables["xy"].double()
-        weights = step_size * xy
+        weights = step_size * (xy := variables["xy"].double())
         for _ in range(steps - 1):
-            weights = weights - step_size * (xx @ weights - xy)
+            weights = weights - step_size * (variables["xx"].double() @ weights - xy)
         return features(x_query).double() @ weights
+
+    def summarise(episodes: fl.Episodes) -> Variables:
+        sums = _moments(features)(episodes)
+        needed = ["xx", "xy"] if steps > 1 else ["xy"]
+        return {name: sums[name] / max(episodes.n_context, 1) for name in needed}
 
     return fl.Algorithm(
         f"gradient descent, {steps} step{'s' * (steps > 1)}",
-        summarise=_moments(features, mean=True),
+        summarise=summarise,
         answer=answer,
         settings={"step_size": _STEP_SIZE},
     )
@@ -86,10 +90,9 @@ def with_intercept(x: Inputs) -> Float[Tensor, "batch n features"]:
     return torch.nn.functional.pad(x, (0, 1), value=1.0)
 
 
-def _moments(features: Features, *, mean: bool = False) -> Callable[[fl.Episodes], Variables]:
+def _moments(features: Features) -> Callable[[fl.Episodes], Variables]:
     def summarise(episodes: fl.Episodes) -> Variables:
         x, y = features(episodes.x_context).double(), episodes.y_context.double()
-        count = max(episodes.n_context, 1) if mean else 1
-        return {"xx": x.mT @ x / count, "xy": x.mT @ y / count}
+        return {"xx": x.mT @ x, "xy": x.mT @ y}
 
     return summarise

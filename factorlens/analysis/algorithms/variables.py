@@ -10,6 +10,7 @@ from factorlens.analysis.plan import Plan, usual_length
 from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.algorithms.calls import variables_of
 from factorlens.core.algorithms.task import AlgorithmTask
+from factorlens.core.checks import check_count
 from factorlens.core.episodes import Episodes
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import Variable
@@ -38,14 +39,18 @@ def check_contexts(what: str, plan: Plan, latent: str, n_query: int = 1) -> None
         )
 
 
-def audited_variables(task: AlgorithmTask, names: str | Iterable[str] | None) -> list[str]:
-    """By default all that can be, each as a whole."""
+def audited_variables(
+    task: AlgorithmTask, names: str | Iterable[str] | None, n_context: int | None
+) -> list[str]:
+    """By default all that have a fixed size and bear on the answer, each as a whole."""
+    length = check_count("n_context", usual_length(task, n_context))
     if names is None:
-        names = [name for name, each in task.latents.items() if isinstance(each, Variable)]
-        names = names or list(task.latents)  # whose error then says what is wrong with them
+        fixed = [name for name, each in task.latents.items() if isinstance(each, Variable)]
+        # With none, the errors below say what is wrong with them.
+        names = [name for name in fixed if task.matters(name, length)] or task.latents
     listed = [names] if isinstance(names, str) else list(names)
     for name in listed:
-        task.part(name)
+        task.why_no_contexts(name, length)
     return listed
 
 

@@ -45,7 +45,7 @@ def solved(
     scales: Mapping[str, float],
     fields: Sequence[str],
 ) -> Episodes:
-    """The base with these fields moved by descent towards the wanted variables, as far as that goes.
+    """The base, with these fields moved towards the wanted variables as far as descent gets.
 
     Descent from the base changes its examples little more than it has to.
     """

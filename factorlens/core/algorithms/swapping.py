@@ -5,7 +5,7 @@ those very variables is built where one can be, because ceilings and traces need
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -53,6 +53,7 @@ class Swapping:
             context is the source's.
         why_no_contexts: If targets cannot have contexts, the reason. They then keep the base's.
         scales: The usual difference between a base's and a source's variables.
+        matters: Whether the swap changed any answer in the trial.
         usual_change: The usual squared change of the answers.
     """
 
@@ -63,7 +64,9 @@ class Swapping:
     same_latents: bool = False
     moved: Sequence[str] = ()
     why_no_contexts: str | None = None
+    matters: bool = True
     usual_change: float = 0.0
+    _drawn: dict[object, tuple[Episodes, ...]] = field(default_factory=dict, init=False)
 
     @classmethod
     def settle(
@@ -81,26 +84,37 @@ class Swapping:
                 swapping, pairs = sharing, shared
         before, after = (swapping._means(v, pairs.base) for v in (pairs.of_base, pairs.wanted))
         rounding = _ROUNDING**2 / _TOLERANCE * float(before.square().mean())
-        change = max(float(_apart(before, after).median()), rounding)
         scales = {n: _scale(pairs.of_base[n], pairs.of_source[n]) for n in pairs.of_base}
+        if not _apart(before, after).max() > _TOLERANCE * rounding:
+            return replace(
+                swapping, scales=scales, matters=False, why_no_contexts="no answer would change"
+            )
+        change = max(float(_apart(before, after).median()), rounding)
         return replace(swapping, scales=scales, usual_change=change)._with_contexts(pairs)
 
     def draw(self, sizes: sampling.Sizes, draw: Draw, same_query: bool) -> Counterfactuals:
+        """An audit asks for the same pairs several times, and building contexts is slow."""
+        key = (sizes, draw.split, draw.generator.get_state().numpy().tobytes())
+        if key not in self._drawn:
+            self._drawn[key] = self._draw(sizes, draw)
+        base, source, target = self._drawn[key]
+        if same_query:
+            source = self._answered(
+                self._asked(source, base), {n: source.latents[n] for n in self.scales}
+            )
+        return Counterfactuals(base, source, target)
+
+    def _draw(self, sizes: sampling.Sizes, draw: Draw) -> tuple[Episodes, ...]:
         """Pairs for which no context is found are drawn again."""
-        rounds, n_missing = list[Counterfactuals](), sizes[0]
+        rounds, n_missing = list[list[Episodes]](), sizes[0]
         for _ in range(_MOST_ROUNDS):
             pairs = self._pairs((2 * n_missing + 8 if rounds else n_missing, *sizes[1:]), draw)
             target, is_true = self._target(pairs)
-            source = self._asked(pairs) if same_query else pairs.source
-            drawn = (
-                self._answered(pairs.base, pairs.of_base),
-                self._answered(source, pairs.of_source),
-                self._answered(target, pairs.wanted),
-            )
+            sides = zip((pairs.base, pairs.source, target), pairs[2:], strict=True)
             rows = is_true.nonzero()[:n_missing, 0]
-            rounds.append(Counterfactuals(*(each[rows] for each in drawn)))
+            rounds.append([self._answered(*side)[rows] for side in sides])
             if not (n_missing := n_missing - len(rows)):
-                return Counterfactuals(*map(_joined, zip(*rounds, strict=True)))
+                return tuple(map(_joined, zip(*rounds, strict=True)))
         raise ValueError(
             f"In the {draw.split} split, too few contexts have another {self.parts[0].name!r} and "
             f"the same other variables of {self.algorithm.name!r}. Choose another split."
@@ -148,7 +162,7 @@ class Swapping:
         if self.moved:
             target = solved(self.algorithm, pairs.base, pairs.wanted, self.scales, self.moved)
         else:
-            target = self._asked(pairs)
+            target = self._asked(pairs.source, pairs.base)
         found = variables_of(self.algorithm, target)
         before, after, got = (self._means(v, target) for v in (pairs.of_base, pairs.wanted, found))
         is_true = _apart(got, after) <= _TOLERANCE * (_apart(before, after) + self.usual_change)
@@ -156,13 +170,13 @@ class Swapping:
             is_true &= misses(found, pairs.wanted, self.scales) <= _TOLERANCE
         return target, is_true
 
-    def _asked(self, pairs: _Pairs) -> Episodes:
-        if pairs.base.extras:
+    def _asked(self, source: Episodes, base: Episodes) -> Episodes:
+        if base.extras.keys() - {SequenceTask.ANSWERS}:
             raise ValueError(
                 f"{type(self.task).__name__} has extras, so with algorithm= a source cannot be "
                 "given its base's query. Leave same_query out."
             )
-        return with_queries_of(pairs.source, pairs.base, is_chain=self.task.queries_follow_context)
+        return with_queries_of(source, base, is_chain=self.task.queries_follow_context)
 
     def _means(self, variables: Variables, episodes: Episodes) -> Means:
         y = self.task.y

@@ -59,8 +59,8 @@ class AlgorithmTask(Task):
         part = find_part(f"variable of {self._algorithm.name}", text, declared)
         if not self._trial[part.name].is_floating_point():
             raise ValueError(
-                f"The variable {part.name!r} holds integers, which could be counts or classes. Have "
-                "summarise return counts as floats, and classes as one-hot floats."
+                f"The variable {part.name!r} holds integers, which could be counts or classes. "
+                "Have summarise return counts as floats, and classes as one-hot floats."
             )
         if isinstance(self.latents[part.name], Opaque) and not may_grow:
             raise ValueError(
@@ -69,8 +69,17 @@ class AlgorithmTask(Task):
             )
         return part
 
+    def matters(self, text: str, n_context: int, n_query: int = 1) -> bool:
+        """Whether swapping it ever changes the algorithm's answer."""
+        return self._swapping([self.part(text)], n_context, n_query).matters
+
     def why_no_contexts(self, text: str, n_context: int, n_query: int = 1) -> str | None:
         """If targets have the right answers but no context that leads to them, the reason."""
+        if not self.matters(text, n_context, n_query):
+            raise ValueError(
+                f"Swapping {text} changes no answer of {self._algorithm.name!r}, so its use cannot "
+                "be tested. Probe it, or name another variable."
+            )
         reason = self._swapping([self.part(text)], n_context, n_query).why_no_contexts
         return reason and (
             f"there is no context of {n_context} examples in which {text} alone, of all that "
