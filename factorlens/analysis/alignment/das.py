@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from factorlens.analysis.algorithms.variables import check_contexts, seen_by, why_no_contexts
 from factorlens.analysis.alignment.driver import Aligner
 from factorlens.analysis.alignment.pairs import (
     FIT_TARGETS,
@@ -14,6 +15,7 @@ from factorlens.analysis.passes import as_sites, borrowed, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric
+from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.checks import check_name
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
@@ -33,6 +35,7 @@ def das(
     task: Task,
     latent: str,
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     rank: int | Iterable[int] | str | None = None,
     fit_to: str = "task",
@@ -57,6 +60,9 @@ def das(
         model: The model.
         task: Gives the pairs, by `Task.counterfactuals`.
         latent: What to swap, such as `"w"` or `"w[0]"`.
+        algorithm: An `Algorithm`, or the name of one of the task's. `latent` then names one of its
+            variables, and the right answers are the algorithm's. Where no context has
+            the swapped variables, there is no ceiling.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
             layer and the bottleneck.
         rank: The subspace's dimension, or a list to sweep. By default one more than the latent's
@@ -80,12 +86,17 @@ def das(
         seed: Fixes the pairs, the fits and the controls.
     """
     check_name("value of fit_to", fit_to, FIT_TARGETS)
+    task = seen_by(algorithm, task, n_context)
     settings = TrainingSettings(steps=steps, batch_size=batch_size, lr=lr)
     search = Search(settings, choose_metric("das", check_task(task).y, metric), seed)
     wanted, plan = (
         choose_controls(controls, _CONTROLS),
         Plan.of(task, split, n_context, n_episodes, seed),
     )
+    if fit_to == "model":
+        check_contexts("fit_to='model'", plan, latent, n_query)
+    if why_no_contexts(plan, latent, n_query):
+        wanted = [name for name in wanted if name != "ceiling"]
     pairing = Pairing(latent, differ, same_query, n_query)
     aligner = Aligner(model, pairing, plan.parts(), search, fit_to)
     with borrowed(model):

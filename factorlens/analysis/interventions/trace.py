@@ -2,6 +2,7 @@
 
 import math
 
+from factorlens.analysis.algorithms.variables import check_contexts, seen_by
 from factorlens.analysis.alignment.pairs import Pairing
 from factorlens.analysis.interventions.carriers import ENOUGH, Tracer, carriers
 from factorlens.analysis.interventions.effect_map import Cell, EffectMap
@@ -10,6 +11,7 @@ from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import measure
 from factorlens.analysis.token_groups import TokenGroups, token_name
+from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
@@ -23,6 +25,7 @@ def trace(
     task: Task,
     latent: str,
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     split: str = "test",
     n_context: int | None = None,
@@ -40,6 +43,8 @@ def trace(
         model: The model.
         task: Gives the pairs, by `Task.counterfactuals`.
         latent: What to change, such as `"w"` or `"w[0]"`.
+        algorithm: An `Algorithm`, or the name of one of the task's. `latent` then names one of its
+            variables.
         sites: Sites or hook names. One with no position stands for every group of its tokens. By
             default, the embedding, the residual stream at every layer and the bottleneck.
         split: The pairs to score on.
@@ -49,8 +54,10 @@ def trace(
         controls: `False`, or `"null"`, which takes the value from another pair's counterfactual.
         seed: Fixes the pairs.
     """
+    task = seen_by(algorithm, task, n_context)
     plan = Plan.of(task, split, n_context, n_episodes, seed)
     check_count("n_context", plan.n_context)
+    check_contexts("trace", plan, latent)
     has_null, pairing = bool(choose_controls(controls, ["null"])), Pairing(latent)
     validation, test = pairing.draw(plan.parts().validation), pairing.draw(plan.scoring())
     with borrowed(model):

@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import cached_property
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from factorlens.analysis.algorithms.variables import check_contexts, seen_by
 from factorlens.analysis.alignment.pairs import Pairing
 from factorlens.analysis.answers import Answers
 from factorlens.analysis.contrast import Contrast
@@ -20,6 +21,8 @@ from factorlens.analysis.plan import Parts, Plan
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Outcome, bootstrap, choose_metric, point_score, summarise
 from factorlens.analysis.token_groups import TokenGroups
+from factorlens.core.algorithms.algorithm import Algorithm
+from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
@@ -45,6 +48,7 @@ def write(
     task: Task,
     latent: str,
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     split: str = "test",
     n_context: int | None = None,
@@ -63,6 +67,8 @@ def write(
         model: The model.
         task: Gives the pairs, by `Task.counterfactuals`.
         latent: What to write, such as `"w"` or `"w[0]"`.
+        algorithm: An `Algorithm`, or the name of one of the task's. `latent` then names one of its
+            variables, and the right answers are the algorithm's.
         sites: Sites or hook names. One with no position stands for every group of its tokens. By
             default, the embedding, the residual stream at every layer and the bottleneck.
         split: The pairs to score on.
@@ -72,11 +78,13 @@ def write(
             `"embedding"`, which writes to the examples' tokens before any block.
         seed: Fixes the pairs.
     """
+    task = seen_by(algorithm, task, n_context)
     plan, wanted = (
         Plan.of(task, split, n_context, n_episodes, seed),
         choose_controls(controls, CONTROLS),
     )
     check_count("n_context", plan.n_context)
+    check_contexts("write", plan, latent)
     drawn = plan.parts().map(Pairing(latent).draw)
     with borrowed(model):
         groups = TokenGroups(model, plan, sites)
@@ -228,10 +236,11 @@ class _Code:
 
     def __init__(self, plan: Plan, fit: Counterfactuals) -> None:
         self._task = task = plan.task
-        n_inputs = min(len(fit.base), _MOST_INPUTS, max(4, _MOST_OUTPUTS // task.y.width))
-        draw = Draw(seeded_generator(plan.seed, "fixed inputs"), task.fit_split)
-        latents = fit.base[:n_inputs].latents
-        self._inputs = task.sample_examples(n_inputs, plan.n_context, 1, latents, draw)[0][:, -1]
+        # Whatever an algorithm computes from a variable must not pass for it. So its answers are
+        # no features, and the slopes come from episodes in which all its variables differ.
+        is_algorithm = isinstance(task, AlgorithmTask)
+        self._inputs = None if is_algorithm else _fixed_inputs(plan, fit)
+        fit = fit._replace(target=fit.source) if is_algorithm else fit
         blocks = self._blocks(fit.base.latents, fit.target.latents)
         self._scales = [float(each.norm()) or 1.0 for each in blocks]
         changes = torch.cat([b / s for b, s in zip(blocks, self._scales, strict=True)], -1)
@@ -250,11 +259,21 @@ class _Code:
     def _blocks(self, before: Latents, after: Latents) -> list[Float[Tensor, "n width"]]:
         def blocks(latents: Latents) -> list[Tensor]:
             task, n = self._task, len(next(iter(latents.values())))
-            answers = task.g(self._inputs.expand(n, *self._inputs.shape).contiguous(), latents)
             own = [v.encode(latents[k]) for k, v in task.latents.items() if isinstance(v, Variable)]
-            return [each.flatten(1).double() for each in (*own, task.y.encode(answers))]
+            if self._inputs is not None:
+                x = self._inputs.expand(n, *self._inputs.shape).contiguous()
+                own.append(task._encoded_answers(x, latents))
+            return [each.flatten(1).double() for each in own]
 
         return [new - old for old, new in zip(blocks(before), blocks(after), strict=True)]
+
+
+def _fixed_inputs(plan: Plan, fit: Counterfactuals) -> Shaped[Tensor, "n ..."]:
+    task = plan.task
+    n_inputs = min(len(fit.base), _MOST_INPUTS, max(4, _MOST_OUTPUTS // task.y.width))
+    draw = Draw(seeded_generator(plan.seed, "fixed inputs"), task.fit_split)
+    latents = fit.base[:n_inputs].latents
+    return task.sample_examples(n_inputs, plan.n_context, 1, latents, draw)[0][:, -1]
 
 
 def _halfway(contrast: Contrast, answers: Answers) -> Outcome:

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from factorlens.analysis.algorithms.variables import as_target
 from factorlens.analysis.class_ids import variable_of
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import BATCH_SIZE, as_sites, borrowed, placed
@@ -28,6 +29,7 @@ from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
 from factorlens.analysis.splitting import as_labels, as_tensor, number_groups, split_groups
+from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_finite
 from factorlens.core.defaults import usual_defaults
@@ -52,6 +54,7 @@ def probe(  # type: ignore[overload-overlap]  # a string is a sequence of string
     task: Task,
     target: Target,
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     per_position: bool | None = None,
     ablate_attention: bool | str = False,
@@ -71,6 +74,7 @@ def probe(
     task: Task,
     target: Sequence[Target],
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     per_position: bool | None = None,
     ablate_attention: bool | str = False,
@@ -90,6 +94,7 @@ def probe(
     task: Task,
     target: Target | Sequence[Target],
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     per_position: bool | None = None,
     ablate_attention: bool | str = False,
@@ -110,6 +115,8 @@ def probe(
             those, or a function from episodes to one row each. A function's floats are regressed
             and its integers classified. A list or tuple of targets gives a dict of results by name.
             They share the passes over the episodes, and each is what it would be alone.
+        algorithm: An `Algorithm`, or the name of one of the task's. `target` then names one of its
+            variables.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
             layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
         per_position: Whether a function's result has a second axis with an entry for each of the
@@ -132,6 +139,8 @@ def probe(
         targets, is_several = _by_name(target), True
     else:
         targets, is_several = {target_name(target): target}, False
+    if algorithm is not None:
+        targets = {n: as_target(algorithm, task, each, n_context) for n, each in targets.items()}
     with borrowed(model):
         listed = None if sites is None else as_sites(model, sites)
     results = probe_each(
