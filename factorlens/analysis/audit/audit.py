@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
+from factorlens.analysis.algorithms.variables import audited_variables, seen_by, why_no_contexts
 from factorlens.analysis.alignment.driver import Aligner
 from factorlens.analysis.alignment.pairs import Pairing
 from factorlens.analysis.alignment.search import Search
@@ -25,6 +26,8 @@ from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.scoring import choose_metric
 from factorlens.analysis.token_groups import TokenGroups
+from factorlens.core.algorithms.algorithm import Algorithm
+from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.latents import find_part, leaves_others, parts_to_swap
@@ -45,6 +48,7 @@ def audit(
     task: Task,
     latents: str | Iterable[str] | None = None,
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     split: str = "test",
     n_context: int | None = None,
@@ -63,6 +67,8 @@ def audit(
         task: The task.
         latents: Which latents or components. By default all, with a vector of up to 8 taken
             component by component.
+        algorithm: An `Algorithm`, or the name of one of the task's. `latents` then names its
+            variables, and is by default all of them, each as a whole.
         sites: One site or hook name, or a list to sweep. One with no position stands for all its
             tokens. By default, the residual stream at every layer and the bottleneck.
         split: The episodes to score on.
@@ -73,6 +79,8 @@ def audit(
         progress: Show a progress bar.
         seed: Fixes the episodes, the fits and the controls.
     """
+    if isinstance(task := seen_by(algorithm, task, n_context), AlgorithmTask):
+        latents = audited_variables(task, latents, n_context)
     if reason := check_task(task).why_no_latents:
         raise ValueError(f"{type(task).__name__} has no latent to audit: {reason}.")
     names = _names(task, latents)
@@ -86,6 +94,7 @@ def audit(
         "n_episodes": n_episodes,
     }
     options |= {"steps": steps, "maps": maps, "seed": seed}
+    options |= {} if algorithm is None else {"algorithm": algorithm}
     with borrowed(model), tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar:
         listed = None if sites is None else as_sites(model, sites)
         origin = _origin(model, task, names, listed, options)
@@ -99,7 +108,8 @@ def audit(
         bar.update()
         found: dict[str, Finding] = {}
         for name in names:
-            if not task.why_no_g and (swapped := _swapped_as(task, name, names)) not in found:
+            can_swap = not (task.why_no_g or why_no_contexts(plan, name))
+            if can_swap and (swapped := _swapped_as(task, name, names)) not in found:
                 aligner = Aligner(model, Pairing(swapped), budget.pairs, search, "model")
                 found[swapped] = Inquiry(aligner, budget, groups).run()
             bar.update()
@@ -112,7 +122,7 @@ def audit(
         opening = sentences.of_the_task(evaluation, does_task)
         verdicts = {
             name: _verdict(
-                task, name, opening, does_task, findings.get(name), readable[name] or probes[name]
+                plan, name, opening, does_task, findings.get(name), readable[name] or probes[name]
             )
             for name in names
         }
@@ -131,7 +141,7 @@ def _evaluate(model: Model, plan: Plan) -> tuple[EvaluationResult, bool | None]:
 
 
 def _verdict(
-    task: Task,
+    plan: Plan,
     name: str,
     opening: str,
     does_task: bool | None,
@@ -139,7 +149,7 @@ def _verdict(
     probe: ProbeResult | str,
 ) -> Verdict:
     """In place of a probe comes the reason why there is none."""
-    mechanism = found and found.mechanism
+    task, mechanism = plan.task, found and found.mechanism
     if does_task is False:
         mechanism = "ignored"
     elif does_task is None and found and mechanism != "ignored":
@@ -148,9 +158,10 @@ def _verdict(
     isolated, text = None, [opening]
     parts = parts_to_swap(_swapped_as(task, name, [name]), task.latents, task.swap_together)
     if found is None:
-        sentence = f"The use of {name} cannot be tested: {task.why_no_g}."
+        reason = task.why_no_g or why_no_contexts(plan, name)
+        sentence = f"The use of {name} cannot be tested: {reason}."
     else:
-        sentence = sentences.of_the_mechanism(name, found)
+        sentence = sentences.of_the_mechanism(name, found, isinstance(task, AlgorithmTask))
         if used is False and leaves_others(parts, task.latents):
             isolated = False
         elif found.isolation:

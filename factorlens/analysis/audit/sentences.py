@@ -28,7 +28,7 @@ def of_the_task(evaluation: EvaluationResult, does_task: bool | None) -> str:
     )
 
 
-def of_the_mechanism(name: str, found: Finding) -> str:
+def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> str:
     """One sentence, which can stand alone."""
     response = _figure(*found.response)
     if math.isnan(found.response.score):
@@ -69,6 +69,12 @@ def of_the_mechanism(name: str, found: Finding) -> str:
         return (
             f"The model's answers follow {name}, but are not made from a copy of it at any one of "
             f"the swept sites, which leave out part of the model: {tests}."
+        )
+    if found.mechanism == "examples" and of_algorithm:
+        return (
+            f"The model's answers follow {name}, but are not made from a copy of it. The model "
+            f"keeps something else, or goes back to the examples: at {found.das.site} {swap}, and "
+            f"{tests}."
         )
     if found.mechanism == "examples":
         return (
