@@ -16,6 +16,7 @@ from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric
 from factorlens.core.algorithms.algorithm import Algorithm
+from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.checks import check_name
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
@@ -62,7 +63,8 @@ def das(
         latent: What to swap, such as `"w"` or `"w[0]"`.
         algorithm: An `Algorithm`, or the name of one of the task's. `latent` then names one of its
             variables, and the right answers are the algorithm's. Where no context has
-            the swapped variables, there is no ceiling.
+            the swapped variables, there is no ceiling. In place of `"isolation"` comes the control
+            `"all_variables"`: what the algorithm scores with every variable from the source.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
             layer and the bottleneck.
         rank: The subspace's dimension, or a list to sweep. By default one more than the latent's
@@ -119,6 +121,11 @@ def das(
                 found[name] = pairs.test.outcome(baseline(aligner.drawn.test.target))
             elif name not in ("untrained", "isolation"):
                 found[name] = search.control(name, pairs, best_rank)
+        if isinstance(task, AlgorithmTask) and "isolation" in wanted and aligner.has_others:
+            # Its sources differ in every variable already, so a refit would show nothing new.
+            wanted[wanted.index("isolation")] = "all_variables"
+            base, source, _ = aligner.drawn.test
+            found["all_variables"] = pairs.test.outcome(task.answers_with(source, base))
         del contrasts, by_site, pairs  # the other controls cache pairs of their own
         fresh = model.untrained(derive_seed(seed, "untrained")) if "untrained" in wanted else None
         if fresh is not None:
