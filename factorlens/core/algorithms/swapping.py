@@ -80,7 +80,7 @@ class Swapping:
         if (rival := swapping._gain_of_swapping_all(pairs)) > _CLEARER:
             sharing = replace(swapping, same_latents=True)
             shared = sharing._pairs(sizes, draw)
-            if sharing._gain_of_swapping_all(shared) < min(_CLEARER, rival - _CLEARER):
+            if sharing._gain_of_swapping_all(shared) < rival - _CLEARER:
                 swapping, pairs = sharing, shared
         before, after = (swapping._means(v, pairs.base) for v in (pairs.of_base, pairs.wanted))
         rounding = _ROUNDING**2 / _TOLERANCE * float(before.square().mean())

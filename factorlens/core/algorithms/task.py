@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from factorlens.core.algorithms.algorithm import Algorithm
-from factorlens.core.algorithms.calls import Answers, check_algorithm, variables_of
+from factorlens.core.algorithms.calls import Answers, check_algorithm, checked_answers, variables_of
 from factorlens.core.algorithms.swapping import Swapping
 from factorlens.core.counterfactuals import Counterfactuals
 from factorlens.core.defaults import defaults_for
@@ -85,6 +85,11 @@ class AlgorithmTask(Task):
             f"there is no context of {n_context} examples in which {text} alone, of all that "
             f"{self._algorithm.name!r} keeps, has another value ({reason})"
         )
+
+    def answers_with(self, source: Episodes, base: Episodes) -> Answers:
+        """The algorithm's answers to the base's queries, from all of the source's variables."""
+        variables = {name: source.latents[name] for name in self.latents}
+        return checked_answers(self._algorithm, variables, base, self.y).float()
 
     def sample_latents(self, batch: int, draw: Draw) -> NoReturn:
         raise NotImplementedError("An algorithm's variables follow from the episodes.")
