@@ -38,3 +38,6 @@ def tally(task, seeds=range(20), models=MODELS, **options):
 
 if __name__ == "__main__":
     print(tally(fl.make_task("linear_regression", dim=4, n_context=16)).to_string(index=False))
+    usual = ("ridge, penalty 0.01", "one step of size 1", "nearest neighbour")
+    table = tally(fl.make_task("linear_regression"), models={n: MODELS[n] for n in usual})
+    print(table.to_string(index=False))
