@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from factorlens.analysis.result import Result
     from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
     from factorlens.analysis.tracking import plot_scores, track_scores
+    from factorlens.analysis.vectors.function_vector import function_vector
+    from factorlens.analysis.vectors.result import FunctionVector, VectorResult
+    from factorlens.analysis.vectors.task_vector import task_vector
     from factorlens.core.algorithms.algorithm import Algorithm
     from factorlens.core.episodes import Episodes
     from factorlens.core.latents import Latents
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
     from factorlens.core.site import Joint, Site
     from factorlens.core.storage import FormatError
     from factorlens.core.task import Task
+    from factorlens.core.text_task import TextTask
     from factorlens.core.variables import Categorical, Continuous, Opaque
     from factorlens.experiments.construction_check import ConstructionCheck, check_construction
     from factorlens.experiments.diagnose import Diagnosis, diagnose
@@ -103,6 +107,10 @@ _NAMES_BY_MODULE = {
     "experiments.diagnose": ["Diagnosis", "diagnose"],
     "experiments.reproduce": ["StudyResult", "reproduce"],
     "experiments.sweep": ["ChangedCodeWarning", "SweepResult", "sweep"],
+    "core.text_task": ["TextTask"],
+    "analysis.vectors.result": ["FunctionVector", "VectorResult"],
+    "analysis.vectors.function_vector": ["function_vector"],
+    "analysis.vectors.task_vector": ["task_vector"],
     "loading": ["load"],
     "models.base": ["HookedModel"],
     "models.catalog": ["make_model"],
@@ -134,6 +142,7 @@ __all__ = [
     "ErasureResult",
     "EvaluationResult",
     "FormatError",
+    "FunctionVector",
     "HandBuilt",
     "HookedModel",
     "InterventionResult",
@@ -152,7 +161,9 @@ __all__ = [
     "Subspace",
     "SweepResult",
     "Task",
+    "TextTask",
     "TrainingSettings",
+    "VectorResult",
     "Verdict",
     "attribute",
     "audit",
@@ -163,6 +174,7 @@ __all__ = [
     "diagnose",
     "erase",
     "evaluate",
+    "function_vector",
     "hand_built",
     "icl_score",
     "in_context_score",
@@ -182,6 +194,7 @@ __all__ = [
     "reproduce",
     "steer",
     "sweep",
+    "task_vector",
     "trace",
     "track_scores",
     "train",

@@ -13,6 +13,7 @@ from factorlens.analysis.interventions.erase import ErasureResult
 from factorlens.analysis.interventions.result import InterventionResult
 from factorlens.analysis.probing.result import Probe, ProbeResult
 from factorlens.analysis.result import Result
+from factorlens.analysis.vectors.result import FunctionVector, VectorResult
 from factorlens.core import storage
 from factorlens.core.task import Task
 from factorlens.models.catalog import load_model
@@ -30,6 +31,8 @@ _RESULTS = {
         ErasureResult,
         AttributionResult,
         EffectMap,
+        VectorResult,
+        FunctionVector,
         Comparison,
     )
 }

@@ -13,6 +13,7 @@ import factorlens as fl
 
 from .device_tables import on_device
 from .options import check_choice
+from .text.pair_plot import draw_pairs
 from .verbs import VERBS
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 RELATIONS = ("copy", "past", "ing")
 _PAST_ENDINGS = ("ed", "d")
-_MOST_DRAWN = 12
 
 Verbs = Int[Tensor, "batch n"]
 
@@ -68,6 +68,7 @@ class WordRelation(fl.Task):
         self.n_context = n_context
         spellings = self._tables(torch.device("cpu")).spellings
         self.latents = {"relation": fl.Categorical(len(RELATIONS))}
+        self.class_names = {"relation": RELATIONS}
         self.factors = {"conjugation": fl.Categorical(len(_PAST_ENDINGS) + 1)}
         self.x = fl.Categorical(int(spellings.max()) + 1, shape=spellings.shape[1])
         self.y = fl.Categorical(len(self.labels))
@@ -121,15 +122,7 @@ class WordRelation(fl.Task):
         return self.reference(episodes.without_context())
 
     def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
-        pairs = zip(self.texts(episode)[0], episode.y[0].tolist(), strict=True)
-        shown = list(enumerate(pairs))[-_MOST_DRAWN:]
-        for row, (index, (verb, label)) in enumerate(shown):
-            is_query = index >= episode.n_context
-            line = f"{verb} → {self.labels[label]}" + (" (query)" if is_query else "")
-            color = "#D55E00" if is_query else "black"
-            ax.text(0, row, line, va="center", color=color, parse_math=False)
-        ax.set(xlim=(0, 1), ylim=(len(shown) - 0.5, -0.5))
-        ax.set_axis_off()
+        draw_pairs(self.texts(episode)[0], self.labels, episode, ax)
 
     def _verbs_spelled(self, x: Int[Tensor, "batch n longest"]) -> Verbs:
         """From x itself, so that it also holds for episodes that were put together by hand."""

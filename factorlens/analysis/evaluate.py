@@ -1,17 +1,18 @@
 """How well a model predicts, by context length."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
 from matplotlib.axes import Axes
 
-from factorlens.analysis.answers import Answers, ContextFree, has_own_metric, outcome_of
+from factorlens.analysis.answers import ContextFree, has_own_metric
+from factorlens.analysis.judge import Judge
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import borrowed, predict
-from factorlens.analysis.plan import Plan, usual_length
+from factorlens.analysis.passes import borrowed
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
-from factorlens.analysis.scoring import Estimate, Metric, choose_metric, measure, metric_name
+from factorlens.analysis.scoring import Estimate, Metric, Outcome, choose_metric, measure
 from factorlens.core.checks import check_count, check_positive
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
@@ -19,9 +20,12 @@ from factorlens.core.lengths import length_range
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator
 from factorlens.core.task import Task, check_task
+from factorlens.core.text_task import TextTask
 from factorlens.core.variables import Categorical
 from factorlens.report.labels import MODEL_ROW
 from factorlens.report.plots import plot_curves
+
+_CONTROLS = ("reference", "context_free")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -35,7 +39,7 @@ class EvaluationResult(Result):
 
     @property
     def context_free(self) -> float | None:
-        """The score of the best answer that ignores the context."""
+        """The score of the best answer that ignores the context, or of a language model's own."""
         return self.controls.get("context_free")
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -76,7 +80,9 @@ def evaluate(
             random. The right answers stay, so a model that ignores the context loses nothing. The
             reference is left out, because it takes every label to be true.
         metric: `"mse"` (the default), `"mae"` or `"r2"`; for classes, `"accuracy"` (the default)
-            or `"cross_entropy"`; or a function of `(predictions, targets)`.
+            or `"cross_entropy"`; or a function of `(predictions, targets)`. For a language model
+            on a `TextTask`, `"accuracy"` is of the whole greedy answer, and the others are
+            `"first_token"`, `"log_prob"` and `"among_labels"`.
         controls: `False`, or some of `"reference"` and `"context_free"`.
         seed: Fixes the episodes.
     """
@@ -87,8 +93,8 @@ def evaluate(
 def evaluate_with_gain(model: Model, plan: Plan) -> tuple[EvaluationResult, Estimate]:
     """At one length, with the share of the way from the context-free score to a perfect one."""
     options = (plan.split, plan.n_context, (), plan.n_episodes, 1, 0.0)
-    result, episodes, answers = _evaluate(model, plan.task, *options, None, True, plan.seed)
-    outcome = outcome_of(plan.task, answers[MODEL_ROW], episodes, answers["context_free"])
+    result, outcomes = _evaluate(model, plan.task, *options, None, True, plan.seed)
+    outcome = replace(outcomes[MODEL_ROW], unchanged=outcomes["context_free"].scores)
     return result, measure(choose_metric("das", plan.task.y), outcome)
 
 
@@ -104,31 +110,28 @@ def _evaluate(
     metric: Metric | None,
     controls: Controls,
     seed: int,
-) -> tuple[EvaluationResult, Episodes, dict[str, Answers]]:
-    """With the episodes and the answers at the longest length."""
+) -> tuple[EvaluationResult, dict[str, Outcome]]:
+    """With the outcomes at the longest length, whose scores are the standard ones."""
     by_task = has_own_metric(check_task(task)) and metric in (None, task.metric)
-    reported = choose_metric("evaluate", task.y, None if by_task else metric)
-    headline = usual_length(task, n_context)
+    plan = Plan.of(task, split, n_context, n_episodes, seed)
+    headline = plan.n_context
     if context_lengths is None:
         longest = length_range(task.n_context if n_context is None else n_context).longest
         context_lengths = [longest, *(2**power for power in range(longest.bit_length()))]
     lengths = {check_count("A context length", n, at_least=0) for n in context_lengths}
-    baselines: dict[str, Callable[[Episodes], Answers | None]] = {
-        "reference": task.reference,
-        "context_free": ContextFree(task, headline, seed),
-    }
-    if _check_flipping(task, flip_labels):
-        del baselines["reference"]
-    chosen = choose_controls(controls, list(baselines))
+    offered = ["context_free"] if _check_flipping(task, flip_labels) else _CONTROLS
+    chosen, baseline = choose_controls(controls, offered), ContextFree(task, headline, seed)
 
-    def estimate(answers: Answers, episodes: Episodes) -> Estimate:
-        outcome = outcome_of(task, answers, episodes)
+    def estimate(outcome: Outcome, episodes: Episodes) -> Estimate:
         if by_task:  # the default metric is the mean of the scores
+            answers = outcome.predictions.unflatten(0, (len(episodes), -1))
             outcome = replace(outcome, scores=task.score(answers, episodes).flatten())
-        return measure(reported, outcome)
+        return judge.estimate(outcome)
 
     rows = []
     with borrowed(model):
+        judge = replace(Judge.of(model, plan, None if by_task else metric), keeps_answers=by_task)
+        labels = {"reference": task.reference_name, **judge.labels}
         for length in sorted(lengths | {headline}):
             episodes = task.sample(
                 n_episodes,
@@ -139,30 +142,30 @@ def _evaluate(
             )
             if flip_labels:
                 episodes = _flipped(task, episodes, flip_labels, seed)
-            answers = {
-                MODEL_ROW: predict(model, task, episodes),
-                **{name: baselines[name](episodes) for name in chosen},
-            }
+            outcomes = {MODEL_ROW: judge.unchanged(model, episodes)}
+            if "reference" in chosen and (best := judge.given(task.reference, episodes)):
+                outcomes["reference"] = best
+            if "context_free" in chosen:
+                outcomes["context_free"] = judge.context_free(model, episodes, baseline)
             rows += [
                 Row(
                     name,
-                    *estimate(answer, episodes),
+                    *estimate(outcome, episodes),
                     n_context=length,
-                    label=task.reference_name if name == "reference" else None,
+                    label=labels.get(name),
                     selected=length == headline,
                 )
-                for name, answer in answers.items()
-                if answer is not None
+                for name, outcome in outcomes.items()
             ]
     result = EvaluationResult(
         analysis="evaluate",
         target=f"y with {100 * flip_labels:g}% of the labels flipped" if flip_labels else "y",
         split=split,
-        metric=str(task.metric) if by_task else metric_name(reported),
+        metric=str(task.metric) if by_task else judge.name,
         origin=origin_of(model, seed),
         _rows=tuple(rows),
     )
-    return result, episodes, {name: each for name, each in answers.items() if each is not None}
+    return result, outcomes
 
 
 def _check_flipping(task: Task, share: float) -> bool:
@@ -175,7 +178,7 @@ def _check_flipping(task: Task, share: float) -> bool:
 
 def _flipped(task: Task, episodes: Episodes, share: float, seed: int) -> Episodes:
     assert isinstance(task.y, Categorical)
-    labels, n_classes = episodes.y_context, task.y.n_classes
+    labels, n_classes = episodes.y_context, task.y.n_classes - isinstance(task, TextTask)
     draw = Draw(seeded_generator(seed, "flip", episodes.n_context), "test")
     # Rounded up or down at random, so that the share holds on average in short contexts too.
     counts = (share * episodes.n_context + draw.uniform(len(labels), 1).double()).floor()

@@ -304,6 +304,18 @@ def collect(model: Model, episodes: Episodes, sites: Sequence[AnySite]) -> dict[
     return {site: join([reader.vectors[each] for each in members(site)]) for site in sites}
 
 
+def mean_vectors(
+    model: Model, episodes: Episodes, sites: Sequence[Site]
+) -> dict[Site, Float[Tensor, "k d"]]:
+    """Over the episodes, in float64. Only the sums are kept."""
+    sums: dict[Site, Float[Tensor, "k d"]] = {}
+    with in_passes(model.prepare(episodes)) as passes:
+        for _, batch in passes:
+            found = collect(model, batch, sites)
+            sums = {site: found[site].double().sum(0) + sums.get(site, 0) for site in sites}
+    return {site: each / len(episodes) for site, each in sums.items()}
+
+
 def predict(model: Model, task: Task, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
     """The answers to the queries, on the CPU."""
     answers = Gathered(len(episodes))

@@ -224,7 +224,15 @@ def metric_name(metric: Metric) -> str:
     return metric if isinstance(metric, str) else function_name(metric)
 
 
-def point_score(metric: str, outcome: Outcome) -> float:
+def is_better_low(metric: Metric) -> bool:
+    """A function of the user's is taken to be better when it is higher."""
+    return metric in ("mse", "mae", "cross_entropy", "kl")
+
+
+def point_score(metric: Metric, outcome: Outcome) -> float:
+    if callable(metric):
+        given = (metric, outcome.variable, outcome.predictions, outcome.targets)
+        return float(_finite_or_nan(Call(*given)(torch.arange(len(outcome.groups))).mean()))
     terms, combine, _ = FORMULAS[metric](outcome)
     return float(_finite_or_nan(combine(terms.mean(0))))
 

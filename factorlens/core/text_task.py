@@ -1,7 +1,7 @@
 """Tasks that a language model answers in its own words."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -20,11 +20,14 @@ class TextTask(Task):
 
     Attributes:
         labels: The text of each answer.
+        class_names: For a categorical latent, the name of each class, which `steer` and
+            `function_vector` then accept.
         why_no_counterfactuals: If no two values of the latents can be swapped, the reason.
         giveaway: If the inputs alone tell something of the latents, a sentence that says so.
     """
 
     labels: Sequence[str]
+    class_names: Mapping[str, Sequence[str]] = {}
     metric = "accuracy"
     why_no_counterfactuals: str | None = None
     giveaway: str | None = None

@@ -28,9 +28,11 @@ from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.latents import find_part, leaves_others, parts_to_swap
+from factorlens.core.progress import silenced
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Sites, as_code, joined
 from factorlens.core.task import Task, check_task
+from factorlens.core.text_task import TextTask, why_no_counterfactuals
 from factorlens.core.variables import Variable
 
 LEAST_GAIN = 0.1  # of the way from the context-free baseline to a perfect score
@@ -86,7 +88,11 @@ def audit(
         "n_episodes": n_episodes,
     }
     options |= {"steps": steps, "maps": maps, "seed": seed}
-    with borrowed(model), tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar:
+    with (
+        borrowed(model),
+        silenced(not progress),
+        tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar,
+    ):
         listed = None if sites is None else as_sites(model, sites)
         origin = _origin(model, task, names, listed, options)
         budget, groups = Budget.of(model, plan, steps), TokenGroups(model, plan, listed)
@@ -99,7 +105,10 @@ def audit(
         bar.update()
         found: dict[str, Finding] = {}
         for name in names:
-            if not task.why_no_g and (swapped := _swapped_as(task, name, names)) not in found:
+            if (
+                not why_no_counterfactuals(task)
+                and (swapped := _swapped_as(task, name, names)) not in found
+            ):
                 aligner = Aligner(model, Pairing(swapped), budget.pairs, search, "model")
                 found[swapped] = Inquiry(aligner, budget, groups).run()
             bar.update()
@@ -125,6 +134,9 @@ def _evaluate(model: Model, plan: Plan) -> tuple[EvaluationResult, bool | None]:
     """And whether the model beats the context-free baseline."""
     for each in (plan, plan.sized(MORE_IF_OPEN * plan.n_episodes)):
         evaluation, gain = evaluate_with_gain(model, each)
+        # A list's answers can all be known, so a few lucky ones are not doing the task.
+        if isinstance(plan.task, TextTask) and gain.high < LEAST_GAIN:
+            return evaluation, False
         if gain.low > 0 or gain.high < LEAST_GAIN:
             return evaluation, gain.low > 0
     return evaluation, None if gain.score > 0 else False
@@ -140,7 +152,8 @@ def _verdict(
 ) -> Verdict:
     """In place of a probe comes the reason why there is none."""
     mechanism = found and found.mechanism
-    if does_task is False:
+    is_settled = does_task is False and not getattr(task, "why_no_counterfactuals", None)
+    if is_settled:
         mechanism = "ignored"
     elif does_task is None and found and mechanism != "ignored":
         mechanism, found = None, found._replace(mechanism=None)
@@ -148,7 +161,7 @@ def _verdict(
     isolated, text = None, [opening]
     parts = parts_to_swap(_swapped_as(task, name, [name]), task.latents, task.swap_together)
     if found is None:
-        sentence = f"The use of {name} cannot be tested: {task.why_no_g}."
+        sentence = f"The use of {name} cannot be tested: {why_no_counterfactuals(task)}."
     else:
         sentence = sentences.of_the_mechanism(name, found)
         if used is False and leaves_others(parts, task.latents):
@@ -162,6 +175,8 @@ def _verdict(
     if used and found and found.isolation:
         text.append(sentences.of_isolation(found.isolation, isolated))
     text += [probe] if isinstance(probe, str) else sentences.of_the_probe(probe)
+    if isinstance(task, TextTask) and task.giveaway:
+        text.append(task.giveaway)
     probed = None if isinstance(probe, str) else probe
     return Verdict(
         name=name,
@@ -171,8 +186,8 @@ def _verdict(
         used=used,
         isolated=isolated,
         sites=found.sites if found and used else (),
-        sentence=opening if does_task is False else sentence,
-        text=opening if does_task is False else " ".join(text),
+        sentence=opening if is_settled else sentence,
+        text=opening if is_settled else " ".join(text),
         probe=probed,
         **{kind: found and getattr(found, kind) for kind in _OF_A_FINDING},
     )

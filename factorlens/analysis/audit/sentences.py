@@ -16,7 +16,7 @@ from factorlens.report.labels import format_score, metric_label
 def of_the_task(evaluation: EvaluationResult, does_task: bool | None) -> str:
     opening = {
         True: "The model does the task",
-        False: "The model does not do the task, since it does not beat the context-free baseline",
+        False: "The model does not do the task, since it gains little or nothing from the context",
         None: "It is unclear whether the model does the task",
     }[does_task]
     score, baseline = (

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from factorlens.analysis.answers import ContextFree, outcome_of
+from factorlens.analysis.answers import ContextFree
+from factorlens.analysis.changes import Change
 from factorlens.analysis.class_ids import variable_of
 from factorlens.analysis.interventions.leace import (
     SAMPLES_PER_DIMENSION,
@@ -19,16 +20,16 @@ from factorlens.analysis.interventions.leace import (
     fit_leace,
     random_basis,
 )
-from factorlens.analysis.interventions.result import InterventionResult, control_rows, sweep_sites
+from factorlens.analysis.interventions.result import InterventionResult, SiteSweep
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import Hook, Vectors, borrowed, hooked, predict, shapes_at
+from factorlens.analysis.passes import Hook, Vectors, borrowed, hooked, shapes_at, together
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ProbeData, Target, check_per_position, find_target
 from factorlens.analysis.probing.probe import probe, sites_to_sweep
 from factorlens.analysis.probing.readout import check_estimator
 from factorlens.analysis.probing.result import target_name
 from factorlens.analysis.result import Controls, Result, choose_controls
-from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
+from factorlens.analysis.scoring import Metric
 from factorlens.core import storage
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
@@ -96,6 +97,7 @@ def erase(
     n_context: int | None = None,
     n_episodes: int = 2048,
     metric: Metric | None = None,
+    select_by: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
 ) -> ErasureResult:
@@ -116,18 +118,14 @@ def erase(
         n_context: The context length. By default the middle of the task's range.
         n_episodes: Episodes to fit the eraser on, and likewise the probe; validation and test take
             half as many each. It should be many times the site's width.
-        metric: For the model's answers: `"mse"` (the default), `"mae"` or `"r2"`; for classes,
-            `"accuracy"` (the default) or `"cross_entropy"`; or a function of
-            `(predictions, targets)`. Sites are always chosen by the default.
+        metric: For the model's answers, as in `evaluate`.
+        select_by: The metric by which the site is chosen. A function's higher values are better.
         controls: `False`, or some of `"shuffled_labels"`, `"random_subspace"` and
             `"context_free"`. `"no_intervention"` is always reported.
         seed: Fixes the episodes and the controls.
     """
     plan, part = Plan.of(task, split, n_context, n_episodes, seed), find_target(task, target)
-    reported, chosen = (
-        choose_metric("evaluate", task.y, metric),
-        choose_controls(controls, _CONTROLS),
-    )
+    chosen = choose_controls(controls, _CONTROLS)
     plans, length = plan.parts(), plan.n_context
     check_per_position(per_position, [part])
     fit = ProbeData.draw(plans.fit, target, per_position)
@@ -136,6 +134,7 @@ def erase(
     assert isinstance(variable, Variable)
     check_estimator(estimator, variable)
     with borrowed(model):
+        sweep = SiteSweep.of(model, plan, metric, select_by, worst=True)
         swept = sites_to_sweep(model, sites, fit)
         earlier = _erased_before(model, swept, fit.episodes)
         vectors: dict[AnySite, Vectors] = {}
@@ -156,21 +155,16 @@ def erase(
         def applied(site: AnySite, projection_at: Callable[[Site], Projection]) -> list[Hook]:
             return [changing(model, each, projection_at(each).apply) for each in members(site)]
 
-        def answered(episodes: Episodes, hooks: list[Hook]) -> Outcome:
-            with hooked(model, hooks):
-                return outcome_of(task, predict(model, task, episodes), episodes)
-
-        def erased(episodes: Episodes, site: AnySite) -> Outcome:
-            return answered(episodes, applied(site, projections.__getitem__))
-
-        rows, site = sweep_sites(
-            swept, partial(erased, validation), partial(erased, test), reported, worst=True
-        )
+        changes: dict[AnySite | str, Change | None] = {
+            site: Change.always(site, together(applied(site, projections.__getitem__)))
+            for site in swept
+        }
+        site, scores = sweep.choose(swept, lambda by: by.under(model, validation, changes))
         variants = {MODEL_ROW: applied(site, projections.__getitem__)}
         if "shuffled_labels" in chosen:
             # Random directions can miss what the model uses, but this takes them from the data.
-            order = torch.randperm(n_episodes, generator=seeded_generator(seed, "shuffled_labels"))
-            shuffled = replace(fit, labels=fit.labels[order])
+            others = torch.randperm(n_episodes, generator=seeded_generator(seed, "shuffled_labels"))
+            shuffled = replace(fit, labels=fit.labels[others])
             variants["shuffled_labels"] = applied(site, partial(eraser, shuffled))
         if "random_subspace" in chosen:
             generator = seeded_generator(seed, "random_subspace")
@@ -182,10 +176,14 @@ def erase(
 
             variants["random_subspace"] = applied(site, at_random)
         variants["no_intervention"] = []
-        outcomes = {n: answered(test, hooks) for n, hooks in variants.items() if n != MODEL_ROW}
+        for name, hooks in list(variants.items())[1:]:
+            changes[name] = Change.always(site, together(hooks)) if hooks else None
+        outcomes = sweep.judge.under(model, test, changes)
         if "context_free" in chosen:
-            outcomes["context_free"] = outcome_of(task, ContextFree(task, length, seed)(test), test)
-        rows += control_rows(outcomes, reported, site)
+            baseline = ContextFree(task, length, seed)
+            outcomes["context_free"] = sweep.judge.context_free(model, test, baseline)
+        order = [name for name in outcomes if isinstance(name, str)]
+        rows = sweep.rows(outcomes, site, scores, order)
 
         probe_rows = []
         for name, hooks in variants.items():
@@ -211,7 +209,7 @@ def erase(
         analysis="erase",
         target=target_name(target),
         split=split,
-        metric=metric_name(reported),
+        metric=sweep.judge.name,
         origin=origin_of(model, seed),
         _rows=tuple(replace(row, n_context=length, rank=ranks[row.site or site]) for row in rows),
         _edits=tuple(

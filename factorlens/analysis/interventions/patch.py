@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from factorlens.analysis.answers import Answers, ContextFree, outcome_of
+from factorlens.analysis.answers import ContextFree
+from factorlens.analysis.changes import Change
 from factorlens.analysis.interventions.edits import (
     ANY_TOKEN,
     Ablation,
@@ -24,7 +25,8 @@ from factorlens.analysis.interventions.given_latents import (
     latent_ids,
     redirect,
 )
-from factorlens.analysis.interventions.result import InterventionResult, control_rows, sweep_sites
+from factorlens.analysis.interventions.result import InterventionResult, SiteSweep
+from factorlens.analysis.judge import Judge
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import (
     Hook,
@@ -34,6 +36,7 @@ from factorlens.analysis.passes import (
     check_room,
     collect,
     in_batches,
+    mean_vectors,
     overwrite,
     placed,
     predict,
@@ -41,13 +44,13 @@ from factorlens.analysis.passes import (
     together,
 )
 from factorlens.analysis.plan import Parts, Plan
-from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.result import Controls, Row, choose_controls
-from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
-from factorlens.core.batch import NoSuchRoleError
+from factorlens.analysis.scoring import Metric, Outcome
+from factorlens.core.batch import NoSuchRoleError, Rows
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
+from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.site import (
@@ -82,6 +85,7 @@ def patch(
     n_context: int | None = None,
     n_episodes: int = 1024,
     metric: Metric | None = None,
+    select_by: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
 ) -> InterventionResult:
@@ -106,9 +110,8 @@ def patch(
         n_context: The context length. By default the middle of the task's range.
         n_episodes: Episodes for a mean ablation's means; validation and test take half as many
             each.
-        metric: `"mse"` (the default), `"mae"` or `"r2"`; for classes, `"accuracy"` (the default)
-            or `"cross_entropy"`; or a function of `(predictions, targets)`. Sites are always
-            chosen by the default.
+        metric: As in `evaluate`.
+        select_by: The metric by which the site is chosen. A function's higher values are better.
         controls: `False`, or some of `"ceiling"`, `"null"`, `"untrained"` and `"context_free"`.
             An ablation has only the last. `"no_intervention"` is always reported.
         seed: Fixes the episodes and the controls.
@@ -121,14 +124,11 @@ def patch(
     if not is_vector and (zero_shot or n_sources != 1):
         raise ValueError("zero_shot and n_sources are for task vectors. Leave them out to ablate.")
     plan = Plan.of(task, split, n_context, n_episodes, seed)
-    patcher = _Patcher(
-        task,
-        plan.parts(),
-        choose_metric("evaluate", task.y, metric),
-        choose_controls(controls, _VECTOR_CONTROLS if is_vector else _ABLATION_CONTROLS),
-        seed,
-    )
+    chosen = choose_controls(controls, _VECTOR_CONTROLS if is_vector else _ABLATION_CONTROLS)
+    plans = plan.parts()
     with borrowed(model):
+        sweep = SiteSweep.of(model, plan, metric, select_by, worst=not is_vector)
+        patcher = _Patcher(task, plans, sweep, chosen, seed)
         if is_vector or sites is not None:
             listed = as_sites(model, sites)
         else:
@@ -145,7 +145,7 @@ def patch(
         analysis="patch",
         target=target,
         split=split,
-        metric=metric_name(patcher.metric),
+        metric=sweep.judge.name,
         origin=origin_of(model, seed),
         _rows=tuple(replace(row, n_context=plan.n_context) for row in rows),
         _edits=tuple(edits),
@@ -162,7 +162,6 @@ class _Transfer:
         vector_of: The vector that each base episode gets.
     """
 
-    task: Task
     base: Episodes
     target: Episodes
     sources: Episodes
@@ -177,29 +176,32 @@ class _Transfer:
             collect(model, self.sources[0], sites),
         )
         means = {site: one.new_empty(n_vectors, *one.shape[1:]) for site, one in trial.items()}
-        for rows, batch in in_batches(self.sources, size):
-            own = slice(rows.start // self.n_sources, rows.stop // self.n_sources)
-            for site, vectors in collect(model, batch, sites).items():
-                means[site][own] = vectors.unflatten(0, (-1, self.n_sources)).mean(1)
+        with progress_bar("Collecting", len(self.sources), "episode") as advance:
+            for rows, batch in in_batches(self.sources, size):
+                own = slice(rows.start // self.n_sources, rows.stop // self.n_sources)
+                for site, vectors in collect(model, batch, sites).items():
+                    means[site][own] = vectors.unflatten(0, (-1, self.n_sources)).mean(1)
+                advance(len(batch))
         return means
 
-    def patched(self, base: Reruns, site: AnySite, vectors: Mapping[AnySite, Vectors]) -> Answers:
-        def hook_for(rows: slice) -> Hook:
+    def change(self, model: Model, site: AnySite, vectors: Mapping[AnySite, Vectors]) -> Change:
+        def hook_for(rows: Rows) -> Hook:
             own = self.vector_of[rows]
-            return together([overwrite(base.model, at, vectors[at][own]) for at in members(site)])
+            return together([overwrite(model, at, vectors[at][own]) for at in members(site)])
 
-        return base.under(site, hook_for)
+        return Change(site, hook_for)
 
-    def outcome(self, answers: Answers) -> Outcome:
-        # Episodes that share a vector share its luck, so they are resampled together.
-        return replace(outcome_of(self.task, answers, self.target), groups=self.vector_of)
+    def grouped(self, outcome: Outcome) -> Outcome:
+        """Episodes that share a vector share its luck, unless fewer queries are shared still."""
+        is_coarser = self.vector_of.max() <= outcome.groups.max()
+        return replace(outcome, groups=self.vector_of) if is_coarser else outcome
 
 
 @dataclass(frozen=True)
 class _Patcher:
     task: Task
     plans: Parts[Plan]
-    metric: Metric
+    sweep: SiteSweep
     controls: Sequence[str]
     seed: int
 
@@ -211,7 +213,7 @@ class _Patcher:
         self, model: Model, sites: Sequence[AnySite], n_sources: int, zero_shot: bool
     ) -> tuple[list[Row], Sequence[Edit]]:
         check_has_g(self.task, "A task vector")
-        draw = cache(partial(self._draw_transfer, n_sources=n_sources, zero_shot=zero_shot))
+        draw = partial(self._draw_transfer, n_sources=n_sources, zero_shot=zero_shot)
         test = draw(self.plans.test)
         try:
             predict(model, self.task, test.base[:2])
@@ -220,42 +222,40 @@ class _Patcher:
                 error.add_note("zero_shot=True empties the context. Leave it out to keep one.")
             raise
         swept = placed(model, sites, test.base)
-        # Validation takes as many vectors again.
-        check_room(
-            2 * len(test.sources) // n_sources, collect(model, test.sources[0], swept).values()
-        )
-        vectors = cache(lambda plan: draw(plan).vectors(model, swept))
-        base = cache(lambda plan: Reruns(model, self.task, draw(plan).base, swept))
+        check_room(len(test.sources) // n_sources, collect(model, test.sources[0], swept).values())
 
-        def patched(plan: Plan, site: AnySite) -> Outcome:
-            drawn = draw(plan)
-            return drawn.outcome(drawn.patched(base(plan), site, vectors(plan)))
+        def on_validation(judge: Judge) -> dict[AnySite, Outcome]:
+            drawn = draw(self.plans.validation)
+            own = drawn.vectors(model, swept)
+            changes = {site: drawn.change(model, site, own) for site in swept}
+            return judge.under(model, drawn.base, changes, drawn.target)
 
-        on_validation, on_test = (partial(patched, plan) for plan in self.plans[1:])
-        rows, site = sweep_sites(swept, on_validation, on_test, self.metric)
-        unchanged = base(self.plans.test).unchanged
-
-        def control(name: str) -> Answers | None:
-            if name == "ceiling":
-                return predict(model, self.task, test.target)
-            if name == "context_free":
-                return ContextFree(self.task, self.n_context, self.seed)(test.target)
-            if name == "null":
-                # Episodes are drawn independently, so each one's neighbour is a stranger.
-                strangers = replace(test, vector_of=test.vector_of.roll(1))
-                return strangers.patched(base(self.plans.test), site, vectors(self.plans.test))
-            if (fresh := model.untrained(derive_seed(self.seed, name))) is None:
-                return None
-            base.cache_clear()  # to make room for the untrained model's
+        site, validation = self.sweep.choose(swept, on_validation)
+        judge, vectors = self.sweep.judge, test.vectors(model, swept)
+        changes: dict[AnySite | str, Change | None] = {
+            s: test.change(model, s, vectors) for s in swept
+        }
+        if "null" in self.controls:
+            # Episodes are drawn independently, so each one's neighbour is a stranger.
+            strangers = replace(test, vector_of=test.vector_of.roll(1))
+            changes["null"] = strangers.change(model, site, vectors)
+        outcomes = judge.under(model, test.base, {**changes, "no_intervention": None}, test.target)
+        if "ceiling" in self.controls:
+            outcomes["ceiling"] = judge.unchanged(model, test.target)
+        if "context_free" in self.controls:
+            outcomes["context_free"] = self._context_free(model, test.target)
+        seed = derive_seed(self.seed, "untrained")
+        if "untrained" in self.controls and (fresh := model.untrained(seed)) is not None:
             with borrowed(fresh):
-                own = Reruns(fresh, self.task, test.base, [site])
-                return test.patched(own, site, test.vectors(fresh, [site]))
-
-        answers = {name: control(name) for name in self.controls}
-        answers["no_intervention"] = unchanged
-        outcomes = {name: test.outcome(each) for name, each in answers.items() if each is not None}
+                change = test.change(fresh, site, test.vectors(fresh, [site]))
+                outcomes |= judge.under(fresh, test.base, {"untrained": change}, test.target)
+        outcomes = {name: test.grouped(each) for name, each in outcomes.items()}
         edits = [TaskVector(site=each, n_context=self.n_context) for each in plain_sites(swept)]
-        return rows + control_rows(outcomes, self.metric, site), edits
+        return self.sweep.rows(outcomes, site, validation, self.controls), edits
+
+    def _context_free(self, model: Model, episodes: Episodes) -> Outcome:
+        baseline = ContextFree(self.task, self.n_context, self.seed)
+        return self.sweep.judge.context_free(model, episodes, baseline)
 
     def _draw_transfer(self, plan: Plan, n_sources: int, zero_shot: bool) -> _Transfer:
         latents = draw_latents(plan, "task vectors")
@@ -267,7 +267,7 @@ class _Patcher:
         shared = {name: value[rows] for name, value in latents.items()}
         sources = episodes_with(plan, shared)
         base = target.without_context() if zero_shot else base
-        return _Transfer(self.task, base, target, sources, n_sources, vector_of)
+        return _Transfer(base, target, sources, n_sources, vector_of)
 
     def ablate(
         self, model: Model, sites: Sequence[AnySite], replacement: str
@@ -287,21 +287,14 @@ class _Patcher:
             for site in plain_sites(sites)
         }
 
-        reruns = {each: Reruns(model, self.task, each, sites) for each in (validation, test)}
-
-        def ablated(episodes: Episodes, site: AnySite) -> Outcome:
-            hook = together([edits[each].hook(model) for each in members(site)])
-            answers = reruns[episodes].under(site, lambda _: hook)
-            return outcome_of(self.task, answers, episodes)
-
-        rows, site = sweep_sites(
-            sites, partial(ablated, validation), partial(ablated, test), self.metric, worst=True
-        )
-        baseline = ContextFree(self.task, self.n_context, self.seed)
-        answers = {name: baseline(test) for name in self.controls}
-        answers["no_intervention"] = reruns[test].unchanged
-        outcomes = {name: outcome_of(self.task, each, test) for name, each in answers.items()}
-        return rows + control_rows(outcomes, self.metric, site), list(edits.values())
+        changes: dict[AnySite | str, Change | None] = {
+            site: Change.always(site, together([edits[each].hook(model) for each in members(site)]))
+            for site in sites
+        }
+        site, scores = self.sweep.choose(sites, lambda by: by.under(model, validation, changes))
+        outcomes = self.sweep.judge.under(model, test, {**changes, "no_intervention": None})
+        outcomes |= {name: self._context_free(model, test) for name in self.controls}
+        return self.sweep.rows(outcomes, site, scores, self.controls), list(edits.values())
 
 
 def _in_groups(ids: Int[Tensor, " n"], size: int) -> Int[Tensor, " n"]:
@@ -345,12 +338,9 @@ def _means_by_role(
 
     parts = {site: parts_of(site) for site in sites}
     wanted = [part for by_role in parts.values() for part in by_role.values()]
-    sums: dict[AnySite, Float[Tensor, " d"]] = {}
-    for batch in episodes.batches(_COLLECTED_AT_ONCE):
-        for part, vectors in collect(model, batch, wanted).items():
-            sums[part] = vectors.double().mean(1).sum(0) + sums.get(part, 0)
+    means_of = mean_vectors(model, episodes, wanted)
     means = {}
     for site, by_role in parts.items():
-        own = {role: (sums[part] / len(episodes)).float() for role, part in by_role.items()}
+        own = {role: means_of[part].mean(0).float() for role, part in by_role.items()}
         means[site] = {ANY_TOKEN: torch.stack(list(own.values())).mean(0), **own}
     return means

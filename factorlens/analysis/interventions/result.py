@@ -2,19 +2,26 @@
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import pandas as pd
 from matplotlib.axes import Axes
 
+from factorlens.analysis.changes import Name
 from factorlens.analysis.fitted import BySite, find_site, pack_all, unpack_all
 from factorlens.analysis.interventions.edits import Ablation, Edit, TaskVector
 from factorlens.analysis.interventions.leace import Erasure
 from factorlens.analysis.interventions.steering import Steering
+from factorlens.analysis.judge import Judge
 from factorlens.analysis.passes import Hook, borrowed, together
-from factorlens.analysis.result import Result, Row, mark_selected
-from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
+from factorlens.analysis.plan import Plan
+from factorlens.analysis.result import Result, Row
+from factorlens.analysis.scoring import (
+    Metric,
+    Outcome,
+    is_better_low,
+)
 from factorlens.core import storage
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
@@ -23,7 +30,6 @@ from factorlens.core.site import (
     Site,
     members,
 )
-from factorlens.core.variables import Categorical
 from factorlens.report.html import table_html
 from factorlens.report.labels import MODEL_ROW, literal, metric_label
 from factorlens.report.maps import fits_on_map, plot_ablation_map
@@ -112,33 +118,64 @@ def leading(table: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([sites.loc[nearest], table.drop(sites.index)])
 
 
-def sweep_sites(
-    sites: Sequence[AnySite],
-    on_validation: Callable[[AnySite], Outcome],
-    on_test: Callable[[AnySite], Outcome],
-    metric: Metric,
-    *,
-    worst: bool = False,
-) -> tuple[list[Row], AnySite]:
-    """A row for each site, and the one with the best or the worst answers on validation data."""
-    rows, merits = [], []
-    for site in sites:
-        test = on_test(site)
-        rows.append(Row(MODEL_ROW, *measure(metric, test), site=site))
+@dataclass(frozen=True)
+class SiteSweep:
+    """One judge picks the site on validation data, and another scores every site on test data.
+
+    Attributes:
+        worst: Pick the site that does most harm.
+    """
+
+    judge: Judge
+    chooser: Judge
+    worst: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        plan: Plan,
+        metric: Metric | None,
+        select_by: Metric | None,
+        *,
+        worst: bool = False,
+    ) -> Self:
+        judge = Judge.of(model, plan, metric)
+        return cls(judge, judge.for_choosing(model, plan, select_by), worst)
+
+    def choose(
+        self, sites: Sequence[Name], on_validation: Callable[[Judge], Mapping[Any, Outcome]]
+    ) -> tuple[Name, dict[Name, float]]:
+        """With each site's validation score."""
         if len(sites) == 1:  # there is nothing to choose, and a pass may be expensive
-            return rows, site
-        score = point_score(str(choose_metric("evaluate", test.variable)), on_validation(site))
-        rows[-1] = replace(rows[-1], validation=score)
-        merits.append(score if isinstance(test.variable, Categorical) != worst else -score)
-    best = int(pd.Series(merits).fillna(float("inf" if worst else "-inf")).argmax())
-    return mark_selected(rows, best), sites[best]
+            return sites[0], {}
+        outcomes = on_validation(self.chooser)
+        scores = {site: self.chooser.score(outcomes[site]) for site in sites}
+        sign = -1 if is_better_low(self.chooser.metric) != self.worst else 1
+        merits = sign * pd.Series(list(scores.values()), dtype="float64")
+        return sites[int(merits.fillna(float("inf" if self.worst else "-inf")).argmax())], scores
 
-
-def control_rows(
-    outcomes: Mapping[str, Outcome | None], metric: Metric, site: AnySite
-) -> list[Row]:
-    return [
-        Row(name, *measure(metric, outcome), site=site)
-        for name, outcome in outcomes.items()
-        if outcome is not None
-    ]
+    def rows(
+        self,
+        outcomes: Mapping[Any, Outcome],
+        site: AnySite,
+        validation: Mapping[AnySite, float],
+        controls: Sequence[str],
+    ) -> list[Row]:
+        """From outcomes by site and by control."""
+        estimate, labels = self.judge.estimate, self.judge.labels
+        return [
+            Row(
+                MODEL_ROW,
+                *estimate(own),
+                site=at,
+                validation=validation.get(at),
+                selected=at == site,
+            )
+            for at, own in outcomes.items()
+            if not isinstance(at, str)
+        ] + [
+            Row(name, *estimate(outcomes[name]), site=site, label=labels.get(name))
+            for name in dict.fromkeys([*controls, "no_intervention"])
+            if name in outcomes
+        ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from factorlens.analysis.alignment.subspace import Subspace
-from factorlens.analysis.answers import Answers, ContextFree, outcome_of
+from factorlens.analysis.answers import ContextFree
+from factorlens.analysis.changes import Change
 from factorlens.analysis.interventions.given_latents import (
     Redirection,
     check_has_g,
@@ -18,13 +18,15 @@ from factorlens.analysis.interventions.given_latents import (
     redirect,
 )
 from factorlens.analysis.interventions.leace import Code, Projection, fit_leace
-from factorlens.analysis.interventions.result import InterventionResult, control_rows, sweep_sites
+from factorlens.analysis.interventions.result import InterventionResult, SiteSweep
 from factorlens.analysis.interventions.steering import (
+    ClassNames,
     Steering,
     check_seen,
     checked_values,
     encode_values,
 )
+from factorlens.analysis.judge import Judge
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import (
     Hook,
@@ -32,14 +34,13 @@ from factorlens.analysis.passes import (
     as_sites,
     borrowed,
     collect,
+    mean_vectors,
     placed,
-    predict,
     together,
 )
 from factorlens.analysis.plan import Plan
-from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.result import Controls, choose_controls
-from factorlens.analysis.scoring import Metric, Outcome, choose_metric, metric_name
+from factorlens.analysis.scoring import Metric, Outcome
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.latents import Latents, Part, parts_to_swap
 from factorlens.core.protocol import Model
@@ -67,10 +68,12 @@ def steer(
     *,
     sites: Sites = None,
     subspace: Subspace | None = None,
+    zero_shot: bool = False,
     split: str = "test",
     n_context: int | None = None,
     n_episodes: int = 2048,
     metric: Metric | None = None,
+    select_by: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
     allow_other_model: bool = False,
@@ -84,18 +87,19 @@ def steer(
         model: The model.
         task: The task.
         latent: What to set, such as `"w"` or `"w[0]"`.
-        value: A number, list or tensor of the latent's shape. For latents that only swap together,
-            a dict with a value for each.
+        value: A number, list or tensor of the latent's shape, or a class's name if the task has
+            `class_names`. For latents that only swap together, a dict with a value for each.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
             layer and the bottleneck.
         subspace: A subspace from `das`, which also gives the site. By default, at each site, the
             directions that `erase` would remove.
+        zero_shot: Steer a query that has no context. What the examples add to the activation on
+            average is added too. `n_context=0` means this, with the task's usual length to fit on.
         split: The episodes to score on.
         n_context: The context length. By default the subspace's, or the middle of the task's range.
         n_episodes: Episodes to fit on; validation and test take half as many each.
-        metric: `"mse"` (the default), `"mae"` or `"r2"`; for classes, `"accuracy"` (the default)
-            or `"cross_entropy"`; or a function of `(predictions, targets)`. Sites are always
-            chosen by the default.
+        metric: As in `evaluate`.
+        select_by: The metric by which the site is chosen. A function's higher values are better.
         controls: `False`, or some of `"ceiling"`, `"null"`, `"random_subspace"` and
             `"context_free"`. `"no_intervention"` is always reported.
         seed: Fixes the episodes and the controls.
@@ -104,7 +108,12 @@ def steer(
     check_has_g(check_task(task), "Steering")
     parts = parts_to_swap(latent, task.latents, task.swap_together)
     variables = _variables_of(parts, latent)
-    values = checked_values(variables, value)
+    names = dict(getattr(task, "class_names", {}))
+    values = checked_values(variables, value, names)
+    if not isinstance(zero_shot, bool):
+        raise TypeError(f"zero_shot must be True or False, got {zero_shot!r}.")
+    if n_context == 0:  # with no examples, the activations hold nothing to fit
+        zero_shot, n_context = True, None
     if subspace is not None:
         if not isinstance(subspace, Subspace):
             raise TypeError(
@@ -118,10 +127,7 @@ def steer(
                 "Pass sites=subspace.site instead."
             )
         n_context = subspace.n_context if n_context is None else n_context
-    reported, chosen = (
-        choose_metric("evaluate", task.y, metric),
-        choose_controls(controls, _CONTROLS),
-    )
+    chosen = choose_controls(controls, _CONTROLS)
     plans = Plan.of(task, split, n_context, n_episodes, seed).parts()
     length = plans.test.n_context
 
@@ -135,18 +141,20 @@ def steer(
             part.select(changed[part.name]).copy_(own)
         return changed
 
-    @cache
     def draw(plan: Plan) -> Redirection:
-        return redirect(plan, set_value)
+        base, target = redirect(plan, set_value)
+        return Redirection(target.without_context() if zero_shot else base, target)
 
     fit = plans.fit.sample()
     code, encoded = Code.fit(encode(fit.latents)), encode_values(variables, values)
     check_seen(code, encoded)
     with borrowed(model):
+        sweep = SiteSweep.of(model, plans.test, metric, select_by)
         if subspace is not None:
             sites = subspace._site_in(model, allow_other_model)
         swept, fingerprint = placed(model, as_sites(model, sites), fit[:2]), model.fingerprint()
         plain = plain_sites(swept)
+        bare = mean_vectors(model, fit.without_context(), plain) if zero_shot else {}
         collected = collect(model, fit, plain)
         edits = {
             site: Steering(
@@ -155,10 +163,13 @@ def steer(
                 n_context=length,
                 model_fingerprint=fingerprint,
                 tensors={
-                    **_fit(collected[site], code, encode(fit.latents), subspace),
+                    **_fit(collected[site], code, encode(fit.latents), subspace, bare.get(site)),
                     "value": encoded,
                 },
-                notes={"variables": {n: variable_to_json(v) for n, v in variables.items()}},
+                notes={
+                    "variables": {n: variable_to_json(v) for n, v in variables.items()},
+                    "class_names": {n: list(names[n]) for n in variables if n in names},
+                },
             )
             for site in plain
         }
@@ -167,46 +178,53 @@ def steer(
         def at(site: AnySite, hook_of: Callable[[Steering], Hook]) -> Hook:
             return together([hook_of(edits[each]) for each in members(site)])
 
-        reruns = cache(lambda plan: Reruns(model, task, draw(plan).base, swept))
+        changes: dict[AnySite | str, Change | None] = {
+            site: Change.always(site, at(site, lambda edit: edit.hook(model))) for site in swept
+        }
 
-        def steered(plan: Plan, site: AnySite) -> Outcome:
-            answers = reruns(plan).under(site, lambda _: at(site, lambda edit: edit.hook(model)))
-            return outcome_of(task, answers, draw(plan).target)
+        def on_validation(judge: Judge) -> dict[AnySite | str, Outcome]:
+            drawn = draw(plans.validation)
+            return judge.under(model, drawn.base, changes, drawn.target)
 
-        on_validation, on_test = (partial(steered, plan) for plan in plans[1:])
-        rows, site = sweep_sites(swept, on_validation, on_test, reported)
-        base, target = reruns(plans.test), draw(plans.test).target
-
-        def control(name: str) -> Answers:
-            if name == "null":
-                others = encode(draw_latents(plans.test, name))
-                return base.under(site, lambda n: at(site, lambda e: e.towards(model, others[n])))
-            if name == "random_subspace":
-                generator = seeded_generator(seed, name)
-                turned = at(site, lambda edit: edit.turned_at_random(generator).hook(model))
-                return base.under(site, lambda _: turned)
-            if name == "context_free":
-                return ContextFree(task, length, seed)(target)
-            return predict(model, task, target) if name == "ceiling" else base.unchanged
-
-        outcomes = {n: outcome_of(task, control(n), target) for n in (*chosen, "no_intervention")}
+        site, scores = sweep.choose(swept, on_validation)
+        if "null" in chosen:
+            others = encode(draw_latents(plans.test, "null"))
+            changes["null"] = Change(
+                site, lambda n: at(site, lambda e: e.towards(model, others[n]))
+            )
+        if "random_subspace" in chosen:
+            generator = seeded_generator(seed, "random_subspace")
+            turned = at(site, lambda edit: edit.turned_at_random(generator).hook(model))
+            changes["random_subspace"] = Change.always(site, turned)
+        judge, (base, target) = sweep.judge, draw(plans.test)
+        outcomes = judge.under(model, base, {**changes, "no_intervention": None}, target)
+        if "ceiling" in chosen:
+            outcomes["ceiling"] = judge.unchanged(model, target)
+        if "context_free" in chosen:
+            baseline = ContextFree(task, length, seed)
+            outcomes["context_free"] = judge.context_free(model, target, baseline)
     ranks = {s: sum(len(edits[each].tensors["writer"]) for each in members(s)) for s in swept}
     return InterventionResult(
         analysis="steer",
-        target=", ".join(map(_describe, variables, values)),
+        target=", ".join(_describe(*each, names) for each in zip(variables, values, strict=True))
+        + " with no context" * zero_shot,
         split=split,
-        metric=metric_name(reported),
+        metric=judge.name,
         origin=origin_of(model, seed),
         _rows=tuple(
             replace(row, n_context=length, rank=ranks[row.site or site])
-            for row in rows + control_rows(outcomes, reported, site)
+            for row in sweep.rows(outcomes, site, scores, chosen)
         ),
         _edits=tuple(edits.values()),
     )
 
 
 def _fit(
-    vectors: Vectors, code: Code, encoded: Float[Tensor, "batch width"], subspace: Subspace | None
+    vectors: Vectors,
+    code: Code,
+    encoded: Float[Tensor, "batch width"],
+    subspace: Subspace | None,
+    without_context: Float[Tensor, "k d"] | None,
 ) -> dict[str, Tensor]:
     """A site's positions are separate samples, and share one map."""
     features = vectors.flatten(0, 1).double()
@@ -219,7 +237,11 @@ def _fit(
         projection = Projection.orthogonal(features.mean(0), subspace.basis)
         if subspace.reader is not None:
             projection = projection._replace(reader=subspace.reader.double())
+    offset = (
+        {} if without_context is None else {"offset": features.mean(0) - without_context.mean(0)}
+    )
     return {
+        **offset,
         **projection._asdict(),
         **{f"code_{name}": each for name, each in code._asdict().items()},
         "slopes": slopes @ projection.reader @ projection.writer,
@@ -238,7 +260,9 @@ def _variables_of(parts: Sequence[Part], latent: str) -> dict[str, Variable]:
     return variables
 
 
-def _describe(name: str, value: Shaped[Tensor, "..."]) -> str:
+def _describe(name: str, value: Shaped[Tensor, "..."], class_names: ClassNames) -> str:
+    if name in class_names and not value.ndim:
+        return f"{name} = {class_names[name][int(value)]}"
     if value.numel() > _MOST_VALUES_NAMED:
         return f"{name} = the given value"
     text = ", ".join(f"{each:g}" for each in value.flatten().tolist())

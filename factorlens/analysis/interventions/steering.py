@@ -11,8 +11,11 @@ from torch import Tensor
 from factorlens.analysis.interventions.edits import Edit
 from factorlens.analysis.interventions.leace import Code, Projection, changing, random_basis
 from factorlens.analysis.passes import Hook, Vectors
+from factorlens.core.checks import check_name
 from factorlens.core.protocol import Model
 from factorlens.core.variables import Continuous, Variable, variable_from_json
+
+ClassNames = Mapping[str, Sequence[str]]
 
 
 class Steering(Edit):
@@ -22,16 +25,19 @@ class Steering(Edit):
         if to is None:
             return self.towards(model, self.tensors["value"][None])
         variables = {name: variable_from_json(v) for name, v in self.notes["variables"].items()}
-        encoded = encode_values(variables, checked_values(variables, to))
+        encoded = encode_values(
+            variables, checked_values(variables, to, self.notes.get("class_names", {}))
+        )
         check_seen(Code(*(self.tensors[f"code_{name}"] for name in Code._fields)), encoded)
         return self.towards(model, encoded[None])
 
     def towards(self, model: Model, encoded: Float[Tensor, "#batch width"]) -> Hook:
         without = Projection.among(self.tensors).apply
+        offset = self.tensors.get("offset")
         shift = (encoded - self.tensors["code_mean"]) @ self.tensors["slopes"]
 
         def steered(vectors: Vectors) -> Vectors:
-            rest = without(vectors)
+            rest = without(vectors if offset is None else vectors + offset.to(vectors))
             return rest + shift[:, None].to(rest.device)
 
         return changing(model, self.site, steered)
@@ -45,15 +51,21 @@ class Steering(Edit):
         return replace(self, tensors={**self.tensors, **turned})
 
 
-def checked_values(variables: Mapping[str, Variable], value: Any) -> list[Shaped[Tensor, "..."]]:
+def checked_values(
+    variables: Mapping[str, Variable], value: Any, class_names: ClassNames
+) -> list[Shaped[Tensor, "..."]]:
     given = value if isinstance(value, Mapping) else {next(iter(variables)): value}
     if given.keys() != variables.keys():
         reason = ", because they only change together" if len(variables) > 1 else ""
         raise ValueError(f"The value must be a dict with the keys {list(variables)}{reason}.")
     values = []
     for name, variable in variables.items():
+        own = given[name]
+        if isinstance(own, str) and name in class_names:
+            check_name(name, own, class_names[name])
+            own = class_names[name].index(own)
         try:
-            own = torch.as_tensor(given[name]).detach().cpu()
+            own = torch.as_tensor(own).detach().cpu()
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
                 f"The value of {name} must be a number, a list or a tensor, with classes as "

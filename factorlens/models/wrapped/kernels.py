@@ -63,7 +63,10 @@ class _FrozenLinear(torch.autograd.Function):
         weight: Float[Tensor, "d_out d_in"],
         bias: Float[Tensor, " d_out"] | None,
     ) -> Float[Tensor, "*lead d_out"]:
+        # With gaps in the weight, as in a bridge's q, k and v, it is a thousand times as slow.
         ctx.weight = weight
+        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
+        bias = None if bias is None else bias.contiguous()
         output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return output
 

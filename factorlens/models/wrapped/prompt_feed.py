@@ -164,7 +164,7 @@ class PromptFeed(Feed):
         if self.spelling:
             other = log_probs.index_fill(1, tokens, torch.finfo(log_probs.dtype).min).amax(1, True)
             chosen = torch.cat([chosen, other], dim=1)
-        return chosen.unflatten(0, (-1, self.n_query))
+        return chosen.reshape(self.n_episodes, self.n_query, -1)
 
     def continued(self, model: nn.Module, device: torch.device) -> Continued:
         """After `with_drafts`."""

@@ -184,7 +184,7 @@ class Prompter:
 
     def _write(self, question: Question) -> _Written:
         text, before, between, after = self._template
-        xs, ys = [], []
+        xs, ys = list[_Span](), list[_Span]()
         for x, label in zip_longest(*question):
             if not isinstance(x, str) or not x.strip():
                 raise ValueError(f"The task's texts must be strings with a word in them: {x!r}.")

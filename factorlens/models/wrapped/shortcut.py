@@ -91,10 +91,10 @@ class Trials:
             with suppress(Exception):  # if the fault is not the trial's own, passes raise it again
                 if self._feed.n_episodes >= _N_TRIED:
                     self._by_sites[key] = _Trial(self._model, self._feed, sites)
-        trial = self._by_sites[key]
-        return trial and (
-            trial.shortcut(part, with_past=True, to_grade=to_grade)
-            or trial.shortcut(part, with_past=False, to_grade=False)
+        if (trial := self._by_sites[key]) is None:
+            return None
+        return trial.shortcut(part, with_past=True, to_grade=to_grade) or trial.shortcut(
+            part, with_past=False, to_grade=False
         )
 
 

@@ -1,0 +1,1 @@
+"""Vectors that stand for one value of a latent: task vectors and function vectors."""
