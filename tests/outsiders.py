@@ -89,38 +89,64 @@ def transformer_lens_version():
     return int(version("transformer-lens").split(".")[0])
 
 
-def language_model(kind, folder):
-    """A `"hooked_transformer"`, or a bridge to a `"gpt2"`, `"llama"` or windowed `"mistral"`."""
+_GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1}
+_WIDE_HEADS = {**_GROUPED, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+_WINDOWED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = {**_WIDE_HEADS, **_WINDOWED, "query_pre_attn_scalar": 4}
+# What sets each kind apart is made large enough to show, such as caps that the logits reach.
+KINDS = {
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 32, "rotary_pct": 0.5},
+    "llama": _GROUPED,
+    "mistral": {**_GROUPED, "sliding_window": 12},
+    "qwen2": _GROUPED,
+    "qwen3": _WIDE_HEADS,
+    "gemma": _WIDE_HEADS,
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 1.0},
+    "gemma3_text": _GEMMA,
+}
+
+
+def hugging_face_model(kind, **options):
+    """The same weights at each call."""
     import transformers
 
-    tokenizer = make_tokenizer()
-    if kind == "hooked_transformer":
-        needs_hooked_transformer()
-        sizes = {"n_layers": 2, "d_model": 16, "d_head": 8, "n_ctx": 256, "d_vocab": len(tokenizer)}
-        model = seeded(
-            transformer_lens.HookedTransformer, {**sizes, "act_fn": "gelu", "device": "cpu"}
-        )
-        model.tokenizer = tokenizer
-        return scrambled(model).eval()
+    sizes = {
+        "vocab_size": len(make_tokenizer()),
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 256,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    config = transformers.AutoConfig.for_model(kind, **sizes | KINDS.get(kind, {}) | options)
+    build = transformers.AutoModelForCausalLM.from_config
+    return scrambled(seeded(build, config, attn_implementation="eager")).eval()
+
+
+def needs_bridge():
     if transformer_lens_version() < 3:
         pytest.skip("TransformerLens 2 has no TransformerBridge")
     from transformer_lens.model_bridge import TransformerBridge
 
-    config = transformers.AutoConfig.for_model(
-        kind,
-        vocab_size=len(tokenizer),
-        hidden_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=256,
-        bos_token_id=0,
-        eos_token_id=0,
-        **({"intermediate_size": 32, "num_key_value_heads": 1} if kind != "gpt2" else {}),
-        **({"sliding_window": 12} if kind == "mistral" else {}),
-    )
-    scrambled(seeded(transformers.AutoModelForCausalLM.from_config, config)).save_pretrained(folder)
+    return TransformerBridge
+
+
+def language_model(kind, folder, dtype=torch.float32, **options):
+    """A `"hooked_transformer"`, or a bridge to one of `KINDS`, with these options in its config."""
+    tokenizer = make_tokenizer()
+    if kind == "hooked_transformer":
+        needs_hooked_transformer()
+        sizes = {"n_layers": 2, "d_model": 16, "d_head": 8, "n_ctx": 256, "d_vocab": len(tokenizer)}
+        config = {**sizes, "act_fn": "gelu", "device": "cpu", "dtype": dtype, **options}
+        model = seeded(transformer_lens.HookedTransformer, config)
+        model.tokenizer = tokenizer
+        return scrambled(model).eval()
+    boot = needs_bridge().boot_transformers
+    hugging_face_model(kind, **options).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    bridge = TransformerBridge.boot_transformers(str(folder), device="cpu").eval()
+    bridge = boot(str(folder), device="cpu", dtype=dtype).eval()
     with torch.no_grad():  # transformers may install hooks of its own at the first pass
         bridge(torch.tensor([[1, 2]]))
     return bridge

@@ -23,6 +23,10 @@ def is_bridge(model: nn.Module) -> bool:
     return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
 
 
+def is_hooked_transformer(model: nn.Module) -> bool:
+    return any(kind.__name__ == "HookedTransformer" for kind in type(model).__mro__)
+
+
 def named_points(model: Any) -> Mapping[str, HookPoint]:
     """Under a bridge, one point may have several names, of which `point.name` is only one."""
     points: Mapping[str, HookPoint] = model.hook_dict
