@@ -23,6 +23,7 @@ from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.ablation import ablated, attention_outputs, is_inside_attention
 from factorlens.models.wrapped.batch import WrappedBatch
 from factorlens.models.wrapped.feeds import Feed
+from factorlens.models.wrapped.untrained import UntrainedCopies
 
 Predictions = Float[Tensor, "batch prediction d_out"]
 NameFilter = Callable[[str], bool]
@@ -45,7 +46,7 @@ class WrappedModel:
         task: Task,
         feed: Callable[[Episodes], Feed],
         sites: Sequence[Site] | None,
-        make_untrained: Callable[[int], nn.Module] | None,
+        make_untrained: Callable[[int], nn.Module | None] | None,
     ) -> None:
         self.model, self.task = check_model(model), task
         self._make_feed, self._sites, self._make_untrained = feed, sites, make_untrained
@@ -168,7 +169,7 @@ class WrappedModel:
             self._ablation = before
 
     def untrained(self, seed: int) -> "WrappedModel | None":
-        """A fresh model from the function given to `wrap`, wrapped alike, or else `None`."""
+        """A model with fresh weights, wrapped alike, or `None` if there is no way to make one."""
         if self._make_untrained is None:
             return None
         seed %= 2**32  # NumPy takes no larger one
@@ -176,6 +177,9 @@ class WrappedModel:
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
             torch.manual_seed(seed)
             model = self._make_untrained(seed)
+        if model is None and isinstance(self._make_untrained, UntrainedCopies):
+            return None  # it has said why
+        model = check_model(model)
         fresh = WrappedModel(model, self.task, self._make_feed, self._sites, self._make_untrained)
         if fresh.fingerprint() == self.fingerprint():
             raise ValueError(

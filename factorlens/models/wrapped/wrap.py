@@ -1,7 +1,7 @@
 """`wrap`: the analyses on other people's models."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -16,6 +16,7 @@ from factorlens.core.task import Task, check_task
 from factorlens.models.wrapped.feeds import Feed, Functions, Positions
 from factorlens.models.wrapped.model import WrappedModel, check_model
 from factorlens.models.wrapped.prompt_feed import Prompting
+from factorlens.models.wrapped.untrained import untrained_copies
 
 
 def wrap(
@@ -28,7 +29,7 @@ def wrap(
     template: str | None = None,
     labels: Sequence[str] | None = None,
     sites: str | Site | Iterable[str | Site] | None = None,
-    untrained: Callable[[int], nn.Module] | None = None,
+    untrained: Callable[[int], nn.Module] | Literal[False] | None = None,
 ) -> WrappedModel:
     r"""Make someone else's model fit the analyses, without copying or moving it.
 
@@ -52,14 +53,16 @@ def wrap(
         labels: For a template, the word for each class of y. By default `task.labels`.
         sites: What `sites=None` sweeps in an analysis. By default every `hook_resid_post`.
         untrained: From a seed to a new model of the same architecture with fresh weights. torch's
-            global seed is set during the call. Without it, analyses have no untrained control.
+            global seed is set during the call. By default a `TransformerBridge` or
+            `HookedTransformer` is built again from its configuration, and other models have no
+            untrained control. `False` turns it off.
     """
     check_model(model)
     check_task(task)
     for name, function in (
         ("to_tokens", to_tokens),
         ("to_predictions", to_predictions),
-        ("untrained", untrained),
+        ("untrained", None if untrained is False else untrained),
     ):
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
@@ -84,4 +87,5 @@ def wrap(
     listed = None if sites is None else list_sites(sites)
     if listed and any(isinstance(s, Joint) for s in listed):
         raise TypeError("wrap's sites are single ones. Give a Joint to the analysis instead.")
-    return WrappedModel(model, task, feed, plain_sites(listed) if listed else None, untrained)
+    fresh = untrained_copies(model) if untrained is None else untrained or None
+    return WrappedModel(model, task, feed, plain_sites(listed) if listed else None, fresh)
