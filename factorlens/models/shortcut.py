@@ -75,13 +75,13 @@ class BlockShortcut:
     def skips_context(self, site: AnySite) -> bool:
         return self._start(site).first_token > 0
 
-    def record(self, batch: Episodes, rows: slice) -> Answers:
+    def record(self, batch: Episodes, rows: Int[Tensor, " batch"]) -> Answers:
         model = self._model
 
         def keep(key: Hashable, value: Tensor) -> None:
             if key not in self._kept:
                 self._kept[key] = value.new_empty(self._n_episodes, *value.shape[1:])
-            self._kept[key][rows] = value
+            self._kept[key][rows.to(value.device)] = value
 
         def keep_stream(entry: Entry, value: Tensor) -> None:
             keep(entry, value[:, entry.first_token :])
@@ -97,11 +97,11 @@ class BlockShortcut:
             for entry in self._entries.values():
                 watch([*model.blocks, model.ln_final][entry.block], partial(keep_stream, entry))
             for block in self._blocks_with_past:
-                for name in Past._fields:
-                    hook = model.hook_dict[f"blocks.{block}.attn.hook_{name}"]
+                for name, at in (("k", "rot_k" if model.cfg.is_rotary else "k"), ("v", "v")):
+                    hook = model.hook_dict[f"blocks.{block}.attn.hook_{at}"]
                     watch(hook, partial(keep_past, (name, block)))
             answers = model.predict(batch)
-        keep("queries", model.to_tokens(batch)[:, :, self._layout.first_query :])
+        keep("queries", model.to_tokens(batch)[..., self._layout.first_query :])
         return answers
 
     def verify(self, answers: Answers) -> None:
