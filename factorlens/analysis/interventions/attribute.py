@@ -1,7 +1,9 @@
 """Which heads and MLPs write a subspace?"""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -13,9 +15,16 @@ from torch import Tensor
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.interventions.leace import random_basis
 from factorlens.analysis.interventions.result import leading
-from factorlens.analysis.interventions.writers import Writers
+from factorlens.analysis.interventions.writers import (
+    Bases,
+    Coordinates,
+    Split,
+    Writers,
+    coarsest_dtype,
+    is_stream,
+)
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import as_sites, borrowed, placed
+from factorlens.analysis.passes import BATCH_SIZE, as_sites, borrowed, collect, join, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import (
     Controls,
@@ -33,6 +42,7 @@ from factorlens.core.latents import Latents
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.site import (
+    AnySite,
     Joint,
     Site,
 )
@@ -44,11 +54,9 @@ from factorlens.report.maps import fits_on_map, plot_share_map
 from factorlens.report.plots import plot_bars
 from factorlens.report.tables import readable_table, text_table
 
-Coordinates = Float[Tensor, "batch k rank"]
-
 _BIASES = "biases"
-_SPLIT_AT_ONCE = 128
 _LARGEST_GAP = 1e-3  # as a share of the coordinates' spread
+_HARMLESS_ROUNDING = 0.01  # likewise, which is the most that it can move a share
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -74,7 +82,7 @@ class AttributionResult(Result):
         """A map of layer against head or, if the parts do not fit on one, a bar for each."""
         table, inner = self.to_frame(), slice(1, len(self.parts) - 1)  # not embedding or biases
         heads = [row.site.head if isinstance(row.site, Site) else None for row in self._rows[inner]]
-        if fits_on_map(table[inner], heads):
+        if _BIASES in self.parts and fits_on_map(table[inner], heads):
             embedding, *_, biases = self.shares.values()
             return plot_share_map(table[inner], heads, embedding, biases, ax)
         return plot_bars(table, ax)
@@ -121,13 +129,18 @@ def attribute(
     """Split a subspace's content into what the embedding, each head and each MLP wrote there.
 
     These are direct contributions: a head that only feeds a later MLP gets none. It raises unless
-    the parts add up to the activation.
+    the parts add up to the activation. In half precision they do so only to within rounding, and it
+    warns if that is over 1% of the subspace's spread.
+
+    At a `Joint` of heads or other outputs, the parts are the Joint's own sites: what each adds to
+    the coordinates through its rows of the basis.
 
     Args:
         model: The model.
         task: The task.
         subspace: One from `das`, or your own `Subspace(basis=..., site=...)`. Its site is in the
-            residual stream, or directly after the final norm, as a bottleneck is.
+            residual stream, or directly after the final norm, as a bottleneck is, or it is a
+            `Joint` of sites outside the residual stream.
         split: The episodes to score on.
         n_context: The context length. By default the subspace's, or the middle of the task's range.
         n_episodes: Validation data, on which the largest writer is picked, and test data take half
@@ -151,12 +164,32 @@ def attribute(
         [site] = placed(
             model, as_sites(model, subspace._site_in(model, allow_other_model)), test[:2]
         )
-        if isinstance(site, Joint):
-            raise ValueError("A Joint is not one residual stream. Use a subspace at one site.")
-        writers = Writers.find(model, site, test)
-        _, [checked] = _coordinates(model, writers, validation, subspace, [])
-        sites, [own, random] = _coordinates(model, writers, test, subspace, [at_random])
+        subspace._check_width(collect(model, test[:2], [site])[site])
+        reader = subspace.basis if subspace.reader is None else subspace.reader
+        bases = torch.cat([reader.double(), at_random], dim=1)
+        if not isinstance(site, Joint):
+            split_of = partial(Writers.find(model, site, test, bases).split, model)
+        elif streams := list(filter(is_stream, site.sites)):
+            raise ValueError(
+                f"A Joint is split among its own sites, but {streams[0].hook} is itself a sum of "
+                "what many wrote. Use a subspace at that one site, or at a Joint of heads."
+            )
+        else:
+            split_of = partial(_split_joint, model, site, bases)
+        earlier, found = (_in_passes(model, split_of, each) for each in (validation, test))
+        missed = [_check_sum(each, site, subspace.rank) for each in (earlier, found)]
+        if max(missed) > _HARMLESS_ROUNDING:
+            warnings.warn(
+                f"In {coarsest_dtype(model)}, rounding makes the parts miss the activation by "
+                f"{max(missed):.1%} of the subspace's spread, so a share may be off by as much. "
+                "For figures to publish, load the model in float32.",
+                stacklevel=3,
+            )
 
+    checked = _terms(earlier)[..., : subspace.rank]
+    own, random = _terms(found).split(subspace.rank, dim=-1)
+    sites = [*found.parts, *([] if isinstance(site, Joint) else [None])]
+    names = [str(each) if each else _BIASES for each in sites]
     rows = [
         Row(
             MODEL_ROW,
@@ -165,7 +198,7 @@ def attribute(
             label=None if each else _BIASES,
             validation=point_score("error_removed", _share(checked, index)),
         )
-        for index, each in enumerate([*sites, None])
+        for index, each in enumerate(sites)
     ]
     best = best_index(rows)
     rows = mark_selected(rows, best) + [
@@ -181,43 +214,54 @@ def attribute(
         origin=origin_of(model, seed),
         _rows=tuple(replace(row, n_context=plan.n_context) for row in rows),
         total=own[-1].float(),
-        parts=dict(zip([*map(str, sites), _BIASES], own[:-1].float(), strict=True)),
+        parts=dict(zip(names, own[: len(names)].float(), strict=True)),
         latents=test.latents,
     )
 
 
-def _coordinates(
-    model: Model,
-    writers: Writers,
-    episodes: Episodes,
-    subspace: Subspace,
-    other_bases: list[Float[Tensor, "d rank"]],
-) -> tuple[list[Site], list[Float[Tensor, "term batch k rank"]]]:
-    """In the subspace and in each other basis: the writers' parts, the biases and the whole."""
-    reader = subspace.basis if subspace.reader is None else subspace.reader
-    bases, projected = torch.cat([reader.double(), *other_bases], dim=1), []
-    for batch in episodes.batches(_SPLIT_AT_ONCE):
-        split = writers.split(model, batch)
-        subspace._check_width(split.whole)
-        terms = [*split.parts.values(), split.biases, split.whole]
-        projected.append(torch.stack([term.double() @ bases for term in terms]))
-    by_basis = list(torch.cat(projected, dim=1).split(subspace.rank, dim=-1))
-    whole = by_basis[0][-1]
-    if (whole - whole.mean(0)).norm() <= 1e-5 * whole.norm():
-        raise ValueError(
-            f"The subspace's content at {writers.site} is the same in every episode, so there is "
-            "no variance to share out. Choose a later site, or other directions."
-        )
-    for each in by_basis:
-        gap, spread = (each[:-1].sum(0) - each[-1]).norm(), (each[-1] - each[-1].mean(0)).norm()
-        if gap > _LARGEST_GAP * spread:
+def _split_joint(model: Model, site: Joint, bases: Bases, episodes: Episodes) -> Split:
+    vectors = [each.double() for each in collect(model, episodes, site.sites).values()]
+    whole = join(vectors)
+    # Joined, each site's index shows which coordinates are its own.
+    owners = join([torch.full_like(each[:1], n) for n, each in enumerate(vectors)])[0, 0]
+    parts = {
+        each: whole[..., owners == n] @ bases[owners == n] for n, each in enumerate(site.sites)
+    }
+    total = whole @ bases
+    return Split(total, parts, torch.zeros_like(total), torch.zeros_like(total))
+
+
+def _in_passes(model: Model, split_of: Callable[[Episodes], Split], episodes: Episodes) -> Split:
+    """Of each pass, only the coordinates are kept."""
+    size = model.prepare(episodes).episodes_per_pass(BATCH_SIZE)
+    wholes, parts, biases, roundings = zip(*map(split_of, episodes.batches(size)), strict=True)
+    joined = {site: torch.cat([each[site] for each in parts]) for site in parts[0]}
+    return Split(torch.cat(wholes), joined, torch.cat(biases), torch.cat(roundings))
+
+
+def _terms(split: Split) -> Float[Tensor, "term batch k rank"]:
+    return torch.stack([*split.parts.values(), split.biases, split.whole])
+
+
+def _check_sum(split: Split, site: AnySite, rank: int) -> float:
+    """By what share of its spread the parts miss the first subspace. Only rounding is allowed."""
+    gaps, missed = sum(split.parts.values(), split.biases) - split.whole, []
+    by_basis = (each.split(rank, dim=-1) for each in (split.whole, gaps, split.rounding))
+    for whole, gap, rounding in zip(*by_basis, strict=True):
+        spread = (whole - whole.mean(0)).norm()
+        if not missed and spread <= 1e-5 * whole.norm():
             raise ValueError(
-                f"The embedding, heads, MLPs and biases do not add up to {writers.site}: they miss "
-                f"by {gap / spread:.1%} of its spread. The model may normalise between them, run "
-                "in half precision, or have a hook that edits the residual stream. Use float32, "
-                "and remove such hooks."
+                f"The subspace's content at {site} is the same in every episode, so there is "
+                "no variance to share out. Choose a later site, or other directions."
             )
-    return list(split.parts), by_basis
+        if not gap.norm() <= max(_LARGEST_GAP * spread, rounding.norm()):
+            raise ValueError(
+                f"The embedding, heads, MLPs and biases do not add up to {site}: they miss by "
+                f"{gap.norm() / spread:.1%} of its spread. The model may normalise or scale "
+                "between them, or have a hook that edits the residual stream. Remove such hooks."
+            )
+        missed.append(float(gap.norm() / spread))
+    return missed[0]
 
 
 def _share(terms: Float[Tensor, "term batch k rank"], index: int) -> Outcome:
