@@ -74,10 +74,10 @@ class Judge:
         return {"context_free": "no examples"} if self.is_text else {}
 
     def estimate(self, outcome: Outcome) -> Estimate:
-        return measure("accuracy" if self._is_of_text else self.metric, outcome)
+        return measure(self.metric, outcome)
 
     def score(self, outcome: Outcome) -> float:
-        return point_score("accuracy" if self._is_of_text else self.metric, outcome)
+        return point_score(self.metric, outcome)
 
     def unchanged(self, model: Model, episodes: Episodes) -> Outcome:
         return self.under(model, episodes, {None: None})[None]

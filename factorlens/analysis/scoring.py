@@ -184,7 +184,8 @@ def _gain(outcome: Outcome, sign: int = 1) -> Formula:
 
 FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
     "mse": _mse,
-    "kl": lambda outcome: _mean_of(outcome.scores),
+    **dict.fromkeys(("kl", "log_prob", "mean"), lambda outcome: _mean_of(outcome.scores)),
+    **dict.fromkeys(("first_token", "among_labels"), _accuracy),
     "accuracy": _accuracy,
     "iia": lambda outcome: _mean_score(outcome.scores, outcome.variable),
     "mae": _mae,

@@ -12,6 +12,7 @@ import torch
 from harness import Setup
 
 HERE = Path(__file__).parent
+sys.path.append(str(HERE.parent))  # for what the tests and the benchmarks share
 NAMES = sorted(file.stem.removeprefix("bench_") for file in HERE.glob("bench_*.py"))
 
 

@@ -1,28 +1,104 @@
-"""The real GPT-2 through a TransformerBridge.
-
-One test holds them all, so that pytest-xdist loads the model in only one worker.
-"""
+"""Real language models through a TransformerBridge."""
 
 import pytest
 import torch
+import transformers
+from plain_language import answers_of, generated, gpt2_head_effects, prompts_of
 
 import factorlens as fl
+from factorlens.analysis.evaluate import episodes_seed
 
 NAME = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 SITE = "blocks.8.hook_resid_post"
 
 
-@pytest.fixture
-def gpt2():
+def boot(name):
     bridges = pytest.importorskip("transformer_lens.model_bridge")
     from huggingface_hub import hf_hub_download
 
     try:
         for file in ("config.json", "tokenizer.json", "model.safetensors"):
-            hf_hub_download(NAME, file)
+            hf_hub_download(name, file)
     except OSError as error:
-        pytest.skip(f"{NAME} is not cached, and the Hugging Face hub cannot be reached: {error}")
-    return bridges.TransformerBridge.boot_transformers(NAME, device="cpu")
+        pytest.skip(f"{name} is not cached, and the Hugging Face hub cannot be reached: {error}")
+    return bridges.TransformerBridge.boot_transformers(name, device="cpu")
+
+
+@pytest.fixture
+def gpt2():
+    return boot(NAME)
+
+
+def relations(reference_dir, *names, **options):
+    paths = [reference_dir / "relations" / f"{name}.json" for name in names]
+    return fl.make_task("text_relations", relations=paths, **options)
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "lists", "template", "n_episodes"),
+    [
+        (NAME, ["country-capital", "present-past"], " {x}: {y}\n", 16),
+        long(NAME, ["country-capital", "capitalize", "next_item"], " {x}: {y}\n", 96),
+        long(NAME, ["singular-plural", "english-french"], "{x}->{y}\n", 64),
+        long(SMOL, ["country-capital", "english-french", "next_item"], " {x}: {y}\n", 96),
+        long(SMOL, ["country-currency", "present-past"], "{x}->{y}\n", 64),
+        long(SMOL + "-Instruct", ["country-capital", "singular-plural"], "chat", 32),
+    ],
+)
+def test_the_accuracy_is_that_of_generate(reference_dir, name, lists, template, n_episodes):
+    task, bridge = relations(reference_dir, *lists), boot(name)
+    model, tokenizer = fl.wrap(bridge, task, template=template), bridge.tokenizer
+    ours = fl.evaluate(model, task, n_episodes=n_episodes, context_lengths=[], controls=False)
+    episodes = task.sample(n_episodes, split="test", seed=episodes_seed(0, 5))
+    prompts = model.prompts(episodes)
+    if template != "chat":
+        start = tokenizer.bos_token * bridge.cfg.default_prepend_bos
+        assert prompts == prompts_of(task, episodes, template, start)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    pairs = zip(prompts, answers_of(task, episodes), strict=True)
+    n_right = sum(generated(plain, tokenizer, x, 16) == y for x, y in pairs)
+    print(name, lists, repr(template), f"{n_right} of {n_episodes}")
+    assert ours.score == pytest.approx(n_right / n_episodes)
+    assert 0 < n_right < n_episodes
+
+
+@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["present-past", "capitalize"])
+def test_gpt2_has_function_vectors(gpt2, reference_dir, name):
+    task = relations(reference_dir, "present-past", "capitalize")
+    vector = fl.function_vector(fl.wrap(gpt2, task), task, name)
+    print(vector, vector.head_effects[:10], sep="\n")
+    assert vector.score >= 0.45
+    assert max(vector.controls[each] for each in ("random_heads", "other_vector")) < 0.15
+    table = vector.head_effects.iloc[[0, 1, 70, -1]]
+    heads = list(zip(table["layer"], table["head"], strict=True))
+    plain = transformers.AutoModelForCausalLM.from_pretrained(NAME).eval()
+    expected = gpt2_head_effects(plain, gpt2.tokenizer, task, vector, heads)
+    errors = [
+        abs(expected[head][0] - own) for head, own in zip(heads, table["effect"], strict=True)
+    ]
+    print(f"The effects differ by at most {max(errors):.1e}")
+    assert max(errors) < 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_gpt2_does_not_do_antonyms_or_synonyms(gpt2, reference_dir):
+    task = relations(reference_dir, "antonym", "synonym")
+    verdict = fl.audit(fl.wrap(gpt2, task), task, progress=False).verdicts["relation"]
+    print(verdict)
+    assert verdict.text.startswith("The model does not do the task")
+    assert verdict.used is False
 
 
 @pytest.mark.long
@@ -44,7 +120,7 @@ def test_gpt2_infers_keeps_and_uses_the_relation(gpt2):
     intact = fl.probe(model, task, "relation", **options)
     ablated = fl.probe(model, task, "relation", ablate_attention=True, **options)
     assert intact.score > 0.8 > 0.6 > ablated.score
-    assert "untrained" not in intact.controls
+    assert "untrained" in intact.controls
     # One seed holds out only some 30 verbs.
     alone = {"sites": "blocks.0.hook_resid_post", "n_context": 0, "n_episodes": 256}
     items = [fl.in_weights_score(model, task, seed=seed, **alone) for seed in range(3)]

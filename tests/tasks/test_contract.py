@@ -32,6 +32,9 @@ def make(tmp_path_factory):
     options = {
         "gene_expression": {"data": cells},
         "hidden_factor": {"items": "code"},
+        "text_relations": {
+            "relations": {n: [(f"w{x}", f"{n}{x}") for x in range(20)] for n in "abcdefghijkl"}
+        },
         "sst": {"data": write_treebank(tmp_path_factory.mktemp("trees"))},
     }
     return cache(lambda name: fl.make_task(name, n_context=6, **options.get(name, {})))
@@ -74,7 +77,7 @@ def test_splits_are_disjoint_where_promised(task, name):
         columns = [values.reshape(len(values), -1) for values in episodes.latents.values()]
         return set(map(tuple, torch.cat(columns, dim=1).tolist()))
 
-    if name == "word_relation":  # it holds nothing out
+    if name in ("word_relation", "text_relations"):  # they hold no latent out
         assert identities("train") == identities("test")
     elif name in HELD_OUT:
         trained_on = identities("train") | identities("validation")

@@ -153,7 +153,7 @@ def patch(
 
 
 @dataclass(frozen=True)
-class _Transfer:
+class Transfer:
     """Episodes that task vectors go into, and those that they come from.
 
     Attributes:
@@ -213,7 +213,7 @@ class _Patcher:
         self, model: Model, sites: Sequence[AnySite], n_sources: int, zero_shot: bool
     ) -> tuple[list[Row], Sequence[Edit]]:
         check_has_g(self.task, "A task vector")
-        draw = partial(self._draw_transfer, n_sources=n_sources, zero_shot=zero_shot)
+        draw = partial(draw_transfer, n_sources=n_sources, zero_shot=zero_shot)
         test = draw(self.plans.test)
         try:
             predict(model, self.task, test.base[:2])
@@ -257,18 +257,6 @@ class _Patcher:
         baseline = ContextFree(self.task, self.n_context, self.seed)
         return self.sweep.judge.context_free(model, episodes, baseline)
 
-    def _draw_transfer(self, plan: Plan, n_sources: int, zero_shot: bool) -> _Transfer:
-        latents = draw_latents(plan, "task vectors")
-        base, target = redirect(plan, lambda _: latents)
-        vector_of = _in_groups(latent_ids(latents), n_sources)
-        a_member = torch.zeros(int(vector_of.max()) + 1, dtype=torch.long)
-        a_member[vector_of] = torch.arange(len(vector_of))
-        rows = a_member.repeat_interleave(n_sources)
-        shared = {name: value[rows] for name, value in latents.items()}
-        sources = episodes_with(plan, shared)
-        base = target.without_context() if zero_shot else base
-        return _Transfer(base, target, sources, n_sources, vector_of)
-
     def ablate(
         self, model: Model, sites: Sequence[AnySite], replacement: str
     ) -> tuple[list[Row], Sequence[Edit]]:
@@ -295,6 +283,19 @@ class _Patcher:
         outcomes = self.sweep.judge.under(model, test, {**changes, "no_intervention": None})
         outcomes |= {name: self._context_free(model, test) for name in self.controls}
         return self.sweep.rows(outcomes, site, scores, self.controls), list(edits.values())
+
+
+def draw_transfer(plan: Plan, n_sources: int, zero_shot: bool) -> Transfer:
+    latents = draw_latents(plan, "task vectors")
+    base, target = redirect(plan, lambda _: latents)
+    vector_of = _in_groups(latent_ids(latents), n_sources)
+    a_member = torch.zeros(int(vector_of.max()) + 1, dtype=torch.long)
+    a_member[vector_of] = torch.arange(len(vector_of))
+    rows = a_member.repeat_interleave(n_sources)
+    shared = {name: value[rows] for name, value in latents.items()}
+    sources = episodes_with(plan, shared)
+    base = target.without_context() if zero_shot else base
+    return Transfer(base, target, sources, n_sources, vector_of)
 
 
 def _in_groups(ids: Int[Tensor, " n"], size: int) -> Int[Tensor, " n"]:

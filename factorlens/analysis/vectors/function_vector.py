@@ -171,7 +171,7 @@ def _effects(
     for head in means:
         rises = found[head] - found[None]
         outcome = Outcome(Continuous(), rises[:, None], rises, rises, rows)
-        pending[head] = intervals.measure_later("accuracy", outcome)
+        pending[head] = intervals.measure_later("mean", outcome)
     effects = {head: estimate() for head, estimate in pending.items()}
     return dict(sorted(effects.items(), key=lambda item: -item[1].score))
 

@@ -7,6 +7,7 @@ from typing import Any
 from factorlens.models.wrapped.template import Template
 
 _HALF_A_CHARACTER = "\ufffd"
+_FEW_BLANK = 0.005
 _SPARE_TOKENS = 4  # for spaces around an answer
 
 
@@ -77,7 +78,8 @@ class Spelling:
                 f"The tokenizer cannot spell {len(lost)} of the answers, such as {lost[0]!r}. "
                 "Leave those pairs out."
             )
-        if blank := [label for label, own in pairs if self._starts_blank(own)]:
+        blank = [label for label, own in pairs if self._starts_blank(own)]
+        if len(blank) > _FEW_BLANK * len(pairs):
             warnings.warn(
                 f"{len(blank)} of {len(pairs)} answers, such as {blank[0]!r}, start with a token "
                 "that is only a space, so scores of the first token cannot tell them apart. The "
