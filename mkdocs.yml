@@ -18,6 +18,7 @@ nav:
       - tutorials/constructed.md
       - tutorials/own-task.md
       - tutorials/own-model.md
+      - tutorials/language-model.md
       - tutorials/sweeps.md
   - Reference:
       - Tasks:
@@ -32,12 +33,14 @@ nav:
           - shipped-models.md
           - construction.md
           - other-models.md
+          - language-models.md
           - training.md
       - Analyses:
           - audit.md
           - mechanisms.md
           - Evaluate, probe and DAS: analyses.md
           - interventions.md
+          - vectors.md
           - scores.md
           - intervals.md
       - Runs and files:

@@ -15,9 +15,11 @@ import factorlens as fl
 
 FOLDER = Path(__file__).resolve().parent.parent / "docs" / "images" / "tasks"
 NEED_A_DOWNLOAD = {"gene_expression", "sst"}
+CAPITALS = [("Peru", "Lima"), ("Togo", "Lomé"), ("Norway", "Oslo"), ("India", "New Delhi")]
 OPTIONS: dict[str, dict[str, Any]] = {
     "hidden_factor": {"factor_sizes": (5, 5, 5), "n_context": 20},
     "sinusoid": {"frequencies": (3.7882, 1.3966, 2.0153), "angular": True},
+    "text_relations": {"relations": CAPITALS, "held_out": 0},
     "word_relation": {"relations": ["past"]},
     "linear_classification": {"temperature": 0.1},
     "mlp_classification": {"dim": 2, "n_classes": 10, "temperature": 0.1},

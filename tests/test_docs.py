@@ -52,7 +52,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", run_tutorials.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.long] if page.stem == "language-model" else [])
+        for page in run_tutorials.PAGES
+    ],
+    ids=lambda page: page.name,
+)
 def test_a_tutorial_shows_its_real_output(page):
     for name in re.findall(r'boot_transformers\("(.*?)"', "".join(code_of(page))):
         try:

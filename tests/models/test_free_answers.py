@@ -265,10 +265,15 @@ def test_a_function_vector_equals_plain_hooks(bridge, plain, tmp_path):
 
 
 @pytest.mark.parametrize("relation", LISTS)
-def test_a_task_vector_and_zero_shot_steering_set_the_relation(model, relation):
+def test_a_task_vector_and_zero_shot_steering_set_the_relation(model, relation, tmp_path):
     options = {"sites": LAYERS, "n_episodes": 64, "metric": "first_token"}
     vector = fl.task_vector(model, TASK, relation, mode="add", **options)
     steered = fl.steer(model, TASK, "relation", relation, n_context=0, **options)
+    assert vector.score > 0.7 > vector.controls["no_intervention"] > vector.controls["other_vector"]
+    # Patching overwrites the query too, which this model has already moved to the last token.
+    assert fl.task_vector(model, TASK, relation, **options).score < 0.5
+    vector.save(tmp_path)
+    assert torch.equal(fl.load(tmp_path).vector, vector.vector)
     assert steered.target == f"relation = {relation} with no context"
     assert steered.score > 0.7 > steered.controls["null"]
     fresh = model.untrained(0)
