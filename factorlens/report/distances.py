@@ -33,6 +33,8 @@ def plot_distances(table: pd.DataFrame, along: str, ax: Axes | None = None) -> A
         rows = table[table["control"] == control]
         x, score = rows[along].astype(int), rows["score"].clip(lower=floor)
         ax.plot(x, score, style, color=GREY, label=control.replace("_", " "), zorder=1)
+    if (table["score"] < floor).any():
+        ax.annotate("or less", (places[0], floor), (4, 4), textcoords="offset points", color=GREY)
     label = f"{metric_label(table['metric'].iloc[0])} from the model"
     ax.set(xlabel="Step" if along == "step" else "Context examples", ylabel=label, yscale="log")
     ax.set_ylim(top=min(ax.get_ylim()[1], _HEIGHT * max(scale, table["score"].median())))
