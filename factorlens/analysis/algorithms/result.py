@@ -80,7 +80,7 @@ class Comparison(Result):
         return table.assign(
             algorithm=table["label"],
             step=pd.array([each.step for each in self._entries], dtype="Int64"),
-            settings=[dict(each.settings) for each in self._entries],
+            settings=pd.Series([dict(each.settings) for each in self._entries]),
         )
 
     def to_summary(self) -> pd.DataFrame:

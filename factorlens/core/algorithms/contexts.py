@@ -25,8 +25,8 @@ def with_queries_of(context: Episodes, queries: Episodes, *, is_chain: bool) -> 
         name: torch.cat([own[:, :length], queries.factors[name][:, length:]], dim=1)
         for name, own in context.factors.items()
     }
-    asked = {"x_query": queries.x_query, "y_query": queries.y_query}
-    return replace(context, y_context=y_context, factors=factors, **asked)
+    asked = replace(context, x_query=queries.x_query, y_query=queries.y_query)
+    return replace(asked, y_context=y_context, factors=factors)
 
 
 def misses(
@@ -66,11 +66,11 @@ def solved(
     def loss() -> Float[Tensor, ""]:
         optimizer.zero_grad()
         total = misses(variables_of(algorithm, moved()), wanted, scales).sum()
-        total.backward()  # type: ignore[no-untyped-call]
+        total.backward()
         return total
 
     try:
-        optimizer.step(loss)  # type: ignore[no-untyped-call]
+        optimizer.step(loss)
     except RuntimeError:  # no gradient passes through summarise
         return base
     with torch.no_grad():

@@ -6,7 +6,8 @@ those very variables is built where one can be, because ceilings and traces need
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 import torch
 from jaxtyping import Bool, Float
@@ -210,15 +211,9 @@ def _scale(first: Tensor, second: Tensor) -> float:
 
 
 def _joined(batches: Sequence[Episodes]) -> Episodes:
-    def join(values: Sequence[Tensor | list[object]]) -> Tensor | list[object]:
-        tensors = [each for each in values if isinstance(each, Tensor)]
-        return torch.cat(tensors) if tensors else [entry for each in values for entry in each]
+    def join(values: Sequence[Any]) -> Any:
+        if isinstance(values[0], Mapping):
+            return {name: join([each[name] for each in values]) for name in values[0]}
+        return torch.cat(list(values)) if isinstance(values[0], Tensor) else [*chain(*values)]
 
-    fields = ("x_context", "y_context", "x_query", "y_query")
-    groups = (
-        [getattr(each, kind) for each in batches] for kind in ("latents", "factors", "extras")
-    )
-    return Episodes(
-        *(torch.cat([getattr(each, name) for each in batches]) for name in fields),
-        *({name: join([each[name] for each in group]) for name in group[0]} for group in groups),
-    )
+    return Episodes(**join([vars(each) for each in batches]))
