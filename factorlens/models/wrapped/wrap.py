@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
+from factorlens.core.sequences.task import SequenceTask
 from factorlens.core.site import (
     Joint,
     Site,
@@ -16,6 +17,7 @@ from factorlens.core.task import Task, check_task
 from factorlens.models.wrapped.feeds import Feed, Functions, Positions
 from factorlens.models.wrapped.model import WrappedModel, check_model
 from factorlens.models.wrapped.prompt_feed import Prompting
+from factorlens.models.wrapped.token_feed import TokenFeeding
 
 
 def wrap(
@@ -34,6 +36,8 @@ def wrap(
 
     Give `to_tokens` and `to_predictions` or, for a causal language model, a `template`. The result
     is a `Model`. Calling it, `run_with_hooks` and `run_with_cache` all take episodes.
+
+    For a sequence task, a model from tokens to logits needs none of these.
 
     Args:
         model: A `HookedRootModule`, `HookedTransformer` or `TransformerBridge`.
@@ -73,6 +77,10 @@ def wrap(
                 "or the others."
             )
         feed = Prompting(model, task, template, labels)
+    elif isinstance(task, SequenceTask) and all(
+        each is None for each in (to_tokens, to_predictions, positions, labels)
+    ):
+        feed = TokenFeeding(model, task)
     elif to_tokens is None or to_predictions is None:
         raise TypeError(
             "wrap needs both to_tokens= and to_predictions= or, for a language model, template=."
