@@ -99,6 +99,11 @@ def restore_model(
     path: storage.PathLike, record: Mapping[str, Any], weights: storage.Tensors, task: Task | None
 ) -> HookedModel:
     """The model of `HookedModel._describe`, with these weights. `path` is for error messages."""
+    if record.get("kind") == "wrapped":
+        raise ValueError(
+            f"{path} holds the weights of a wrapped model, which a file cannot rebuild. Wrap the "
+            "model and make the same call of train again, which returns the saved run."
+        )
     with storage.interpreting(path):
         kind, saved_task = str(record["kind"]), TaskRecord(**record["task"])
         x, y = variable_from_json(record["x"]), variable_from_json(record["y"])

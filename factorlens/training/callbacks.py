@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import SupportsFloat
 
 from factorlens.core.task import Task
-from factorlens.models.base import HookedModel
 from factorlens.training.loop import Loop
 from factorlens.training.run import HISTORY_COLUMNS
+from factorlens.training.wrapped import TrainedModel
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Progress:
 
     step: int
     steps: int
-    model: HookedModel
+    model: TrainedModel
     task: Task
     metrics: Mapping[str, float]
     _loop: Loop = field(repr=False)
@@ -39,7 +39,7 @@ Callback = Callable[[Progress], Mapping[str, SupportsFloat] | None]
 
 
 def run_callbacks(
-    callbacks: Iterable[Callback], model: HookedModel, loop: Loop
+    callbacks: Iterable[Callback], model: TrainedModel, loop: Loop
 ) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for callback in callbacks:

@@ -16,20 +16,20 @@ from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import LengthRange
 from factorlens.core.registry import describe_task, task_tensors
-from factorlens.models.base import HookedModel
 from factorlens.training.batches import Batches
 from factorlens.training.folder import RunFolder
 from factorlens.training.loop import Loop
+from factorlens.training.wrapped import Trainee, as_given
 
 _SIGNATURE_STEPS = 48
 
 # An interrupted model has moved on from its initial weights, but still belongs to its run.
-_run_of_model: WeakKeyDictionary[HookedModel, tuple[Path, str]] = WeakKeyDictionary()
+_run_of_model: WeakKeyDictionary[object, tuple[Path, str]] = WeakKeyDictionary()
 
 
 class Checkpoints:
     def __init__(
-        self, folder: RunFolder, model: HookedModel, loop: Loop, batches: Batches, precision: str
+        self, folder: RunFolder, model: Trainee, loop: Loop, batches: Batches, precision: str
     ) -> None:
         self._claimed, self.folder, self.model, self.loop = folder, folder.path, model, loop
         self._start = model.fingerprint()
@@ -45,7 +45,7 @@ class Checkpoints:
         metrics = self._resume() if is_used and not overwrite else []
         if self.loop.step == self.loop.settings.steps:
             return metrics
-        _run_of_model[self.model] = self.folder.resolve(), self._start
+        _run_of_model[as_given(self.model)] = self.folder.resolve(), self._start
         self._claimed.check_room(self._bytes_to_come(snapshot_steps))
         if is_used and overwrite:
             self._clear()
@@ -65,7 +65,7 @@ class Checkpoints:
         tensors = {**self.loop.state(), **self._task_tensors}
         storage.save(self.folder, "run", record, tensors, overwrite=True)
         if self.loop.step == self.loop.settings.steps:
-            _run_of_model.pop(self.model, None)
+            _run_of_model.pop(as_given(self.model), None)
 
     def _bytes_to_come(self, snapshot_steps: set[int]) -> int:
         """A checkpoint is written beside the one before it, which a resumed run has already."""
@@ -90,7 +90,7 @@ class Checkpoints:
         if not changes and not _are_close(signature, self._data_signature):
             changes.append("the task draws other episodes")
         own_weights = self._start in (start, storage.checksum(storage.under(state, "weights/")))
-        interrupted = _run_of_model.get(self.model) == (self.folder.resolve(), start)
+        interrupted = _run_of_model.get(as_given(self.model)) == (self.folder.resolve(), start)
         if not changes and not (own_weights or interrupted):
             changes.append("it started from other weights")
         if changes:
@@ -130,7 +130,7 @@ class Checkpoints:
         )
 
 
-def _identity(model: HookedModel, loop: Loop, batches: Batches) -> dict[str, Any]:
+def _identity(model: Trainee, loop: Loop, batches: Batches) -> dict[str, Any]:
     """All that decides the final weights, apart from the hardware, as it reads back from JSON."""
     fixed: object = batches.fixed
     if isinstance(fixed, Episodes):

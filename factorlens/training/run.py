@@ -12,22 +12,24 @@ from factorlens.core import storage
 from factorlens.core.registry import TASK_TENSORS
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.task import Task
-from factorlens.models.base import HookedModel
 from factorlens.models.catalog import load_model, restore_model
 from factorlens.report.plots import plot_history
+from factorlens.training.wrapped import WRAPPED, TrainedModel, Trainee, WrappedWeights
 
 HISTORY_COLUMNS = ("step", "loss", "lr")
 
 
-class Snapshots(Mapping[int, HookedModel]):
+class Snapshots(Mapping[int, TrainedModel]):
     """Models by training step, built when they are asked for. On disk if there is a folder."""
 
-    def __init__(self, task: Task, run_folder: Path | None) -> None:
-        self._task = task
+    def __init__(
+        self, task: Task, run_folder: Path | None, wrapped: WrappedWeights | None = None
+    ) -> None:
+        self._task, self._wrapped = task, wrapped
         self._folder = run_folder and run_folder / "snapshots"
         self._in_memory: dict[int, storage.Saved] = {}
 
-    def add(self, step: int, model: HookedModel) -> None:
+    def add(self, step: int, model: Trainee) -> None:
         if self._folder is not None:
             model.save(self._folder / f"step-{step}", overwrite=True)
         else:
@@ -44,9 +46,12 @@ class Snapshots(Mapping[int, HookedModel]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def __getitem__(self, step: int) -> HookedModel:
+    def __getitem__(self, step: int) -> TrainedModel:
         if step not in (steps := list(self)):
             raise KeyError(f"No snapshot at step {step}; there are {steps}. See train(keep=).")
+        if self._wrapped is not None:
+            on_disk = self._folder and storage.load(self._folder / f"step-{step}", "model")
+            return self._wrapped.copy_with((on_disk or self._in_memory[step])[1])
         if self._folder is not None:
             return load_model(self._folder / f"step-{step}", self._task)
         return restore_model(f"snapshot {step}", *self._in_memory[step], self._task)
@@ -65,9 +70,9 @@ class Run:
         precision: `"fp32"` or `"bf16"`.
     """
 
-    model: HookedModel
+    model: TrainedModel
     history: pd.DataFrame
-    snapshots: Mapping[int, HookedModel]
+    snapshots: Mapping[int, TrainedModel]
     settings: TrainingSettings
     precision: str
 
@@ -91,14 +96,18 @@ class Run:
     def steps_done(self) -> int:
         return int(self.history["loss"].count())
 
+    @property
+    def _kind(self) -> str:
+        return getattr(self.model, "kind", WRAPPED)
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """The loss over time."""
-        return plot_history({self.model.kind: self.history}, ax)
+        return plot_history({self._kind: self.history}, ax)
 
     def __repr__(self) -> str:
         recent = self.history["loss"].tail(50).mean()
         return (
-            f"Run({self.model.kind}, {self.steps_done} of {self.settings.steps} steps, "
+            f"Run({self._kind}, {self.steps_done} of {self.settings.steps} steps, "
             f"recent loss {recent:.4g}, {len(self.snapshots)} snapshots)"
         )
 

@@ -26,6 +26,7 @@ from factorlens.core.settings import TrainingSettings
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
 from factorlens.models.base import HookedModel
+from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
 from factorlens.training.callbacks import Callback as Callback
 from factorlens.training.callbacks import Progress as Progress
@@ -35,8 +36,10 @@ from factorlens.training.folder import RunFolder
 from factorlens.training.hardware import pick_device, pick_precision
 from factorlens.training.interrupts import Interrupts
 from factorlens.training.loop import Loop
+from factorlens.training.muon import is_hidden_matrix
 from factorlens.training.run import Run, Snapshots, history_table
 from factorlens.training.training_pass import TrainingPass
+from factorlens.training.wrapped import Trainee, WrappedWeights
 
 _LARGEST_BATCH = 2**16
 _LARGEST_SET = 10**9
@@ -46,7 +49,7 @@ _LONGEST_CURRICULUM = 10**7  # it is worked out before the first step
 
 @torch.inference_mode(False)
 def train(
-    model: HookedModel,
+    model: HookedModel | WrappedModel,
     task: Task,
     *,
     steps: int | None = None,
@@ -69,7 +72,7 @@ def train(
     """Train a model in place. It ends up on the training device, in eval mode.
 
     Args:
-        model: From `make_model` or `load`.
+        model: From `make_model`, `load` or `wrap`. A wrapped one trains with its dropout on.
         task: Gives the episodes, the loss and the default settings. It becomes `model.task`.
         steps: The number of updates. By default, the task's.
         seed: Fixes the episodes and their order.
@@ -80,15 +83,16 @@ def train(
         episodes: A fixed set to go over in epochs, or the size of one to draw. Without it,
             every step has fresh episodes.
         epochs: Passes over the fixed set, in place of `steps`.
-        device: By default CUDA, MPS or the CPU, whichever is found first.
+        device: By default CUDA, MPS or the CPU, whichever is found first. A wrapped model stays
+            where it is.
         precision: `"fp32"`, `"bf16"`, or `"auto"` for bfloat16 where the hardware has it and the
             task allows it. The weights keep their own precision.
         compile: Whether to use `torch.compile`, in the steps in which the model has no hooks. By
-            default, only on CUDA and for 10,000 steps or more.
+            default, only on CUDA and for 10,000 steps or more. A wrapped model is never compiled.
         callbacks: Functions of a `Progress`, called before the first update and after each. One
             may return a dict of numbers, which join the history.
         keep: Keep snapshots at these steps, or every so many steps. Step 0 and the last step are
-            always among them.
+            always among them. Those of a wrapped model are built by `wrap`'s `untrained`.
         out: A folder for checkpoints and snapshots. Making the same call again resumes from it.
         checkpoint_every: Steps between checkpoints.
         overwrite: Replace whatever run `out` holds, starting from the model's present weights.
@@ -103,23 +107,29 @@ def train(
     """
     _check_pairing(model, task)
     resolved = _resolve_settings(task, settings, steps, episodes, epochs)
-    chosen_device = pick_device(device)
-    batches = _plan_batches(
-        model, task, resolved, episodes, n_context, n_query, seed, chosen_device
-    )
     snapshot_steps = _snapshot_steps(keep, resolved.steps)
+    wrapped = None
+    if isinstance(model, WrappedModel):
+        wrapped = _weights_of(model, device, resolved, compile, has_snapshots=bool(snapshot_steps))
+        trainee: Trainee = wrapped
+        chosen_device, compile = model.device, False
+    else:
+        trainee, chosen_device = model, pick_device(device)
+    batches = _plan_batches(
+        trainee, task, resolved, episodes, n_context, n_query, seed, chosen_device
+    )
     check_count("checkpoint_every", checkpoint_every)
     if not isinstance(compile, bool | None):
         raise TypeError(f"compile must be True, False or None, got {compile!r}.")
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     precision = pick_precision(precision, chosen_device, task_allows_bf16=task.allows_bf16)
-    _check_room(model, batches, precision, n_snapshots=len(snapshot_steps) if out is None else 0)
+    _check_room(trainee, batches, precision, n_snapshots=len(snapshot_steps) if out is None else 0)
 
     # The blocks have no dropout or batch statistics, so eval mode trains them the same.
-    training_pass = TrainingPass(model.to(chosen_device).eval(), batches, precision)
-    loop = Loop(model, training_pass, resolved)
+    training_pass = TrainingPass(trainee.to(chosen_device).eval(), batches, precision)
+    loop = Loop(trainee, training_pass, resolved)
     path = None if out is None else Path(out).expanduser()
-    snapshots = Snapshots(task, path)
+    snapshots = Snapshots(task, path, wrapped)
     finished: int | None = None  # the last step whose callbacks ran and whose files are written
 
     def finish_step() -> None:
@@ -128,7 +138,7 @@ def train(
             metrics.append({"step": loop.step, **returned})
         if loop.step in snapshot_steps:
             loop.catch_up()
-            snapshots.add(loop.step, model)
+            snapshots.add(loop.step, trainee)
         # Last, so that whatever a checkpoint counts as done has been written.
         if checkpoints and (loop.step % checkpoint_every == 0 or loop.step == resolved.steps):
             checkpoints.save(metrics)
@@ -139,7 +149,7 @@ def train(
         return not loop.is_updating and (finished == loop.step or presses > 1)
 
     with RunFolder(path) if path else nullcontext() as folder:
-        checkpoints = folder and Checkpoints(folder, model, loop, batches, precision)
+        checkpoints = folder and Checkpoints(folder, trainee, loop, batches, precision)
         with Interrupts(may_stop) as interrupts:
             metrics = checkpoints.open(snapshot_steps, overwrite=overwrite) if checkpoints else []
             model.task = task
@@ -147,7 +157,7 @@ def train(
             training_pass.choose(compile, resolved.steps - loop.step)
             if loop.step == 0:
                 finish_step()
-            finished, label = loop.step, f"Training {model.kind}"
+            finished, label = loop.step, f"Training {trainee.kind}"
             bar = tqdm(desc=label, total=resolved.steps, initial=loop.step, disable=not progress)
             try:
                 while loop.step < resolved.steps:
@@ -164,19 +174,50 @@ def train(
             finally:
                 bar.close()
     history = history_table(loop.losses, metrics, resolved)
-    return Run(model.eval(), history, snapshots, resolved, precision)
+    trainee.eval()
+    return Run(model, history, snapshots, resolved, precision)
 
 
-def _check_pairing(model: HookedModel, task: Task) -> None:
-    if not isinstance(model, HookedModel):
-        raise TypeError(f"train needs a model from make_model or load, got {type(model).__name__}.")
+def _check_pairing(model: HookedModel | WrappedModel, task: Task) -> None:
+    if not isinstance(model, HookedModel | WrappedModel):
+        raise TypeError(
+            f"train needs a model from make_model or load, got {type(model).__name__}. Pass a "
+            "TransformerLens model through fl.wrap first."
+        )
     check_task(task)
     if (task.x, task.y) != (model.task.x, model.task.y):
         raise ValueError(
             f"The model maps {model.task.x} to {model.task.y}, but {task} maps {task.x} to "
             f"{task.y}. Make the model for this task."
         )
-    model._check_latents(task)
+    if isinstance(model, HookedModel):
+        model._check_latents(task)
+
+
+def _weights_of(
+    model: WrappedModel,
+    device: torch.device | str | None,
+    settings: TrainingSettings,
+    compile: bool | None,
+    *,
+    has_snapshots: bool,
+) -> WrappedWeights:
+    if compile not in (None, False):
+        raise ValueError("A wrapped model cannot be compiled by train. Leave compile= out.")
+    if device is not None:
+        model.model.to(pick_device(device))
+    weights = WrappedWeights(model)
+    names = [name for name, _ in weights.named_parameters()]
+    if not names:
+        raise ValueError(f"{type(model.model).__name__} has no parameters to train.")
+    if settings.optimizer == "muon" and not any(map(is_hidden_matrix, names)):
+        raise ValueError(
+            "Muon finds the hidden matrices by names such as W_Q, which this model lacks. Use "
+            "optimizer='adamw'."
+        )
+    if has_snapshots:
+        weights.copy_with(weights.state_dict())  # to fail before the run, and not after it
+    return weights
 
 
 def _resolve_settings(
@@ -205,7 +246,7 @@ def _resolve_settings(
 
 
 def _plan_batches(
-    model: HookedModel,
+    model: Trainee,
     task: Task,
     settings: TrainingSettings,
     episodes: int | Episodes | None,
@@ -236,23 +277,29 @@ def _plan_batches(
     return batches
 
 
-def _check_room(model: HookedModel, batches: Batches, precision: str, n_snapshots: int) -> None:
+def _check_room(model: Trainee, batches: Batches, precision: str, n_snapshots: int) -> None:
     """The estimates are low, so that nothing that fits is refused."""
-    cfg, longest = model.cfg, batches.range_ends[-1]
+    longest = batches.range_ends[-1]
     weights = sum(each.nbytes for each in model.parameters() if each.requires_grad)
-    # The last block may compute little more than keys and values.
-    n_whole_blocks = max(0, cfg.n_layers - (not model.causal))
-    a_token = 2 * cfg.d_model + n_whole_blocks * (6 * cfg.d_model + (not cfg.attn_only) * cfg.d_mlp)
-    n_tokens = batches.largest_size * longest * (1 + model._tokenizer.interleaved)
+    an_example = _numbers_an_example(model) if isinstance(model, HookedModel) else 0
+    n_numbers = batches.largest_size * longest * an_example
     check_memory(
         f"A step on {batches.largest_size:,} episodes of {longest:,} examples",
-        2 * weights + n_tokens * a_token * (2 if precision == "bf16" else 4),
+        2 * weights + n_numbers * (2 if precision == "bf16" else 4),
         "Lower batch_size or n_context, or train a smaller model.",
         batches.device,
     )
     check_count("batch_size", batches.largest_size, at_most=_LARGEST_BATCH)
     fix = "Keep fewer, or pass out= to keep them on disk."
     check_memory(f"Keeping {n_snapshots:,} snapshots", n_snapshots * weights, fix)
+
+
+def _numbers_an_example(model: HookedModel) -> int:
+    cfg = model.cfg
+    # The last block may compute little more than keys and values.
+    n_whole_blocks = max(0, cfg.n_layers - (not model.causal))
+    a_token = 2 * cfg.d_model + n_whole_blocks * (6 * cfg.d_model + (not cfg.attn_only) * cfg.d_mlp)
+    return a_token * (1 + model._tokenizer.interleaved)
 
 
 def _snapshot_steps(keep: int | Iterable[int] | None, steps: int) -> set[int]:

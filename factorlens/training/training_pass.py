@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FunctionType
 
 import torch
@@ -10,12 +10,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
-from factorlens.models.base import HookedModel, Predictions
+from factorlens.models.base import Predictions
 from factorlens.models.nn.layers import MLP
 from factorlens.models.nn.observers import is_observed
 from factorlens.training.batches import Batches
 from factorlens.training.heap import HeapAnchor
 from factorlens.training.loop import Loop
+from factorlens.training.wrapped import Trainee, WrappedWeights
 
 Outputs = tuple[Predictions, Float[Tensor, ""] | float]
 
@@ -25,10 +26,10 @@ _STEPS_WORTH_COMPILING = 10_000  # a guess: a minute or two of compiling, some m
 class TrainingPass:
     """Only a function is compiled, so the model itself stays as it is."""
 
-    def __init__(self, model: HookedModel, batches: Batches, precision: str) -> None:
+    def __init__(self, model: Trainee, batches: Batches, precision: str) -> None:
         self._model, self._batches, self._bf16 = model, batches, precision == "bf16"
-        self._modules = tuple(model.modules())
-        self._compiled: Callable[[HookedModel, Episodes, str, bool], Outputs] | None = None
+        self._modules, self._dtype = tuple(model.modules()), next(model.parameters()).dtype
+        self._compiled: Callable[[Trainee, Episodes, str, bool], Outputs] | None = None
         self._ran_compiled = False
         self._anchor = HeapAnchor() if batches.device.type == "cpu" else None
 
@@ -64,11 +65,13 @@ class TrainingPass:
         if self._compiled is not None and is_alone:
             torch.compiler.cudagraph_mark_step_begin()
             self._ran_compiled, run = True, self._compiled  # type: ignore[assignment]
-        with self._announced(is_alone and not self._ran_compiled):
-            predictions, auxiliary_loss = run(
-                self._model, batch, self._batches.device.type, self._bf16
-            )
-        loss = self._batches.task.loss(predictions.to(self._model.cfg.dtype), batch)
+        model, seed = self._model, self._batches.seed
+        with (
+            self._announced(is_alone and not self._ran_compiled),
+            model.stepping(seed, step) if isinstance(model, WrappedWeights) else nullcontext(),
+        ):
+            predictions, auxiliary_loss = run(model, batch, self._batches.device.type, self._bf16)
+        loss = self._batches.task.loss(predictions.to(self._dtype), batch)
         if self._anchor is not None:
             self._anchor.raise_to_top()
         return loss + auxiliary_loss
@@ -97,7 +100,7 @@ class TrainingPass:
         _warn(reason)
 
 
-def _run(model: HookedModel, batch: Episodes, device_type: str, bf16: bool) -> Outputs:
+def _run(model: Trainee, batch: Episodes, device_type: str, bf16: bool) -> Outputs:
     with torch.autocast(device_type, torch.bfloat16, enabled=bf16):
         return model._training_pass(batch)
 
