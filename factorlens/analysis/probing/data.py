@@ -12,11 +12,13 @@ from factorlens.analysis.passes import BATCH_SIZE, Vectors, collect
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.drawn_inputs import has_noisy_rendering, redraw
 from factorlens.analysis.probing.readout import Samples
+from factorlens.analysis.probing.sequences import belief_variable, beliefs_of
 from factorlens.analysis.splitting import as_labels, item_ids
 from factorlens.core.batch import NO_ITEM, NoSuchRoleError
 from factorlens.core.episodes import Episodes
 from factorlens.core.latents import Part, find_part
 from factorlens.core.protocol import Model
+from factorlens.core.sequences.task import BELIEF
 from factorlens.core.site import (
     AnySite,
     members,
@@ -40,6 +42,8 @@ def find_target(task: Task, target: Target) -> Part | None:
         return None
     if target == ALL_FACTORS and target not in {**task.latents, **task.factors}:
         return Part(ALL_FACTORS, (), _joint_variable(task))
+    if (beliefs := belief_variable(task, target)) is not None:
+        return find_part("latent", target, {BELIEF: beliefs})
     if task.why_no_latents and str(target).partition("[")[0] not in task.factors:
         raise ValueError(f"{type(task).__name__} has no latent to probe: {task.why_no_latents}.")
     part = find_part("latent or item factor", target, {**task.latents, **task.factors})
@@ -84,6 +88,7 @@ class ProbeData:
         per_position: Whether a function's labels have an axis of positions or of examples, or
             `None` if the user has not said.
         plan: What drew the episodes, which is needed to tell items apart under a noisy `render`.
+        is_belief: Whether an item's label follows from the sequence up to it, and not from itself.
     """
 
     task: Task
@@ -92,6 +97,7 @@ class ProbeData:
     per_item: bool
     per_position: bool | None = False
     plan: Plan | None = None
+    is_belief: bool = False
 
     @classmethod
     def draw(cls, plan: Plan, target: Target, per_position: bool | None = None) -> "ProbeData":
@@ -112,12 +118,18 @@ class ProbeData:
                     f"{len(episodes)} episodes. Return {wanted}."
                 )
             return cls(task, episodes, labels, per_item=False, per_position=per_position)
+        if part.name == BELIEF and (beliefs := beliefs_of(task, episodes)) is not None:
+            return cls(task, episodes, part.select(beliefs, n_lead=2), True, is_belief=True)
         if part.name in task.factors:
             return cls(task, episodes, part.select(episodes.factors[part.name], n_lead=2), True)
         if part.name not in task.latents:
             labels = torch.stack([episodes.factors[name] for name in task.factors], dim=-1)
             return cls(task, episodes, labels, per_item=True)
         return cls(task, episodes, part.select(episodes.latents[part.name]), per_item=False)
+
+    @property
+    def is_item_factor(self) -> bool:
+        return self.per_item and not self.is_belief
 
     @property
     def values(self) -> Shaped[Tensor, "n ..."]:
@@ -136,8 +148,9 @@ class ProbeData:
             same_count = len(other) == len(items)
             items = items.where(items == other, NO_ITEM) if same_count else torch.tensor([NO_ITEM])
         if self.per_item and (items == NO_ITEM).any():
+            lacking = "belief" if self.is_belief else "factors"
             raise NoSuchRoleError(
-                f"{site} belongs to no item, so it has no factors. Use the role 'x' or 'query'."
+                f"{site} belongs to no item, so it has no {lacking}. Use the role 'x' or 'query'."
             )
         self._check_positions(site, items)
         return items
@@ -176,7 +189,7 @@ class ProbeData:
 
     def sample_groups(self, items: Int[Tensor, " k"]) -> Int[Tensor, " n"]:
         """Each sample's episode or, for an item factor, its item."""
-        if not self.per_item:
+        if not self.is_item_factor:
             return torch.arange(len(self.episodes)).repeat_interleave(len(items))
         if self.plan is not None and has_noisy_rendering(self.plan):
             drawn = redraw(self.plan, self.episodes)[:, items].split(BATCH_SIZE)

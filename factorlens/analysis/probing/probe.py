@@ -24,6 +24,7 @@ from factorlens.analysis.probing.principal_axes import Rows
 from factorlens.analysis.probing.prober import Prober, Question
 from factorlens.analysis.probing.readout import check_estimator
 from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
+from factorlens.analysis.probing.sequences import check_holding_out
 from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
@@ -34,6 +35,7 @@ from factorlens.core.defaults import usual_defaults
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
+    ALL_TOKENS,
     AnySite,
     Sites,
     at_position,
@@ -42,8 +44,9 @@ from factorlens.core.task import Task
 from factorlens.report.labels import MODEL_ROW
 
 _FEWEST_EPISODES, _MOST_EPISODES = 256, 4096
+_SAMPLES, _SAMPLES_OF_A_BELIEF = 2, 8  # for each episode asked for; prefixes repeat
 _TENSOR_CONTROLS = ("shuffled_labels", "constant")
-_CONTROLS = ("bayes", "untrained", "raw_input", *_TENSOR_CONTROLS)
+_CONTROLS = ("bayes", "untrained", "raw_input", "next_token", *_TENSOR_CONTROLS)
 
 
 @overload
@@ -62,6 +65,7 @@ def probe(  # type: ignore[overload-overlap]  # a string is a sequence of string
     metric: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
+    hold_out_prefixes: bool | None = None,
 ) -> ProbeResult: ...
 
 
@@ -81,6 +85,7 @@ def probe(
     metric: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
+    hold_out_prefixes: bool | None = None,
 ) -> dict[str, ProbeResult]: ...
 
 
@@ -100,6 +105,7 @@ def probe(
     metric: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
+    hold_out_prefixes: bool | None = None,
 ) -> ProbeResult | dict[str, ProbeResult]:
     """Decode a variable at each site, pick the best on validation data, and score on test data.
 
@@ -108,10 +114,12 @@ def probe(
         task: The task.
         target: A latent (`"w"`), a component (`"w[0]"`), an item factor, `"factors"` for all of
             those, or a function from episodes to one row each. A function's floats are regressed
-            and its integers classified. A list or tuple of targets gives a dict of results by name.
-            They share the passes over the episodes, and each is what it would be alone.
+            and its integers classified. A sequence's `"belief"` has a sample for each position. A
+            list or tuple of targets gives a dict of results by name. They share the passes over
+            the episodes, and each is what it would be alone.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
-            layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
+            layer and the bottleneck. For an item factor, a bare hook name means the x tokens, and
+            for a belief all tokens.
         per_position: Whether a function's result has a second axis with an entry for each of the
             site's positions, or for each example. It is needed where the shapes allow both.
         ablate_attention: `True` or `"zero"` removes attention's output. `"identity"` passes its
@@ -125,8 +133,11 @@ def probe(
         metric: `"r2"` (the default), `"mse"` or `"mae"`; for classes, `"accuracy"`; or a function
             of `(predictions, targets)`. Sites are always chosen by the default.
         controls: `False`, or some of `"bayes"`, `"untrained"`, `"raw_input"`,
-            `"shuffled_labels"` and `"constant"`.
+            `"shuffled_labels"` and `"constant"` and, for a belief, `"next_token"`, which is a probe
+            of the exact next-token probabilities.
         seed: Fixes the episodes and the controls.
+        hold_out_prefixes: For a sequence task, whether to score only on prefixes that the probe was
+            neither fitted nor chosen on. By default they are not held out, and it warns of any.
     """
     if isinstance(target, Sequence) and not isinstance(target, str):
         targets, is_several = _by_name(target), True
@@ -144,6 +155,7 @@ def probe(
         estimator=estimator,
         metric=metric,
         controls=controls,
+        hold_out_prefixes=hold_out_prefixes,
     )
     return results if is_several else next(iter(results.values()))
 
@@ -159,11 +171,13 @@ def probe_each(
     estimator: Any = None,
     metric: Metric | None = None,
     controls: Controls,
+    hold_out_prefixes: bool | None = False,
 ) -> dict[str, ProbeResult]:
     """`probe`, where each target has sites of its own."""
     task, ablation = plan.task, ablation_mode(ablate_attention)
     parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
     check_per_position(per_position, list(parts.values()))
+    check_holding_out(task, hold_out_prefixes)
     chosen, prober = choose_controls(controls, _CONTROLS), Prober(estimator, metric, plan.seed)
     with borrowed(model):
         episodes = plan.trial()
@@ -178,10 +192,13 @@ def probe_each(
             most_positions = max(len(trial.items_at(model, site)) for site in aim.sites)
             size = check_count("n_episodes", plan.n_episodes)
             if fewer_for_many_positions:
-                size = min(max(2 * size // most_positions, _FEWEST_EPISODES), size)
+                samples = size * (_SAMPLES_OF_A_BELIEF if trial.is_belief else _SAMPLES)
+                size = min(max(samples // most_positions, _FEWEST_EPISODES), size)
             by_size[size].append(aim)
         sweeps = [
-            ProbeSweep(model, aims, plan.sized(n).parts(), ablation, chosen, prober)
+            ProbeSweep(
+                model, aims, plan.sized(n).parts(), ablation, chosen, prober, hold_out_prefixes
+            )
             for n, aims in by_size.items()
         ]
         for sweep in sweeps:
@@ -285,6 +302,10 @@ def sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[AnySite
     listed = as_sites(model, sites)
     if trial.per_item:
         role = "x" if trial.episodes.n_context else "query"
+        if trial.is_belief:
+            with suppress(NoSuchRoleError):  # a model of examples has tokens of other kinds too
+                placed(model, [at_position(listed[0], ALL_TOKENS)], trial.episodes)
+                role = ALL_TOKENS
         listed = [at_position(s, role) for s in listed]
     if sites is not None:
         return placed(model, listed, trial.episodes)

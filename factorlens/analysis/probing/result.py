@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from jaxtyping import Float, Int
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from factorlens.analysis.class_ids import IMPOSSIBLE, Scattered, without_gaps
@@ -26,6 +27,7 @@ from factorlens.analysis.passes import (
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ALL_FACTORS, ProbeData, Target
 from factorlens.analysis.probing.readout import Readout, constant_answer, sample_outcome
+from factorlens.analysis.probing.sequences import prefix_ids, take_unseen
 from factorlens.analysis.result import Result, Row
 from factorlens.analysis.scoring import Metric, choose_metric, measure, metric_name
 from factorlens.analysis.splitting import is_test_item, share_items
@@ -33,6 +35,7 @@ from factorlens.core import storage
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
+from factorlens.core.sequences.task import SequenceTask
 from factorlens.core.site import (
     Site,
     members,
@@ -40,6 +43,7 @@ from factorlens.core.site import (
 from factorlens.core.task import Task
 from factorlens.core.variables import variable_from_json, variable_to_json
 from factorlens.report.labels import MODEL_ROW
+from factorlens.report.simplex import plot_beliefs
 
 _NOT_SAVED = (
     "A nonlinear estimator can only be saved by pickling, which factorlens never does. "
@@ -152,7 +156,8 @@ class Probe(Fitted):
     ) -> Result:
         """Score the probe on new episodes without refitting it. The options are `probe`'s.
 
-        Items that it was fitted or selected on are left out.
+        Items that it was fitted or selected on are left out, and so are such prefixes if it was
+        fitted with `hold_out_prefixes`.
         """
         if target is None and self._target_is_function:
             raise ValueError(f"This probe's target was a function. Pass {self.target} as target=.")
@@ -164,9 +169,13 @@ class Probe(Fitted):
             site = self._site_in(model, allow_other_model)
             data = ProbeData.draw(plan.scoring(), target or self.target, self._per_position)
             vectors = data.activations(model, [site], self.ablate_attention)[site]
-            samples = data.samples(vectors, data.items_at(model, site))
+            samples = data.samples(vectors, items := data.items_at(model, site))
         variable.check_values("The target", samples.labels)
-        if data.per_item and self._seen_items is not None:
+        if isinstance(task, SequenceTask) and not data.is_item_factor:
+            if self._seen_items is not None:
+                ids = prefix_ids(data.episodes, items)
+                samples = take_unseen(samples, ids, self._seen_items, self._seed)
+        elif data.per_item and self._seen_items is not None:
             if share_items(samples.groups, self._seen_items):
                 unseen = ~torch.isin(samples.groups, self._seen_items)
                 samples = samples.take(unseen & is_test_item(samples.groups, self._seed))
@@ -231,6 +240,13 @@ class ProbeResult(Result):
     """The result of `probe` or `probe_tensors`."""
 
     _probes: tuple[Probe, ...]
+    _beliefs: Float[Tensor, "exact_and_decoded n ..."] | None = None
+
+    def plot(self, ax: Axes | None = None, *, bars: bool = False) -> Axes:
+        """Every site's score and the controls or, for a belief and without `bars`, the simplex."""
+        if bars or self._beliefs is None:
+            return super().plot(ax)
+        return plot_beliefs(*self._beliefs.numpy(), self.to_frame(), ax)
 
     @property
     def probe(self) -> Probe:
@@ -249,11 +265,12 @@ class ProbeResult(Result):
         linear = [probe for probe in self._probes if probe.weight is not None]
         if len(linear) < len(self._probes):
             warnings.warn(f"Saving the scores without the probes. {_NOT_SAVED}", stacklevel=3)
-        return pack_all(linear)
+        record, tensors = pack_all(linear)
+        return record, tensors if self._beliefs is None else {**tensors, "beliefs": self._beliefs}
 
     @classmethod
     def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
-        return {"_probes": unpack_all(Probe, record, tensors)}
+        return {"_probes": unpack_all(Probe, record, tensors), "_beliefs": tensors.get("beliefs")}
 
 
 def target_name(target: Target) -> str:

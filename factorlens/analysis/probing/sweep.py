@@ -18,6 +18,13 @@ from factorlens.analysis.probing.posteriors import posteriors
 from factorlens.analysis.probing.principal_axes import Rows
 from factorlens.analysis.probing.prober import Decoded, PendingRow, Prober, Question
 from factorlens.analysis.probing.result import Probe, ProbeResult
+from factorlens.analysis.probing.sequences import (
+    belief_picture,
+    next_token_features,
+    prefix_ids,
+    unseen_prefixes,
+    warn_of_shared_prefixes,
+)
 from factorlens.analysis.result import Row, best_index, mark_selected
 from factorlens.analysis.scoring import choose_metric, metric_name
 from factorlens.analysis.splitting import hold_out_items
@@ -26,13 +33,14 @@ from factorlens.core.latents import Part
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
+from factorlens.core.sequences.task import SequenceTask
 from factorlens.core.site import (
     AnySite,
 )
 from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW
 
-_LABELS = {"bayes": "Bayes ceiling"}
+_LABELS = {"bayes": "Bayes ceiling", "next_token": "next-token probabilities"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +77,12 @@ class _Sampling(NamedTuple):
     groups: Parts[Int[Tensor, " n"]]
     seen_items: Int[Tensor, " seen"] | None
 
+    @property
+    def test_episodes(self) -> Int[Tensor, " n"]:
+        """The episode of each test sample."""
+        rows = torch.arange(len(self.groups.test)) if self.kept.test is None else self.kept.test
+        return rows // len(self.items)
+
     def features(self, vectors: Iterable[Vectors]) -> Parts[Rows]:
         return Parts(*(Rows(v.flatten(0, 1), k) for v, k in zip(vectors, self.kept, strict=True)))
 
@@ -83,6 +97,7 @@ class ProbeSweep:
     ablation: str | None
     controls: Sequence[str]
     prober: Prober
+    hold_out_prefixes: bool | None = False
 
     def check_room(self) -> None:
         """Refuse what cannot fit, judging by the trial episodes."""
@@ -113,8 +128,12 @@ class ProbeSweep:
         self._variables = {aim: aim.variable(data) for aim, data in self._data.items()}
         self._samplings: dict[tuple[int, ...], _Sampling] = {}
         self._controls: dict[Aim, dict[str, PendingRow]] = {aim: {} for aim in self.aims}
+        self._pictures: dict[Aim, Tensor] = {}
 
         decoded, selected = self._sweep(episodes)
+        if self.hold_out_prefixes is None and isinstance(self.plans.test.task, SequenceTask):
+            items = [self._sampling(aim, site).items for aim, site in selected.items()]
+            warn_of_shared_prefixes(episodes, items)
         if "untrained" in self.controls:
             self._untrained(episodes, selected)
         if "raw_input" in self.controls:
@@ -122,6 +141,12 @@ class ProbeSweep:
                 items = self._sampling(aims[0], site).items
                 raw = [each.raw_inputs(items) for each in self._data[aims[0]]]
                 self._control("raw_input", site, aims, raw)
+        if "next_token" in self.controls:
+            beliefs = [(aim, site) for aim, site in selected.items() if aim.trial.is_belief]
+            for site, aims in self._by_site(beliefs):
+                task, items = self.plans.test.task, self._sampling(aims[0], site).items
+                exact = [next_token_features(task, each, items) for each in episodes]
+                self._control("next_token", site, aims, exact)
         if "bayes" in self.controls:
             self._bayes(episodes.test, selected)
         if "constant" in self.controls:
@@ -146,7 +171,11 @@ class ProbeSweep:
         for aim in self.aims:
             scores = (decoded[aim][site].validation for site in aim.sites)
             unscored = [Row(MODEL_ROW, 0, 0, 0, validation=score) for score in scores]
-            selected[aim] = aim.sites[best_index(unscored)]
+            selected[aim] = site = aim.sites[best_index(unscored)]
+            if aim.trial.is_belief:
+                test = self._sampling(aim, site).features(vectors_at(site)).test
+                exact = self._question(aim, site).labels.test
+                self._pictures[aim] = belief_picture(exact, decoded[aim][site].readout, test)
         if "shuffled_labels" in self.controls:
             for site, aims in self._by_site(selected.items()):
                 self._control("shuffled_labels", site, aims, vectors_at(site))
@@ -166,7 +195,7 @@ class ProbeSweep:
         for aim, posterior in zip(parts, found, strict=True):
             if posterior is not None:
                 question = self._question(aim, selected[aim])
-                answers = posterior[question.groups.test]
+                answers = posterior[self._sampling(aim, selected[aim]).test_episodes]
                 self._controls[aim]["bayes"] = self.prober.score("bayes", question, answers)
 
     def _control(
@@ -217,6 +246,7 @@ class ProbeSweep:
             origin=origin_of(self.model, self.prober.seed),
             _rows=tuple(replace(row, n_context=self.plans.test.n_context) for row in rows),
             _probes=tuple(probes),
+            _beliefs=self._pictures.get(aim),
         )
 
     def _sites(self) -> list[AnySite]:
@@ -231,10 +261,10 @@ class ProbeSweep:
     @staticmethod
     def _by_site(places: Iterable[tuple[Aim, AnySite]]) -> list[tuple[AnySite, list[Aim]]]:
         """Those that have the same samples. Item factors go apart, since they hold out items."""
-        together: dict[tuple[AnySite, bool], list[Aim]] = defaultdict(list)
+        together: dict[tuple[AnySite, bool, bool], list[Aim]] = defaultdict(list)
         for aim, site in places:
-            together[site, aim.trial.per_item].append(aim)
-        return [(site, aims) for (site, _), aims in together.items()]
+            together[site, aim.trial.per_item, aim.trial.is_belief].append(aim)
+        return [(site, aims) for (site, *_), aims in together.items()]
 
     def _question(self, aim: Aim, site: AnySite) -> Question:
         sampling, labels = self._sampling(aim, site), []
@@ -245,13 +275,18 @@ class ProbeSweep:
 
     def _sampling(self, aim: Aim, site: AnySite) -> _Sampling:
         items = aim.trial.items_at(self.model, site)
-        if (key := (aim.trial.per_item, *items.tolist())) not in self._samplings:
+        if (key := (aim.trial.is_item_factor, *items.tolist())) not in self._samplings:
             groups = self._data[aim].map(lambda each: each.sample_groups(items))
             sampling = _Sampling(items, Parts(None, None, None), groups, None)
-            if aim.trial.per_item:
+            if aim.trial.is_item_factor:
                 kept = hold_out_items(groups, self.prober.seed).map(lambda x: x.nonzero()[:, 0])
                 groups = Parts(*(each[rows] for each, rows in zip(groups, kept, strict=True)))
                 seen = torch.cat([groups.fit, groups.validation]).unique()
+                sampling = _Sampling(items, Parts(*kept), groups, seen)
+            elif self.hold_out_prefixes:
+                ids = self._data[aim].map(lambda each: prefix_ids(each.episodes, items))
+                kept, groups = unseen_prefixes(ids, groups, self.prober.seed)
+                seen = torch.cat([ids.fit[kept.fit], ids.validation[kept.validation]]).unique()
                 sampling = _Sampling(items, Parts(*kept), groups, seen)
             self._samplings[key] = sampling
         return self._samplings[key]
