@@ -1,10 +1,11 @@
 """Answers to a task's queries as scored outcomes, and the best answer that ignores the context."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import Ridge
@@ -15,9 +16,10 @@ from factorlens.core.batch import Answers as Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import derive_seed
 from factorlens.core.task import Task
-from factorlens.core.variables import Categorical
+from factorlens.core.variables import Categorical, Distribution
 
 _N_EPISODES = 4096
+_ROUNDING = 1e-5
 _LEAF_SIZES = (2, 8, 32, 128)
 
 
@@ -55,6 +57,39 @@ def outcome_of(
         if unchanged is None
         else standard_score(task, unchanged, episodes).flatten(),
         scored=None if scored is None else scored[:, episodes.n_context :].flatten(0, 1),
+    )
+
+
+def answers_differ(task: Task, first: Episodes, second: Episodes) -> Bool[Tensor, " batch"]:
+    variable, ours = task._right_answers(first)
+    theirs = task._right_answers(second)[1]
+    if isinstance(variable, Distribution):  # two ways to one belief round differently
+        return ((ours - theirs).abs() > _ROUNDING).flatten(1).any(1)
+    return (ours != theirs).flatten(1).any(1)
+
+
+def response_outcomes(
+    task: Task, base: Episodes, target: Episodes, before: Answers, after: Answers
+) -> tuple[Outcome, Outcome]:
+    """What a change from base to target does for these answers, and for the right ones.
+
+    Distributions are compared by squared distance here, since the KL between two right answers is
+    infinite where one rules a token out.
+    """
+    variable, right = task._right_answers(target)
+    outcome, was = outcome_of(task, after, target, before), task._right_answers(base)[1]
+    if not isinstance(variable, Distribution):
+        return outcome, outcome_of(task, variable.encode(right), target, variable.encode(was))
+
+    def distance(probabilities: Answers) -> Float[Tensor, " n"]:
+        return (probabilities - right).square().sum(-1).flatten()
+
+    whole = distance(was) * answers_differ(task, base, target).repeat_interleave(base.n_query)
+    return (
+        replace(
+            outcome, scores=distance(after.softmax(-1)), unchanged=distance(before.softmax(-1))
+        ),
+        replace(outcome, scores=distance(right), unchanged=whole),
     )
 
 

@@ -1,8 +1,9 @@
 """Scores, with intervals from resampling whole episodes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from factorlens.analysis.intervals import Formula, Statistic, Tally, resample
 from factorlens.analysis.metric_functions import Call, WholeSample, function_name
 from factorlens.core.checks import check_name
-from factorlens.core.variables import Categorical, Distribution, NextToken, Variable
+from factorlens.core.variables import LEAST_KL, Categorical, Distribution, NextToken, Variable
 
 Metric = str | Callable[[Tensor, Tensor], Any]
 """A name, or a function of `(predictions, targets)` that gives one number or one for each row."""
@@ -173,6 +174,18 @@ def _gain_towards(best: float) -> Callable[[Outcome], Formula]:
     return formula
 
 
+def _kl_removed(outcome: Outcome) -> Formula:
+    """No answer counts for more than a uniform guess can.
+
+    A confident mistake has a KL without bound, and merely blurring it would remove nearly all.
+    """
+    assert outcome.unchanged is not None
+    most = math.log(outcome.variable.width)
+    after, before = (each.clamp(max=most) for each in (outcome.scores, outcome.unchanged))
+    after = after.where((after - before).abs() > LEAST_KL, before)
+    return _gain_towards(0.0)(replace(outcome, scores=after, unchanged=before))
+
+
 def _gain(outcome: Outcome, sign: int = 1) -> Formula:
     assert outcome.unchanged is not None
     gains = sign * (outcome.scores - outcome.unchanged)
@@ -192,6 +205,7 @@ FORMULAS: dict[str, Callable[[Outcome], Formula]] = {
     "r2": _r2,
     "adjusted_iia": _gain_towards(1.0),
     "error_removed": _gain_towards(0.0),
+    "kl_removed": _kl_removed,
     "accuracy_gain": _gain,
     "mse_drop": lambda outcome: _gain(outcome, -1),
     "kl_drop": lambda outcome: _gain(outcome, -1),
@@ -205,7 +219,7 @@ _OFFERED: dict[str, tuple[Sequence[str], Sequence[str]]] = {
 }
 _OF_DISTRIBUTIONS: dict[str, Sequence[str]] = {
     "evaluate": ("kl", "cross_entropy", "accuracy"),
-    "das": ("error_removed", "kl", "cross_entropy"),
+    "das": ("kl_removed", "kl", "cross_entropy"),
 }
 
 

@@ -14,6 +14,7 @@ from factorlens.core.batch import NO_ITEM, Location, NoSuchRoleError
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
+    ALL_TOKENS,
     LAST_EXAMPLE,
     SEPARATOR,
     AnySite,
@@ -156,7 +157,7 @@ class TokenGroups:
     def _grows(self, site: Site) -> bool:
         """Whether so many of its tokens may be examples' that they have to count as all of them."""
         if isinstance(site.position, str):
-            return site.position in GROWING_ROLES
+            return site.position in (*GROWING_ROLES, ALL_TOKENS)
         n_tokens, layer = self._shapes[site.hook][1], self._whole(Site(site.hook))
 
         def tokens(each: Site) -> set[int]:

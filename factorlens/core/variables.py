@@ -14,9 +14,9 @@ from torch import Tensor
 from factorlens.core.checks import check_count, check_finite, check_positive
 
 RULED_OUT = -100.0  # stands in for the logarithm of 0, so that a mean of divergences stays finite
+LEAST_KL = 1e-6  # less is the rounding of float32
 
 _ROUNDING = 1e-3
-_LEAST_KL = 1e-6  # less is the rounding of float32
 
 
 def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -233,7 +233,7 @@ class Distribution(Variable):
         self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
     ) -> Float[Tensor, "*lead"]:
         divergence = self.loss(predictions, values) + values.xlogy(values).sum(-1)
-        return divergence.masked_fill(divergence < _LEAST_KL, 0)
+        return divergence.masked_fill(divergence < LEAST_KL, 0)
 
     def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
         is_valid = (values >= 0).all(-1) & ((values.sum(-1) - 1).abs() < _ROUNDING)

@@ -15,6 +15,8 @@ _RAW_METRICS = {
     "error_removed": "mse",
     "accuracy_gain": "accuracy",
     "mse_drop": "mse",
+    "kl_removed": "kl",
+    "kl_drop": "kl",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from factorlens.analysis.alignment.driver import Aligner
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Candidate
-from factorlens.analysis.answers import outcome_of
+from factorlens.analysis.answers import response_outcomes
 from factorlens.analysis.audit.budget import MORE_IF_OPEN, Budget
 from factorlens.analysis.audit.swaps import NO_LEAK, Leaks, SiteSwaps
 from factorlens.analysis.contrast import Contrast
@@ -157,9 +157,9 @@ class Inquiry:
     def _response(self, test: Contrast) -> Estimate:
         """What a true change of the latent gains the model, as a share of what it gains g."""
         task, (base, _, target) = self.plan.task, test.drawn
-        after, before = (task.y.encode(each.y_query) for each in (target, base))
-        exact = bootstrap("accuracy_gain", outcome_of(task, after, target, before), stream=1)
-        return summarise(bootstrap("accuracy_gain", test.outcome(test.wanted())) / exact)
+        found, exact = response_outcomes(task, base, target, test.base.unchanged, test.wanted())
+        gain = bootstrap("accuracy_gain", found)
+        return summarise(gain / bootstrap("accuracy_gain", exact, stream=1))
 
     def _find_summary(
         self, usual: Sequence[AnySite], test: Contrast

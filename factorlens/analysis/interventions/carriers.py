@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from factorlens.analysis.answers import Answers
+from factorlens.analysis.answers import Answers, answers_differ
 from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.passes import predict
 from factorlens.analysis.scoring import Outcome
@@ -38,7 +38,7 @@ class Tracer:
         cls, model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[AnySite], most: int
     ) -> Self:
         """On at most so many of the pairs whose right answers differ, since only those tell."""
-        differs = (drawn.base.y_query != drawn.target.y_query).flatten(1).any(1)
+        differs = answers_differ(task, drawn.base, drawn.target)
         rows = differs.nonzero()[:most, 0] if differs.any() else torch.arange(len(differs))[:most]
         return cls(Contrast(model, task, drawn, sites).of_rows(rows))
 

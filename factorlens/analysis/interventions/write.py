@@ -250,9 +250,9 @@ class _Code:
     def _blocks(self, before: Latents, after: Latents) -> list[Float[Tensor, "n width"]]:
         def blocks(latents: Latents) -> list[Tensor]:
             task, n = self._task, len(next(iter(latents.values())))
-            answers = task.g(self._inputs.expand(n, *self._inputs.shape).contiguous(), latents)
+            x = self._inputs.expand(n, *self._inputs.shape).contiguous()
             own = [v.encode(latents[k]) for k, v in task.latents.items() if isinstance(v, Variable)]
-            return [each.flatten(1).double() for each in (*own, task.y.encode(answers))]
+            return [each.flatten(1).double() for each in (*own, task._encoded_answers(x, latents))]
 
         return [new - old for old, new in zip(blocks(before), blocks(after), strict=True)]
 

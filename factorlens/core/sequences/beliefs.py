@@ -22,6 +22,7 @@ Belief = Float[Tensor, "batch ..."]
 _MOST_CANDIDATES, _CANDIDATE_TOKENS = 2048, 2**18
 _MOST_REDRAWS = 200
 _ROWS_AT_ONCE = 256
+_ROUNDING = 1e-5
 
 
 class BeliefTask(SequenceTask):
@@ -155,20 +156,23 @@ class BeliefTask(SequenceTask):
     def _allows(self, belief: Belief, tokens: Symbols) -> Bool[Tensor, " batch"]:
         return (self._follow(belief, tokens)[1] > 0).all(-1)
 
+    def _candidates(self, length: int, draw: Draw) -> tuple[Symbols, Belief]:
+        count = min(_MOST_CANDIDATES, max(2, _CANDIDATE_TOKENS // max(length, 1)))
+        return self._extend(self._start(count, draw.device), length, draw)
+
     def _nearest(self, wanted: Belief, length: int, queries: Symbols, draw: Draw) -> Symbols:
         """Among many drawn prefixes, and if possible among those that the queries can follow."""
-        count = min(_MOST_CANDIDATES, max(2, _CANDIDATE_TOKENS // max(length, 1)))
-        prefixes, beliefs = self._extend(self._start(count, draw.device), length, draw)
+        prefixes, beliefs = self._candidates(length, draw)
         distinct, which = queries.unique(dim=0, return_inverse=True)
-        is_allowed = torch.stack([self._allows(beliefs, e.expand(count, -1)) for e in distinct])
-        rows = []
-        for own, kinds in zip(wanted.split(_ROWS_AT_ONCE), which.split(_ROWS_AT_ONCE), strict=True):
-            distances = torch.cdist(own.reshape(len(own), -1), beliefs.reshape(count, -1))
-            distances += (distances.max() + 1) * ~is_allowed[kinds]
-            # Ties are common, and one prefix must not stand for all that have its belief.
-            is_best = distances <= distances.amin(1, keepdim=True)
-            rows.append((is_best * (1 + draw.uniform(is_best.shape))).argmax(1))
-        return prefixes[torch.cat(rows)]
+        is_allowed = [self._allows(beliefs, each.expand(len(beliefs), -1)) for each in distinct]
+        return prefixes[_closest(wanted, beliefs, torch.stack(is_allowed)[which], draw)]
+
+    def _alike(self, prefix: Symbols, belief: Belief, draw: Draw) -> Symbols:
+        """Another prefix with the same belief if one turns up, and otherwise this one."""
+        prefixes, beliefs = self._candidates(prefix.shape[1], draw)
+        rows = _closest(belief, beliefs, prefix.new_ones(len(prefix), 1, dtype=torch.bool), draw)
+        is_same = torch.isclose(beliefs[rows], belief, rtol=_ROUNDING, atol=0)
+        return prefixes[rows].where(is_same.reshape(len(prefix), -1).all(1, keepdim=True), prefix)
 
     def _episodes(self, context: Symbols, rest: Symbols, belief: Belief, draw: Draw) -> Episodes:
         tokens = torch.cat([context, rest], dim=1)
@@ -193,7 +197,6 @@ class BeliefTask(SequenceTask):
     def _draw_counterfactuals(
         self, parts: Sequence[Part], sizes: Sizes, draw: Draw, differ: str, same_query: bool
     ) -> Counterfactuals:
-        """The source has the target's prefix, since seldom does another give the same belief."""
         batch, n_context, n_query = sizes
 
         def prefixes(count: int) -> tuple[Symbols, Belief]:
@@ -209,9 +212,10 @@ class BeliefTask(SequenceTask):
         # Where hardly any other prefix allows the queries, the pair changes nothing.
         rows = ~self._allows(base_belief, queries)
         base_context[rows], base_belief[rows] = context[rows], belief[rows]
+        source_context = self._alike(context, belief, draw)
         return Counterfactuals(
             self._asked(base_context, queries, base_belief, draw),
-            self._asked(context, queries if same_query else own_queries, belief, draw),
+            self._asked(source_context, queries if same_query else own_queries, belief, draw),
             self._asked(context, queries, belief, draw),
         )
 
@@ -226,3 +230,17 @@ class BeliefTask(SequenceTask):
                 f"{who} changes a belief in place, which would corrupt the episodes. Write "
                 "`belief = belief * a` for `belief *= a`."
             )
+
+
+def _closest(
+    wanted: Belief, offered: Belief, is_allowed: Bool[Tensor, "batch #offered"], draw: Draw
+) -> Int[Tensor, " batch"]:
+    """Ties are common, and each row breaks them by a lot of its own."""
+    flat, rows = offered.reshape(len(offered), -1), []
+    parts = (wanted.reshape(len(wanted), -1), is_allowed, draw.uniform(len(wanted), 1))
+    for own, allowed, lots in zip(*(each.split(_ROWS_AT_ONCE) for each in parts), strict=True):
+        distances = torch.cdist(own, flat, p=1)
+        distances += (distances.max() + 1) * ~allowed
+        ranks = (distances <= distances.amin(1, keepdim=True) + _ROUNDING).cumsum(1)
+        rows.append((ranks < (1 - lots) * ranks[:, -1:]).sum(1))
+    return torch.cat(rows)

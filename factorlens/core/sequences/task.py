@@ -94,7 +94,14 @@ class SequenceTask(Task):
 
     def g(self, x: Symbols, latents: Latents) -> Symbols:
         """The likeliest next token. Scores use all of `probabilities`."""
-        return self._checked("probabilities", self.probabilities(x, latents), x).argmax(-1)
+        probabilities = self.probabilities(x, latents)
+        try:
+            return self._checked("probabilities", probabilities, x).argmax(-1)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} If you swap or set a latent that holds probabilities, change a whole "
+                "distribution, and not one entry."
+            ) from None
 
     def reference(self, episodes: Episodes) -> Probabilities:
         return self._predictive_at_queries(episodes).log().clamp(min=RULED_OUT)
