@@ -22,7 +22,7 @@ LEARNED_CONFIDENCE = 0.99
 LEARNED_LEAST_MARGIN = 0.1  # of the way from the untrained copies' score to 1
 N_UNTRAINED = 5
 
-_CONTROLS = ("bayes", "raw_input", "shuffled_labels", "constant")
+_CONTROLS = ("bayes", "raw_input", "next_token", "shuffled_labels", "constant")
 _LEAST_ERROR = 1e-3
 
 SitesByLatent = Mapping[str, Sequence[AnySite]]

@@ -162,7 +162,8 @@ class Audit:
                 )
             else:
                 table = readable_table(found.to_frame())
-                controls.append(Panel(title, found.plot, table, 1.0 + 0.3 * len(table)))
+                bars = partial(Result.plot, found)  # also for a belief, whose own plot has none
+                controls.append(Panel(title, bars, table, 1.0 + 0.3 * len(table)))
         sentences = [(name, verdict.sentence) for name, verdict in self.verdicts.items()]
         texts = [(name, verdict.text) for name, verdict in self.verdicts.items()]
         text = (
