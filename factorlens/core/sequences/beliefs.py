@@ -233,7 +233,7 @@ class BeliefTask(SequenceTask):
 
 
 def _closest(
-    wanted: Belief, offered: Belief, is_allowed: Bool[Tensor, "batch #offered"], draw: Draw
+    wanted: Belief, offered: Belief, is_allowed: Bool[Tensor, "batch candidate"], draw: Draw
 ) -> Int[Tensor, " batch"]:
     """Ties are common, and each row breaks them by a lot of its own."""
     flat, rows = offered.reshape(len(offered), -1), []
