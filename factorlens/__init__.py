@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0.dev0"
 
 if TYPE_CHECKING:
+    from factorlens.analysis.algorithms.compare import compare
+    from factorlens.analysis.algorithms.result import Comparison
     from factorlens.analysis.alignment.das import das
     from factorlens.analysis.alignment.result import DASResult
     from factorlens.analysis.alignment.subspace import Subspace
@@ -30,6 +32,10 @@ if TYPE_CHECKING:
     from factorlens.analysis.result import Result
     from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
     from factorlens.analysis.tracking import plot_scores, track_scores
+    from factorlens.analysis.vectors.function_vector import function_vector
+    from factorlens.analysis.vectors.result import FunctionVector, VectorResult
+    from factorlens.analysis.vectors.task_vector import task_vector
+    from factorlens.core.algorithms.algorithm import Algorithm
     from factorlens.core.episodes import Episodes
     from factorlens.core.latents import Latents
     from factorlens.core.lengths import ContextLength
@@ -42,6 +48,7 @@ if TYPE_CHECKING:
     from factorlens.core.site import Joint, Site
     from factorlens.core.storage import FormatError
     from factorlens.core.task import Task
+    from factorlens.core.text_task import TextTask
     from factorlens.core.variables import Categorical, Continuous, Opaque
     from factorlens.experiments.construction_check import ConstructionCheck, check_construction
     from factorlens.experiments.diagnose import Diagnosis, diagnose
@@ -59,6 +66,8 @@ if TYPE_CHECKING:
     from factorlens.training.train import Progress, train
 
 _NAMES_BY_MODULE = {
+    "analysis.algorithms.compare": ["compare"],
+    "analysis.algorithms.result": ["Comparison"],
     "analysis.interventions.attribute": ["AttributionResult", "attribute"],
     "analysis.audit.audit": ["audit"],
     "analysis.audit.result": ["Audit"],
@@ -80,6 +89,7 @@ _NAMES_BY_MODULE = {
     "analysis.alignment.subspace": ["Subspace"],
     "analysis.tracking": ["plot_scores", "track_scores"],
     "analysis.audit.verdict": ["Verdict"],
+    "core.algorithms.algorithm": ["Algorithm"],
     "core.episodes": ["Episodes"],
     "core.latents": ["Latents"],
     "core.lengths": ["ContextLength"],
@@ -97,6 +107,10 @@ _NAMES_BY_MODULE = {
     "experiments.diagnose": ["Diagnosis", "diagnose"],
     "experiments.reproduce": ["StudyResult", "reproduce"],
     "experiments.sweep": ["ChangedCodeWarning", "SweepResult", "sweep"],
+    "core.text_task": ["TextTask"],
+    "analysis.vectors.result": ["FunctionVector", "VectorResult"],
+    "analysis.vectors.function_vector": ["function_vector"],
+    "analysis.vectors.task_vector": ["task_vector"],
     "loading": ["load"],
     "models.base": ["HookedModel"],
     "models.catalog": ["make_model"],
@@ -110,11 +124,13 @@ _NAMES_BY_MODULE = {
 }
 
 __all__ = [
+    "Algorithm",
     "AttributionResult",
     "Audit",
     "BeliefTask",
     "Categorical",
     "ChangedCodeWarning",
+    "Comparison",
     "ConstructionCheck",
     "ContextLength",
     "Continuous",
@@ -126,6 +142,7 @@ __all__ = [
     "ErasureResult",
     "EvaluationResult",
     "FormatError",
+    "FunctionVector",
     "HandBuilt",
     "HookedModel",
     "InterventionResult",
@@ -144,16 +161,20 @@ __all__ = [
     "Subspace",
     "SweepResult",
     "Task",
+    "TextTask",
     "TrainingSettings",
+    "VectorResult",
     "Verdict",
     "attribute",
     "audit",
     "check_construction",
+    "compare",
     "das",
     "das_tensors",
     "diagnose",
     "erase",
     "evaluate",
+    "function_vector",
     "hand_built",
     "icl_score",
     "in_context_score",
@@ -173,6 +194,7 @@ __all__ = [
     "reproduce",
     "steer",
     "sweep",
+    "task_vector",
     "trace",
     "track_scores",
     "train",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from factorlens.analysis.algorithms.result import Comparison
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.audit.result import Audit
@@ -12,6 +13,7 @@ from factorlens.analysis.interventions.erase import ErasureResult
 from factorlens.analysis.interventions.result import InterventionResult
 from factorlens.analysis.probing.result import Probe, ProbeResult
 from factorlens.analysis.result import Result
+from factorlens.analysis.vectors.result import FunctionVector, VectorResult
 from factorlens.core import storage
 from factorlens.core.task import Task
 from factorlens.models.catalog import load_model
@@ -29,6 +31,9 @@ _RESULTS = {
         ErasureResult,
         AttributionResult,
         EffectMap,
+        VectorResult,
+        FunctionVector,
+        Comparison,
     )
 }
 
