@@ -1,14 +1,17 @@
 """Does the model use a latent, and in which subspace?"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from factorlens.analysis.alignment.driver import Aligner
+from factorlens.analysis.alignment.given import DECODER_SPAN, Given, sites_of, swaps_of
 from factorlens.analysis.alignment.pairs import (
     FIT_TARGETS,
     Pairing,
 )
 from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.alignment.search import Search, as_ranks
+from factorlens.analysis.alignment.search import Rank, Search, as_ranks
 from factorlens.analysis.answers import ContextFree
 from factorlens.analysis.passes import as_sites, borrowed, placed
 from factorlens.analysis.plan import Plan
@@ -35,6 +38,8 @@ def das(
     *,
     sites: Sites = None,
     rank: int | Iterable[int] | str | None = None,
+    directions: Any = None,
+    features: Any = None,
     fit_to: str = "task",
     differ: str = "one",
     same_query: bool = False,
@@ -61,6 +66,11 @@ def das(
             layer and the bottleneck.
         rank: The subspace's dimension, or a list to sweep. By default one more than the latent's
             encoding needs, and at most 10. With `"boundless"`, Boundless DAS learns it.
+            With `directions`, it takes the first so many of them, and by default all.
+        directions: Your own, to score at `sites` in place of a fit: a vector, a matrix, a fitted
+            scikit-learn PCA, a `Subspace`, an autoencoder with `encode` and `decode`, or those two
+            functions. The controls then keep these directions too.
+        features: Which of the directions, or of the autoencoder's features: indices or a mask.
         fit_to: Fit to the `"task"`'s counterfactual answers, or to the `"model"`'s own on a true
             counterfactual context. Scores are against the task's either way.
         differ: Whether base and source differ in `"one"` latent or in `"all"`.
@@ -80,6 +90,10 @@ def das(
         seed: Fixes the pairs, the fits and the controls.
     """
     check_name("value of fit_to", fit_to, FIT_TARGETS)
+    if directions is not None:
+        sites = sites_of(directions, sites)
+    elif features is not None:
+        raise ValueError("features= chooses among directions=. Pass both, or neither.")
     settings = TrainingSettings(steps=steps, batch_size=batch_size, lr=lr)
     search = Search(settings, choose_metric("das", check_task(task).y, metric), seed)
     wanted, plan = (
@@ -94,8 +108,15 @@ def das(
         swept = placed(model, listed, aligner.drawn.test.base)
         contrasts = aligner.contrasts(swept)
         by_site = {site: aligner.pairs(contrasts, site) for site in swept}
-        narrowest = min(pairs.test.base.shape[-1] for pairs in by_site.values())
-        ranks = as_ranks(min(aligner.default_rank, narrowest) if rank is None else rank, narrowest)
+        ranks: Sequence[Rank]
+        if directions is None:
+            d = min(pairs.test.base.shape[-1] for pairs in by_site.values())
+            ranks = as_ranks(min(aligner.default_rank, d) if rank is None else rank, d)
+        else:
+            swaps = swaps_of(directions, features, rank, [each.fit for each in by_site.values()])
+            search = Given.like(search, swaps)
+            aligner, ranks = replace(aligner, search=search), list(search.swaps)
+            wanted += [DECODER_SPAN] * search.is_autoencoder
         tried = [search.try_rank(by_site[site], each, site) for site in by_site for each in ranks]
         best = tried[best_index([each.row for each in tried])]
         site, best_rank = best.row.site, best.swap.rank
@@ -114,4 +135,5 @@ def das(
             found["untrained"] = aligner.refitted(fresh, site, best_rank)
         if "isolation" in wanted and aligner.has_others:
             found["isolation"] = aligner.with_all_differing().refitted(model, site, best_rank)
-        return aligner.result(tried, best, {name: found[name] for name in wanted if name in found})
+        result = aligner.result(tried, best, {n: found[n] for n in wanted if n in found})
+    return search.marked(result) if isinstance(search, Given) else result

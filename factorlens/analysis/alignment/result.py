@@ -47,7 +47,11 @@ class DASResult(Result):
 
     @property
     def subspace(self) -> Subspace:
-        """The subspace at the selected site and rank."""
+        """The subspace at the selected site and rank.
+
+        For an autoencoder it is the span of the features' decoder directions. Its swap is linear,
+        and scores `controls["decoder_span"]`.
+        """
         return next(subspace for subspace in self._subspaces if subspace.site == self.site)
 
     @property
@@ -57,8 +61,8 @@ class DASResult(Result):
 
     @property
     def rank(self) -> int:
-        """The selected rank."""
-        return self.subspace.rank
+        """The selected rank or, for an autoencoder, number of features."""
+        return self._selected[MODEL_ROW].rank or self.subspace.rank
 
     @property
     def null(self) -> float | None:
