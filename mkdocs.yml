@@ -39,6 +39,7 @@ nav:
           - audit.md
           - mechanisms.md
           - Evaluate, probe and DAS: analyses.md
+          - algorithms.md
           - interventions.md
           - vectors.md
           - scores.md
