@@ -72,9 +72,9 @@ def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> s
         )
     if found.mechanism == "examples" and of_algorithm:
         return (
-            f"The model's answers follow {name}, but are not made from a copy of it. The model "
-            f"keeps something else, or goes back to the examples: at {found.das.site} {swap}, and "
-            f"{tests}."
+            f"The model's answers follow {name}, but it keeps something else or goes back to the "
+            f"examples: no few tokens at the swept sites hold {name} apart from a finished answer, "
+            f"and {tests}."
         )
     if found.mechanism == "examples":
         return (
