@@ -1,5 +1,7 @@
 """Tiny random models of the kinds that users wrap. None needs the network."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformer_lens
@@ -169,3 +171,46 @@ def state_of(model):
         )
         for module in (*model.modules(), *inner)
     ]
+
+
+def inner_parts(plain, layer):
+    """In a Hugging Face model: a block, its W_O, and the modules whose outputs it adds."""
+    if plain.config.model_type == "gpt2":
+        block = plain.transformer.h[layer]
+        return block, block.attn.c_proj, block.attn.c_proj, block.mlp
+    block = plain.base_model.layers[layer]
+    if plain.config.model_type == "gpt_neox":
+        return block, block.attention.dense, block.attention.dense, block.mlp
+    if hasattr(block, "post_feedforward_layernorm"):
+        norms = block.post_attention_layernorm, block.post_feedforward_layernorm
+        return block, block.self_attn.o_proj, *norms
+    return block, block.self_attn.o_proj, block.self_attn.o_proj, block.mlp
+
+
+class Twin(HookedRootModule):
+    """A Hugging Face model with hook points on plain torch hooks. It takes a bridge's prompts."""
+
+    def __init__(self, plain, bridge):
+        super().__init__()
+        self.plain, self.tokenizer, self.blocks = plain, bridge.tokenizer, nn.ModuleList()
+        self.cfg = SimpleNamespace(default_prepend_bos=bridge.cfg.default_prepend_bos)
+        for layer in range(plain.config.num_hidden_layers):
+            self.blocks.append(self._points(*inner_parts(plain, layer)))
+        self.setup()
+
+    def _points(self, block, output_weights, attention, mlp):
+        points, by_head = nn.Module(), (self.plain.config.num_attention_heads, -1)
+        points.attn = nn.Module()
+        points.attn.hook_z = z = HookPoint()
+        output_weights.register_forward_pre_hook(
+            lambda _, x: z(x[0].unflatten(2, by_head)).flatten(2)
+        )
+        points.hook_resid_pre = pre = HookPoint()
+        block.register_forward_pre_hook(lambda _, x: (pre(x[0]), *x[1:]))
+        for name, module in (("attn_out", attention), ("mlp_out", mlp), ("resid_post", block)):
+            points.add_module(f"hook_{name}", point := HookPoint())
+            module.register_forward_hook(lambda _, x, output, point=point: point(output))
+        return points
+
+    def forward(self, tokens):
+        return self.plain(tokens, use_cache=False).logits
