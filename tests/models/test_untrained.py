@@ -139,11 +139,12 @@ def test_a_copy_is_what_hugging_face_initialises(kind, tmp_path):
 @pytest.mark.parametrize("source", ["hooked_transformer", "compatible_llama"])
 def test_a_large_copy_is_freed_when_it_is_dropped(source, tmp_path, monkeypatch):
     monkeypatch.setattr(untrained, "_WORTH_COLLECTING", 0)
-    fresh = wrapped(booted(source, tmp_path)).untrained(0)
-    fl.probe(fresh, TASK, "relation", n_episodes=32, controls=False)
-    weights = [weakref.ref(each) for each in weights_of(fresh.modules())]
+    model = wrapped(booted(source, tmp_path))
     gc.disable()
     try:
+        fresh = model.untrained(0)
+        fl.patch(fresh, TASK, n_episodes=10, controls=False)
+        weights = [weakref.ref(each) for each in weights_of(fresh.modules())]
         del fresh
         assert not any(each() is not None for each in weights)
     finally:

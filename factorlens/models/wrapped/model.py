@@ -26,7 +26,7 @@ from factorlens.models.wrapped.feeds import Feed
 from factorlens.models.wrapped.grading import Continued
 from factorlens.models.wrapped.prompt_feed import PromptFeed
 from factorlens.models.wrapped.prompting import Prompting, locate_in_free_text
-from factorlens.models.wrapped.untrained import UntrainedCopies
+from factorlens.models.wrapped.untrained import UntrainedCopies, free_with
 
 Predictions = Float[Tensor, "batch prediction d_out"]
 NameFilter = Callable[[str], bool]
@@ -198,6 +198,7 @@ class WrappedModel:
                 "model in it, and load no weights."
             )
         fresh._ablation = self._ablation
+        free_with(fresh, model)
         return fresh
 
     def fingerprint(self) -> str:

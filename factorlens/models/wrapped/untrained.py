@@ -79,15 +79,17 @@ class UntrainedCopies:
         _check_alike(self._model, fresh)
         if n_bytes > _WORTH_COLLECTING:
             self._last_weight = weakref.ref(next(fresh.blocks.parameters()))
-            vars(fresh)["_collector"] = _Collector()
         return fresh
 
 
-class _Collector:
-    """A bridge's parts refer to each other, so their weights outlive it until a collection.
+def free_with(owner: object, model: nn.Module) -> None:
+    """A bridge's parts refer to each other, so their weights would outlive its last owner."""
+    if sum(each.nbytes for each in weights_of(foreign.all_modules(model))) > _WORTH_COLLECTING:
+        vars(owner)["_collector"] = _Collector()
 
-    As the model's last attribute, this is dropped just after those parts.
-    """
+
+class _Collector:
+    """As its owner's last attribute, this is dropped just after the model."""
 
     def __del__(self, collect: Callable[[], int] = gc.collect) -> None:
         collect()
