@@ -90,7 +90,7 @@ def test_they_work_on_prompts_of_unequal_length(own, name):
     model = fl.wrap(own, task, template=TEMPLATE)
     options = {"zero_shot": True, "n_sources": 2} if name == "task_vector" else {}
     result = analyse(name, model, task, "relation", controls=True, **options)
-    assert "untrained" not in result.controls
+    assert ("untrained" in result.controls) == (name == "task_vector")
     assert state_of(own) == before
     if name == "attribute":
         assert len(result.parts) == 8
