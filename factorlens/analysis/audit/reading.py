@@ -47,6 +47,7 @@ def probe_with_controls(model: Model, plan: Plan, sites: SitesByLatent) -> dict[
             results[name] = replace(results[name], _rows=(*results[name]._rows, best))
             # The first finds the site that suits untrained copies, maybe not the model's.
             left[name] = [best.site] if best.site else left[name]
+        del fresh  # to make room for the next
     return results
 
 
