@@ -145,9 +145,15 @@ def language_model(kind, folder, dtype=torch.float32, **options):
         model = seeded(transformer_lens.HookedTransformer, config)
         model.tokenizer = tokenizer
         return scrambled(model).eval()
+    needs_bridge()
+    return bridge_to(hugging_face_model(kind, **options), folder, dtype)
+
+
+def bridge_to(plain, folder, dtype=torch.float32):
+    """To a copy of a Hugging Face model."""
     boot = needs_bridge().boot_transformers
-    hugging_face_model(kind, **options).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    plain.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
     bridge = boot(str(folder), device="cpu", dtype=dtype).eval()
     with torch.no_grad():  # transformers may install hooks of its own at the first pass
         bridge(torch.tensor([[1, 2]]))

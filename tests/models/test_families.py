@@ -11,6 +11,7 @@ from outsiders import (
     KINDS,
     TEMPLATE,
     Twin,
+    bridge_to,
     hugging_face_model,
     inner_parts,
     language_model,
@@ -231,25 +232,24 @@ def test_a_joint_of_heads_is_split_among_them(own, bridged):
         attribute(model, fl.Joint([LAST, head(0, 0)]), basis, task)
 
 
-def mean_logit(predictions, targets):
+def first_output(predictions, targets):
     """Unlike an accuracy, it shows any change."""
-    return predictions[:, 0] - predictions[:, 1]
+    return predictions[:, 0]
 
 
 SOME = {"n_episodes": 32, "controls": False}
-SCORED = {**SOME, "metric": mean_logit}
+SCORED = {**SOME, "metric": first_output}
 ANALYSES = {
     "evaluate": lambda m, sites: fl.evaluate(m, TASK, **SCORED),
     "probe": lambda m, sites: fl.probe(m, TASK, "relation", sites=sites, **SCORED),
     "das": lambda m, sites: fl.das(m, TASK, "relation", sites=sites, rank=1, steps=3, **SCORED),
     "trace": lambda m, sites: fl.trace(m, TASK, "relation", sites=sites, **SOME),
-    "write": lambda m, sites: fl.write(m, TASK, "relation", sites=sites, **SOME),
+    "write": lambda m, sites: fl.write(m, TASK, "relation", sites=sites, n_episodes=128),
     "patch": lambda m, sites: fl.patch(m, TASK, sites=sites, **SCORED),
     "mean": lambda m, sites: fl.patch(m, TASK, "mean", sites=sites, **SCORED),
     "steer": lambda m, sites: fl.steer(m, TASK, "relation", 1, sites=sites, **SCORED),
     "erase": lambda m, sites: fl.erase(m, TASK, "relation", sites=sites, **SCORED),
     "in_context": lambda m, sites: fl.in_context_score(m, TASK, sites=sites, **SCORED),
-    "in_weights": lambda m, sites: fl.in_weights_score(m, TASK, sites=sites, **SCORED),
     "icl": lambda m, sites: fl.icl_score(m, TASK, **SOME),
     "audit": lambda m, sites: fl.audit(
         m, TASK, sites=sites, n_episodes=40, steps=2, progress=False
@@ -258,19 +258,112 @@ ANALYSES = {
 QUICK = {"gpt_neox": "steer", "llama": "das", "qwen3": "trace", "gemma2": "erase", "gpt2": "probe"}
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [(k, n) if QUICK.get(k) == n else long(k, n) for k in KINDS for n in ANALYSES],
-)
-def test_an_analysis_finds_the_same_through_plain_hooks(kind, name, bridged):
-    bridge = bridged(kind).model
-    twin = Twin(hugging_face_model(kind), bridge)
-    sites = ["blocks.0.hook_resid_post", "blocks.1.hook_mlp_out" if name == "in_weights" else HEADS]
+def assert_same_findings(name, bridge, twin):
+    sites = ["blocks.0.hook_resid_post", HEADS]
     ours, theirs = (
         ANALYSES[name](fl.wrap(each, TASK, template=TEMPLATE, untrained=False), sites).to_frame()
         for each in (bridge, twin)
     )
+    assert name == "audit" or ours["score"].notna().any()
     pd.testing.assert_frame_equal(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "name"), QUICK.items())
+def test_an_analysis_finds_the_same_through_plain_hooks(kind, name, bridged):
+    bridge = bridged(kind).model
+    assert_same_findings(name, bridge, Twin(hugging_face_model(kind), bridge))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_analysis_does_on_a_model_that_has_learned_the_task(kind, bridged, tmp_path):
+    """`write` and the audit say nothing of a model that has not."""
+    twin = Twin(hugging_face_model(kind), bridged(kind).model)
+    model, optimiser = (
+        fl.wrap(twin, TASK, template=TEMPLATE),
+        torch.optim.Adam(twin.parameters(), 0.01),
+    )
+    for episodes in TASK.sample(32 * 250, seed=0).batches(32):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model(episodes)[:, 0], episodes.y_query[:, 0]).backward()
+        optimiser.step()
+    bridge = bridge_to(twin.plain, tmp_path)
+    for name in ANALYSES:
+        assert_same_findings(name, bridge, twin)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_in_weights_score_does_too(kind, bridged):
+    task = fl.make_task("word_relation", n_context=3)  # it needs more verbs than the tokenizer has
+    functions = {
+        "to_tokens": lambda episodes: episodes.x.sum(-1) % 256,
+        "to_predictions": lambda logits: logits[:, -1:, :1].expand(-1, -1, task.y.width),
+        "positions": {"x": range(3), "query": -1},
+    }
+    bridge = bridged(kind).model
+    ours, theirs = (
+        fl.in_weights_score(fl.wrap(each, task, **functions), task, **SCORED).to_frame()
+        for each in (bridge, Twin(hugging_face_model(kind), bridge))
+    )
+    pd.testing.assert_frame_equal(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("own", [True, long(False)])
+@pytest.mark.parametrize("name", ["probe", "das", "trace", "patch", "mean"])
+def test_a_joint_of_all_heads_is_a_joint_of_their_layers(name, own, bridged):
+    model = scrambled(tiny("gpt2")) if own else bridged("llama")
+    task, latent = (regression(), "w") if own else (TASK, "relation")
+    heads = [head(layer, index) for layer in range(2) for index in range(2)]
+    analysis = {
+        "probe": functools.partial(fl.probe, model, task, latent),
+        "das": functools.partial(fl.das, model, task, latent, rank=1, steps=3),
+        "trace": functools.partial(fl.trace, model, task, latent),
+        "patch": functools.partial(fl.patch, model, task),
+        "mean": functools.partial(fl.patch, model, task, "mean"),
+    }[name]
+    options = SOME if own or name == "trace" else SCORED
+    by_head, by_layer, fewer = (
+        analysis(sites=fl.Joint(sites), **options).to_frame()["score"].to_numpy()
+        for sites in (heads, [each.hook for each in heads], heads[:3])
+    )
+    assert by_head == pytest.approx(by_layer, abs=1e-4)
+    assert by_head != pytest.approx(fewer, abs=1e-4)
+
+
+@pytest.mark.parametrize("own", [True, False])
+@pytest.mark.parametrize("name", ["steer", "erase"])
+def test_an_edit_at_a_joint_is_each_heads_own_map(name, own, bridged):
+    model = scrambled(tiny("gpt2")) if own else bridged("llama")
+    task, latent = (regression(), "w[0]") if own else (TASK, "relation")
+    arguments = (model, task, latent, 1) if name == "steer" else (model, task, latent)
+    seen = []
+
+    def metric(predictions, targets):
+        seen.append(predictions)
+        return predictions[:, 0]
+
+    result = getattr(fl, name)(*arguments, sites=HEADS, **SOME, metric=metric)
+    episodes = scored_episodes(task, 32)
+    at = range(len(episodes)), model.locate(head(0, 0), episodes).positions[:, 0]
+
+    def edit(index, tensors, z, hook):
+        z, own = z.clone(), z[at][:, index].double()
+        own = own - (own - tensors["mean"]) @ tensors["reader"] @ tensors["writer"]
+        if name == "steer":
+            own = own + (tensors["value"] - tensors["code_mean"]) @ tensors["slopes"]
+        z[*at, index] = own.float()
+        return z
+
+    hooked = model.run_with_hooks(episodes, fwd_hooks=[result.hook(model)])[:, -1]
+    assert not torch.allclose(hooked, model.predict(episodes)[:, -1], atol=1e-3)
+    if name == "erase":  # steering is scored on episodes of its own
+        assert any(torch.allclose(each, hooked, atol=2e-5) for each in seen)
+    hooks = [
+        (each.site.hook, functools.partial(edit, each.site.head, each.tensors))
+        for each in result._edits
+    ]
+    close(model.run_with_hooks(episodes, fwd_hooks=hooks)[:, -1], hooked)
 
 
 @pytest.mark.parametrize(
@@ -297,3 +390,26 @@ def test_in_half_precision_the_shares_are_right_or_it_warns(kind, dtype, site, b
     edit = [("blocks.0.hook_resid_post", lambda value, hook: 1.2 * value)]
     with model.model.hooks(edit), pytest.raises(ValueError, match="do not add up"):
         attribute(model, site)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("hooked_transformer", {"use_normalization_before_and_after": True}),
+        ("hooked_transformer", {"parallel_attn_mlp": True, "n_key_value_heads": 1}),
+        ("compatible_gemma2", {}),
+        *(long(f"compatible_{kind}", {}) for kind in ("gpt2", "gpt_neox", "llama")),
+    ],
+)
+def test_the_parts_do_not_depend_on_the_models_switches(kind, options, tmp_path):
+    theirs = language_model(kind.removeprefix("compatible_"), tmp_path, **options)
+    if kind.startswith("compatible_"):
+        theirs.enable_compatibility_mode(disable_warnings=True)
+    model, z = fl.wrap(theirs, TASK, template=TEMPLATE), {head(1, 1): noise_like(torch.empty(8))}
+
+    def found():
+        return dict(attribute(model, NORMALISED).parts), head_outputs(model, EPISODES, z)
+
+    usual = found()
+    theirs.set_use_attn_result(True)
+    close(found(), usual)
