@@ -138,6 +138,14 @@ def test_plain_and_patched_passes_are_hugging_faces(kind, bridged):
     with model.ablate_attention():
         close(model.predict(EPISODES)[:, 0], run_plain(model, plain, after=zeroed))
 
+    normalised, passed_on = [], []
+    for block, _, output, _ in (inner_parts(plain, n) for n in range(2)):
+        norm = block.ln_1 if kind == "gpt2" else block.input_layernorm
+        passed_on.append((norm, lambda _, x, y: normalised.append(y)))
+        passed_on.append((output, lambda _, x, y: normalised.pop()))
+    with model.ablate_attention("identity"):
+        close(model.predict(EPISODES)[:, 0], run_plain(model, plain, after=passed_on))
+
 
 def attribute(model, site=LAST, basis=BASIS, task=TASK, n_episodes=N):
     subspace = fl.Subspace(basis=basis, site=fl.Site(site) if isinstance(site, str) else site)
@@ -395,7 +403,10 @@ def test_in_half_precision_the_shares_are_right_or_it_warns(kind, dtype, site, b
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("hooked_transformer", {"use_normalization_before_and_after": True}),
+        (
+            "hooked_transformer",
+            {"use_normalization_before_and_after": True, "normalization_type": "RMS"},
+        ),
         ("hooked_transformer", {"parallel_attn_mlp": True, "n_key_value_heads": 1}),
         ("compatible_gemma2", {}),
         *(long(f"compatible_{kind}", {}) for kind in ("gpt2", "gpt_neox", "llama")),

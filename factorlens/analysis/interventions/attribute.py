@@ -56,7 +56,7 @@ from factorlens.report.tables import readable_table, text_table
 
 _BIASES = "biases"
 _LARGEST_GAP = 1e-3  # as a share of the coordinates' spread
-_HARMLESS_ROUNDING = 0.01  # likewise, which is the most that it can move a share
+_HARMLESS_ROUNDING = 0.01  # likewise
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -181,8 +181,8 @@ def attribute(
         if max(missed) > _HARMLESS_ROUNDING:
             warnings.warn(
                 f"In {coarsest_dtype(model)}, rounding makes the parts miss the activation by "
-                f"{max(missed):.1%} of the subspace's spread, so a share may be off by as much. "
-                "For figures to publish, load the model in float32.",
+                f"{max(missed):.1%} of the subspace's spread. The shares may differ from float32's "
+                "by more than that. For figures to publish, load the model in float32.",
                 stacklevel=3,
             )
 
