@@ -245,7 +245,7 @@ def _terms(split: Split) -> Float[Tensor, "term batch k rank"]:
 
 def _check_sum(split: Split, site: AnySite, rank: int) -> float:
     """By what share of its spread the parts miss the first subspace. Only rounding is allowed."""
-    gaps, missed = sum(split.parts.values(), split.biases) - split.whole, []
+    gaps, missed = sum(split.parts.values(), split.biases) - split.whole, list[float]()
     by_basis = (each.split(rank, dim=-1) for each in (split.whole, gaps, split.rounding))
     for whole, gap, rounding in zip(*by_basis, strict=True):
         spread = (whole - whole.mean(0)).norm()

@@ -244,7 +244,7 @@ def _head_outputs(
         inputs[step] = torch.cat([alone.flatten(1), seen[step.source].flatten(0, 1)])
     responses = _responses(model, episodes, inputs)
     scales = _collect(model, episodes, at, [step.scale for step in heads if step.scale])
-    dtype, outputs = coarsest_dtype(model), {}
+    dtype, outputs = coarsest_dtype(model), dict[Site, Tensor]()
     tolerance = max(_LARGEST_ERROR, 4 * torch.finfo(dtype).eps)
     for step, own in heads.items():
         response, real, scale = responses[step], seen[step.target], step.scale_in(seen)

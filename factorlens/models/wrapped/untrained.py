@@ -38,7 +38,7 @@ class UntrainedCopies:
         self, model: nn.Module, build: Callable[[Any, torch.device, torch.dtype], nn.Module]
     ) -> None:
         self._model, self._build, self._has_warned = model, build, False
-        self._last_weight: Callable[[], Tensor | None] | None = None
+        self._last_weights: list[weakref.ref[Tensor]] = []
 
     def __call__(self, seed: int) -> nn.Module | None:
         try:
@@ -59,7 +59,7 @@ class UntrainedCopies:
         parameters = [each for each in weights if isinstance(each, nn.Parameter)]
         _check_plain(self._model, parameters)
         largest = max(parameters, key=torch.numel)
-        if self._last_weight is not None and self._last_weight() is not None:
+        if any(weight() is not None for weight in self._last_weights):
             gc.collect()
         # An unembedding exists for a moment before it is tied to the embedding.
         n_bytes = sum(each.nbytes for each in weights) + largest.nbytes
@@ -78,7 +78,7 @@ class UntrainedCopies:
                 ) from error
         _check_alike(self._model, fresh)
         if n_bytes > _WORTH_COLLECTING:
-            self._last_weight = weakref.ref(next(fresh.blocks.parameters()))
+            self._last_weights = list(map(weakref.ref, weights_of(foreign.all_modules(fresh))))
         return fresh
 
 
@@ -136,10 +136,10 @@ def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype) -> nn.Mo
     from transformers import PreTrainedModel
 
     inner, cfg = model.original_model, copy.deepcopy(model.cfg)
-    cfg.device, cfg.dtype = str(device), dtype
+    cfg.device, cfg.dtype, kind = str(device), dtype, type(inner)
     if isinstance(inner, PreTrainedModel):
         with device if device.type == "cuda" else torch.device("cpu"):
-            built = type(inner)._from_config(copy.deepcopy(inner.config), dtype=dtype)
+            built = kind._from_config(copy.deepcopy(inner.config), dtype=dtype)
     elif isinstance(inner, native.NativeModel):
         cfg.seed = None
         built = native.NativeModel(cfg)
@@ -170,4 +170,5 @@ def _fresh_hooked(model: Any, device: torch.device, dtype: torch.dtype) -> nn.Mo
     fresh.tokenizer, fresh.cfg.tokenizer_name = model.tokenizer, model.cfg.tokenizer_name
     if dtype != cfg.dtype:  # as after `model.double()`
         nn.Module.to(fresh, dtype)
-    return nn.Module.to(fresh, device)
+    moved: nn.Module = nn.Module.to(fresh, device)  # its own `to` would print
+    return moved
