@@ -56,7 +56,7 @@ from factorlens.report.tables import readable_table, text_table
 
 _BIASES = "biases"
 _LARGEST_GAP = 1e-3  # as a share of the coordinates' spread
-_HARMLESS_ROUNDING = 0.01  # likewise, which is the most that it can move a share
+_HARMLESS_ROUNDING = 0.01  # likewise
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -181,8 +181,8 @@ def attribute(
         if max(missed) > _HARMLESS_ROUNDING:
             warnings.warn(
                 f"In {coarsest_dtype(model)}, rounding makes the parts miss the activation by "
-                f"{max(missed):.1%} of the subspace's spread, so a share may be off by as much. "
-                "For figures to publish, load the model in float32.",
+                f"{max(missed):.1%} of the subspace's spread. The shares may differ from float32's "
+                "by more than that. For figures to publish, load the model in float32.",
                 stacklevel=3,
             )
 
@@ -245,7 +245,7 @@ def _terms(split: Split) -> Float[Tensor, "term batch k rank"]:
 
 def _check_sum(split: Split, site: AnySite, rank: int) -> float:
     """By what share of its spread the parts miss the first subspace. Only rounding is allowed."""
-    gaps, missed = sum(split.parts.values(), split.biases) - split.whole, []
+    gaps, missed = sum(split.parts.values(), split.biases) - split.whole, list[float]()
     by_basis = (each.split(rank, dim=-1) for each in (split.whole, gaps, split.rounding))
     for whole, gap, rounding in zip(*by_basis, strict=True):
         spread = (whole - whole.mean(0)).norm()
