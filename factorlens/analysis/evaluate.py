@@ -21,7 +21,7 @@ from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator
 from factorlens.core.task import Task, check_task
 from factorlens.core.text_task import TextTask
-from factorlens.core.variables import Categorical
+from factorlens.core.variables import Categorical, NextToken
 from factorlens.report.labels import MODEL_ROW
 from factorlens.report.plots import plot_curves
 
@@ -82,7 +82,8 @@ def evaluate(
         metric: `"mse"` (the default), `"mae"` or `"r2"`; for classes, `"accuracy"` (the default)
             or `"cross_entropy"`; or a function of `(predictions, targets)`. For a language model
             on a `TextTask`, `"accuracy"` is of the whole greedy answer, and the others are
-            `"first_token"`, `"log_prob"` and `"among_labels"`.
+            `"first_token"`, `"log_prob"` and `"among_labels"`. For a sequence, the default is
+            `"kl"`, from the exact next-token distribution.
         controls: `False`, or some of `"reference"` and `"context_free"`.
         seed: Fixes the episodes.
     """
@@ -171,6 +172,10 @@ def _evaluate(
 def _check_flipping(task: Task, share: float) -> bool:
     if check_positive("flip_labels", share, or_zero=True) > 1:
         raise ValueError(f"flip_labels is a share, from 0 to 1. Got {share}.")
+    if share and isinstance(task.y, NextToken):
+        raise ValueError(
+            "A token sequence has no labels apart from its tokens. Leave flip_labels out."
+        )
     if share and not isinstance(task.y, Categorical):
         raise ValueError(f"flip_labels needs class labels, but this task's y is {task.y}.")
     return share > 0

@@ -74,7 +74,8 @@ def das(
         lr: The peak learning rate.
         metric: `"error_removed"` (the default), `"mse"`, `"mae"` or `"r2"`; for classes,
             `"adjusted_iia"` (the default), `"iia"` or `"cross_entropy"`; or a function of
-            `(predictions, targets)`. Sites and ranks are always chosen by the default.
+            `(predictions, targets)`. For a sequence, `"kl_removed"` (the default), `"kl"` or
+            `"cross_entropy"`. Sites and ranks are always chosen by the default.
         controls: `False`, or some of `"ceiling"`, `"isolation"`, `"null"`, `"untrained"`,
             `"random_subspace"` and `"context_free"`.
         seed: Fixes the pairs, the fits and the controls.

@@ -88,7 +88,7 @@ def wrap(
             )
         feed = Prompting(model, task, template, prefix, labels)
     elif isinstance(task, SequenceTask) and all(
-        each is None for each in (to_tokens, to_predictions, positions, labels)
+        each is None for each in (to_tokens, to_predictions, positions, labels, prefix or None)
     ):
         feed = TokenFeeding(model, task)
     elif to_tokens is None or to_predictions is None:
