@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 KINDS = ["implicit", "explicit_mlp", "explicit_transformer", "gpt2"]
 SET_KINDS = KINDS[:3]
 EXPLICIT_KINDS = KINDS[1:3]
+GOLDEN_MEAN = [[[0, 0.5], [0, 0]], [[0.5, 0], [1, 0]]]  # a process with no two zeros in a row
 
 
 def regression(**options):

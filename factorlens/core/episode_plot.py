@@ -79,7 +79,13 @@ def draw_sequence(episode: Episodes, predictive: Float[Tensor, "pos n_tokens"], 
     length, n_tokens = predictive.shape
     extent = (0.5, length + 0.5, -0.5, n_tokens - 0.5)
     image = ax.imshow(
-        predictive.T, cmap="Greys", vmin=0, vmax=1, origin="lower", aspect="auto", extent=extent
+        predictive.T.numpy(),
+        cmap="Greys",
+        vmin=0,
+        vmax=1,
+        origin="lower",
+        aspect="auto",
+        extent=extent,
     )
     ax.figure.colorbar(image, ax=ax, label="exact probability")
     parts = (slice(episode.n_context), slice(episode.n_context, None))

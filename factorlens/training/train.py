@@ -92,7 +92,7 @@ def train(
         callbacks: Functions of a `Progress`, called before the first update and after each. One
             may return a dict of numbers, which join the history.
         keep: Keep snapshots at these steps, or every so many steps. Step 0 and the last step are
-            always among them. Those of a wrapped model are built by `wrap`'s `untrained`.
+            always among them. A wrapped model's are loaded into its untrained copies.
         out: A folder for checkpoints and snapshots. Making the same call again resumes from it.
         checkpoint_every: Steps between checkpoints.
         overwrite: Replace whatever run `out` holds, starting from the model's present weights.

@@ -61,7 +61,7 @@ class MarkovChain(fl.SequenceTask):
 
     def predictive(self, tokens: Symbols) -> Probabilities:
         rows = torch.arange(len(tokens), device=tokens.device)
-        counts = torch.zeros(len(tokens), self.n_states, self.n_states, device=tokens.device)
+        counts = tokens.new_zeros(len(tokens), self.n_states, self.n_states).float()
         seen = counts.new_zeros(*tokens.shape, self.n_states)
         for place in range(1, tokens.shape[1]):
             counts[rows, tokens[:, place - 1], tokens[:, place]] += 1
