@@ -10,7 +10,7 @@ from gpu.variants import VARIANTS
 
 import factorlens as fl
 from factorlens.core.defaults import usual_defaults
-from helpers import Shift, classification, regression, tiny, write_treebank
+from helpers import GOLDEN_MEAN, Shift, classification, regression, tiny, write_treebank
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 
@@ -32,6 +32,8 @@ def options_of(name, folder):
         cells = pd.DataFrame(np.random.default_rng(0).poisson(4.0, (60, 4)), columns=[*"WXYZ"])
         cells.assign(condition=["ctrl", *"ABCDE"] * 10).to_csv(folder / "cells.csv", index=False)
         return {"data": folder / "cells.csv"}
+    if name == "hidden_markov":
+        return {"transitions": GOLDEN_MEAN}
     if name == "sst":
         return {"data": write_treebank(folder)}
     return {"items": "code", "factor_sizes": (3, 4, 5)} if name == "hidden_factor" else {}
@@ -41,7 +43,8 @@ def all_it_gives(task):
     episodes = task.sample(2, n_query=2, split="test", seed=0)
     given = [episodes[1:].x, episodes.y, episodes.latents, task.posterior(episodes)]
     if not (task.why_no_g or task.why_no_latents):
-        pairs = task.with_latent_pool(1).counterfactuals(2, next(iter(task.latents)), seed=0)
+        pooled = task if isinstance(task, fl.BeliefTask) else task.with_latent_pool(1)
+        pairs = pooled.counterfactuals(2, next(iter(task.latents)), seed=0)
         given.append(pairs.target.y)
     return [*given, task.reference(episodes)]
 

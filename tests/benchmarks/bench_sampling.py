@@ -7,7 +7,7 @@ import factorlens as fl
 from factorlens.core.lengths import length_range
 from harness import timed
 
-NEED_DATA = ("gene_expression", "sst")
+NEED_DATA = ("gene_expression", "hidden_markov", "sst")
 TARGET = 0.1
 
 

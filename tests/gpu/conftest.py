@@ -15,7 +15,7 @@ import torch
 from gpu.simulated_gpu import DEVICE, SimulatedGPU
 
 import factorlens as fl
-from helpers import write_treebank
+from helpers import GOLDEN_MEAN, write_treebank
 
 REAL = torch.device(os.environ.get("FACTORLENS_TEST_DEVICE", "cuda"))
 ON_REAL = pytest.param("real", marks=[pytest.mark.gpu] if REAL.type == "cuda" else [])
@@ -61,6 +61,7 @@ def tasks(tmp_path_factory):
     options = {
         "gene_expression": {"data": cells},
         "hidden_factor": {"items": "code", "factor_sizes": (3, 4, 5)},
+        "hidden_markov": {"transitions": GOLDEN_MEAN},
         "sst": {"data": write_treebank(tmp_path_factory.mktemp("trees"))},
     }
     made = {n: fl.make_task(n, n_context=(4, 6), **options.get(n, {})) for n in fl.list_tasks()}

@@ -18,6 +18,7 @@ VARIANTS = {
     "known_latent": small("explicit_mlp", known_latent=True),
     "explicit_auxiliary": small("explicit_mlp", auxiliary_weight=1.0),
     "causal_auxiliary": small("gpt2", auxiliary_weight=0.1),
+    "next_token": small("next_token", lambda: fl.make_task("mess3"), positions="rotary"),
     "constructed": lambda: fl.make_model("constructed", classification()).untrained(0),
     "planted": lambda: fl.make_model("planted", regression(dim=6, n_context=12)),
 }

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from helpers import KINDS, SET_KINDS, same_episodes, tiny, write_treebank
+from helpers import GOLDEN_MEAN, KINDS, SET_KINDS, same_episodes, tiny, write_treebank
 
 # The splits whose latents or items no training episode may have.
 HELD_OUT = {
@@ -32,6 +32,7 @@ def make(tmp_path_factory):
     options = {
         "gene_expression": {"data": cells},
         "hidden_factor": {"items": "code"},
+        "hidden_markov": {"transitions": GOLDEN_MEAN},
         "sst": {"data": write_treebank(tmp_path_factory.mktemp("trees"))},
     }
     return cache(lambda name: fl.make_task(name, n_context=6, **options.get(name, {})))
@@ -74,7 +75,9 @@ def test_splits_are_disjoint_where_promised(task, name):
         columns = [values.reshape(len(values), -1) for values in episodes.latents.values()]
         return set(map(tuple, torch.cat(columns, dim=1).tolist()))
 
-    if name == "word_relation":  # it holds nothing out
+    if isinstance(task, fl.SequenceTask):  # every split draws from the same process
+        assert not task.has_ood_split
+    elif name == "word_relation":  # it holds nothing out
         assert identities("train") == identities("test")
     elif name in HELD_OUT:
         trained_on = identities("train") | identities("validation")
@@ -93,6 +96,8 @@ def test_a_counterfactual_that_changes_nothing_returns_the_base(task, monkeypatc
     latents = task.sample(16, split="test", seed=0).latents
     changed = task.counterfactuals(16, next(iter(task.latents)), n_query=3, seed=0)
     assert not torch.equal(changed.base.y, changed.target.y)
+    if isinstance(task, fl.BeliefTask):  # its belief follows from the tokens, and is not drawn
+        return
     monkeypatch.setattr(task, "sample_latents", lambda batch, draw: latents)
     for latent in task.latents:
         base, _, target = task.counterfactuals(16, latent, n_query=3, seed=0)
@@ -142,7 +147,7 @@ def test_an_episode_can_be_plotted(task):
 
 
 def test_a_latent_pool_holds_the_training_latents_and_no_test_latent(task, name):
-    if task.why_no_g:
+    if task.why_no_g or isinstance(task, fl.BeliefTask):
         with pytest.raises(ValueError, match="no latent pool"):
             task.with_latent_pool(5)
         return
