@@ -52,6 +52,13 @@ RECIPES = {
     "alchemy-implicit": alchemy("implicit", steps=3000, n_query=24, lr=5e-3, weight_decay=0.1),
     "hidden-factor-fix-and-rnd": hidden_factor(0.5),
     "hidden-factor-rnd": hidden_factor(0),
+    "rrxor-next-token": Recipe(
+        "rrxor",
+        {},
+        "next_token",
+        {"n_layers": 3, "d_model": 48},
+        {"steps": 2500, "optimizer": "muon", "lr": 5e-3},
+    ),
 }
 
 
