@@ -37,6 +37,8 @@ def example(kind: str) -> fl.HookedModel:
         task = fl.make_task("hidden_factor", factor_sizes=(3, 4), items="one_hot", held_out=0.5)
         return fl.make_model(kind, task)
     task = fl.make_task("linear_regression", dim=LATENT_WIDTH - (kind == "planted"))
+    if kind == "next_token":
+        task = fl.make_task("mess3")
     if kind == "planted":
         return fl.make_model(kind, task)
     fields = KINDS[kind]._config_class.field_names()
