@@ -16,6 +16,7 @@ nav:
       - tutorials/das-on-alchemy.md
       - tutorials/components.md
       - tutorials/constructed.md
+      - tutorials/belief-geometry.md
       - tutorials/own-task.md
       - tutorials/own-model.md
       - tutorials/sweeps.md
@@ -26,6 +27,7 @@ nav:
           - built-in-tasks.md
           - genes.md
           - hidden-factor.md
+          - sequences.md
       - Models:
           - Architectures: models.md
           - hooks.md

@@ -17,6 +17,10 @@ FOLDER = Path(__file__).resolve().parent.parent / "docs" / "images" / "tasks"
 NEED_A_DOWNLOAD = {"gene_expression", "sst"}
 OPTIONS: dict[str, dict[str, Any]] = {
     "hidden_factor": {"factor_sizes": (5, 5, 5), "n_context": 20},
+    "hidden_markov": {"transitions": [[[0, 0.5], [0, 0]], [[0.5, 0], [1, 0]]], "n_context": 24},
+    "markov_chain": {"n_context": 40},
+    "mess3": {"n_context": 24},
+    "rrxor": {"n_context": 24},
     "sinusoid": {"frequencies": (3.7882, 1.3966, 2.0153), "angular": True},
     "word_relation": {"relations": ["past"]},
     "linear_classification": {"temperature": 0.1},
