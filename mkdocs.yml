@@ -19,6 +19,7 @@ nav:
       - tutorials/belief-geometry.md
       - tutorials/own-task.md
       - tutorials/own-model.md
+      - tutorials/language-model.md
       - tutorials/sweeps.md
   - Reference:
       - Tasks:
@@ -34,12 +35,14 @@ nav:
           - shipped-models.md
           - construction.md
           - other-models.md
+          - language-models.md
           - training.md
       - Analyses:
           - audit.md
           - mechanisms.md
           - Evaluate, probe and DAS: analyses.md
           - interventions.md
+          - vectors.md
           - scores.md
           - intervals.md
       - Runs and files:

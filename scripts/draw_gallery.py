@@ -15,6 +15,7 @@ import factorlens as fl
 
 FOLDER = Path(__file__).resolve().parent.parent / "docs" / "images" / "tasks"
 NEED_A_DOWNLOAD = {"gene_expression", "sst"}
+CAPITALS = [("Peru", "Lima"), ("Togo", "Lomé"), ("Norway", "Oslo"), ("India", "New Delhi")]
 OPTIONS: dict[str, dict[str, Any]] = {
     "hidden_factor": {"factor_sizes": (5, 5, 5), "n_context": 20},
     "hidden_markov": {"transitions": [[[0, 0.5], [0, 0]], [[0.5, 0], [1, 0]]], "n_context": 24},
@@ -22,6 +23,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "mess3": {"n_context": 24},
     "rrxor": {"n_context": 24},
     "sinusoid": {"frequencies": (3.7882, 1.3966, 2.0153), "angular": True},
+    "text_relations": {"relations": CAPITALS, "held_out": 0},
     "word_relation": {"relations": ["past"]},
     "linear_classification": {"temperature": 0.1},
     "mlp_classification": {"dim": 2, "n_classes": 10, "temperature": 0.1},

@@ -33,6 +33,9 @@ def make(tmp_path_factory):
         "gene_expression": {"data": cells},
         "hidden_factor": {"items": "code"},
         "hidden_markov": {"transitions": GOLDEN_MEAN},
+        "text_relations": {
+            "relations": {n: [(f"w{x}", f"{n}{x}") for x in range(20)] for n in "abcdefghijkl"}
+        },
         "sst": {"data": write_treebank(tmp_path_factory.mktemp("trees"))},
     }
     return cache(lambda name: fl.make_task(name, n_context=6, **options.get(name, {})))
@@ -77,7 +80,7 @@ def test_splits_are_disjoint_where_promised(task, name):
 
     if isinstance(task, fl.SequenceTask):  # every split draws from the same process
         assert not task.has_ood_split
-    elif name == "word_relation":  # it holds nothing out
+    elif name in ("word_relation", "text_relations"):  # they hold no latent out
         assert identities("train") == identities("test")
     elif name in HELD_OUT:
         trained_on = identities("train") | identities("validation")
