@@ -16,6 +16,7 @@ nav:
       - tutorials/das-on-alchemy.md
       - tutorials/components.md
       - tutorials/constructed.md
+      - tutorials/belief-geometry.md
       - tutorials/own-task.md
       - tutorials/own-model.md
       - tutorials/language-model.md
@@ -27,6 +28,7 @@ nav:
           - built-in-tasks.md
           - genes.md
           - hidden-factor.md
+          - sequences.md
       - Models:
           - Architectures: models.md
           - hooks.md

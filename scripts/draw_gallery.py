@@ -18,6 +18,10 @@ NEED_A_DOWNLOAD = {"gene_expression", "sst"}
 CAPITALS = [("Peru", "Lima"), ("Togo", "Lomé"), ("Norway", "Oslo"), ("India", "New Delhi")]
 OPTIONS: dict[str, dict[str, Any]] = {
     "hidden_factor": {"factor_sizes": (5, 5, 5), "n_context": 20},
+    "hidden_markov": {"transitions": [[[0, 0.5], [0, 0]], [[0.5, 0], [1, 0]]], "n_context": 24},
+    "markov_chain": {"n_context": 40},
+    "mess3": {"n_context": 24},
+    "rrxor": {"n_context": 24},
     "sinusoid": {"frequencies": (3.7882, 1.3966, 2.0153), "angular": True},
     "text_relations": {"relations": CAPITALS, "held_out": 0},
     "word_relation": {"relations": ["past"]},
