@@ -13,6 +13,7 @@ from helpers import KINDS, SET_KINDS, same_episodes, tiny, write_treebank
 # The splits whose latents or items no training episode may have.
 HELD_OUT = {
     "alchemy": ("test", "ood"),
+    "bursty_classification": ("test",),
     "gene_expression": ("test", "ood"),
     "hidden_factor": ("test",),
     "raven": ("test", "ood"),
@@ -69,7 +70,7 @@ def test_a_seed_fixes_the_episodes_and_global_state_is_untouched(task):
 def test_splits_are_disjoint_where_promised(task, name):
     def identities(split):
         episodes = task.sample(3000, split=split, seed=0)
-        if name in ("hidden_factor", "sst"):  # they hold out items
+        if name in ("bursty_classification", "hidden_factor", "sst"):  # they hold out items
             return set(map(tuple, episodes.x.flatten(0, 1).tolist()))
         columns = [values.reshape(len(values), -1) for values in episodes.latents.values()]
         return set(map(tuple, torch.cat(columns, dim=1).tolist()))
