@@ -53,7 +53,7 @@ class BurstyClassification(fl.Task):
 
     fit_split = "validation"
     reference_name = "Bayes"
-    training = fl.TrainingSettings(steps=2000, optimizer="muon", lr=1e-2)
+    training = fl.TrainingSettings(steps=1500, optimizer="muon", lr=1e-2)
     training_queries = 1
 
     def __init__(
