@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0.dev0"
 
 if TYPE_CHECKING:
+    from factorlens.analysis.algorithms.compare import compare
+    from factorlens.analysis.algorithms.result import Comparison
     from factorlens.analysis.alignment.das import das
     from factorlens.analysis.alignment.result import DASResult
     from factorlens.analysis.alignment.subspace import Subspace
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from factorlens.analysis.result import Result
     from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
     from factorlens.analysis.tracking import plot_scores, track_scores
+    from factorlens.core.algorithms.algorithm import Algorithm
     from factorlens.core.episodes import Episodes
     from factorlens.core.latents import Latents
     from factorlens.core.lengths import ContextLength
@@ -59,6 +62,8 @@ if TYPE_CHECKING:
     from factorlens.training.train import Progress, train
 
 _NAMES_BY_MODULE = {
+    "analysis.algorithms.compare": ["compare"],
+    "analysis.algorithms.result": ["Comparison"],
     "analysis.interventions.attribute": ["AttributionResult", "attribute"],
     "analysis.audit.audit": ["audit"],
     "analysis.audit.result": ["Audit"],
@@ -80,6 +85,7 @@ _NAMES_BY_MODULE = {
     "analysis.alignment.subspace": ["Subspace"],
     "analysis.tracking": ["plot_scores", "track_scores"],
     "analysis.audit.verdict": ["Verdict"],
+    "core.algorithms.algorithm": ["Algorithm"],
     "core.episodes": ["Episodes"],
     "core.latents": ["Latents"],
     "core.lengths": ["ContextLength"],
@@ -110,11 +116,13 @@ _NAMES_BY_MODULE = {
 }
 
 __all__ = [
+    "Algorithm",
     "AttributionResult",
     "Audit",
     "BeliefTask",
     "Categorical",
     "ChangedCodeWarning",
+    "Comparison",
     "ConstructionCheck",
     "ContextLength",
     "Continuous",
@@ -149,6 +157,7 @@ __all__ = [
     "attribute",
     "audit",
     "check_construction",
+    "compare",
     "das",
     "das_tensors",
     "diagnose",
