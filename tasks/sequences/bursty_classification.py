@@ -1,7 +1,7 @@
 """Classification that can be learned in the weights or from the context, from Reddy (2024)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from jaxtyping import Float, Int
@@ -17,6 +17,7 @@ from .bursty_posterior import Evidence, LogWeights
 DrawnItems = Float[Tensor, "batch n dim+1"]
 """Each item, and then its label, or -1 if the latent gives that."""
 
+Items = Float[Tensor, "batch n dim"]
 Answers = Float[Tensor, "batch n_query n_labels"]
 
 _KINDS = ("usual", "absent_class", "new_classes", "relabelled")
@@ -125,7 +126,7 @@ class BurstyClassification(fl.Task):
         own_labels = x[..., -1].long()
         return own_labels.where(own_labels >= 0, latents["label"][:, None])
 
-    def render(self, x: DrawnItems, draw: fl.Draw) -> Float[Tensor, "batch n dim"]:
+    def render(self, x: DrawnItems, draw: fl.Draw) -> Items:
         return x[..., :-1]
 
     def extras(
@@ -156,12 +157,27 @@ class BurstyClassification(fl.Task):
             "relabelled": lambda seen: seen.relabelled(self._burst),
         }
         for number in kinds.unique().tolist():
-            rows = kinds == number
-            answers[rows] = self._infer(episodes[rows], ways[_KINDS[number]])
+            own, weigh = episodes[kinds == number], ways[_KINDS[number]]
+            answers[kinds == number] = self._infer(own.x_context, own.y_context, own.x_query, weigh)
         return answers
 
     def context_free(self, episodes: fl.Episodes) -> Answers:
         return self.reference(episodes.without_context())
+
+    def algorithms(self) -> list[fl.Algorithm]:
+        """One recognises the query among the fixed classes, and the other among the examples."""
+
+        def from_weights(variables: Mapping[str, Tensor], x_query: Items) -> Answers:
+            no_labels = x_query.new_zeros(len(x_query), 0)
+            return self._infer(x_query[:, :0], no_labels, x_query, Evidence.query_alone)
+
+        def from_context(variables: Mapping[str, Tensor], x_query: Items) -> Answers:
+            return self._infer(variables["x"], variables["y"], x_query, Evidence.context_alone)
+
+        return [
+            fl.Algorithm("in-weights", summarise=lambda episodes: {}, answer=from_weights),
+            fl.Algorithm("in-context", answer=from_context),
+        ]
 
     def _sources(
         self, kind: str, label: Int[Tensor, "batch 1"], n_others: int, draw: fl.Draw
@@ -178,23 +194,28 @@ class BurstyClassification(fl.Task):
         shift = label - classes.labels[query]
         return classes.centres[picked], (classes.labels[picked] + shift) % self.n_labels
 
-    def _infer(self, episodes: fl.Episodes, weigh: Callable[[Evidence], LogWeights]) -> Answers:
-        classes, parts = self._classes(torch.device("cpu")), []
-        rows = episodes.n_context + episodes.n_query + self.n_labels
-        for batch in episodes.batches(max(1, _NUMBERS_AT_ONCE // (rows * self.n_classes))):
-            # Not every device has float64.
-            items = batch.x.cpu().double() * math.hypot(1, self.noise)
-            context, queries = items.tensor_split([batch.n_context], dim=1)
-            seen = Evidence(classes, self.noise, context, batch.y_context.cpu().long(), queries)
-            parts.append(weigh(seen))
-        weights = torch.cat(parts)
+    def _infer(
+        self,
+        context: Items,
+        labels: Int[Tensor, "batch n"],
+        queries: Items,
+        weigh: Callable[[Evidence], LogWeights],
+    ) -> Answers:
+        # Not every device has float64.
+        x, x_query = (
+            each.cpu().double() * math.hypot(1, self.noise) for each in (context, queries)
+        )
+        classes, rows = self._classes(x.device), x.shape[1] + x_query.shape[1] + self.n_labels
+        size = max(1, _NUMBERS_AT_ONCE // (rows * self.n_classes))
+        parts = zip(*(each.split(size) for each in (x, labels.cpu().long(), x_query)), strict=True)
+        weights = torch.cat([weigh(Evidence(classes, self.noise, *part)) for part in parts])
         if weights.isneginf().all(-1).any():
             raise ValueError(
                 f"{self} never draws some of these contexts' labels, so they have no posterior. "
                 "Draw the episodes from this task, and at the length that you need: cutting a "
                 "context breaks its bursts."
             )
-        return weights.log_softmax(-1).to(episodes.x_query)
+        return weights.log_softmax(-1).to(queries)
 
     @property
     def _burst(self) -> int:

@@ -30,6 +30,14 @@ class Evidence:
     def query_alone(self) -> LogWeights:
         return self._by_label(self._log_prior + self._query_fit)
 
+    def context_alone(self) -> LogWeights:
+        """Each example votes with the likelihood that it and the query have one centre."""
+        if not self.labels.shape[1]:
+            return torch.zeros_like(self.query_alone())
+        misses = torch.cdist(self.queries, self.context).square()
+        votes = -self.queries.shape[-1] * misses / (4 * self._variance)
+        return (votes[..., None] + self._one_hots.log()[:, None]).logsumexp(2)
+
     def usual(self, burst: int, bursty_fraction: float) -> LogWeights:
         own_label = self.classes.labels == self.labels[..., None]
         each = (self._log_prior + self._fit(self.context, 1)).where(own_label, -math.inf)

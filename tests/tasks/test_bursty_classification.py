@@ -8,10 +8,21 @@ import torch
 from scipy.stats import multivariate_normal
 
 import factorlens as fl
+from factorlens.models.nn.lens import HookedRootModule, HookPoint
 from helpers import tiny
 
 KINDS = ("usual", "absent_class", "new_classes", "relabelled")
 SMALL = {"n_classes": 5, "n_labels": 3, "dim": 2, "exponent": 1.0, "bursty_fraction": 0.6}
+
+
+class Identity(HookedRootModule):
+    def __init__(self):
+        super().__init__()
+        self.hook_out = HookPoint()
+        self.setup()
+
+    def forward(self, x):
+        return self.hook_out(x)
 
 
 def make(**options):
@@ -156,7 +167,32 @@ def test_each_kind_of_test_episode_leaves_only_its_own_way_to_the_answer():
         assert torch.equal(same_class(episodes), episodes.y_context == episodes.y_query)
         assert same_class(episodes).any(1).float().mean() == in_context
         assert torch.equal(tested.reference(episodes[:50])[:, 0].argmax(-1), answers[:50])
+        scores = {
+            each.name: task.score(each(episodes), episodes).mean().item()
+            for each in task.algorithms()
+        }
+        assert scores == pytest.approx(
+            {"in-weights": in_weights, "in-context": in_context}, abs=0.02
+        )
         assert torch.equal(tested.sample(8, seed=0).x, task.sample(8, seed=0).x)
+
+
+@pytest.mark.parametrize("learned", ["in-weights", "in-context"])
+def test_compare_tells_the_two_ways_apart_only_where_they_disagree(learned):
+    task = make(n_classes=32, test_episodes="relabelled")
+    centres, labels = map(torch.tensor, known_classes(task)[:2])
+
+    def nearest_label(episodes):
+        known = centres.float().expand(len(episodes), -1, -1), labels.expand(len(episodes), -1)
+        x, y = known if learned == "in-weights" else (episodes.x_context, episodes.y_context)
+        return 10 * task.y.encode(y.gather(1, torch.cdist(episodes.x_query, x).argmin(-1)))
+
+    model = fl.wrap(Identity(), task, to_tokens=nearest_label, to_predictions=lambda out: out)
+    options = {"algorithms": ["in-weights", "in-context"], "context_lengths": [], "n_episodes": 128}
+    assert fl.compare(model, task, **options).match == learned
+    in_training = fl.compare(model, task, split="train", **options)
+    assert in_training.match is None
+    assert {in_training.nearest, *in_training.tied} == {"in-weights", "in-context"}
 
 
 def test_a_counterfactual_relabels_a_new_class_and_cannot_relabel_a_known_one():
