@@ -12,7 +12,7 @@ import factorlens as fl
 from ..device_tables import on_device
 from ..options import check_choice, check_count, check_noise, check_share, check_width
 from .bursty_classes import Classes, make_classes
-from .bursty_posterior import Evidence, LogWeights
+from .bursty_posterior import ByLabel, Evidence, LogWeights
 
 DrawnItems = Float[Tensor, "batch n dim+1"]
 """Each item, and then its label, or -1 if the latent gives that."""
@@ -205,8 +205,9 @@ class BurstyClassification(fl.Task):
         x, x_query = (
             each.cpu().double() * math.hypot(1, self.noise) for each in (context, queries)
         )
-        classes, rows = self._classes(x.device), x.shape[1] + x_query.shape[1] + self.n_labels
-        size = max(1, _NUMBERS_AT_ONCE // (rows * self.n_classes))
+        classes, n_items = ByLabel.of(self._classes(x.device)), x.shape[1] + x_query.shape[1]
+        widest = max(self.n_classes, self.n_labels * max(self.dim, self.n_labels))
+        size = max(1, _NUMBERS_AT_ONCE // (n_items * widest))
         parts = zip(*(each.split(size) for each in (x, labels.cpu().long(), x_query)), strict=True)
         weights = torch.cat([weigh(Evidence(classes, self.noise, *part)) for part in parts])
         if weights.isneginf().all(-1).any():
