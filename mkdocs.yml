@@ -15,6 +15,7 @@ nav:
       - tutorials/implicit-and-explicit.md
       - tutorials/das-on-alchemy.md
       - tutorials/components.md
+      - tutorials/changing-algorithm.md
       - tutorials/constructed.md
       - tutorials/own-task.md
       - tutorials/own-model.md
@@ -26,6 +27,7 @@ nav:
           - built-in-tasks.md
           - genes.md
           - hidden-factor.md
+          - bursty-classification.md
       - Models:
           - Architectures: models.md
           - hooks.md
@@ -51,6 +53,7 @@ nav:
       - speed.md
       - mittal.md
       - fu.md
+      - transitions.md
   - contributing.md
 markdown_extensions:
   - pymdownx.highlight:
