@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from factorlens.analysis.algorithms.variables import as_target
 from factorlens.analysis.class_ids import variable_of
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import BATCH_SIZE, as_sites, borrowed, placed
@@ -24,16 +25,19 @@ from factorlens.analysis.probing.principal_axes import Rows
 from factorlens.analysis.probing.prober import Prober, Question
 from factorlens.analysis.probing.readout import check_estimator
 from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
+from factorlens.analysis.probing.sequences import check_holding_out
 from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
 from factorlens.analysis.splitting import as_labels, as_tensor, number_groups, split_groups
+from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_finite
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
+    ALL_TOKENS,
     AnySite,
     Sites,
     at_position,
@@ -42,8 +46,9 @@ from factorlens.core.task import Task
 from factorlens.report.labels import MODEL_ROW
 
 _FEWEST_EPISODES, _MOST_EPISODES = 256, 4096
+_SAMPLES, _SAMPLES_OF_A_BELIEF = 2, 8  # for each episode asked for; prefixes repeat
 _TENSOR_CONTROLS = ("shuffled_labels", "constant")
-_CONTROLS = ("bayes", "untrained", "raw_input", *_TENSOR_CONTROLS)
+_CONTROLS = ("bayes", "untrained", "raw_input", "next_token", *_TENSOR_CONTROLS)
 
 
 @overload
@@ -52,6 +57,7 @@ def probe(  # type: ignore[overload-overlap]  # a string is a sequence of string
     task: Task,
     target: Target,
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     per_position: bool | None = None,
     ablate_attention: bool | str = False,
@@ -62,6 +68,7 @@ def probe(  # type: ignore[overload-overlap]  # a string is a sequence of string
     metric: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
+    hold_out_prefixes: bool | None = None,
 ) -> ProbeResult: ...
 
 
@@ -71,6 +78,7 @@ def probe(
     task: Task,
     target: Sequence[Target],
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     per_position: bool | None = None,
     ablate_attention: bool | str = False,
@@ -81,6 +89,7 @@ def probe(
     metric: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
+    hold_out_prefixes: bool | None = None,
 ) -> dict[str, ProbeResult]: ...
 
 
@@ -90,6 +99,7 @@ def probe(
     task: Task,
     target: Target | Sequence[Target],
     *,
+    algorithm: Algorithm | str | None = None,
     sites: Sites = None,
     per_position: bool | None = None,
     ablate_attention: bool | str = False,
@@ -100,6 +110,7 @@ def probe(
     metric: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
+    hold_out_prefixes: bool | None = None,
 ) -> ProbeResult | dict[str, ProbeResult]:
     """Decode a variable at each site, pick the best on validation data, and score on test data.
 
@@ -108,10 +119,14 @@ def probe(
         task: The task.
         target: A latent (`"w"`), a component (`"w[0]"`), an item factor, `"factors"` for all of
             those, or a function from episodes to one row each. A function's floats are regressed
-            and its integers classified. A list or tuple of targets gives a dict of results by name.
-            They share the passes over the episodes, and each is what it would be alone.
+            and its integers classified. A sequence's `"belief"` has a sample for each position. A
+            list or tuple of targets gives a dict of results by name. They share the passes over
+            the episodes, and each is what it would be alone.
+        algorithm: An `Algorithm`, or the name of one of the task's. `target` then names one of its
+            variables.
         sites: One site or hook name, or a list to sweep. By default, the residual stream at every
-            layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
+            layer and the bottleneck. For an item factor, a bare hook name means the x tokens, and
+            for a belief all tokens.
         per_position: Whether a function's result has a second axis with an entry for each of the
             site's positions, or for each example. It is needed where the shapes allow both.
         ablate_attention: `True` or `"zero"` removes attention's output. `"identity"` passes its
@@ -125,13 +140,18 @@ def probe(
         metric: `"r2"` (the default), `"mse"` or `"mae"`; for classes, `"accuracy"`; or a function
             of `(predictions, targets)`. Sites are always chosen by the default.
         controls: `False`, or some of `"bayes"`, `"untrained"`, `"raw_input"`,
-            `"shuffled_labels"` and `"constant"`.
+            `"shuffled_labels"` and `"constant"` and, for a belief, `"next_token"`, which is a probe
+            of the exact next-token probabilities.
         seed: Fixes the episodes and the controls.
+        hold_out_prefixes: For a sequence task, whether to score only on prefixes that the probe was
+            neither fitted nor chosen on. By default they are not held out, and it warns of any.
     """
     if isinstance(target, Sequence) and not isinstance(target, str):
         targets, is_several = _by_name(target), True
     else:
         targets, is_several = {target_name(target): target}, False
+    if algorithm is not None:
+        targets = {n: as_target(algorithm, task, each, n_context) for n, each in targets.items()}
     with borrowed(model):
         listed = None if sites is None else as_sites(model, sites)
     results = probe_each(
@@ -144,6 +164,7 @@ def probe(
         estimator=estimator,
         metric=metric,
         controls=controls,
+        hold_out_prefixes=hold_out_prefixes,
     )
     return results if is_several else next(iter(results.values()))
 
@@ -159,11 +180,13 @@ def probe_each(
     estimator: Any = None,
     metric: Metric | None = None,
     controls: Controls,
+    hold_out_prefixes: bool | None = False,
 ) -> dict[str, ProbeResult]:
     """`probe`, where each target has sites of its own."""
     task, ablation = plan.task, ablation_mode(ablate_attention)
     parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
     check_per_position(per_position, list(parts.values()))
+    check_holding_out(task, hold_out_prefixes)
     chosen, prober = choose_controls(controls, _CONTROLS), Prober(estimator, metric, plan.seed)
     with borrowed(model):
         episodes = plan.trial()
@@ -178,10 +201,13 @@ def probe_each(
             most_positions = max(len(trial.items_at(model, site)) for site in aim.sites)
             size = check_count("n_episodes", plan.n_episodes)
             if fewer_for_many_positions:
-                size = min(max(2 * size // most_positions, _FEWEST_EPISODES), size)
+                samples = size * (_SAMPLES_OF_A_BELIEF if trial.is_belief else _SAMPLES)
+                size = min(max(samples // most_positions, _FEWEST_EPISODES), size)
             by_size[size].append(aim)
         sweeps = [
-            ProbeSweep(model, aims, plan.sized(n).parts(), ablation, chosen, prober)
+            ProbeSweep(
+                model, aims, plan.sized(n).parts(), ablation, chosen, prober, hold_out_prefixes
+            )
             for n, aims in by_size.items()
         ]
         for sweep in sweeps:
@@ -285,6 +311,10 @@ def sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[AnySite
     listed = as_sites(model, sites)
     if trial.per_item:
         role = "x" if trial.episodes.n_context else "query"
+        if trial.is_belief:
+            with suppress(NoSuchRoleError):  # a model of examples has tokens of other kinds too
+                placed(model, [at_position(listed[0], ALL_TOKENS)], trial.episodes)
+                role = ALL_TOKENS
         listed = [at_position(s, role) for s in listed]
     if sites is not None:
         return placed(model, listed, trial.episodes)

@@ -23,6 +23,10 @@ from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.ablation import ablated, attention_outputs, is_inside_attention
 from factorlens.models.wrapped.batch import WrappedBatch
 from factorlens.models.wrapped.feeds import Feed
+from factorlens.models.wrapped.grading import Continued
+from factorlens.models.wrapped.prompt_feed import PromptFeed
+from factorlens.models.wrapped.prompting import Prompting, locate_in_free_text
+from factorlens.models.wrapped.untrained import UntrainedCopies
 
 Predictions = Float[Tensor, "batch prediction d_out"]
 NameFilter = Callable[[str], bool]
@@ -45,7 +49,7 @@ class WrappedModel:
         task: Task,
         feed: Callable[[Episodes], Feed],
         sites: Sequence[Site] | None,
-        make_untrained: Callable[[int], nn.Module] | None,
+        make_untrained: Callable[[int], nn.Module | None] | None,
     ) -> None:
         self.model, self.task = check_model(model), task
         self._make_feed, self._sites, self._make_untrained = feed, sites, make_untrained
@@ -67,6 +71,12 @@ class WrappedModel:
     def to_tokens(self, episodes: Episodes) -> Any:
         """The model's input, which holds no query label."""
         return self._feed(episodes).tokens(self.device)
+
+    def prompts(self, episodes: Episodes) -> list[str]:
+        """For a language model, the text that it gets for each query, with any start token."""
+        if not isinstance(feed := self._feed(episodes), PromptFeed):
+            raise TypeError("This model has no template, and so no prompts. Use to_tokens.")
+        return feed.texts()
 
     def prepare(self, episodes: Episodes) -> Batch:
         """The episodes as this model takes them, with their tokens' roles. It runs nothing."""
@@ -145,6 +155,8 @@ class WrappedModel:
             return self.prepare(episodes).locate(site)
         self._check_site(site)
         if (feed := self._running) is None:
+            if isinstance(self._make_feed, Prompting):
+                return locate_in_free_text(site)
             raise RuntimeError(
                 "Outside a forward pass of the wrapped model, locate needs the episodes. Run "
                 "hooks with the run_with_hooks of what wrap returned."
@@ -168,7 +180,7 @@ class WrappedModel:
             self._ablation = before
 
     def untrained(self, seed: int) -> "WrappedModel | None":
-        """A fresh model from the function given to `wrap`, wrapped alike, or else `None`."""
+        """A model with fresh weights, wrapped alike, or `None` if there is no way to make one."""
         if self._make_untrained is None:
             return None
         seed %= 2**32  # NumPy takes no larger one
@@ -176,6 +188,9 @@ class WrappedModel:
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
             torch.manual_seed(seed)
             model = self._make_untrained(seed)
+        if model is None and isinstance(self._make_untrained, UntrainedCopies):
+            return None  # it has said why
+        model = check_model(model)
         fresh = WrappedModel(model, self.task, self._make_feed, self._sites, self._make_untrained)
         if fresh.fingerprint() == self.fingerprint():
             raise ValueError(
@@ -209,10 +224,19 @@ class WrappedModel:
         return self._make_feed(episodes)
 
     def _run(self, feed: Feed) -> Predictions:
+        with self._pass_of(feed):
+            return feed.run(self.model, self.device)
+
+    def _continued(self, feed: PromptFeed) -> Continued:
+        with self._pass_of(feed):
+            return feed.continued(self.model, self.device)
+
+    @contextmanager
+    def _pass_of(self, feed: Feed) -> Iterator[None]:
         outer, self._running = self._running, feed  # a hook may call the model
         try:
             with nullcontext() if self._ablation is None else ablated(self.model, self._ablation):
-                return feed.run(self.model, self.device)
+                yield
         finally:
             self._running = outer
 
