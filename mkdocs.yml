@@ -15,6 +15,7 @@ nav:
       - tutorials/implicit-and-explicit.md
       - tutorials/das-on-alchemy.md
       - tutorials/components.md
+      - tutorials/changing-algorithm.md
       - tutorials/constructed.md
       - tutorials/belief-geometry.md
       - tutorials/own-task.md
@@ -29,6 +30,7 @@ nav:
           - genes.md
           - hidden-factor.md
           - sequences.md
+          - bursty-classification.md
       - Models:
           - Architectures: models.md
           - hooks.md
@@ -57,6 +59,7 @@ nav:
       - speed.md
       - mittal.md
       - fu.md
+      - transitions.md
   - contributing.md
 markdown_extensions:
   - pymdownx.highlight:
