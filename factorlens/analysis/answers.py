@@ -16,6 +16,7 @@ from factorlens.core.batch import Answers as Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import derive_seed
 from factorlens.core.task import Task
+from factorlens.core.text_task import TextTask, own_prediction
 from factorlens.core.variables import Categorical, Distribution
 
 _N_EPISODES = 4096
@@ -78,6 +79,8 @@ def response_outcomes(
     """
     variable, right = task._right_answers(target)
     outcome, was = outcome_of(task, after, target, before), task._right_answers(base)[1]
+    if isinstance(task, TextTask):  # answers with one first token are the same answer here
+        was = was.where(own_prediction(after, base) != own_prediction(after, target), right)
     if not isinstance(variable, Distribution):
         return outcome, outcome_of(task, variable.encode(right), target, variable.encode(was))
 

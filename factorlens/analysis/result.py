@@ -8,6 +8,7 @@ from typing import Any, Self
 import pandas as pd
 from matplotlib.axes import Axes
 
+from factorlens.analysis.scoring import Metric, is_better_low
 from factorlens.core import storage
 from factorlens.core.checks import check_name
 from factorlens.core.site import (
@@ -188,9 +189,10 @@ def choose_controls(controls: Controls, offered: Sequence[str]) -> list[str]:
     return [name for name in offered if name in wanted]
 
 
-def best_index(rows: Sequence[Row]) -> int:
+def best_index(rows: Sequence[Row], select_by: Metric | None = None) -> int:
     """The row with the best validation score; among equals, the first."""
     scores = pd.Series([row.validation for row in rows], dtype="float64")
+    scores = -scores if select_by is not None and is_better_low(select_by) else scores
     return int(scores.fillna(float("-inf")).argmax())
 
 

@@ -1,10 +1,13 @@
 """Progress bars that appear only once some work turns out to be long."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NoReturn, TypeVar
 
 from tqdm.auto import tqdm
+
+T = TypeVar("T")
 
 _PATIENCE = 5.0  # seconds
 
@@ -26,6 +29,20 @@ def progress_bar(what: str, total: int, unit: str) -> Iterator[Callable[[int], o
     if _is_silent.get():
         yield lambda n: None
         return
-    bar = tqdm(desc=what, total=total, unit=unit, delay=_PATIENCE, leave=False, smoothing=0)
-    with bar, silenced():
+    with _bar(what, total, unit) as bar, silenced():
         yield bar.update
+
+
+def tracked(jobs: Sequence[T], what: str) -> Iterator[T]:
+    """For a few long jobs, each of which may show a bar of its own."""
+    if _is_silent.get() or len(jobs) < 2:
+        yield from jobs
+        return
+    with _bar(what, len(jobs), "job") as bar:
+        for job in jobs:
+            yield job
+            bar.update()
+
+
+def _bar(what: str, total: int, unit: str) -> "tqdm[NoReturn]":
+    return tqdm(desc=what, total=total, unit=unit, delay=_PATIENCE, leave=False, smoothing=0)

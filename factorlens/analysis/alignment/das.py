@@ -1,5 +1,6 @@
 """Does the model use a latent, and in which subspace?"""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.checks import check_name
 from factorlens.core.defaults import usual_defaults
+from factorlens.core.progress import tracked
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.settings import TrainingSettings
@@ -55,6 +57,7 @@ def das(
     batch_size: int = 64,
     lr: float = 0.02,
     metric: Metric | None = None,
+    select_by: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
 ) -> DASResult:
@@ -93,7 +96,9 @@ def das(
         metric: `"error_removed"` (the default), `"mse"`, `"mae"` or `"r2"`; for classes,
             `"adjusted_iia"` (the default), `"iia"` or `"cross_entropy"`; or a function of
             `(predictions, targets)`. For a sequence, `"kl_removed"` (the default), `"kl"` or
-            `"cross_entropy"`. Sites and ranks are always chosen by the default.
+            `"cross_entropy"`.
+        select_by: The metric by which the site and the rank are chosen, if not the default one. A
+            function's higher values are better.
         controls: `False`, or some of `"ceiling"`, `"isolation"`, `"null"`, `"untrained"`,
             `"random_subspace"` and `"context_free"`.
         seed: Fixes the pairs, the fits and the controls.
@@ -105,7 +110,10 @@ def das(
     elif features is not None:
         raise ValueError("features= chooses among directions=. Pass both, or neither.")
     settings = TrainingSettings(steps=steps, batch_size=batch_size, lr=lr)
-    search = Search(settings, choose_metric("das", check_task(task).y, metric), seed)
+    search = Search(
+        settings, choose_metric("das", check_task(task).y, metric), seed, select_by=select_by
+    )
+    choose_metric("das", task.y, select_by)
     wanted, plan = (
         choose_controls(controls, _CONTROLS),
         Plan.of(task, split, n_context, n_episodes, seed),
@@ -131,8 +139,9 @@ def das(
             search = Given.like(search, swaps)
             aligner, ranks = replace(aligner, search=search), list(search.swaps)
             wanted += [DECODER_SPAN] * search.is_autoencoder
-        tried = [search.try_rank(by_site[site], each, site) for site in by_site for each in ranks]
-        best = tried[best_index([each.row for each in tried])]
+        fits = list(itertools.product(by_site, ranks))
+        tried = [search.try_rank(by_site[at], each, at) for at, each in tracked(fits, "Fitting")]
+        best = tried[best_index([each.row for each in tried], select_by)]
         site, best_rank = best.row.site, best.swap.rank
         assert site is not None
 

@@ -89,9 +89,10 @@ class Aligner:
         fingerprint, subspaces = self.model.fingerprint(), []
         for site in dict.fromkeys(each.row.site for each in tried):
             own = [each for each in tried if each.row.site == site]
-            best = chosen if site == chosen.row.site else own[best_index([c.row for c in own])]
+            best = best_index([each.row for each in own], self.search.select_by)
+            found = chosen if site == chosen.row.site else own[best]
             n_context = self.plans.test.n_context
-            subspaces.append(Subspace._fitted_on(self.pairing, n_context, best, fingerprint))
+            subspaces.append(Subspace._fitted_on(self.pairing, n_context, found, fingerprint))
         index = next(index for index, each in enumerate(tried) if each is chosen)
         latent, split = self.pairing.latent, self.plans.test.split
         return das_result(

@@ -1,7 +1,7 @@
 """Distributed alignment search on plain tensors."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from factorlens.analysis.precision import full_precision
 from factorlens.analysis.result import Row
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
 from factorlens.core.checks import check_count, check_name
+from factorlens.core.progress import progress_bar
 from factorlens.core.randomness import derive_seed, seeded_generator
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.site import (
@@ -155,6 +156,7 @@ class Search:
     settings: TrainingSettings
     metric: Metric
     seed: int
+    select_by: Metric | None = field(default=None, kw_only=True)
 
     def fit(self, pairs: Pairs, rank: Rank) -> Swap:
         """In the pairs' frame, so that units do not matter. It is oblique only where that helps."""
@@ -221,15 +223,16 @@ class Search:
                 moved, cost = change(pairs.source[rows] - base, step / self.settings.steps)
             return pairs.loss(pairs.run(base + moved, rows), rows) / pairs.unchanged_loss + cost
 
-        for _ in Loop(rotation, loss_at, self.settings).updates():
-            pass
+        with progress_bar("Fitting a subspace", self.settings.steps, "step") as advance:
+            for _ in Loop(rotation, loss_at, self.settings).updates():
+                advance(1)
 
     def try_rank(self, pairs: Parts[Pairs], rank: Rank, site: AnySite | None = None) -> Candidate:
         return self.score(pairs, self.fit(pairs.fit, rank), site)
 
     def score(self, pairs: Parts[Pairs], swap: Swap, site: AnySite | None) -> Candidate:
         check, test = pairs.validation.intervene(swap), pairs.test.intervene(swap)
-        validation = point_score(str(choose_metric("das", check.variable)), check)
+        validation = point_score(choose_metric("das", check.variable, self.select_by), check)
         row = score_row(MODEL_ROW, test, self.metric)
         row = replace(row, site=site, rank=swap.rank, validation=validation)
         return Candidate(row, swap, test)

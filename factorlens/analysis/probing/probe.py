@@ -66,6 +66,7 @@ def probe(  # type: ignore[overload-overlap]  # a string is a sequence of string
     n_context: int | None = None,
     n_episodes: int | None = None,
     metric: Metric | None = None,
+    select_by: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
     hold_out_prefixes: bool | None = None,
@@ -87,6 +88,7 @@ def probe(
     n_context: int | None = None,
     n_episodes: int | None = None,
     metric: Metric | None = None,
+    select_by: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
     hold_out_prefixes: bool | None = None,
@@ -108,6 +110,7 @@ def probe(
     n_context: int | None = None,
     n_episodes: int | None = None,
     metric: Metric | None = None,
+    select_by: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
     hold_out_prefixes: bool | None = None,
@@ -138,7 +141,9 @@ def probe(
         n_episodes: Episodes to fit on; validation and test take half as many each. By default
             4,096, and down to 256 for sites with many positions.
         metric: `"r2"` (the default), `"mse"` or `"mae"`; for classes, `"accuracy"`; or a function
-            of `(predictions, targets)`. Sites are always chosen by the default.
+            of `(predictions, targets)`.
+        select_by: The metric by which the site is chosen, if not the default one. A function's
+            higher values are better.
         controls: `False`, or some of `"bayes"`, `"untrained"`, `"raw_input"`,
             `"shuffled_labels"` and `"constant"` and, for a belief, `"next_token"`, which is a probe
             of the exact next-token probabilities.
@@ -163,6 +168,7 @@ def probe(
         ablate_attention=ablate_attention,
         estimator=estimator,
         metric=metric,
+        select_by=select_by,
         controls=controls,
         hold_out_prefixes=hold_out_prefixes,
     )
@@ -179,6 +185,7 @@ def probe_each(
     ablate_attention: bool | str = False,
     estimator: Any = None,
     metric: Metric | None = None,
+    select_by: Metric | None = None,
     controls: Controls,
     hold_out_prefixes: bool | None = False,
 ) -> dict[str, ProbeResult]:
@@ -187,7 +194,10 @@ def probe_each(
     parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
     check_per_position(per_position, list(parts.values()))
     check_holding_out(task, hold_out_prefixes)
-    chosen, prober = choose_controls(controls, _CONTROLS), Prober(estimator, metric, plan.seed)
+    chosen, prober = (
+        choose_controls(controls, _CONTROLS),
+        Prober(estimator, metric, plan.seed, select_by=select_by),
+    )
     with borrowed(model):
         episodes = plan.trial()
         # A smaller draw is not the start of a larger one, so only equal sizes can share a pass.
@@ -197,7 +207,8 @@ def probe_each(
             aim = Aim(name, target, parts[name], sites_to_sweep(model, sites, trial), trial)
             variable = aim.variable([trial])
             check_estimator(estimator, variable)
-            choose_metric("probe", variable, metric)
+            for each in (metric, select_by):
+                choose_metric("probe", variable, each)
             most_positions = max(len(trial.items_at(model, site)) for site in aim.sites)
             size = check_count("n_episodes", plan.n_episodes)
             if fewer_for_many_positions:

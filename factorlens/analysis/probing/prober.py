@@ -50,6 +50,7 @@ class Prober:
     metric: Metric | None
     seed: int
     one_sample: bool = False
+    select_by: Metric | None = None
 
     def __post_init__(self) -> None:
         self._intervals = Intervals()
@@ -80,7 +81,7 @@ class Prober:
             variable, labels, groups, _ = question
             outputs, answers = (readout.read_rows(each, labels.fit.dtype) for each in features[1:])
             checked = _outcome(variable, outputs, labels.validation, groups.validation)
-            score = point_score(str(choose_metric("probe", variable)), checked)
+            score = point_score(choose_metric("probe", variable, self.select_by), checked)
             row = self.score(control, question, answers, score)
             decoded.append(Decoded(replace(readout, variable=variable), score, row))
         return decoded

@@ -171,7 +171,7 @@ class ProbeSweep:
         for aim in self.aims:
             scores = (decoded[aim][site].validation for site in aim.sites)
             unscored = [Row(MODEL_ROW, 0, 0, 0, validation=score) for score in scores]
-            selected[aim] = site = aim.sites[best_index(unscored)]
+            selected[aim] = site = aim.sites[best_index(unscored, self.prober.select_by)]
             if aim.trial.is_belief:
                 test = self._sampling(aim, site).features(vectors_at(site)).test
                 exact = self._question(aim, site).labels.test
