@@ -1,6 +1,7 @@
 """Beliefs as a probe reads them, beside the exact ones."""
 
 import textwrap
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -62,13 +63,13 @@ def _side_by_side(ax: Axes, exact: Beliefs, decoded: Beliefs, is_simplex: bool) 
     colours = _colours(exact, exact @ plane, by_state=has_corners)
     size = 14 if len(np.unique(exact.round(3), axis=0)) < _FEW_POINTS else 2
     for side, beliefs in enumerate((exact, decoded)):
-        points = beliefs @ plane + side * shift
-        ax.scatter(*points.T, s=2 if side else size, c=colours, linewidths=0, rasterized=True)
+        x, y = (beliefs @ plane + side * shift).T
+        ax.scatter(x, y, s=2 if side else size, c=colours, linewidths=0, rasterized=True)
         if has_corners:
             _outline(ax, plane + side * shift)
     middle = (everything[:, 0].min() + everything[:, 0].max()) / 2
     ax.set_xticks([middle, middle + shift[0]], ["Exact", "Read from the model"])
-    ax.set(aspect="equal", yticks=[])
+    ax.set(aspect="equal", adjustable="datalim", yticks=[])
     ax.margins(0.06, 0.1)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
@@ -79,7 +80,7 @@ def _outline(ax: Axes, corners: Points) -> None:
     for state, corner in enumerate(corners):
         outward = corner - corners.mean(0)
         offset = 8 * outward
-        place = {"xytext": tuple(offset), "textcoords": "offset points"}
+        place: dict[str, Any] = {"xytext": tuple(offset), "textcoords": "offset points"}
         ax.annotate(str(state), tuple(corner), ha="center", va="center", size="small", **place)
 
 
@@ -90,7 +91,7 @@ def _colours(exact: Beliefs, points: Points, *, by_state: bool) -> Float[np.ndar
         mixed: np.ndarray = exact @ (0.9 * np.eye(3) if exact.shape[1] == 3 else own)
         return mixed.clip(0, 1)
     across, up = ((points - points.min(0)) / np.ptp(points, axis=0).clip(min=1e-9)).T
-    return 0.85 * np.stack([across, up, 1 - across], axis=1)
+    return np.stack([across, up, 1 - across], axis=1).clip(0, 0.85)
 
 
 def _caption(table: pd.DataFrame) -> str:

@@ -246,7 +246,8 @@ class ProbeResult(Result):
         """Every site's score and the controls or, for a belief and without `bars`, the simplex."""
         if bars or self._beliefs is None:
             return super().plot(ax)
-        return plot_beliefs(*self._beliefs.numpy(), self.to_frame(), ax)
+        exact, decoded = self._beliefs.numpy()
+        return plot_beliefs(exact, decoded, self.to_frame(), ax)
 
     @property
     def probe(self) -> Probe:

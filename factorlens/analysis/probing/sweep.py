@@ -132,8 +132,8 @@ class ProbeSweep:
 
         decoded, selected = self._sweep(episodes)
         if self.hold_out_prefixes is None and isinstance(self.plans.test.task, SequenceTask):
-            items = [self._sampling(aim, site).items for aim, site in selected.items()]
-            warn_of_shared_prefixes(episodes, items)
+            scored = [self._sampling(aim, site).items for aim, site in selected.items()]
+            warn_of_shared_prefixes(episodes, scored)
         if "untrained" in self.controls:
             self._untrained(episodes, selected)
         if "raw_input" in self.controls:

@@ -129,7 +129,7 @@ class BeliefTask(SequenceTask):
         return self.beliefs(prefix)[:, -1]
 
     def _after(self, beliefs: Float[Tensor, "batch pos ..."]) -> Probabilities:
-        return self.next_token(beliefs.flatten(0, 1)).unflatten(0, beliefs.shape[:2])
+        return self.next_token(beliefs.flatten(0, 1)).reshape(*beliefs.shape[:2], self.n_tokens)
 
     def _follow(
         self, belief: Belief, tokens: Symbols
