@@ -5,6 +5,9 @@ from collections import Counter
 
 import blind_designs
 import factorlens as fl
+from factorlens.analysis.audit import reading
+from factorlens.analysis.passes import borrowed
+from factorlens.analysis.plan import Plan
 
 FINDINGS = ("decodable", "learned", "used", "isolated")
 TRUTH = {
@@ -120,6 +123,61 @@ def constructed(seed):
     return [found.subspace.angles(model.W_U).max().item() for found in (exact, usual)]
 
 
+SMALL = [  # the task and its options, the kind of model, and its steps of training
+    ("linear_regression", {"dim": 2, "n_context": 12}, "explicit_mlp", (0, 30, 100, 300)),
+    ("linear_regression", {"dim": 2, "n_context": 12}, "implicit", (0, 100, 400)),
+    ("linear_regression", {"dim": 2, "n_context": 12}, "gpt2", (0, 400)),
+    ("linear_regression", {"dim": 3, "n_context": 8}, "explicit_mlp", (200,)),
+]
+SHIPPED = {
+    "linear-regression-explicit": ["w[0]", "w[1]"],
+    "linear-regression-implicit": ["w[0]", "w[1]"],
+    "alchemy-explicit": ["stone_map"],
+    "hidden-factor-fix-and-rnd": ["factor", "mapping"],
+}
+
+
+def small_model(task, kind, steps, seed=0):
+    model = fl.make_model(kind, task, n_layers=2, d_model=32, seed=seed)
+    if steps:
+        fl.train(model, task, steps=steps, progress=False)
+    return model
+
+
+def probes(model, latents, seed, n_episodes=1024, n_untrained=reading.N_UNTRAINED):
+    """The part of an audit that `decodable` and `learned` rest on."""
+    plan = Plan.of(model.task, "test", None, n_episodes, seed)
+    sites = dict.fromkeys(latents, model.default_sites())
+    with borrowed(model):
+        return reading.probe_with_controls(model, plan, sites, n_untrained)
+
+
+def print_learned(seeds):
+    def show(name, model, latents, *size):
+        found = [probes(model, latents, seed, *size) for seed in seeds]
+        for latent in latents:
+            answers = Counter(reading.is_learned(each[latent]) for each in found)
+            print(name, latent, dict(answers), flush=True)
+
+    for name, options, kind, lengths in SMALL:
+        task, weights = fl.make_task(name, **options), [f"w[{i}]" for i in range(options["dim"])]
+        for steps in lengths:
+            show(f"{kind} {options} {steps} steps", small_model(task, kind, steps), weights)
+    for name, latents in SHIPPED.items():
+        show(name, fl.load(name), latents)
+    explicit = fl.load("linear-regression-explicit")
+    show("explicit, with 128 episodes and two copies", explicit, ["w[0]", "w[1]"], 128, 2)
+    task = fl.make_task("linear_regression", dim=2, n_context=12)
+    for size in ((1024, 5), (128, 2)):  # episodes and copies
+        found = [
+            probes(small_model(task, kind, 0, seed), ["w[0]", "w[1]"], seed, *size).values()
+            for seed in seeds
+            for kind in ("explicit_mlp", "implicit")
+        ]
+        answers = Counter(reading.is_learned(probe) for each in found for probe in each)
+        print("a new untrained model for each seed", size, dict(answers), flush=True)
+
+
 def print_planted(seeds):
     for right, angles in (planted(seeds, **options) for options in ({}, HARDER)):
         for latent, count in right.items():
@@ -135,7 +193,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--only", choices=["family", "blind", "planted"])
+    parser.add_argument("--only", choices=["family", "blind", "planted", "learned"])
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     for part, names in {"family": fl.list_hand_built(), "blind": blind_designs.DESIGNS}.items():
@@ -144,3 +202,5 @@ if __name__ == "__main__":
             print(name, f"right in {sum(right)} of {len(seeds)}", dict(Counter(found)), flush=True)
     if arguments.only in (None, "planted"):
         print_planted(seeds)
+    if arguments.only in (None, "learned"):
+        print_learned(seeds)

@@ -222,7 +222,9 @@ def test_a_sweep_in_parts_with_kept_keys_equals_whole_passes(model, bridge, metr
 
 def test_a_function_vector_equals_plain_hooks(bridge, plain, tmp_path):
     model = fl.wrap(bridge, TASK, template=TEMPLATE)
-    vector = fl.function_vector(model, TASK, "digit", n_episodes=16, n_heads=3, sites=LAYERS[0])
+    vector = fl.function_vector(
+        model, TASK, "digit", n_context=3, n_episodes=16, n_heads=3, sites=LAYERS[0]
+    )
     table = vector.head_effects
     heads = list(zip(table["layer"], table["head"], strict=True))
     expected = gpt2_head_effects(plain, bridge.tokenizer, TASK, vector, heads, TEMPLATE)
@@ -267,8 +269,9 @@ def test_a_function_vector_equals_plain_hooks(bridge, plain, tmp_path):
 @pytest.mark.parametrize("relation", LISTS)
 def test_a_task_vector_and_zero_shot_steering_set_the_relation(model, relation, tmp_path):
     options = {"sites": LAYERS, "n_episodes": 64, "metric": "first_token"}
-    vector = fl.task_vector(model, TASK, relation, mode="add", **options)
     steered = fl.steer(model, TASK, "relation", relation, n_context=0, **options)
+    options["n_context"] = 3
+    vector = fl.task_vector(model, TASK, relation, mode="add", **options)
     assert vector.score > 0.7 > vector.controls["no_intervention"] > vector.controls["other_vector"]
     # Patching overwrites the query too, which this model has already moved to the last token.
     assert fl.task_vector(model, TASK, relation, **options).score < 0.5
@@ -278,6 +281,14 @@ def test_a_task_vector_and_zero_shot_steering_set_the_relation(model, relation, 
     assert steered.score > 0.7 > steered.controls["null"]
     fresh = model.untrained(0)
     assert fl.task_vector(fresh, TASK, relation, **options).score < 0.2
+
+
+@pytest.mark.parametrize(("n_pairs", "n_context"), [(12, 10), (8, 3)])
+def test_vectors_take_ten_examples_where_the_lists_have_them(bridge, n_pairs, n_context):
+    task = TASK.replace(relations={name: pairs[:n_pairs] for name, pairs in LISTS.items()})
+    model = fl.wrap(bridge, task, template=TEMPLATE)
+    vector = fl.function_vector(model, task, "digit", n_episodes=10, controls=False)
+    assert vector.examples.n_context == n_context
 
 
 def test_the_audit_says_why_there_is_no_mechanism_and_when_the_task_is_failed(bridge):
@@ -297,6 +308,9 @@ def test_the_audit_says_why_there_is_no_mechanism_and_when_the_task_is_failed(br
     assert apart.mechanism is None
     assert "share no input" in apart.text
     assert "gives the relation away" in apart.text
+    alike = audit({"digit": LISTS["digit"], "more": [(x, y + "q") for x, y in LISTS["digit"]]})
+    assert alike.mechanism is None
+    assert "first token" in alike.sentence
     many = [x + y for x in LETTERS for y in LETTERS]
     unknown = audit({name: [(x, name + x) for x in many] for name in "pq"})
     assert unknown.mechanism == "ignored"

@@ -1,6 +1,7 @@
 """One call for all the latents: does the model infer each, where, and does it use it?"""
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -172,6 +173,8 @@ def _verdict(
         sentence = f"The use of {name} cannot be tested: {reason}."
     else:
         sentence = sentences.of_the_mechanism(name, found, isinstance(task, AlgorithmTask))
+        if isinstance(task, TextTask) and math.isnan(found.response.score):
+            sentence += " Only an answer's first token counts here."
         if used is False and leaves_others(parts, task.latents):
             isolated = False
         elif found.isolation:

@@ -42,13 +42,14 @@ _TOKEN_MAPS = (
 )
 _RULES = (
     f"Decodable: a probe gets {reading.DECODABLE_MARGIN:.0%} of the way from shuffled labels to a "
-    f"perfect score. Learned: it beats {reading.N_UNTRAINED} untrained copies by more than another "
+    "perfect score. Learned: it beats untrained copies of the model by more than another "
     "one would. Used: a swap at a few tokens, or a write to the examples' tokens beyond one to the "
     f"embedding, has an effect of at least {mechanism.USED_EFFECT}, where 0 is the null and 1 the "
     f"ceiling. Isolated: the swap's is at least {ISOLATED_EFFECT} when all latents differ. "
     "Two weaker signs can stand in for the swap's, as the manual says. "
-    "A finding is open if its 95% interval includes the threshold. Sites and ranks are chosen on "
-    "validation data, and all scores are on other episodes."
+    "A finding is open if its 95% interval includes the threshold; for learned, if it also "
+    "includes the untrained copies' score. Sites and ranks are chosen on validation data, and all "
+    "scores are on other episodes."
 )
 
 

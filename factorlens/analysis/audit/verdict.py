@@ -32,7 +32,9 @@ class Verdict:
             those; `"examples"` if the answers follow it, but the query goes back to the examples;
             `"ignored"` if they do not follow it.
         decodable: A linear probe reads it clearly better than it reads shuffled labels.
-        learned: The probe also beats five untrained copies of the model.
+        learned: The probe also beats untrained copies of the model, by more than one more copy
+            would. The copies are the same for every seed of the audit. It is `None` where the
+            probe's interval holds both their score and the threshold.
         used: The mechanism is `"summary"` or `"evidence"`.
         isolated: It is used, and a subspace swaps it even when the source differs in every latent.
         sites: All that hold a used latent together, the one that matters most first.
@@ -42,7 +44,7 @@ class Verdict:
             changes, with the ends of its interval. Without any, the attributes after `probe` are
             `None`.
         probe: The probe's result, with the Bayes ceiling among its controls where there is one.
-            The untrained copies are the controls `untrained_1` to `untrained_5`.
+            The untrained copies are the controls `untrained_1`, `untrained_2` and so on.
         trace: Where the answer's dependence on it flows.
         write: What writing another value does. Without a summary, the selected site is the best
             among the examples' tokens.

@@ -11,11 +11,10 @@ from torch import Tensor
 from factorlens.analysis.changes import Change, Rerun, gather
 from factorlens.analysis.interventions.writers import head_outputs
 from factorlens.analysis.passes import borrowed, mean_vectors, overwrite, placed, shapes_at
-from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Estimate, Intervals, Metric, Outcome
 from factorlens.analysis.vectors.result import FunctionVector, bare
-from factorlens.analysis.vectors.trial import OTHER, Aim, BySite, ZeroShotTrial
+from factorlens.analysis.vectors.trial import OTHER, Aim, BySite, ZeroShotTrial, plan_for
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
@@ -70,7 +69,7 @@ def function_vector(
         mode: `"add"` adds the vector to the activation, and `"patch"` replaces that.
         split: The episodes to score on.
         n_context: The context length of the episodes that the vector is made from. By default the
-            middle of the task's range.
+            middle of the task's range, and on text at least 10 if the lists are long enough.
         n_episodes: Episodes to average over. The effects are measured on half as many, and
             validation and test take four times as many queries each.
         metric: As in `evaluate`, except that the default for a language model's free answers is
@@ -81,7 +80,7 @@ def function_vector(
             class). `"no_intervention"` is always reported.
         seed: Fixes the episodes and the controls.
     """
-    plan = Plan.of(task, split, n_context, n_episodes, seed)
+    plan = plan_for(task, split, n_context, n_episodes, seed)
     aim, chosen = Aim.of(task, value, latent), choose_controls(controls, _CONTROLS)
     if not isinstance(task.y, Categorical) or task.y.shape:
         raise ValueError(

@@ -1,11 +1,10 @@
 """The mean activation over one class's episodes, as a stand-in for their examples."""
 
 from factorlens.analysis.passes import borrowed, mean_vectors
-from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric
 from factorlens.analysis.vectors.result import VectorResult
-from factorlens.analysis.vectors.trial import OTHER, Aim, BySite, ZeroShotTrial
+from factorlens.analysis.vectors.trial import OTHER, Aim, BySite, ZeroShotTrial, plan_for
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
 from factorlens.core.site import Sites, plain_sites
@@ -37,7 +36,7 @@ def task_vector(
         mode: `"patch"` replaces the activation with the vector, and `"add"` adds it.
         controls: `False`, or some of `"ceiling"` and `"other_vector"`.
     """
-    plan = Plan.of(task, split, n_context, n_episodes, seed)
+    plan = plan_for(task, split, n_context, n_episodes, seed)
     aim, chosen = Aim.of(task, value, latent), choose_controls(controls, ("ceiling", OTHER))
     with borrowed(model):
         trial = ZeroShotTrial.of(model, aim, plan, sites, mode, metric, select_by)

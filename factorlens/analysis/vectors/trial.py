@@ -1,6 +1,7 @@
 """What task vectors and function vectors share: one class's episodes, and the zero-shot test."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -24,6 +25,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, Sites, members
 from factorlens.core.task import Task
+from factorlens.core.text_task import TextTask
 from factorlens.core.variables import Categorical
 
 OTHER = "other_vector"
@@ -31,6 +33,18 @@ OTHER = "other_vector"
 BySite = Mapping[Site, Float[Tensor, "#batch d"]]
 
 _MORE_WITHOUT_CONTEXT = 4  # such prompts are short, and many are the same
+_PAPERS_CONTEXT = 10
+
+
+def plan_for(task: Task, split: str, n_context: int | None, n_episodes: int, seed: int) -> Plan:
+    """On text, with as many examples as Todd et al. use, unless the lists are too short."""
+    plan = Plan.of(task, split, n_context, n_episodes, seed)
+    if n_context is None and isinstance(task, TextTask) and plan.n_context < _PAPERS_CONTEXT:
+        longer = replace(plan, n_context=_PAPERS_CONTEXT)
+        with suppress(ValueError):
+            longer.parts().fit.sample()
+            return longer
+    return plan
 
 
 @dataclass(frozen=True)
