@@ -180,9 +180,9 @@ def _span(columns: Directions) -> Directions:
     rounding = max(torch.finfo(columns.dtype).eps, _ROUNDING)
     rank = int((spreads > rounding * (1 + (units.shape[1] / len(units)) ** 0.5)).sum())
     if rank < units.shape[1]:
-        return axes[:, :rank].float()
+        return torch.as_tensor(axes[:, :rank], dtype=torch.float32)
     basis, triangle = torch.linalg.qr(units)  # orthonormal columns stay as they are
-    return (basis * triangle.diagonal().sign()).float()
+    return torch.as_tensor(basis * triangle.diagonal().sign(), dtype=torch.float32)
 
 
 def _choices(features: Any, rank: Ranks, n_features: int) -> list[Features]:

@@ -201,12 +201,12 @@ class FunctionVector(VectorResult):
     @classmethod
     def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
         effects = {site_from_json(at): tuple(own) for at, *own in record["effects"]}
+        draws: dict[str, Any] = {
+            n: storage.under(tensors, f"{n}/") for n in ("examples", "shuffled")
+        }
         return {
             **super()._unpack(record, tensors),
-            **{
-                name: Episodes(*(tensors[f"{name}/{field}"] for field in _FIELDS))
-                for name in ("examples", "shuffled")
-            },
+            **{name: Episodes(**fields) for name, fields in draws.items()},
             "heads": tuple(effects)[: record["n_heads"]],
             "_effects": effects,
         }
