@@ -1,12 +1,11 @@
 """Default audits of the shipped models and of pretrained GPT-2."""
 
 import multiprocessing
-import resource
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import factorlens as fl
-from harness import timed
+from harness import peak_gb, timed
 
 MOST_SECONDS, MOST_GB = 240, 3
 
@@ -37,8 +36,7 @@ def audit_gpt2(seed, device):
     task = fl.make_task("word_relation", relations=["past", "ing"])
     model = fl.wrap(gpt2, task, template=" {x}: {y}\n")
     seconds, found = timed(lambda: fl.audit(model, task, progress=False, seed=seed))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     verdict = found.verdicts["relation"]
     assert verdict.mechanism == "summary", verdict.text
     assert (verdict.site.position, verdict.site.layer in (7, 8, 9)) == ("readout", True)
-    return f"  seed {seed}: {seconds:.0f} s, {peak:.2f} GB. {verdict.text}"
+    return f"  seed {seed}: {seconds:.0f} s, {peak_gb():.2f} GB. {verdict.text}"

@@ -1,7 +1,6 @@
 """Patching sweeps on pretrained GPT-2, beside the loops that one would write by hand."""
 
 import multiprocessing
-import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
@@ -16,7 +15,7 @@ import factorlens as fl
 from factorlens.analysis.interventions.patch import draw_transfer
 from factorlens.analysis.plan import Plan
 from factorlens.core.progress import silenced
-from harness import in_turn, print_ratios, timed
+from harness import in_turn, peak_gb, print_ratios, timed
 
 NAME, BATCH = "openai-community/gpt2", 32
 
@@ -206,5 +205,4 @@ def alone(analysis, n_episodes, device):
     with bridge.hooks(watching) if "hook" in analysis else nullcontext(), silenced():
         work(n_episodes=16, **options)  # the first pays for the imports
         seconds, _ = timed(partial(work, n_episodes=n_episodes, **options))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    return f"  {n_episodes:>5} episodes: {seconds:>5.1f} s, {peak:.2f} GB"
+    return f"  {n_episodes:>5} episodes: {seconds:>5.1f} s, {peak_gb():.2f} GB"

@@ -1,7 +1,9 @@
 """What the benchmarks share: the model's size, interleaved timing, and the printed table."""
 
+import re
 import statistics
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -53,3 +55,9 @@ def now():
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def peak_gb():
+    """This process's own, on Linux. `getrusage` would count that of the process that started it."""
+    status = Path("/proc/self/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e9

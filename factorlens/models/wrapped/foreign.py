@@ -38,9 +38,17 @@ def hook_points(model: nn.Module) -> list[HookPoint]:
 
 
 def all_modules(model: Any) -> Iterator[nn.Module]:
-    """A bridge's own `modules` misses parts of the model inside it, such as a dropout."""
-    inner = model.original_model.modules() if is_bridge(model) else ()
-    return iter(dict.fromkeys([*model.modules(), *inner]))
+    """A bridge's own `modules` misses parts of the model inside it, such as a dropout.
+
+    It also takes longer than a short pass, since it names each module through nested generators.
+    """
+    waiting = [model.original_model, model] if is_bridge(model) else [model]
+    found: dict[nn.Module, None] = {}
+    while waiting:
+        if (module := waiting.pop()) is not None and module not in found:
+            found[module] = None
+            waiting += reversed(module._modules.values())
+    return iter(found)
 
 
 def observed_modules(model: nn.Module) -> list[nn.Module]:
