@@ -11,6 +11,7 @@ validation:
 nav:
   - Tutorials:
       - Overview: index.md
+      - concepts.md
       - tutorials/first-audit.md
       - tutorials/implicit-and-explicit.md
       - tutorials/das-on-alchemy.md
@@ -52,6 +53,8 @@ nav:
           - experiments.md
           - files.md
           - upgrading.md
+      - glossary.md
+      - other-tools.md
   - API: api.md
   - Results:
       - results.md

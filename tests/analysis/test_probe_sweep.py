@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import factorlens as fl
-from factorlens.analysis.audit.reading import N_UNTRAINED
+from factorlens.analysis.audit.budget import N_UNTRAINED
 from factorlens.analysis.scoring import Intervals, Outcome, measure
 from helpers import Planted, Shift, classification, noise_like, regression, tiny
 

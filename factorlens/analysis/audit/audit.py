@@ -125,7 +125,7 @@ def audit(
         )
         readable = _readable(plan, names)
         probed = {n: _to_probe(groups, findings.get(n)) for n in names if readable[n] is None}
-        probes = probe_with_controls(model, budget.fitting, probed)
+        probes = probe_with_controls(model, budget.fitting, probed, budget.n_untrained)
         opening = sentences.of_the_task(evaluation, does_task)
         verdicts = {
             name: _verdict(

@@ -9,8 +9,10 @@ from factorlens.core.settings import TrainingSettings
 MAP_SHARE = 4
 FEWEST_EPISODES = FEWEST_GROUPS * MAP_SHARE
 MORE_IF_OPEN = 4
+N_UNTRAINED = 5
 
 _LARGE_MODEL = 20_000_000  # parameters
+_N_UNTRAINED_IF_LARGE = 2
 
 
 class _Divisors(NamedTuple):
@@ -51,8 +53,13 @@ class Budget(NamedTuple):
     def pairs(self) -> Parts[Plan]:
         return self.fitting.parts()._replace(test=self.plan.scoring())
 
+    @property
+    def n_untrained(self) -> int:
+        return _N_UNTRAINED_IF_LARGE if self.is_large else N_UNTRAINED
+
     def __str__(self) -> str:
         return (
             f"{self.plan.n_episodes} episodes to score on, {self.fitting.n_episodes} to fit on, "
-            f"{self.n_traced} to trace on, and {self.settings.steps} steps"
+            f"{self.n_traced} to trace on, {self.settings.steps} steps, "
+            f"and {self.n_untrained} untrained copies"
         )

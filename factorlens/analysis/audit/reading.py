@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import mean, stdev
 
+from factorlens.analysis.audit.budget import N_UNTRAINED
 from factorlens.analysis.audit.mechanism import clears
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.probe import probe_each
@@ -20,7 +21,6 @@ DECODABLE_MARGIN = 0.1  # of the way from the shuffled labels' score to 1
 # faster than a squared error shrinks, so the copies' accuracies lie further apart on that scale.
 LEARNED_MARGINS = {"r2": 1 / 3, "accuracy": 1.0}
 LEARNED_LEAST_MARGIN = 0.1  # of the error that is then left
-N_UNTRAINED = 5
 
 _CONTROLS = ("bayes", "raw_input", "next_token", "shuffled_labels", "constant")
 _LEAST_ERROR = 1e-3
@@ -35,7 +35,7 @@ def probe_all(
 
 
 def probe_with_controls(
-    model: Model, plan: Plan, sites: SitesByLatent, n_untrained: int = N_UNTRAINED
+    model: Model, plan: Plan, sites: SitesByLatent, n_untrained: int
 ) -> dict[str, ProbeResult]:
     """Every latent, from one pass of the model and of each untrained copy."""
     results = probe_all(model, plan, sites, _CONTROLS)
