@@ -53,7 +53,7 @@ def test_a_control_groups_limit_counts(line, file, tmp_path, monkeypatch):
 
 
 def test_task_vectors_that_cannot_fit_are_refused(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda device: 10**8)
+    monkeypatch.setattr(memory, "free_memory", lambda device: 5 * 10**7)
     site = fl.Site("blocks.0.mlp.hook_post", "x")
-    with pytest.raises(MemoryError, match="192 MB"):
+    with pytest.raises(MemoryError, match="96 MB"):
         fl.patch(tiny("implicit", d_mlp=4000), TASK, sites=site, n_episodes=2000)

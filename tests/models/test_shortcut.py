@@ -47,7 +47,7 @@ def assert_paths_agree(model, drawn, sites):
     shortcut = model.prepare(drawn.base).shortcut(sites)
     served = dict(shortcut.sites)
     with borrowed(model):
-        shortcut.verify(shortcut.record(drawn.base, slice(None)))
+        shortcut.verify(shortcut.record(drawn.base, torch.arange(len(drawn.base))))
     assert shortcut.sites == served
     short = outputs_and_gradients(model, drawn, sites)
     with general_path(model):
