@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.analysis.answers import Answers, outcome_of
-from factorlens.analysis.passes import Vectors, collect, join, predict
+from factorlens.analysis.passes import Vectors, check_pairing, collect, join, predict
 from factorlens.analysis.reruns import Reruns
 from factorlens.analysis.scoring import Outcome
 from factorlens.core.episodes import Episodes
@@ -32,6 +32,7 @@ class Contrast:
         sites: Sequence[AnySite] = (),
         wanted: Answers | None = None,
     ) -> None:
+        check_pairing(model, task)
         self.model, self.task, self.drawn = model, task, drawn
         self._sites, self._wanted = plain_sites(sites), wanted
 

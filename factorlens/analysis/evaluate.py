@@ -130,7 +130,7 @@ def _evaluate(
         return judge.estimate(outcome)
 
     rows = []
-    with borrowed(model):
+    with borrowed(model, task):
         judge = replace(Judge.of(model, plan, None if by_task else metric), keeps_answers=by_task)
         labels = {"reference": task.reference_name, **judge.labels}
         for length in sorted(lengths | {headline}):

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
+from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.batch import FREE_TEXT, Batch, NoSuchPositionError, Rows
 from factorlens.core.checks import check_finite, check_name
 from factorlens.core.episodes import Episodes
@@ -43,17 +44,26 @@ _private_levels = itertools.count(1_000_000)
 
 
 @contextmanager
-def borrowed(model: Model) -> Iterator[None]:
-    """Put the model in eval mode with frozen weights, and hand it back as it was."""
+def borrowed(model: Model, task: Task | None = None) -> Iterator[None]:
+    """Put the model in eval mode with frozen weights, and hand it back as it was.
+
+    `task` is the one whose episodes it is about to run.
+    """
     if not isinstance(model, Model):
         raise TypeError(
             f"Expected a model from make_model or load, got {type(model).__name__}. Pass a "
             "TransformerLens model through fl.wrap first. For plain tensors, use probe_tensors "
             "or das_tensors."
         )
+    if task is not None:
+        check_pairing(model, task)
     modules = list(model.modules())
     with evaluating(modules), torch.inference_mode(False), torch.no_grad(), frozen(modules):
         yield
+
+
+def check_pairing(model: Model, task: Task) -> None:
+    model._check_task(task._task if isinstance(task, AlgorithmTask) else task)
 
 
 @contextmanager

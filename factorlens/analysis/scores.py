@@ -104,7 +104,7 @@ def icl_score(
         raw = float(outcome.scores.mean())
         return Row(name, *measure(metric, outcome), n_context=length, raw=raw)
 
-    with borrowed(model):
+    with borrowed(model, task):
         rows = [row(MODEL_ROW, lambda each: predict(model, task, each))]
         if "reference" in chosen and (best := row("reference", task.reference)):
             rows.append(replace(best, label=task.reference_name))

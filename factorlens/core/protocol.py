@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from factorlens.core.batch import Batch, Location
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
+from factorlens.core.task import Task
 
 ABLATION_MODES = ("zero", "identity")
 
@@ -61,6 +62,9 @@ class Model(Protocol):
 
     def fingerprint(self) -> str:
         """A checksum that tells this model's weights from any other's."""
+
+    def _check_task(self, task: Task) -> None:
+        """Refuse a task whose episodes this model would take for something else."""
 
     def _can_stop_early(self) -> bool:
         """Whether a pass may be abandoned once some hooks have run, with nobody noticing."""

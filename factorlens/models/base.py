@@ -169,6 +169,9 @@ class HookedModel(LensModule):
         finally:
             self._running_layout, self._skipped_tokens = outer
 
+    def _check_task(self, task: Task) -> None:
+        """It reads the episodes' own numbers, and checks their shapes as it does."""
+
     def _can_stop_early(self) -> bool:
         return self._is_as_built()
 

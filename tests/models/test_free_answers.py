@@ -291,6 +291,36 @@ def test_vectors_take_ten_examples_where_the_lists_have_them(bridge, n_pairs, n_
     assert vector.examples.n_context == n_context
 
 
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        fl.evaluate,
+        fl.patch,
+        fl.icl_score,
+        fl.compare,
+        fl.audit,
+        partial(fl.function_vector, value="digit"),
+        partial(fl.task_vector, value="digit"),
+        lambda model, task: fl.probe(model, task, "relation"),
+        lambda model, task: fl.das(model, task, "relation"),
+        lambda model, task: fl.trace(model, task, "relation"),
+        lambda model, task: fl.write(model, task, "relation"),
+        lambda model, task: fl.erase(model, task, "relation"),
+        lambda model, task: fl.steer(model, task, "relation", "digit"),
+    ],
+)
+def test_lists_that_the_model_was_not_wrapped_for_are_refused(model, analysis):
+    as_many = {name: [(x.replace("l", "m"), y) for x, y in own] for name, own in LISTS.items()}
+    with pytest.raises(ValueError, match=r"Call fl\.wrap again"):
+        analysis(model, TASK.replace(relations=as_many))
+
+
+def test_only_a_task_with_the_same_texts_stands_in_for_the_wrapped_one(model):
+    assert evaluated(model, 1, task=TASK.replace(n_context=2))[0].score > 0.7
+    with pytest.raises(ValueError, match=r"Call fl\.wrap again"):
+        evaluated(model, 1, task=TASK.replace(relations={"digit": LISTS["digit"]}))
+
+
 def test_the_audit_says_why_there_is_no_mechanism_and_when_the_task_is_failed(bridge):
     def audit(relations):
         task = TASK.replace(relations=relations)

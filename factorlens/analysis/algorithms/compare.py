@@ -83,7 +83,7 @@ def compare(
     ]
     entries, findings, last_step = list[tuple[Row, Entry]](), list[Finding](), list(snapshots)[-1]
     for step, load in snapshots.items():
-        with borrowed(learner := load()):
+        with borrowed(learner := load(), task):
             held = [trial.hold(learner, tune) for trial in trials]
         for contest, fitted in held:
             findings.append(finding := contest.judge(step, [each for each, _ in held]))

@@ -160,7 +160,7 @@ def attribute(
     validation, test = map(Plan.sample, plan.parts()[1:])
     generator = seeded_generator(seed, "random_subspace")
     at_random = random_basis(len(subspace.basis), subspace.rank, generator)
-    with borrowed(model):
+    with borrowed(model, task):
         [site] = placed(
             model, as_sites(model, subspace._site_in(model, allow_other_model)), test[:2]
         )

@@ -133,7 +133,7 @@ def erase(
     variable = part.variable if part else variable_of("The target", fit.values)
     assert isinstance(variable, Variable)
     check_estimator(estimator, variable)
-    with borrowed(model):
+    with borrowed(model, task):
         sweep = SiteSweep.of(model, plan, metric, select_by, worst=True)
         swept = sites_to_sweep(model, sites, fit)
         earlier = _erased_before(model, swept, fit.episodes)

@@ -126,7 +126,7 @@ def patch(
     plan = Plan.of(task, split, n_context, n_episodes, seed)
     chosen = choose_controls(controls, _VECTOR_CONTROLS if is_vector else _ABLATION_CONTROLS)
     plans = plan.parts()
-    with borrowed(model):
+    with borrowed(model, task):
         sweep = SiteSweep.of(model, plan, metric, select_by, worst=not is_vector)
         patcher = _Patcher(task, plans, sweep, chosen, seed)
         if is_vector or sites is not None:

@@ -148,7 +148,7 @@ def steer(
     fit = plans.fit.sample()
     code, encoded = Code.fit(encode(fit.latents)), encode_values(variables, values)
     check_seen(code, encoded)
-    with borrowed(model):
+    with borrowed(model, task):
         sweep = SiteSweep.of(model, plans.test, metric, select_by)
         if subspace is not None:
             sites = subspace._site_in(model, allow_other_model)

@@ -60,7 +60,7 @@ def trace(
     check_contexts("trace", plan, latent)
     has_null, pairing = bool(choose_controls(controls, ["null"])), Pairing(latent)
     validation, test = pairing.draw(plan.parts().validation), pairing.draw(plan.scoring())
-    with borrowed(model):
+    with borrowed(model, task):
         groups = TokenGroups(model, plan, sites)
         swept = [site for layer in groups.layers for site in layer.sites]
         chosen = choose_traced(Tracer.of(model, task, validation, swept, n_episodes), groups)

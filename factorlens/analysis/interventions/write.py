@@ -86,7 +86,7 @@ def write(
     check_count("n_context", plan.n_context)
     check_contexts("write", plan, latent)
     drawn = plan.parts().map(Pairing(latent).draw)
-    with borrowed(model):
+    with borrowed(model, task):
         groups = TokenGroups(model, plan, sites)
         cells = [cell for layer in groups.mapped() for cell in layer.groups.items()]
         writer = Writer(model, plan, latent, drawn, groups, cells)

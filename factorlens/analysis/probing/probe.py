@@ -198,7 +198,7 @@ def probe_each(
         choose_controls(controls, _CONTROLS),
         Prober(estimator, metric, plan.seed, select_by=select_by),
     )
-    with borrowed(model):
+    with borrowed(model, task):
         episodes = plan.trial()
         # A smaller draw is not the start of a larger one, so only equal sizes can share a pass.
         by_size: dict[int, list[Aim]] = defaultdict(list)

@@ -165,7 +165,7 @@ class Probe(Fitted):
         metric = choose_metric("probe", variable, metric)
         length = self.n_context if n_context is None else n_context
         plan = Plan.of(task, split, length, n_episodes, seed)
-        with borrowed(model):
+        with borrowed(model, task):
             site = self._site_in(model, allow_other_model)
             data = ProbeData.draw(plan.scoring(), target or self.target, self._per_position)
             vectors = data.activations(model, [site], self.ablate_attention)[site]

@@ -89,7 +89,7 @@ def function_vector(
         )
     if plan.n_context < 2:
         raise ValueError("Shuffling labels needs at least two examples. Raise n_context.")
-    with borrowed(model):
+    with borrowed(model, task):
         trial = ZeroShotTrial.of(model, aim, plan, sites, mode, metric, select_by)
         fit, swept = trial.plans.fit, plain_sites(trial.sites)
         examples = aim.episodes(fit)

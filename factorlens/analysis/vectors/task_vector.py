@@ -38,7 +38,7 @@ def task_vector(
     """
     plan = plan_for(task, split, n_context, n_episodes, seed)
     aim, chosen = Aim.of(task, value, latent), choose_controls(controls, ("ceiling", OTHER))
-    with borrowed(model):
+    with borrowed(model, task):
         trial = ZeroShotTrial.of(model, aim, plan, sites, mode, metric, select_by)
 
         def means(of: Aim) -> BySite:

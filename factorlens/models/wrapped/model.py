@@ -208,6 +208,10 @@ class WrappedModel:
     def __repr__(self) -> str:
         return f"wrap({type(self.model).__name__}, {self.task!r})"
 
+    def _check_task(self, task: Task) -> None:
+        if isinstance(self._make_feed, Prompting):
+            self._make_feed.check_same_texts(task)
+
     def _can_stop_early(self) -> bool:
         return False  # a hook point might run twice, which only the whole pass shows
 

@@ -1,6 +1,7 @@
 """A template, checked against a task and a language model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,8 @@ from factorlens.models.wrapped.prompt_feed import PromptFeed
 from factorlens.models.wrapped.prompts import Prompter, Question
 from factorlens.models.wrapped.spelling import Spelling
 from factorlens.models.wrapped.template import CHAT, Template
+
+_EPISODES_COMPARED = 16
 
 
 class Prompting:
@@ -66,6 +69,20 @@ class Prompting:
             )
         return PromptFeed(prompts, episodes.n_query, self._prompter, self._padding, self._n_ctx)
 
+    def check_same_texts(self, task: Task) -> None:
+        """Episodes hold only the texts' numbers, and prompts look those up in the wrapped task."""
+        if task is (own := self._task):
+            return
+        if hasattr(task, "texts") and _listed_texts(task) == _listed_texts(own):
+            episodes = task.sample(_EPISODES_COMPARED, split="validation", seed=0)
+            with suppress(ValueError, IndexError):  # a number that the wrapped task has no text for
+                if list(map(list, task.texts(episodes))) == list(map(list, self._texts(episodes))):
+                    return
+        raise ValueError(
+            "This task has other texts than the one that the model was wrapped for, whose words "
+            "would fill the prompts. Call fl.wrap again with this task, which copies nothing."
+        )
+
     def _texts(self, episodes: Episodes) -> Sequence[Sequence[str]]:
         texts: Sequence[Sequence[str]] = self._texts_of(episodes)
         n = episodes.n_context + episodes.n_query
@@ -89,6 +106,11 @@ def locate_in_free_text(site: Site) -> Location:
     return Location(
         replace(site, position=position), indices, torch.full_like(indices[0], FREE_TEXT)
     )
+
+
+def _listed_texts(task: Task) -> list[list[str]]:
+    listed = (getattr(task, name, None) for name in ("inputs", "labels"))
+    return [list(each) for each in listed if isinstance(each, Sequence)]
 
 
 def _tokenizer_of(model: nn.Module) -> Any:
