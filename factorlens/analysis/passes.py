@@ -109,15 +109,26 @@ def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[None]:
         yield
 
 
-def together(hooks: Sequence[Hook]) -> Hook:
-    """Hooks at named points, as one."""
+def together(hooks: Sequence[Hook], model: Model | None = None) -> Hook:
+    """Hooks at named points, as one.
+
+    A bridge calls a hook under the point's own name, and not the one that it was added under. So
+    a hook that users add themselves needs the `model`, which has both names.
+    """
     if len(hooks) == 1:
         return hooks[0]
     names = {name for name, _ in hooks}
+    points = {} if model is None else model.hook_dict
+    known = {points[n].name: n for n in names if n in points} | {n: n for n in names}
 
     def call(activation: Activation, hook: Any) -> Activation:
+        if len(names) > 1 and hook.name not in known:
+            raise ValueError(
+                f"This model has other names for {sorted(names)}, such as {hook.name!r}. Pass "
+                "what wrap returned when you make the hook, as in hook(model)."
+            )
         for name, function in hooks:
-            if len(names) == 1 or name == hook.name:
+            if len(names) == 1 or name == known[hook.name]:
                 changed = function(activation, hook=hook)
                 activation = activation if changed is None else changed
         return activation

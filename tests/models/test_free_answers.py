@@ -283,6 +283,21 @@ def test_a_task_vector_and_zero_shot_steering_set_the_relation(model, relation, 
     assert fl.task_vector(fresh, TASK, relation, **options).score < 0.2
 
 
+def test_a_joints_hook_acts_on_free_text(model, bridge):
+    options = {"sites": fl.Joint(LAYERS), "n_episodes": 40, "controls": False}
+    episode = TASK.sample(1, n_context=0, seed=0)
+    tokens, firsts = model.to_tokens(episode), [encode(bridge.tokenizer, y)[0] for y in TASK.labels]
+    vector = fl.task_vector(model, TASK, "digit", n_context=3, **options)
+    steered = fl.steer(model, TASK, "relation", "digit", **options)
+    for hook in (vector.hook(model), steered.hook(model)):
+        expected = model.run_with_hooks(episode, fwd_hooks=[hook])[0, 0, :-1]
+        assert not torch.allclose(expected, model(episode)[0, 0, :-1], atol=0.1)
+        found = bridge.run_with_hooks(tokens, fwd_hooks=[hook])[0, -1].log_softmax(-1)
+        assert torch.allclose(found[firsts], expected, atol=1e-4)
+    with pytest.raises(ValueError, match="other names"):
+        bridge.run_with_hooks(tokens, fwd_hooks=[vector.hook()])
+
+
 @pytest.mark.parametrize(("n_pairs", "n_context"), [(12, 10), (8, 3)])
 def test_vectors_take_ten_examples_where_the_lists_have_them(bridge, n_pairs, n_context):
     task = TASK.replace(relations={name: pairs[:n_pairs] for name, pairs in LISTS.items()})

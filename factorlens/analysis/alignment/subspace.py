@@ -162,7 +162,8 @@ class Subspace(Fitted):
 
         if known:
             return together(
-                [overwrite(model, *pair) for pair in zip(sites, swapped(known), strict=True)]
+                [overwrite(model, *pair) for pair in zip(sites, swapped(known), strict=True)],
+                model,
             )
         return sites[0].hook, swap
 

@@ -73,7 +73,7 @@ class InterventionResult(Result):
         edits = [BySite(self._edits)[each] for each in members(find_site(chosen, swept))]
         with borrowed(model):
             edits[0]._site_in(model, allow_other_model)
-            return together([edit.hook(model, to) for edit in edits])
+            return together([edit.hook(model, to) for edit in edits], model)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Every site's score and the controls, or for ablations a map of layer against head."""

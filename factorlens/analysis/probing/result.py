@@ -107,7 +107,7 @@ class Probe(Fitted):
             if len(found) == len(members(site)):
                 readings.append(self(join([found.pop(each) for each in members(site)])))
 
-        return together([(each.hook, partial(record, each)) for each in members(site)])
+        return together([(each.hook, partial(record, each)) for each in members(site)], model)
 
     def reader(
         self, model: Model, *, allow_other_model: bool = False

@@ -123,7 +123,8 @@ class VectorResult(Result):
                     "here. Make it again, or pass allow_other_model=True."
                 )
         return together(
-            [applying(model, at, scale * self._vector_at(at)[None], mode) for at in members(chosen)]
+            [applying(model, at, scale * self._vector_at(at)[None], mode) for at in members(chosen)],
+            model,
         )
 
     def _vector_at(self, site: Site) -> Float[Tensor, " d"]:
