@@ -306,6 +306,12 @@ def test_vectors_take_ten_examples_where_the_lists_have_them(bridge, n_pairs, n_
     assert vector.examples.n_context == n_context
 
 
+def test_vectors_of_our_own_models_keep_the_tasks_length():
+    own = fl.make_model("gpt2", TASK, d_model=16, n_layers=1)
+    vector = fl.function_vector(own, TASK, "digit", n_episodes=10, controls=False)
+    assert vector.examples.n_context == 3
+
+
 @pytest.mark.parametrize(
     "analysis",
     [

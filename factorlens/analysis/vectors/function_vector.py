@@ -69,7 +69,7 @@ def function_vector(
         mode: `"add"` adds the vector to the activation, and `"patch"` replaces that.
         split: The episodes to score on.
         n_context: The context length of the episodes that the vector is made from. By default the
-            middle of the task's range, and on text at least 10 if the lists are long enough.
+            middle of the task's range, and for a language model at least 10 if those fit.
         n_episodes: Episodes to average over. The effects are measured on half as many, and
             validation and test take four times as many queries each.
         metric: As in `evaluate`, except that the default for a language model's free answers is
@@ -80,7 +80,7 @@ def function_vector(
             class). `"no_intervention"` is always reported.
         seed: Fixes the episodes and the controls.
     """
-    plan = plan_for(task, split, n_context, n_episodes, seed)
+    plan = plan_for(model, task, split, n_context, n_episodes, seed)
     aim, chosen = Aim.of(task, value, latent), choose_controls(controls, _CONTROLS)
     if not isinstance(task.y, Categorical) or task.y.shape:
         raise ValueError(

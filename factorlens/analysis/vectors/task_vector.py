@@ -36,7 +36,7 @@ def task_vector(
         mode: `"patch"` replaces the activation with the vector, and `"add"` adds it.
         controls: `False`, or some of `"ceiling"` and `"other_vector"`.
     """
-    plan = plan_for(task, split, n_context, n_episodes, seed)
+    plan = plan_for(model, task, split, n_context, n_episodes, seed)
     aim, chosen = Aim.of(task, value, latent), choose_controls(controls, ("ceiling", OTHER))
     with borrowed(model, task):
         trial = ZeroShotTrial.of(model, aim, plan, sites, mode, metric, select_by)

@@ -15,7 +15,7 @@ from factorlens.analysis.interventions.result import SiteSweep
 from factorlens.analysis.interventions.steering import checked_values
 from factorlens.analysis.judge import Judge
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import Hook, as_sites, placed, together
+from factorlens.analysis.passes import Hook, as_sites, borrowed, placed, together
 from factorlens.analysis.plan import Parts, Plan
 from factorlens.analysis.scoring import Metric, Outcome
 from factorlens.analysis.vectors.result import MODES, applying
@@ -36,14 +36,16 @@ _MORE_WITHOUT_CONTEXT = 4  # such prompts are short, and many are the same
 _PAPERS_CONTEXT = 10
 
 
-def plan_for(task: Task, split: str, n_context: int | None, n_episodes: int, seed: int) -> Plan:
-    """On text, with as many examples as Todd et al. use, unless the lists are too short."""
+def plan_for(
+    model: Model, task: Task, split: str, n_context: int | None, n_episodes: int, seed: int
+) -> Plan:
+    """For a language model, as many examples as Todd et al. use, if the lists and it allow that."""
     plan = Plan.of(task, split, n_context, n_episodes, seed)
     if n_context is None and isinstance(task, TextTask) and plan.n_context < _PAPERS_CONTEXT:
         longer = replace(plan, n_context=_PAPERS_CONTEXT)
-        with suppress(ValueError):
-            longer.parts().fit.sample()
-            return longer
+        with borrowed(model, task), suppress(ValueError):
+            if model.prepare(longer.parts().fit.sample()).can_grade:
+                return longer
     return plan
 
 
