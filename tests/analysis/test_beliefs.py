@@ -236,3 +236,10 @@ def test_the_known_rrxor_scores_that_hang_on_a_seed_are_among_ours(reference_dir
     held_out = [probe(seed=seed, hold_out_prefixes=True, controls=False).score for seed in range(4)]
     assert min(untrained) - 0.02 < 0.78 < max(untrained) + 0.02
     assert min(held_out) - 0.02 < 0.48 < max(held_out) + 0.02
+
+
+def test_erase_does_not_ask_for_an_option_that_only_probe_has():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*hold_out_prefixes")
+        erased = fl.erase(tiny("next_token", MESS3), MESS3, "belief", sites=FIRST, n_episodes=256)
+    assert erased.probe_after.score < 0.1 < erased.probe_after.controls["no_intervention"]

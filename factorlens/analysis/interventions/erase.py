@@ -194,6 +194,7 @@ def erase(
                     target,
                     sites=site,
                     per_position=per_position,
+                    hold_out_prefixes=False,  # repeats can only reveal more of what is left
                     estimator=estimator,
                     split=split,
                     n_context=length,
