@@ -122,10 +122,8 @@ class VectorResult(Result):
                     "This vector is from a model with other weights, and need not mean the same "
                     "here. Make it again, or pass allow_other_model=True."
                 )
-        return together(
-            [applying(model, at, scale * self._vector_at(at)[None], mode) for at in members(chosen)],
-            model,
-        )
+        own = {at: scale * self._vector_at(at)[None] for at in members(chosen)}
+        return together([applying(model, at, vector, mode) for at, vector in own.items()], model)
 
     def _vector_at(self, site: Site) -> Float[Tensor, " d"]:
         for swept, vector in self._vectors.items():
