@@ -171,7 +171,7 @@ class FunctionVector(VectorResult):
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """The heads' indirect effects, with a frame around those of the vector."""
-        table, label = self.head_effects, "Rise in the right answer's probability"
+        table, label = self.head_effects, "Rise in the right\nanswer's probability"
         ax = plot_map(list(table["layer"]), list(table["head"]), list(table["effect"]), label, ax)
         rows, columns = (sorted(set(table[name])) for name in ("layer", "head"))
         for head in self.heads:
