@@ -7,6 +7,7 @@ change breaks somebody's program.
 import argparse
 import dataclasses
 import inspect
+import re
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def signature(function):
         for name, each in full.parameters.items()
         if name != "self" and not name.startswith("_")
     ]
-    return str(inspect.Signature(shown))
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(shown)))  # a default may be a function
 
 
 def members(name, kind, inherited=()):
