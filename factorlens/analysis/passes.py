@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
+from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.batch import FREE_TEXT, Batch, NoSuchPositionError, Rows
 from factorlens.core.checks import check_finite, check_name
 from factorlens.core.episodes import Episodes
@@ -43,17 +44,26 @@ _private_levels = itertools.count(1_000_000)
 
 
 @contextmanager
-def borrowed(model: Model) -> Iterator[None]:
-    """Put the model in eval mode with frozen weights, and hand it back as it was."""
+def borrowed(model: Model, task: Task | None = None) -> Iterator[None]:
+    """Put the model in eval mode with frozen weights, and hand it back as it was.
+
+    `task` is the one whose episodes it is about to run.
+    """
     if not isinstance(model, Model):
         raise TypeError(
             f"Expected a model from make_model or load, got {type(model).__name__}. Pass a "
             "TransformerLens model through fl.wrap first. For plain tensors, use probe_tensors "
             "or das_tensors."
         )
+    if task is not None:
+        check_pairing(model, task)
     modules = list(model.modules())
     with evaluating(modules), torch.inference_mode(False), torch.no_grad(), frozen(modules):
         yield
+
+
+def check_pairing(model: Model, task: Task) -> None:
+    model._check_task(task._task if isinstance(task, AlgorithmTask) else task)
 
 
 @contextmanager
@@ -99,15 +109,26 @@ def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[None]:
         yield
 
 
-def together(hooks: Sequence[Hook]) -> Hook:
-    """Hooks at named points, as one."""
+def together(hooks: Sequence[Hook], model: Model | None = None) -> Hook:
+    """Hooks at named points, as one.
+
+    A bridge calls a hook under the point's own name, and not the one that it was added under. So
+    a hook that users add themselves needs the `model`, which has both names.
+    """
     if len(hooks) == 1:
         return hooks[0]
     names = {name for name, _ in hooks}
+    points = {} if model is None else model.hook_dict
+    known = {points[n].name: n for n in names if n in points} | {n: n for n in names}
 
     def call(activation: Activation, hook: Any) -> Activation:
+        if len(names) > 1 and hook.name not in known:
+            raise ValueError(
+                f"This model has other names for {sorted(names)}, such as {hook.name!r}. Pass "
+                "what wrap returned when you make the hook, as in hook(model)."
+            )
         for name, function in hooks:
-            if len(names) == 1 or name == hook.name:
+            if len(names) == 1 or name == known[hook.name]:
                 changed = function(activation, hook=hook)
                 activation = activation if changed is None else changed
         return activation

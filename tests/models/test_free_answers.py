@@ -283,12 +283,63 @@ def test_a_task_vector_and_zero_shot_steering_set_the_relation(model, relation, 
     assert fl.task_vector(fresh, TASK, relation, **options).score < 0.2
 
 
+def test_a_joints_hook_acts_on_free_text(model, bridge):
+    options = {"sites": fl.Joint(LAYERS), "n_episodes": 40, "controls": False}
+    episode = TASK.sample(1, n_context=0, seed=0)
+    tokens, firsts = model.to_tokens(episode), [encode(bridge.tokenizer, y)[0] for y in TASK.labels]
+    vector = fl.task_vector(model, TASK, "digit", n_context=3, **options)
+    steered = fl.steer(model, TASK, "relation", "digit", **options)
+    for hook in (vector.hook(model), steered.hook(model)):
+        expected = model.run_with_hooks(episode, fwd_hooks=[hook])[0, 0, :-1]
+        assert not torch.allclose(expected, model(episode)[0, 0, :-1], atol=0.1)
+        found = bridge.run_with_hooks(tokens, fwd_hooks=[hook])[0, -1].log_softmax(-1)
+        assert torch.allclose(found[firsts], expected, atol=1e-4)
+    with pytest.raises(ValueError, match="other names"):
+        bridge.run_with_hooks(tokens, fwd_hooks=[vector.hook()])
+
+
 @pytest.mark.parametrize(("n_pairs", "n_context"), [(12, 10), (8, 3)])
 def test_vectors_take_ten_examples_where_the_lists_have_them(bridge, n_pairs, n_context):
     task = TASK.replace(relations={name: pairs[:n_pairs] for name, pairs in LISTS.items()})
     model = fl.wrap(bridge, task, template=TEMPLATE)
     vector = fl.function_vector(model, task, "digit", n_episodes=10, controls=False)
     assert vector.examples.n_context == n_context
+
+
+def test_vectors_of_our_own_models_keep_the_tasks_length():
+    own = fl.make_model("gpt2", TASK, d_model=16, n_layers=1)
+    vector = fl.function_vector(own, TASK, "digit", n_episodes=10, controls=False)
+    assert vector.examples.n_context == 3
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        fl.evaluate,
+        fl.patch,
+        fl.icl_score,
+        fl.compare,
+        fl.audit,
+        partial(fl.function_vector, value="digit"),
+        partial(fl.task_vector, value="digit"),
+        lambda model, task: fl.probe(model, task, "relation"),
+        lambda model, task: fl.das(model, task, "relation"),
+        lambda model, task: fl.trace(model, task, "relation"),
+        lambda model, task: fl.write(model, task, "relation"),
+        lambda model, task: fl.erase(model, task, "relation"),
+        lambda model, task: fl.steer(model, task, "relation", "digit"),
+    ],
+)
+def test_lists_that_the_model_was_not_wrapped_for_are_refused(model, analysis):
+    as_many = {name: [(x.replace("l", "m"), y) for x, y in own] for name, own in LISTS.items()}
+    with pytest.raises(ValueError, match=r"Call fl\.wrap again"):
+        analysis(model, TASK.replace(relations=as_many))
+
+
+def test_only_a_task_with_the_same_texts_stands_in_for_the_wrapped_one(model):
+    assert evaluated(model, 1, task=TASK.replace(n_context=2))[0].score > 0.7
+    with pytest.raises(ValueError, match=r"Call fl\.wrap again"):
+        evaluated(model, 1, task=TASK.replace(relations={"digit": LISTS["digit"]}))
 
 
 def test_the_audit_says_why_there_is_no_mechanism_and_when_the_task_is_failed(bridge):

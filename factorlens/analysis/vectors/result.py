@@ -122,9 +122,8 @@ class VectorResult(Result):
                     "This vector is from a model with other weights, and need not mean the same "
                     "here. Make it again, or pass allow_other_model=True."
                 )
-        return together(
-            [applying(model, at, scale * self._vector_at(at)[None], mode) for at in members(chosen)]
-        )
+        own = {at: scale * self._vector_at(at)[None] for at in members(chosen)}
+        return together([applying(model, at, vector, mode) for at, vector in own.items()], model)
 
     def _vector_at(self, site: Site) -> Float[Tensor, " d"]:
         for swept, vector in self._vectors.items():
@@ -172,7 +171,7 @@ class FunctionVector(VectorResult):
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """The heads' indirect effects, with a frame around those of the vector."""
-        table, label = self.head_effects, "Rise in the right answer's probability"
+        table, label = self.head_effects, "Rise in the right\nanswer's probability"
         ax = plot_map(list(table["layer"]), list(table["head"]), list(table["effect"]), label, ax)
         rows, columns = (sorted(set(table[name])) for name in ("layer", "head"))
         for head in self.heads:
