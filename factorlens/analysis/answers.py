@@ -1,5 +1,6 @@
 """Answers to a task's queries as scored outcomes, and the best answer that ignores the context."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from factorlens.analysis.scoring import Outcome
 from factorlens.core.batch import Answers as Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import derive_seed
-from factorlens.core.task import Task
+from factorlens.core.task import Counterfactuals, Task
 from factorlens.core.text_task import TextTask, own_prediction
 from factorlens.core.variables import Categorical, Distribution
 
@@ -67,6 +68,15 @@ def answers_differ(task: Task, first: Episodes, second: Episodes) -> Bool[Tensor
     if isinstance(variable, Distribution):  # two ways to one belief round differently
         return ((ours - theirs).abs() > _ROUNDING).flatten(1).any(1)
     return (ours != theirs).flatten(1).any(1)
+
+
+def warn_if_nothing_changes(task: Task, drawn: Counterfactuals, latent: str) -> None:
+    if not answers_differ(task, drawn.base, drawn.target).any():
+        warnings.warn(
+            f"Changing {latent} changes no right answer in these episodes, so this score cannot "
+            "show whether the model uses it. Choose a latent or a split in which it matters.",
+            stacklevel=4,
+        )
 
 
 def response_outcomes(

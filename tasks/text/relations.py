@@ -238,6 +238,9 @@ def _by_name(relations: Any) -> Mapping[str, Any]:
     def is_path(value: object) -> bool:
         return isinstance(value, str | os.PathLike)
 
+    def is_word(value: object) -> bool:
+        return isinstance(value, str) and not (Path(value).suffix or Path(value).exists())
+
     if is_path(relations):
         relations = [relations]
     if isinstance(relations, Sequence) and relations and all(map(is_path, relations)):
@@ -251,6 +254,11 @@ def _by_name(relations: Any) -> Mapping[str, Any]:
         return {"relation": relations}
     if not all(isinstance(name, str) for name in relations):
         raise TypeError(f"The relations' names must be strings, got {list(relations)!r}.")
+    if relations and all(is_word(each) for each in relations.values()):
+        raise ValueError(
+            "relations= maps each list's name to its pairs or its file, but these values name no "
+            "file. For one list from inputs to answers, pass relations={'name': your_dict}."
+        )
     if not 0 < len(relations) <= _MOST_RELATIONS:
         raise ValueError(
             f"There are {len(relations)} relations, and a task takes 1 to {_MOST_RELATIONS}. Pass "

@@ -243,3 +243,17 @@ def test_erase_does_not_ask_for_an_option_that_only_probe_has():
         warnings.filterwarnings("error", ".*hold_out_prefixes")
         erased = fl.erase(tiny("next_token", MESS3), MESS3, "belief", sites=FIRST, n_episodes=256)
     assert erased.probe_after.score < 0.1 < erased.probe_after.controls["no_intervention"]
+
+
+def test_a_belief_that_changes_no_answer_is_not_said_to_be_ignored():
+    task = fl.make_task("hidden_markov", transitions=GOLDEN_MEAN, n_context=4)
+    model = tiny("next_token", task)
+    for analysis in (fl.trace, fl.write, partial(fl.das, steps=1, controls=False)):
+        with pytest.warns(UserWarning, match="changes no right answer"):
+            analysis(model, task, "belief", n_episodes=32)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        fl.trace(tiny("next_token", MESS3), MESS3, "belief", n_episodes=32)
+    verdict = fl.audit(model, task, n_episodes=64, maps=False, progress=False).verdicts["belief"]
+    assert verdict.mechanism is None
+    assert "changes no right answer" in verdict.sentence
+    assert "does not do" not in verdict.text

@@ -368,6 +368,16 @@ def test_the_audit_says_why_there_is_no_mechanism_and_when_the_task_is_failed(br
     assert unknown.text.startswith("The model does not do the task")
 
 
+def test_compare_needs_answers_that_start_differently(bridge, model):
+    with pytest.raises(ValueError, match="start with the same token"):
+        fl.compare(model, TASK, n_episodes=32, context_lengths=[])
+    task = TASK.replace(relations=LISTS["upper"])
+    found = fl.compare(
+        fl.wrap(bridge, task, template=TEMPLATE), task, n_episodes=32, context_lengths=[]
+    )
+    assert found.nearest in found.distances
+
+
 def test_long_work_shows_the_time_left(model, monkeypatch, capsys):
     evaluated(model, 3)
     assert not capsys.readouterr().err

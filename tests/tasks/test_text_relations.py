@@ -137,6 +137,7 @@ def test_relations_come_by_name_as_paths_or_alone(tmp_path):
         ({"relations": {}}, "0 relations"),
         ({"relations": {"a": pairs("a", range(10))}, "held_out": 1}, "leaves no pairs"),
         ({"relations": ["x/a.json", "y/a.json"]}, "one name"),
+        ({"relations": {"cat": "cats", "dog": "dogs"}}, "For one list from inputs to answers"),
     ],
 )
 def test_bad_options_name_the_fix(options, message):

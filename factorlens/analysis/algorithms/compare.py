@@ -30,6 +30,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range
 from factorlens.core.protocol import Model
 from factorlens.core.task import Task
+from factorlens.core.text_task import TextTask
 from factorlens.report.labels import MODEL_ROW
 from factorlens.training.run import Run
 
@@ -146,6 +147,8 @@ class _Trial:
         own, context_free = predict(model, task, test.episodes), self.context_free(test.episodes)
         if not distances(task, test.episodes, own, own).isfinite().all():
             raise ValueError("The model predicts infinity. Check its weights and any hooks on it.")
+        if isinstance(task, TextTask) and model.prepare(test.episodes[:2]).can_grade:
+            _check_distribution(own)
         contest = Contest(task, test.episodes, own, answers | retuned, context_free, list(retuned))
         return contest, fitted
 
@@ -204,3 +207,14 @@ def _entries(
         (row(name, *summarise(resampled([own])), selected=is_headline), Entry(finding.step, {}))
         for name, own in contest.of_controls.items()
     ]
+
+
+def _check_distribution(log_probs: Answers) -> None:
+    """Answers with one first token each get its probability, in every episode."""
+    labels = log_probs.flatten(0, 1)[:, :-1]
+    if labels.unique(dim=1).shape[1] < labels.shape[1]:
+        raise ValueError(
+            "Some of this task's answers start with the same token, so the model gives no "
+            "distribution over them to compare. Keep pairs whose answers start differently, or "
+            "use evaluate."
+        )

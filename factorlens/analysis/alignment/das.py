@@ -14,7 +14,7 @@ from factorlens.analysis.alignment.pairs import (
 )
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Rank, Search, as_ranks
-from factorlens.analysis.answers import ContextFree
+from factorlens.analysis.answers import ContextFree, warn_if_nothing_changes
 from factorlens.analysis.passes import as_sites, borrowed, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, best_index, choose_controls
@@ -124,9 +124,10 @@ def das(
         wanted = [name for name in wanted if name != "ceiling"]
     pairing = Pairing(latent, differ, same_query, n_query)
     aligner = Aligner(model, pairing, plan.parts(), search, fit_to)
-    with borrowed(model):
+    with borrowed(model, task):
         listed = as_sites(model, sites)
         aligner.check_room(listed)
+        warn_if_nothing_changes(task, aligner.drawn.test, latent)
         swept = placed(model, listed, aligner.drawn.test.base)
         contrasts = aligner.contrasts(swept)
         by_site = {site: aligner.pairs(contrasts, site) for site in swept}

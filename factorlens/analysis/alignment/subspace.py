@@ -192,7 +192,7 @@ class Subspace(Fitted):
         latent = latent or self.target
         same_query = self.same_query if same_query is None else same_query
         pairing = Pairing(latent, differ or self.differ, same_query, self.n_query)
-        with borrowed(model):
+        with borrowed(model, task):
             site = self._site_in(model, allow_other_model)
             drawn = pairing.draw(plan.scoring())
             pairs = pairs_by_site(model, task, drawn, [site])[site]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -99,7 +99,7 @@ def audit(
     options |= {"steps": steps, "maps": maps, "seed": seed}
     options |= {} if algorithm is None else {"algorithm": algorithm}
     with (
-        borrowed(model),
+        borrowed(model, task),
         silenced(not progress),
         tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar,
     ):
@@ -127,6 +127,8 @@ def audit(
         probed = {n: _to_probe(groups, findings.get(n)) for n in names if readable[n] is None}
         probes = probe_with_controls(model, budget.fitting, probed, budget.n_untrained)
         opening = sentences.of_the_task(evaluation, does_task)
+        if not does_task and _are_all_moot(task, findings.values()):
+            does_task, opening = None, sentences.of_an_idle_context(evaluation)
         verdicts = {
             name: _verdict(
                 plan, name, opening, does_task, findings.get(name), readable[name] or probes[name]
@@ -148,6 +150,12 @@ def _evaluate(model: Model, plan: Plan) -> tuple[EvaluationResult, bool | None]:
         if gain.low > 0 or gain.high < LEAST_GAIN:
             return evaluation, gain.low > 0
     return evaluation, None if gain.score > 0 else False
+
+
+def _are_all_moot(task: Task, findings: Collection[Finding | None]) -> bool:
+    """Whether no latent changes a right answer. A perfect model may then gain nothing either."""
+    is_moot = [each is not None and math.isnan(each.response.score) for each in findings]
+    return any(is_moot) and all(is_moot) and not isinstance(task, TextTask)
 
 
 def _verdict(

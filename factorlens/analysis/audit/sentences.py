@@ -19,13 +19,19 @@ def of_the_task(evaluation: EvaluationResult, does_task: bool | None) -> str:
         False: "The model does not do the task, since it gains little or nothing from the context",
         None: "It is unclear whether the model does the task",
     }[does_task]
+    return f"{opening}: {_against_no_context(evaluation)}"
+
+
+def of_an_idle_context(evaluation: EvaluationResult) -> str:
+    return f"The model gains little or nothing from the context: {_against_no_context(evaluation)}"
+
+
+def _against_no_context(evaluation: EvaluationResult) -> str:
     score, baseline = (
         format_score(each, evaluation.metric)
         for each in (evaluation.score, evaluation.context_free)
     )
-    return (
-        f"{opening}: {_metric(evaluation.metric)} {score}, against {baseline} without the context."
-    )
+    return f"{_metric(evaluation.metric)} {score}, against {baseline} without the context."
 
 
 def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> str:

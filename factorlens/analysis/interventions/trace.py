@@ -4,6 +4,7 @@ import math
 
 from factorlens.analysis.algorithms.variables import check_contexts, seen_by
 from factorlens.analysis.alignment.pairs import Pairing
+from factorlens.analysis.answers import warn_if_nothing_changes
 from factorlens.analysis.interventions.carriers import ENOUGH, Tracer, carriers
 from factorlens.analysis.interventions.effect_map import Cell, EffectMap
 from factorlens.analysis.passes import borrowed
@@ -60,6 +61,7 @@ def trace(
     check_contexts("trace", plan, latent)
     has_null, pairing = bool(choose_controls(controls, ["null"])), Pairing(latent)
     validation, test = pairing.draw(plan.parts().validation), pairing.draw(plan.scoring())
+    warn_if_nothing_changes(task, test, latent)
     with borrowed(model, task):
         groups = TokenGroups(model, plan, sites)
         swept = [site for layer in groups.layers for site in layer.sites]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from factorlens.analysis.algorithms.variables import check_contexts, seen_by
 from factorlens.analysis.alignment.pairs import Pairing
-from factorlens.analysis.answers import Answers
+from factorlens.analysis.answers import Answers, warn_if_nothing_changes
 from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.intervals import Scores
 from factorlens.analysis.interventions.carriers import ENOUGH, grows
@@ -86,6 +86,7 @@ def write(
     check_count("n_context", plan.n_context)
     check_contexts("write", plan, latent)
     drawn = plan.parts().map(Pairing(latent).draw)
+    warn_if_nothing_changes(task, drawn.test, latent)
     with borrowed(model, task):
         groups = TokenGroups(model, plan, sites)
         cells = [cell for layer in groups.mapped() for cell in layer.groups.items()]
