@@ -34,6 +34,8 @@ def options_of(name, folder):
         return {"data": folder / "cells.csv"}
     if name == "hidden_markov":
         return {"transitions": GOLDEN_MEAN}
+    if name == "text_relations":
+        return {"relations": {n: [(f"w{x}", f"{n}{x}") for x in range(40)] for n in "ab"}}
     if name == "sst":
         return {"data": write_treebank(folder)}
     return {"items": "code", "factor_sizes": (3, 4, 5)} if name == "hidden_factor" else {}

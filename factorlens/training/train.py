@@ -192,6 +192,7 @@ def _check_pairing(model: HookedModel | WrappedModel, task: Task) -> None:
         )
     if isinstance(model, HookedModel):
         model._check_latents(task)
+    model._check_task(task)
 
 
 def _weights_of(

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 from factorlens.models.nn.gelu import gelu_new
 from factorlens.models.nn.linear import is_amd_with_avx512
@@ -29,11 +27,15 @@ def faster_kernels(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _faster(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    if type(module) is NewGELUActivation:  # it is written as eight separate kernels
+    if _is_of_transformers(module, "NewGELUActivation"):  # it is written as eight separate kernels
         return gelu_new
-    if type(module) in (nn.Linear, Conv1D) and is_amd_with_avx512():
-        return partial(_linear, module)
-    return None
+    is_linear = type(module) is nn.Linear or _is_of_transformers(module, "Conv1D")
+    return partial(_linear, module) if is_linear and is_amd_with_avx512() else None
+
+
+def _is_of_transformers(module: nn.Module, name: str) -> bool:
+    """By name, because importing these classes changes the environment and the warning filters."""
+    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
 
 
 def _linear(module: Any, x: Float[Tensor, "*lead d_in"]) -> Float[Tensor, "*lead d_out"]:
@@ -47,7 +49,7 @@ def _linear(module: Any, x: Float[Tensor, "*lead d_in"]) -> Float[Tensor, "*lead
         and weight.numel() >= _FEWEST_WEIGHTS
         and not (is_trained or torch.is_autocast_enabled("cpu"))
     ):
-        output = _FrozenLinear.apply(x, weight.T if type(module) is Conv1D else weight, bias)  # type: ignore[no-untyped-call]
+        output = _FrozenLinear.apply(x, weight if type(module) is nn.Linear else weight.T, bias)  # type: ignore[no-untyped-call]
     else:
         output = type(module).forward(module, x)
     return output
