@@ -40,6 +40,7 @@ nav:
           - other-models.md
           - language-models.md
           - training.md
+          - gpu.md
       - Analyses:
           - audit.md
           - mechanisms.md
