@@ -1,6 +1,7 @@
 import pytest
 import torch
 from gpu.variants import VARIANTS
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import factorlens as fl
 from helpers import scrambled
@@ -35,3 +36,41 @@ def test_a_model_on_the_device_takes_episodes_from_the_cpu_and_is_saved(gpu, nam
         torch.testing.assert_close(there[hook].cpu(), here[hook], atol=1e-3, rtol=1e-3)
     model.save(tmp_path)
     assert fl.load(tmp_path).fingerprint() == fingerprint
+
+
+@pytest.mark.parametrize(
+    ("allowed", "used"),
+    [
+        (["CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "MATH"], ["EFFICIENT_ATTENTION", "MATH"]),
+        (["MATH"], ["MATH"]),
+        (["CUDNN_ATTENTION"], ["CUDNN_ATTENTION"]),
+    ],
+)
+def test_attention_avoids_cudnn_unless_the_user_allows_nothing_else(
+    gpu, allowed, used, monkeypatch
+):
+    if gpu.device.type == "cpu":
+        pytest.skip("the CPU has no cuDNN")
+    seen = []
+
+    def attend(q, k, v, attn_mask):
+        seen.append(enabled_kernels())
+        return v[:, :, -q.shape[2] :]
+
+    model = VARIANTS["gpt2"]().to(gpu.device)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    with sdpa_kernel([getattr(SDPBackend, name) for name in allowed]):
+        model(model.task.sample(2, seed=0))
+        assert enabled_kernels() == allowed
+    assert seen == [used]
+
+
+def enabled_kernels():
+    cuda = torch.backends.cuda
+    flags = {
+        "CUDNN_ATTENTION": cuda.cudnn_sdp_enabled(),
+        "EFFICIENT_ATTENTION": cuda.mem_efficient_sdp_enabled(),
+        "FLASH_ATTENTION": cuda.flash_sdp_enabled(),
+        "MATH": cuda.math_sdp_enabled(),
+    }
+    return [name for name, is_on in flags.items() if is_on]

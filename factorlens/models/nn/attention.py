@@ -1,5 +1,6 @@
 """Multi-head attention, fused unless something looks inside it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from einops import einsum, rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from factorlens.models.nn.config import ModelConfig
 from factorlens.models.nn.layers import Mixer, Residual, fan_in_weight, random_weight, zero_bias
@@ -20,6 +22,11 @@ Mask = Bool[Tensor, "dest src"] | None
 PerHead = Float[Tensor, "batch pos head d_head"]
 
 _ROTARY_BASE = 10_000
+_IS_ALLOWED = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
 
 
 class Past(NamedTuple):
@@ -87,7 +94,8 @@ class Attention(Mixer):
         if softmax and not (
             fused_is_slower or is_observed(self.hook_attn_scores, self.hook_pattern)
         ):
-            return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
+            with _without_cudnn(q.device):
+                return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
         q = q * self.cfg.d_head**-0.5 if softmax else q
         # Joined to the new keys and values, the past would be copied and get gradients.
         scores = q @ k.mT if past is None else torch.cat([q @ past.k.mT, q @ k.mT], dim=-1)
@@ -101,6 +109,18 @@ class Attention(Mixer):
             return (pattern @ v).transpose(1, 2)
         on_past, on_new = pattern.split([past.v.shape[2], v.shape[2]], dim=-1)
         return torch.add(on_past @ past.v, on_new @ v).transpose(1, 2)
+
+
+def _without_cudnn(device: torch.device) -> AbstractContextManager[object]:
+    """cuDNN makes a plan for each sequence length, and training draws a hundred or more."""
+    if torch.compiler.is_compiling():  # which cannot ask what the user allows
+        return sdpa_kernel(
+            [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        )
+    if device.type != "cuda":
+        return nullcontext()
+    others = [kernel for kernel, is_allowed in _IS_ALLOWED.items() if is_allowed()]
+    return sdpa_kernel(others) if others else nullcontext()
 
 
 def _rotated(x: PerHead, start: int) -> PerHead:
