@@ -30,6 +30,7 @@ from factorlens.core.site import (
     plain_sites,
 )
 from factorlens.core.task import Task
+from factorlens.core.transfer import sent
 
 Vectors = Float[Tensor, "batch k d"]
 Activation = Float[Tensor, "batch pos ..."]
@@ -87,11 +88,15 @@ def frozen(modules: Sequence[nn.Module]) -> Iterator[None]:
 @contextmanager
 def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     training = [module for module in modules if module.training]
+    cudnn = torch.backends.cudnn.enabled
     try:
+        if any(isinstance(module, nn.RNNBase) for module in modules):
+            torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode
         for module in training:
             module.training = False
         yield
     finally:
+        torch.backends.cudnn.enabled = cudnn
         for module in training:
             module.training = True
 
@@ -388,7 +393,7 @@ def _index(
             f"{site} is out of range: {site.hook} has {activation.shape[1]} tokens here."
         )
     rows = torch.arange(len(activation), device=activation.device)[:, None]
-    positions = positions.to(activation.device)
+    positions = sent(positions, activation.device)
     if site.head is None:
         return rows, positions
     if activation.ndim != 4:

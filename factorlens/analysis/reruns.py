@@ -79,7 +79,7 @@ class Reruns:
         return join([self._vectors[each] for each in members(site)])
 
     def patched(self, site: AnySite, vectors: Vectors, rows: Rows) -> Answers:
-        """With `read`, some rows' answers when their vectors at the site are these."""
+        """With `read`, some rows' answers when their vectors at the site are these, beside them."""
         sites = members(site)
         parts = unjoin(vectors, [self._vectors[each] for each in sites])
 
@@ -90,14 +90,14 @@ class Reruns:
             pairs = zip(sites, parts, strict=True)
             return together([(at.hook, partial(patch, at, new[part])) for at, new in pairs])
 
-        return self.run(site, rows, hook_for)
+        return self.run(site, rows, hook_for).to(vectors.device)
 
     def with_vectors(self, site: AnySite, vectors: Vectors) -> Answers:
         """`patched`, for every episode."""
         return check_answers(self._task, self.patched(site, vectors, torch.arange(len(vectors))))
 
     def run(self, site: AnySite, rows: Rows, hook_for: Callable[[slice], Hook]) -> Answers:
-        """Some rows' answers, with gradients. `hook_for` gets a pass's part of `rows`.
+        """Some rows' answers, on the device. `hook_for` gets a pass's part of `rows`.
 
         The hook must be at this site, and find its tokens with `read` and `write`.
         """
@@ -112,7 +112,7 @@ class Reruns:
                     parts.append(shortcut.resume(site, rows[part]))
                 else:
                     parts.append(self.model.predict(self._episodes[rows[part]]))
-        return torch.cat(parts).cpu().float()
+        return torch.cat(parts).float()
 
     def grades(
         self,
@@ -128,5 +128,5 @@ class Reruns:
     def under(self, site: AnySite, hook_for: Callable[[slice], Hook]) -> Answers:
         """Every episode's answers."""
         return check_answers(
-            self._task, self.run(site, torch.arange(len(self._episodes)), hook_for)
+            self._task, self.run(site, torch.arange(len(self._episodes)), hook_for).cpu()
         )

@@ -13,6 +13,7 @@ from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import free_memory
 from factorlens.core.site import AnySite, Site, members
+from factorlens.core.transfer import sent
 from factorlens.models.nn.attention import Mask, Past
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ class BlockShortcut:
                 self.sites = {each: own for each, own in self.sites.items() if own != entry}
 
     def resume(self, site: AnySite, rows: Int[Tensor, " batch"]) -> Answers:
-        model, entry, rows = self._model, self._start(site), rows.to(self._model.device)
+        model, entry, rows = self._model, self._start(site), sent(rows, self._model.device)
         mask = None if self._tail.mask is None else self._tail.mask[entry.first_token :]
 
         def kept(key: Hashable) -> Tensor:

@@ -63,6 +63,9 @@ def tasks(tmp_path_factory):
         "hidden_factor": {"items": "code", "factor_sizes": (3, 4, 5)},
         "hidden_markov": {"transitions": GOLDEN_MEAN},
         "sst": {"data": write_treebank(tmp_path_factory.mktemp("trees"))},
+        "text_relations": {
+            "relations": {n: [(f"w{x}", f"{n}{x}") for x in range(40)] for n in "ab"}
+        },
     }
     made = {n: fl.make_task(n, n_context=(4, 6), **options.get(n, {})) for n in fl.list_tasks()}
     for task in made.values():

@@ -1,7 +1,8 @@
 """A stand-in for CUDA that computes on the CPU, and is as strict as CUDA about where things are.
 
 A tensor is on it if its storage is marked. It raises where devices are mixed and, on request,
-where the host would wait or copy. It cannot show what real kernels compute or how fast.
+where the host would wait, as it does for any copy but one from pinned memory.
+It cannot show what real kernels compute or how fast.
 """
 
 from contextlib import contextmanager
@@ -20,6 +21,10 @@ _UNCHECKED = {"__set__", "_parse_to", "_has_compatible_shallow_copy_type", "is_s
 _READING_ONLY_THE_FIRST = {"expand_as", "view_as", "reshape_as", "backward"}
 _NO_HOST_SCALARS = {"cat", "stack"}
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_READING_INSIDE = {
+    torch.ops.aten._linalg_check_errors.default,
+    torch.ops.aten.linalg_matrix_exp.default,  # it picks its polynomial by the matrix's norm
+}
 _Generator, _autocast = torch.Generator, torch.autocast
 _group_by_device = torch._C._group_tensors_by_device_and_dtype
 
@@ -63,6 +68,8 @@ class SimulatedGPU(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._move(name, *args, **kwargs)
+        if name == "pin_memory":
+            return _pinned(args[0])
         if name == "grad":
             gradients = function(*args, **kwargs)
             return tuple(map(_placed_like, gradients, _tensors(args[1])))
@@ -76,6 +83,8 @@ class SimulatedGPU(TorchFunctionMode):
             self._computing_on_device = False
         if name in _FROM_HOST_DATA and _is_there(result) != there:
             result = result.clone()  # it may share the memory of its source
+        if name == "lstm" and there and torch.backends.cudnn.enabled and not args[6]:
+            _refuse_backward(result)
         for tensor in _tensors(result) if there else ():
             _mark(tensor, True)
         return result
@@ -125,12 +134,13 @@ class SimulatedGPU(TorchFunctionMode):
         if name in ("cpu", "cuda"):
             args, kwargs = (name,), {}
         copy = kwargs.pop("copy", False)
-        device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+        device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
         there = _is_there(tensor) if device is None else _is_gpu(device)
         if args and isinstance(args[0], Tensor):
             there = _is_there(args[0])
         if there != _is_there(tensor):
-            self.wait("a copy between host and device")
+            if not (non_blocking and vars(tensor.untyped_storage()).get("is_pinned", False)):
+                self.wait("a copy between host and device")
             copy = True
         layout = layout or torch.preserve_format
         return _mark(tensor.to(dtype or tensor.dtype, copy=copy, memory_format=layout), there)
@@ -153,8 +163,7 @@ class _Reads(TorchDispatchMode):
 def _needs_values(operator, args):
     if operator is torch.ops.aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    is_check = operator is torch.ops.aten._linalg_check_errors.default
-    return is_check or not _DATA_DEPENDENT.isdisjoint(operator.tags)
+    return operator in _READING_INSIDE or not _DATA_DEPENDENT.isdisjoint(operator.tags)
 
 
 class _GeneratorAnywhere(_Generator):
@@ -209,6 +218,23 @@ def _is_there(value):
 def _mark(tensor, there):
     tensor.untyped_storage().is_there = there
     return tensor
+
+
+def _pinned(tensor):
+    if _is_there(tensor):
+        raise RuntimeError("only dense CPU tensors can be pinned")
+    pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+    pinned.untyped_storage().is_pinned = True
+    return pinned
+
+
+def _refuse_backward(outputs):
+    def refuse(gradient):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    for output in outputs:
+        if output.requires_grad:
+            output.register_hook(refuse)
 
 
 def _placed_like(gradient, tensor):

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from factorlens.core.transfer import sent
+
 MIX_UPS = {
     "arithmetic": lambda x: x + torch.ones(3),
     "after a view": lambda x: x.exp()[None].T * torch.ones(3),
@@ -21,6 +23,8 @@ WAITS = {
     "a mask": lambda x: x[x > 0],
     "a list of rows": lambda x: x[[0, 2]],
     "nonzero": lambda x: x.nonzero(),
+    "blocking, from pinned memory": lambda x: torch.ones(3).pin_memory().to(x),
+    "a matrix exponential": lambda x: x.diag().matrix_exp(),
 }
 
 
@@ -42,3 +46,16 @@ def test_waiting_is_an_error_only_on_request(gpu, x, name):
     WAITS[name](x)
     with pytest.raises(RuntimeError, match="synchronizing"), gpu.never_waiting():
         WAITS[name](x)
+
+
+def test_sending_does_not_wait(gpu, x):
+    with gpu.never_waiting():
+        total = x + sent(torch.arange(3.0).expand(2, 3), x.device)
+    assert total.tolist() == [[1, 2, 3]] * 2
+
+
+def test_a_recurrent_layer_has_no_backward_pass_in_eval_mode(x):
+    lstm = torch.nn.LSTM(3, 3).to(x.device)
+    lstm(x[None])[0].sum().backward()
+    with pytest.raises(RuntimeError, match="training mode"):
+        lstm.eval()(x[None])[0].sum().backward()

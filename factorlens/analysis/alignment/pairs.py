@@ -16,6 +16,7 @@ from factorlens.core.site import (
     AnySite,
 )
 from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.transfer import sent
 from factorlens.core.variables import Categorical
 
 FIT_TARGETS = ("task", "model")
@@ -54,9 +55,11 @@ def pairs_at(contrast: Contrast, site: AnySite, fit_to: str = "task") -> Pairs:
     task, target = contrast.task, contrast.drawn.target
 
     def loss(outputs: Outputs, rows: Rows) -> Float[Tensor, ""]:
+        device = outputs.device
+        episodes = target[rows]._map(lambda v: sent(v, device) if isinstance(v, Tensor) else v)
         if fit_to == "model":
-            return _divergence(task, outputs, contrast.wanted()[rows], target[rows])
-        return task.loss(outputs, target[rows])
+            return _divergence(task, outputs, sent(contrast.wanted()[rows], device), episodes)
+        return task.loss(outputs, episodes)
 
     source = contrast.source(site)  # first, so that the base's shortcut sees what memory is left
     return Pairs(
@@ -66,6 +69,7 @@ def pairs_at(contrast: Contrast, site: AnySite, fit_to: str = "task") -> Pairs:
         loss=loss,
         outcome=contrast.outcome,
         counterfactual=contrast.wanted,
+        device=contrast.model.device,
     )
 
 
@@ -75,8 +79,10 @@ def _divergence(
     y = task.y
     if not isinstance(y, Categorical):
         errors = (y.to_standard(outputs) - y.to_standard(wanted)).square()
-        scored = task.scored_outputs(episodes)
-        return (errors if scored is None else errors[scored[:, episodes.n_context :]]).mean()
+        if (scored := task.scored_outputs(episodes)) is None:
+            return errors.mean()
+        scored = scored[:, episodes.n_context :]  # as an index, it would make the host wait
+        return errors.where(scored, 0).sum() / scored.sum()
     # A class that the model rules out altogether must not give infinity less infinity.
     got, want = (y.unflatten(each).log_softmax(-1).clamp(min=-1e4) for each in (outputs, wanted))
     return (want.exp() * (want - got)).sum(-1).mean()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from factorlens.analysis.precision import full_precision
 
@@ -48,41 +49,60 @@ class Rotation(nn.Module):
             return basis, basis + self.tilt - basis @ (basis.T @ self.tilt)
 
 
-class BoundlessRotation(nn.Module):
-    """pyvene's Boundless DAS: a full rotation, and a soft mask whose length is learned."""
+class _Orthonormal(nn.Module):
+    """Gram-Schmidt, so a direction depends only on those before it."""
 
-    def __init__(self, d: int, seed: int) -> None:
+    def forward(self, columns: Float[Tensor, "d most"]) -> Float[Tensor, "d most"]:
+        basis: Tensor = torch.linalg.qr(columns).Q
+        return basis
+
+
+class BoundlessRotation(nn.Module):
+    """pyvene's Boundless DAS: a soft mask whose length is learned, over the start's directions.
+
+    pyvene's own rotation is a d by d matrix exponential, which is slow and makes the host wait for
+    a GPU. Its mask also keeps a thousandth of all the directions, however few are needed.
+    """
+
+    def __init__(self, start: Float[Tensor, "d most"], seed: int) -> None:
         super().__init__()
-        self.d = d
-        self.intervention = _build("BoundlessRotatedSpaceIntervention", seed, embed_dim=d)
+        self.most = start.shape[1]
+        self.intervention = _build("BoundlessRotatedSpaceIntervention", seed, embed_dim=self.most)
+        layer = self.intervention.rotate_layer
+        parametrize.remove_parametrizations(layer, "weight")
+        layer.weight = nn.Parameter(start.clone(memory_format=torch.contiguous_format))
+        with full_precision():
+            parametrize.register_parametrization(layer, "weight", _Orthonormal())
+        del self.intervention.embed_dim  # a buffer, which each pass would read from the device
+        self.intervention.embed_dim = self.most
         self.intervention.temperature.requires_grad_(False)
         # pyvene puts the first direction on the mask's edge, where only half of it is ever swapped.
-        centres = nn.Parameter(torch.arange(d) + 0.5, requires_grad=False)
+        centres = nn.Parameter(torch.arange(self.most) + 0.5, requires_grad=False)
         self.intervention.intervention_population = centres
 
-    def forward(
-        self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
-    ) -> Float[Tensor, "*lead d"]:
-        with nn.utils.parametrize.cached(), full_precision():  # it takes only [n, d]
-            patched: Tensor = self.intervention(base.flatten(0, -2), source.flatten(0, -2))
-        return patched.reshape(base.shape)
+    def forward(self, differences: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead d"]:
+        """Their part inside the mask."""
+        rows = differences.flatten(0, -2)  # it takes only [n, d]
+        with parametrize.cached(), full_precision():
+            moved: Tensor = self.intervention(torch.zeros_like(rows), rows)
+        return moved.reshape(differences.shape)
 
     def anneal(self, progress: float) -> None:
         """From a mask that is soft over an eighth of the directions at 0, to a hard one at 1."""
-        warmest = max(self.d / 8, _COLDEST)
-        self.intervention.set_temperature(torch.tensor(warmest * (_COLDEST / warmest) ** progress))
+        warmest = max(self.most / 8, _COLDEST)
+        self.intervention.temperature.fill_(warmest * (_COLDEST / warmest) ** progress)
         # Past pyvene's own clamp the boundary would get no gradient, and could never return.
-        self.intervention.intervention_boundaries.data.clamp_(1 / self.d, 1)
+        self.intervention.intervention_boundaries.data.clamp_(1 / self.most, 1)
 
     @property
-    def share(self) -> Float[Tensor, ""]:
-        """The share of the directions that is swapped."""
-        boundary: Tensor = self.intervention.intervention_boundaries[0]
-        return boundary
+    def length(self) -> Float[Tensor, ""]:
+        """How many directions are swapped."""
+        share: Tensor = self.intervention.intervention_boundaries[0]
+        return share * self.most
 
     @property
     def basis(self) -> Float[Tensor, "d rank"]:
         """The directions inside the hardened mask."""
         with full_precision():
             weight: Tensor = self.intervention.rotate_layer.weight
-        return weight[:, : max(1, round(self.share.item() * self.d))].detach().clone()
+        return weight[:, : max(1, round(self.length.item()))].detach().clone()

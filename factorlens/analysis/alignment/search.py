@@ -13,7 +13,6 @@ from factorlens.analysis.alignment.rotation import BoundlessRotation, Rotation
 from factorlens.analysis.alignment.swap import Frame, Swap
 from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.plan import Parts
-from factorlens.analysis.precision import full_precision
 from factorlens.analysis.result import Row
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
 from factorlens.core.checks import check_count, check_name
@@ -23,6 +22,7 @@ from factorlens.core.settings import TrainingSettings
 from factorlens.core.site import (
     AnySite,
 )
+from factorlens.core.transfer import sent
 from factorlens.report.labels import MODEL_ROW
 from factorlens.training.batches import Epochs
 from factorlens.training.loop import Loop
@@ -33,10 +33,12 @@ Rank = int | None
 """`None` leaves the rank to Boundless DAS."""
 
 BOUNDLESS = "boundless"
-_COST_OF_A_DIRECTION = 0.05  # in Boundless DAS, as a share of the loss without an intervention
+_COST_OF_A_DIRECTION = 0.02  # in Boundless DAS, as a share of the loss without an intervention
 _COST_OF_TILTING = 0.01  # likewise, for a tilt of 45 degrees
 _HARMLESS = 0.005  # likewise
+_MOST_DIRECTIONS = 64  # in Boundless DAS, where over 50 cost more than they can gain
 _ROWS_TO_JUDGE_BY, _ROWS_A_GRADIENT = 256, 64
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,12 @@ class Pairs:
     """Base and source activations, with the rest of the model and the wanted answers.
 
     Attributes:
-        run: The outputs when these rows' activations are replaced.
+        run: The outputs when these rows' activations are replaced, on the new activations' device.
         loss: How far those outputs are from these rows' counterfactual answers.
         outcome: The outputs for all rows, scored.
         counterfactual: The model's outputs on true counterfactual inputs, if there are any.
         target: The activations on those inputs. They give a fit a start that needs no gradient.
+        device: Where the rest of the model is. The tensors here, and all rows, are on the CPU.
     """
 
     base: Float[Tensor, "n ... d"]
@@ -58,6 +61,7 @@ class Pairs:
     outcome: Callable[[Outputs], Outcome]
     counterfactual: Callable[[], Outputs] | None = None
     target: Float[Tensor, "n ... d"] | None = None
+    device: torch.device = _CPU
 
     @cached_property
     def frame(self) -> Frame:
@@ -168,13 +172,13 @@ class Search:
                 "No gradient reaches the site, so no subspace can be fitted. Something after "
                 "it replaces or detaches the activation, or runs under no_grad."
             )
-        if rank is None:
-            return _plainest(pairs, self._fit_boundless(pairs))
         starts = [pairs.steepest, None if pairs.target is None else pairs.changed_by_the_latent]
         start = min(
-            (each[:, :rank] for each in starts if each is not None),
+            (each[:, : rank or _MOST_DIRECTIONS] for each in starts if each is not None),
             key=lambda each: pairs.loss_under(pairs.frame.swap(each, each)),
         )
+        if rank is None:
+            return _plainest(pairs, self._fit_boundless(pairs, start))
         found = [pairs.frame.swap(start, start)]
         if pairs.steepest is not None and rank < width:
             found.insert(0, self._refine(pairs, start))
@@ -183,26 +187,23 @@ class Search:
 
     def _refine(self, pairs: Pairs, start: Float[Tensor, "m rank"]) -> Swap:
         rotation = Rotation(start, derive_seed(self.seed, "rotation"))
-        to_white, from_white = (each.to(pairs.base) for each in pairs.frame)
 
-        def change(differences: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+        def change(differences: Tensor, frame: Frame, progress: float) -> tuple[Tensor, Tensor]:
             writer, reader = (each.to(differences) for each in rotation())
-            moved = differences @ (to_white @ reader) @ (writer.T @ from_white)
+            moved = differences @ (frame.to_white @ reader) @ (writer.T @ frame.from_white)
             return moved, _COST_OF_TILTING * rotation.tilt.square().sum()
 
         self._descend(pairs, rotation, change)
         return pairs.frame.swap(*(each.detach() for each in rotation()))
 
-    def _fit_boundless(self, pairs: Pairs) -> Swap:
-        width = pairs.frame.width
-        rotation = BoundlessRotation(width, derive_seed(self.seed, "rotation"))
-        to_white, from_white = (each.to(pairs.base) for each in pairs.frame)
+    def _fit_boundless(self, pairs: Pairs, start: Float[Tensor, "m most"]) -> Swap:
+        rotation = BoundlessRotation(start, derive_seed(self.seed, "rotation"))
 
-        def change(differences: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+        def change(differences: Tensor, frame: Frame, progress: float) -> tuple[Tensor, Tensor]:
             rotation.anneal(progress)
-            white = (differences @ to_white).float()
-            moved = rotation(torch.zeros_like(white), white).to(differences) @ from_white
-            return moved, _COST_OF_A_DIRECTION * width * rotation.share
+            white = (differences @ frame.to_white).float()
+            moved = rotation(white).to(differences) @ frame.from_white
+            return moved, _COST_OF_A_DIRECTION * rotation.length
 
         self._descend(pairs, rotation, change)
         return pairs.frame.swap(rotation.basis, rotation.basis)
@@ -211,21 +212,28 @@ class Search:
         self,
         pairs: Pairs,
         rotation: nn.Module,
-        change: Callable[[Tensor, float], tuple[Tensor, Tensor]],
+        change: Callable[[Tensor, Frame, float], tuple[Tensor, Tensor]],
     ) -> None:
-        """`change` gives what to add to the base, and what that costs."""
+        """`change` gives what to add to the base, and what that costs.
+
+        On CUDA all of a step runs there, and the host does not wait for it. Rows are still drawn on
+        the CPU, so that a seed gives the same fit. MPS lacks some of a rotation's linear algebra.
+        """
+        device = pairs.device if pairs.device.type == "cuda" else _CPU
+        frame = Frame(*(each.to(device, pairs.base.dtype) for each in pairs.frame))
         epochs = Epochs(len(pairs.base), self.settings.batch_size, self.seed)
 
         def loss_at(step: int) -> Float[Tensor, ""]:
             rows = epochs.rows_at(step)
-            base = pairs.base[rows]
-            with full_precision():
-                moved, cost = change(pairs.source[rows] - base, step / self.settings.steps)
+            base, source = sent(pairs.base[rows], device), sent(pairs.source[rows], device)
+            with torch.autocast(device.type, enabled=False):
+                moved, cost = change(source - base, frame, step / self.settings.steps)
             return pairs.loss(pairs.run(base + moved, rows), rows) / pairs.unchanged_loss + cost
 
         with progress_bar("Fitting a subspace", self.settings.steps, "step") as advance:
-            for _ in Loop(rotation, loss_at, self.settings).updates():
+            for _ in Loop(rotation.to(device), loss_at, self.settings).updates():
                 advance(1)
+        rotation.cpu()
 
     def try_rank(self, pairs: Parts[Pairs], rank: Rank, site: AnySite | None = None) -> Candidate:
         return self.score(pairs, self.fit(pairs.fit, rank), site)

@@ -20,6 +20,7 @@ from factorlens.analysis.splitting import as_tensor, number_groups, split_groups
 from factorlens.core.checks import check_finite
 from factorlens.core.defaults import users_defaults, usual_defaults
 from factorlens.core.settings import TrainingSettings
+from factorlens.core.transfer import sent
 from factorlens.core.variables import Categorical, Continuous, Variable
 
 _LARGEST_JITTER = 1e-3  # a GPU's sums need not repeat exactly
@@ -86,14 +87,15 @@ def das_tensors(
     precise = torch.promote_types(base.dtype, torch.float32)
 
     def run(activations: Float[Tensor, "batch ... d"], rows: Rows) -> Outputs:
+        own = [each[sent(rows, each.device)] for each in inputs]
         with evaluating(modules), frozen(modules), users_defaults():
-            outputs = readout(activations.to(given), *(each[rows] for each in inputs))
-        return outputs.cpu().to(precise)
+            outputs = readout(activations.to(given), *own)
+        return outputs.to(activations.device, precise)
 
     with torch.no_grad():
         batches = torch.arange(len(base)).split(BATCH_SIZE)
-        unchanged = torch.cat([run(base[rows], rows) for rows in batches])
-        again, first = run(base[batches[0]], batches[0]), unchanged[batches[0]]
+        unchanged = torch.cat([run(base[rows], rows).cpu() for rows in batches])
+        again, first = run(base[batches[0]], batches[0]).cpu(), unchanged[batches[0]]
         if (again - first).norm() > _LARGEST_JITTER * first.norm():
             raise ValueError(
                 "The readout gives other outputs each time that it is called. If it has dropout, "
@@ -111,12 +113,16 @@ def das_tensors(
                 variable, _flat(outputs), targets[part], scores, group_of[part], unchanged_scores
             )
 
+        def loss(outputs: Outputs, rows: Rows) -> Float[Tensor, ""]:
+            return variable.loss(_flat(outputs), sent(targets[part[rows]], outputs.device)).mean()
+
         return Pairs(
             base[part].cpu().to(precise),
             source[part].cpu().to(precise),
             run=lambda activations, rows: run(activations, part[rows]),
-            loss=lambda outputs, rows: variable.loss(_flat(outputs), targets[part[rows]]).mean(),
+            loss=loss,
             outcome=outcome,
+            device=given.device,
         )
 
     parts = split_groups(group_of, seed)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 
+from factorlens.core.transfer import sent
 from factorlens.core.variables import Variable
 from factorlens.models.nn.config import ModelConfig
 from factorlens.models.nn.gelu import consuming_gelu_new, gelu_new
@@ -59,7 +60,7 @@ class Embed(nn.Module):
 
     def placed(self, tokens: Shaped[Tensor, "batch ... pos"]) -> Shaped[Tensor, "batch ... pos"]:
         """On the device and in the dtype that `forward` takes."""
-        return tokens.to(self.W_E)
+        return sent(tokens.to(self.W_E.dtype), self.W_E.device)
 
     def forward(self, tokens: Float[Tensor, "batch feature pos"]) -> Residual:
         # The residual stream keeps the weights' precision under autocast.
@@ -70,7 +71,7 @@ class SymbolEmbed(Embed):
     """A row for each symbol."""
 
     def placed(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
-        return tokens.to(self.W_E.device, torch.long)
+        return sent(tokens.long(), self.W_E.device)
 
     def forward(self, tokens: Int[Tensor, "batch pos"]) -> Residual:
         return F.embedding(tokens, self.W_E)
