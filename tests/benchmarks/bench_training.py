@@ -1,6 +1,7 @@
 """A whole training step: sampling, both passes, clipping and a fused AdamW update."""
 
 import statistics
+import warnings
 from functools import partial
 
 import torch
@@ -21,20 +22,22 @@ def run(setup):
     ours = fl.make_model("gpt2", task, size="paper", **setup.size).to(setup.device)
     twins = installed_twins(ours, N_TOKENS)
     check_agreement(task, ours, twins)
-    on_cpu = setup.device.type == "cpu"
-    steps, rounds = setup.pick((5, 11) if on_cpu else (300, 5), (2, 1))
+    steps, rounds = setup.pick((5, 11) if setup.device.type == "cpu" else (100, 5), (2, 1))
+    if setup.compile:  # each round would compile again
+        steps, rounds = steps * rounds, 1
     for precision in ("fp32", "bf16"):
-        if precision == "bf16" and not (has_native_bf16(setup.device) or setup.trial):
+        if precision == "bf16" and not (setup.trial or has_native_bf16(setup.device)):
             print("\nThis device has no native bfloat16, so that step is not measured.")
             continue
-        trainers = {"factorlens": partial(train_ours, ours, not on_cpu)}
+        trainers = {"factorlens": partial(train_ours, ours, setup.compile)}
         trainers |= {name: partial(train_twin, twin, ours) for name, twin in twins.items()}
         seconds = {name: [] for name in trainers}
         for _ in range(rounds):
             for name, train in trainers.items():
                 seconds[name].append(time_a_step(partial(train, steps, precision), steps))
         per_step = {name: statistics.median(each) for name, each in seconds.items()}
-        print_ratios(f"A training step in {precision}, {BATCH} by {N_TOKENS} tokens", per_step)
+        title = f"A training step in {precision}, {BATCH} by {N_TOKENS} tokens"
+        print_ratios(title + ", with only ours compiled" * setup.compile, per_step)
         rate, peak = matmul_flops(ours.cfg) / per_step["factorlens"], matmul_peak(setup, precision)
         print(f"  {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a matmul peak of {peak / 1e9:.0f}")
 
@@ -65,7 +68,11 @@ def train_ours(model, compile, steps, precision, after):
     options = {"batch_size": BATCH, "optimizer": "adamw", "lr": LR, "n_query": N_QUERY}
     options |= {"precision": precision, "device": model.device, "compile": compile}
     callbacks = [lambda progress: after(progress.step)]
-    fl.train(model, model.task, steps=steps, callbacks=callbacks, progress=False, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "error", "torch.compile failed"
+        )  # or the figure would be mislabelled
+        fl.train(model, model.task, steps=steps, callbacks=callbacks, progress=False, **options)
 
 
 def train_twin(twin, ours, steps, precision, after):

@@ -17,6 +17,7 @@ class Setup(NamedTuple):
 
     device: torch.device
     trial: bool = False
+    compile: bool = False
 
     @property
     def size(self):
@@ -46,7 +47,7 @@ def print_ratios(title, seconds, ours="factorlens"):
     print(f"\n{title}")
     for name, each in seconds.items():
         ratio = "" if name == ours else f"  {each / seconds[ours]:.2f} times ours"
-        shown = f"{each:.2f} s" if each >= 2 else f"{each * 1000:.0f} ms"
+        shown = f"{each:.2f} s" if each >= 2 else f"{each * 1000:.{0 if each >= 0.1 else 1}f} ms"
         print(f"  {name:<44}{shown:>10}{ratio}", flush=True)
 
 

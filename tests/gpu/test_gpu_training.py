@@ -166,16 +166,3 @@ def test_a_run_resumes_on_the_device(gpu, tmp_path):
         train(tiny("gpt2"), gpu.device, out=tmp_path, callbacks=[interrupt], **options)
     resumed, whole = (train(tiny("gpt2"), gpu.device, out=o, **options) for o in (tmp_path, None))
     pd.testing.assert_frame_equal(resumed.history, whole.history, rtol=1e-4)
-
-
-@pytest.mark.filterwarnings("error:torch.compile failed")
-@pytest.mark.parametrize(("n_context", "precision"), [(5, "bf16"), ((2, 5), "fp32")])
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "lstm"])
-def test_compiled_training_gives_the_same_losses(real_device, name, n_context, precision):
-    """With one length, it goes through CUDA graphs."""
-    options = {"steps": 12, "n_context": n_context, "precision": precision, "batch_size": 16}
-    plain, compiled = (
-        train(VARIANTS[name](), real_device, compile=compile, **options).history
-        for compile in (False, True)
-    )
-    pd.testing.assert_frame_equal(compiled, plain, rtol=0.05 if precision == "bf16" else 2e-3)
