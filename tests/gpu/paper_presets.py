@@ -2,12 +2,13 @@
 
 import argparse
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pandas as pd
 
 import factorlens as fl
-from factorlens.experiments.reproduce import _PAPERS, _choose_tasks
+from factorlens.experiments.reproduce import _PAPERS
 
 # A model of the published size takes a CPU minutes to measure, even untrained.
 TRIAL = {"preset": "cpu", "steps": 2, "seeds": 1, "workers": 1}
@@ -15,16 +16,21 @@ TRIED = ("mittal-2a", "gaussian_process")
 
 
 def offline_tasks():
-    """Each paper's name, task and setting, with the shortest training first."""
+    """Each paper's name, task and setting, with the fewest steps in all first."""
     found = []
     for name, paper in _PAPERS.items():
-        for task in _choose_tasks(paper.figures, None):
+        models = defaultdict(set)
+        for figure in paper.figures.values():
+            for comparison in figure.comparisons:
+                models[comparison.setting].update(comparison.models)
+        for task, own in models.items():
             setting = paper.presets["paper"][task]
             if "data" in setting.task_options:
                 print(f"Skipping {task} of {name}, which needs a download.")
             else:
-                found.append((name, task, setting))
-    return sorted(found, key=lambda each: each[2].training["steps"])
+                steps = len(own) * setting.seeds * setting.training["steps"]
+                found.append((steps, name, task, setting))
+    return [each[1:] for each in sorted(found)]
 
 
 def main():

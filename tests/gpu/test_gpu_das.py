@@ -9,6 +9,7 @@ from outsiders import seeded
 from torch import nn
 
 import factorlens as fl
+from factorlens.analysis.alignment.pairs import _divergence
 from factorlens.training.loop import Loop
 from helpers import Shift, noise_like, scrambled, tiny
 
@@ -65,12 +66,21 @@ def test_no_option_makes_a_step_wait(gpu, watched, name):
     assert_fits_without_waiting(gpu, watched, tiny("gpt2"), **OPTIONS[name])
 
 
-def test_outputs_that_are_not_scored_do_not_make_a_step_wait(gpu, watched):
-    class PartlyScored(Shift):
-        def scored_outputs(self, episodes):
-            return torch.ones_like(episodes.y, dtype=torch.bool)
+class PartlyScored(Shift):
+    def scored_outputs(self, episodes):
+        return episodes.y > 0
 
-    assert_fits_without_waiting(gpu, watched, tiny("gpt2", PartlyScored()), fit_to="model")
+
+def test_outputs_that_are_not_scored_do_not_make_a_step_wait(gpu, watched):
+    model = tiny("gpt2", PartlyScored())
+    assert_fits_without_waiting(gpu, watched, model, fit_to="model", n_query=4)
+
+
+def test_outputs_that_are_not_scored_do_not_count_in_a_fit_to_the_model():
+    task = PartlyScored()
+    episodes = task.sample(16, seed=0)
+    errors = torch.where(episodes.y_query > 0, 3.0, 100.0) * task.y.std
+    assert _divergence(task, errors, 0 * errors, episodes).item() == pytest.approx(9)
 
 
 def test_a_loss_that_reads_a_value_is_caught(gpu, watched):
