@@ -1,10 +1,16 @@
 """Bayesian linear regression, from Mittal et al."""
 
+from collections.abc import Sequence
+from functools import cached_property
+
 import torch
 
 import factorlens as fl
 
 from .normal_inputs import PAPER_CONTEXT, Inputs, Regression, Values
+
+_MOST_DIMS_FOR_ADAM = 2
+_LONG_CONTEXT = 64
 
 
 class LinearRegression(Regression):
@@ -30,6 +36,24 @@ class LinearRegression(Regression):
         super().__init__(dim, noise, n_context)
         self.bias = bias
         self.latents = {"w": fl.Continuous(dim), **({"b": fl.Continuous()} if bias else {})}
+
+    # As cached properties, a subclass or a user can still set these two.
+    @cached_property
+    def training(self) -> fl.TrainingSettings:  # type: ignore[override]
+        if self.dim <= _MOST_DIMS_FOR_ADAM:
+            return fl.TrainingSettings()
+        batch_size = 16 if self._takes_lean_steps else 64
+        return fl.TrainingSettings(steps=3000, batch_size=batch_size, optimizer="muon", lr=5e-3)
+
+    @cached_property
+    def training_queries(self) -> int | None:  # type: ignore[override]
+        return 32 if self._takes_lean_steps else None
+
+    @property
+    def _takes_lean_steps(self) -> bool:
+        """Long contexts make a step dear, and Muon learns from a fraction of the usual batch."""
+        lengths = self.n_context if isinstance(self.n_context, Sequence) else [self.n_context]
+        return self.dim > _MOST_DIMS_FOR_ADAM and max(lengths) > _LONG_CONTEXT
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
         w = draw.normal(batch, self.dim)

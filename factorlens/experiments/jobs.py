@@ -14,6 +14,7 @@ import cloudpickle
 from factorlens.core import storage
 from factorlens.experiments.job_keys import describe
 from factorlens.experiments.measures import as_measures
+from factorlens.training.shortfall import without_shortfall_warnings
 
 ERROR_COLUMN = "error"
 _RECORD = "finished"
@@ -66,7 +67,7 @@ class Job:
         try:
             storage.check_writable(self.folder)
             # A worker may have outlived an earlier sweep that was killed.
-            with storage.lock(self.folder / "job.lock"):
+            with storage.lock(self.folder / "job.lock"), without_shortfall_warnings():
                 if self.record() is None:
                     self._finish()
         except failures as error:

@@ -33,11 +33,13 @@ from factorlens.training.callbacks import Progress as Progress
 from factorlens.training.callbacks import run_callbacks
 from factorlens.training.checkpoints import Checkpoints
 from factorlens.training.folder import RunFolder
+from factorlens.training.former_defaults import Choices, former_choices
 from factorlens.training.hardware import pick_device, pick_precision
 from factorlens.training.interrupts import Interrupts
 from factorlens.training.loop import Loop
 from factorlens.training.muon import is_hidden_matrix
 from factorlens.training.run import Run, Snapshots, history_table
+from factorlens.training.shortfall import warn_of_shortfall
 from factorlens.training.training_pass import TrainingPass
 from factorlens.training.wrapped import Trainee, WrappedWeights
 
@@ -45,6 +47,7 @@ _LARGEST_BATCH = 2**16
 _LARGEST_SET = 10**9
 _MOST_SNAPSHOTS = 100_000
 _LONGEST_CURRICULUM = 10**7  # it is worked out before the first step
+_OWN_LENGTHS = "Given episodes have their own n_context and n_query. Leave both out."
 
 
 @torch.inference_mode(False)
@@ -70,6 +73,8 @@ def train(
     **settings: Any,
 ) -> Run:
     """Train a model in place. It ends up on the training device, in eval mode.
+
+    It warns if the model ends far from the task's reference while its loss is still falling.
 
     Args:
         model: From `make_model`, `load` or `wrap`. A wrapped one trains with its dropout on.
@@ -106,7 +111,16 @@ def train(
         OSError: `out` is full or read-only.
     """
     _check_pairing(model, task)
-    resolved = _resolve_settings(task, settings, steps, episodes, epochs)
+    path = None if out is None else Path(out).expanduser()
+
+    def resolve(defaults: TrainingSettings, default_queries: int | None) -> Choices:
+        return (
+            _resolve_settings(defaults, settings, steps, episodes, epochs),
+            _resolve_queries(model, default_queries, n_query, episodes),
+        )
+
+    former = former_choices(task, path, resolve) if path and not overwrite else None
+    resolved, queries = former or resolve(task.training, task.training_queries)
     snapshot_steps = _snapshot_steps(keep, resolved.steps)
     wrapped = None
     if isinstance(model, WrappedModel):
@@ -116,7 +130,7 @@ def train(
     else:
         trainee, chosen_device = model, pick_device(device)
     batches = _plan_batches(
-        trainee, task, resolved, episodes, n_context, n_query, seed, chosen_device
+        trainee, task, resolved, episodes, n_context, queries, seed, chosen_device
     )
     check_count("checkpoint_every", checkpoint_every)
     if not isinstance(compile, bool | None):
@@ -128,7 +142,6 @@ def train(
     # The blocks have no dropout or batch statistics, so eval mode trains them the same.
     training_pass = TrainingPass(trainee.to(chosen_device).eval(), batches, precision)
     loop = Loop(trainee, training_pass, resolved)
-    path = None if out is None else Path(out).expanduser()
     snapshots = Snapshots(task, path, wrapped)
     finished: int | None = None  # the last step whose callbacks ran and whose files are written
 
@@ -153,10 +166,17 @@ def train(
         with Interrupts(may_stop) as interrupts:
             metrics = checkpoints.open(snapshot_steps, overwrite=overwrite) if checkpoints else []
             model.task = task
+            if former:
+                warnings.warn(
+                    f"The run in {path} has the defaults of release 0.1.0, and keeps them. For "
+                    "today's, choose another folder or pass overwrite=True.",
+                    stacklevel=3,
+                )
             _warn_of_lost_snapshots(snapshot_steps - set(snapshots), loop.step, path)
             training_pass.choose(compile, resolved.steps - loop.step)
             if loop.step == 0:
                 finish_step()
+            had_finished = loop.step == resolved.steps
             finished, label = loop.step, f"Training {trainee.kind}"
             bar = tqdm(desc=label, total=resolved.steps, initial=loop.step, disable=not progress)
             try:
@@ -175,6 +195,8 @@ def train(
                 bar.close()
     history = history_table(loop.losses, metrics, resolved)
     trainee.eval()
+    if not had_finished:
+        warn_of_shortfall(trainee, batches, loop.losses)
     return Run(model, history, snapshots, resolved, precision)
 
 
@@ -222,7 +244,7 @@ def _weights_of(
 
 
 def _resolve_settings(
-    task: Task,
+    defaults: TrainingSettings,
     overrides: Mapping[str, Any],
     steps: int | None,
     episodes: int | Episodes | None,
@@ -230,7 +252,7 @@ def _resolve_settings(
 ) -> TrainingSettings:
     for name in overrides:
         check_name("training option", name, [item.name for item in fields(TrainingSettings)])
-    settings = replace(task.training, **overrides)
+    settings = replace(defaults, **overrides)
     if episodes is not None:
         size = check_count(
             "episodes",
@@ -246,6 +268,21 @@ def _resolve_settings(
     return settings if steps is None else replace(settings, steps=steps)
 
 
+def _resolve_queries(
+    model: HookedModel | WrappedModel,
+    default: int | None,
+    n_query: int | None,
+    episodes: int | Episodes | None,
+) -> int | None:
+    if isinstance(episodes, Episodes):
+        if n_query is not None:
+            raise ValueError(_OWN_LENGTHS)
+        n_query = episodes.n_query
+    if n_query is not None:
+        return check_count("n_query", n_query, at_most=MOST_EXAMPLES)
+    return 1 if isinstance(model, WrappedModel) or model.causal else default
+
+
 def _plan_batches(
     model: Trainee,
     task: Task,
@@ -257,21 +294,17 @@ def _plan_batches(
     device: torch.device,
 ) -> Batches:
     if isinstance(episodes, Episodes):
-        if n_context is not None or n_query is not None:
-            raise ValueError("Given episodes have their own n_context and n_query. Leave both out.")
+        if n_context is not None:
+            raise ValueError(_OWN_LENGTHS)
         task.x.check_values("episodes.x", episodes.x)
         task.y.check_values("episodes.y", episodes.y)
-        n_context, n_query = episodes.n_context, episodes.n_query
+        n_context = episodes.n_context
     lengths: LengthRange | list[LengthRange]
     if callable(n_context):
         check_count("With a curriculum, steps", settings.steps, at_most=_LONGEST_CURRICULUM)
         lengths = [length_range(n_context(step)) for step in range(settings.steps)]
     else:
         lengths = length_range(task.n_context if n_context is None else n_context)
-    if n_query is not None:
-        check_count("n_query", n_query, at_most=MOST_EXAMPLES)
-    else:
-        n_query = 1 if model.causal else task.training_queries
     batches = Batches(task, episodes, settings.batch_size, lengths, n_query, seed, device)
     for length in batches.range_ends:
         model._check_context(length)

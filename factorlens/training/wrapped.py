@@ -22,7 +22,7 @@ WRAPPED = "wrapped"
 class WrappedWeights(nn.Module):
     """It holds the model's own tensors, each once, because a bridge's `state_dict` lacks some."""
 
-    kind, causal = WRAPPED, True
+    kind = WRAPPED
 
     def __init__(self, wrapped: WrappedModel) -> None:
         super().__init__()
