@@ -69,10 +69,7 @@ class SyntheticItems(Items):
         self, factor_sizes: Mapping[str, int], code_dim: int | None, held_out: float, seed: int
     ) -> None:
         self.factor_sizes, self._sizes = factor_sizes, tuple(factor_sizes.values())
-        if math.prod(self._sizes) > _MOST_ITEMS:
-            raise ValueError(
-                f"factor_sizes may have at most {_MOST_ITEMS:,} combinations; got {self._sizes}."
-            )
+        count_combinations(self._sizes)
         self._code_dim, self._held_out, self._seed = code_dim, held_out, seed
         self.x = fl.Continuous(code_dim or sum(self._sizes))
 
@@ -88,6 +85,14 @@ class SyntheticItems(Items):
         if self._code_dim is None:
             return one_hots
         return torch.sin(one_hots @ code.phases) @ code.projection
+
+
+def count_combinations(sizes: tuple[int, ...]) -> int:
+    if (count := math.prod(sizes)) > _MOST_ITEMS:
+        raise ValueError(
+            f"factor_sizes may have at most {_MOST_ITEMS:,} combinations; got {sizes}."
+        )
+    return count
 
 
 def pick(pool: Int[Tensor, " n"], shape: tuple[int, int], draw: fl.Draw) -> Int[Tensor, "batch n"]:

@@ -20,11 +20,13 @@ from .label_mappings import DrawnItems, FixedFraction, MappedLabels, item_number
 from .options import check_count, check_share, check_width
 from .own_items import OwnItems
 from .shapes_scene import FACTORS
+from .tangled_items import TangledItems
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_IMAGES, _SYNTHETIC = ("rendered", "shapes3d"), ("code", "one_hot")
+_IMAGES, _TANGLED = ("rendered", "shapes3d"), ("tangled", "untangled")
+_SYNTHETIC = ("code", "one_hot", *_TANGLED)
 _CHANGED = (
     "The embeddings or their factors differ from when the task was saved. Restore them, or leave "
     "out fingerprint= to make a new task of them."
@@ -43,8 +45,9 @@ class HiddenFactor(MappedLabels):
             first few: they take that many evenly spaced values, and the others vary freely.
         items: What the model sees. `"rendered"` and `"shapes3d"` are our own and the real 3D Shapes
             images, through a VAE. `"one_hot"` concatenates the factors' one-hots, and `"code"` is a
-            fixed random nonlinear code of them. Or your own `[n_items, d]` embeddings, as an array
-            or the path of a `.npy` file.
+            fixed random nonlinear code of them. In `"tangled"` items no linear map can read the
+            factors, and `"untangled"` are the same items with the factors readable. Or your own
+            `[n_items, d]` embeddings, as an array or the path of a `.npy` file.
         factor_table: For your own embeddings, a column for each factor and a row for each item: a
             DataFrame, a dict of columns, or the path of a CSV file.
         data: For `"shapes3d"`, the path of `3dshapes.h5`. By default it is downloaded.
@@ -101,6 +104,9 @@ class HiddenFactor(MappedLabels):
             sizes = _named(factor_sizes, list(FACTORS))
             file = self._paths.get("data")
             self._items = ImageItems(kind, file, sizes, code_dim, vae_steps, held_out, item_seed)
+        elif kind in _TANGLED:
+            signed = kind == "tangled"
+            self._items = TangledItems(_named(factor_sizes, []), signed, held_out, item_seed)
         elif kind in _SYNTHETIC:
             width = code_dim if kind == "code" else None
             self._items = SyntheticItems(_named(factor_sizes, []), width, held_out, item_seed)
