@@ -1,14 +1,16 @@
 """The tasks, sizes and training of the studies of Fu et al."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from factorlens.experiments.claims import FEWEST_SEEDS
 from factorlens.experiments.study import Options, Setting, Variant
 
-_HEADLINE_SEEDS = 3
 _SNAPSHOTS = 10
-_HEADLINE = {name: {"seeds": _HEADLINE_SEEDS} for name in ("D_rnd", "D_fix∧rnd")}
+_TANGLED = {"factor_sizes": (3, 3), "n_context": 10, "items": "tangled"}
 SWITCHES = {f"D_fix→rnd at {percent}%": percent / 100 for percent in (3, 10, 30)}
 SMALLER = ("small", "tiny")
+SUPPLIED = "D_rnd, factors supplied"
 
 
 def _constant(share: float) -> Callable[[int], Options]:
@@ -28,31 +30,55 @@ VARIANTS = {
     **{f"{size}, D_fix∧rnd": Variant("gpt2", {}, _constant(0.5)) for size in SMALLER},
     "gpt2, D_fix": Variant("gpt2", {}, _constant(1)),
     "lstm, D_fix": Variant("lstm", {}, _constant(1)),
+    "lstm, D_fix∧rnd": Variant("lstm", {}, _constant(0.5)),
+    SUPPLIED: Variant("gpt2", {}, lambda steps: {"fixed_fraction": 0, "items": "untangled"}),
     "constructed": Variant("constructed", {}, trained=False),
 }
 
 
 def _by_model(small: tuple[int, int], tiny: tuple[int, int]) -> dict[str, Options]:
-    sized: dict[str, Options] = {
+    return {
         f"{size}, {schedule}": {"model_options": {"n_layers": n_layers, "d_model": d_model}}
         for size, (n_layers, d_model) in zip(SMALLER, (small, tiny), strict=True)
-        for schedule in _HEADLINE
+        for schedule in ("D_rnd", "D_fix∧rnd")
     }
-    return {**sized, **_HEADLINE}
 
 
 def _cpu() -> dict[str, Setting]:
     def small(task: str, options: Options, by_model: dict[str, Options], steps: int) -> Setting:
         training = {"steps": steps}
         return Setting(
-            task, options, {"size": "small"}, training, 1, by_model, snapshots=_SNAPSHOTS
+            task, options, {"size": "small"}, training, FEWEST_SEEDS, by_model, snapshots=_SNAPSHOTS
         )
 
-    shrunk = {"factor_sizes": (5, 5, 5), "n_context": 20}
-    by_model = _by_model(small=(3, 32), tiny=(2, 16))
+    def readable(items: str) -> Setting:
+        options = {"factor_sizes": (5, 5, 5), "n_context": 20, "items": items}
+        by_model = _by_model(small=(3, 32), tiny=(2, 16))
+        return replace(small("hidden_factor", options, by_model, 4000), on_request=True)
+
+    narrow = {"n_layers": 3, "d_model": 32, "d_mlp": 64}
+    by_model = _by_model(small=(2, 32), tiny=(2, 16))
+    by_model = {
+        name: {"model_options": narrow | by_model.get(name, {}).get("model_options", {})}
+        for name, variant in VARIANTS.items()
+        if variant.kind == "gpt2"
+    }
+    lstm = {"model_options": {"n_layers": 2, "d_model": 48}}
+    # The fixed mapping is learned early, and the snapshots must fall on the way there.
+    brief = {"training": {"steps": 600}}
+    by_model |= {"lstm, D_fix∧rnd": lstm, "lstm, D_fix": lstm | brief}
+    by_model["gpt2, D_fix"] = {"model_options": narrow} | brief
+    tangled = replace(
+        small("hidden_factor", _TANGLED, by_model, 1500),
+        training={"steps": 1500, "lr": 1e-2},
+        # The authors probe a quarter of the way through their model.
+        analyses={"scores": {"probed_layer": 0}},
+    )
     return {
-        "images": small("hidden_factor", {**shrunk, "items": "rendered"}, by_model, 4000),
-        "code": small("hidden_factor", {**shrunk, "items": "code"}, by_model, 4000),
+        "tangled": tangled,
+        "tangled_long": replace(tangled, training={**tangled.training, "steps": 8000}),
+        "images": readable("rendered"),
+        "code": readable("code"),
         "sst": small("sst", {"data": None}, {}, 1000),
     }
 
@@ -64,11 +90,18 @@ def _paper() -> dict[str, Setting]:
     by_model = _by_model(small=(6, 64), tiny=(3, 32))
     by_model["gpt2, D_fix"] = {"model_options": {"n_layers": 6}}  # as deep as the LSTM
 
-    def full(task: str, options: Options, episodes: int) -> Setting:
-        training = {**adam, "episodes": episodes, "steps": 60 * -(-episodes // 128)}  # 60 epochs
-        return Setting(task, options, {"size": "paper"}, training, 1, by_model, snapshots=30)
+    def full(task: str, options: Options, episodes: int, epochs: int = 60) -> Setting:
+        training = {**adam, "episodes": episodes, "steps": epochs * -(-episodes // 128)}
+        return Setting(
+            task, options, {"size": "paper"}, training, FEWEST_SEEDS, by_model, snapshots=30
+        )
+
+    def tangled(epochs: int) -> Setting:
+        return replace(full("hidden_factor", {"items": "tangled"}, 10**5, epochs), on_request=True)
 
     return {
+        "tangled": tangled(60),
+        "tangled_long": tangled(240),
         "images": full(
             "hidden_factor", {"items": "shapes3d", "data": None, "code_dim": 768}, 10**5
         ),

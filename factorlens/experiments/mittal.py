@@ -1,6 +1,8 @@
 """The experiments of Mittal et al.: what each figure compares, claims and found."""
 
-from collections.abc import Sequence
+import math
+import sys
+from collections.abc import Callable, Sequence
 
 from factorlens.experiments.mittal_presets import PRESETS
 from factorlens.experiments.study import (
@@ -41,20 +43,37 @@ _PROBED = {
     "raven_authors": ("rules",),
 }
 
-# The paper states its claims in words. Each rule is one that its own figures pass.
-_SIMILAR_ERROR = Rule(
+_A_TENTH_MORE = math.log(1.1)
+
+
+def _of_errors(text: str, effect: Callable[..., float]) -> Rule:
+    """`effect` is given the logarithms of the errors."""
+
+    def of_logarithms(*errors: float) -> float:
+        return effect(*(math.log(max(error, sys.float_info.min)) for error in errors))
+
+    return Rule(text, of_logarithms, _A_TENTH_MORE, is_ratio=True)
+
+
+# The paper states its claims in words. Its own figures are on the claim's side of each rule.
+_SIMILAR_ERROR = _of_errors(
     "the better explicit model's MSE is within a factor of 3 of the implicit model's",
-    lambda implicit, *explicit: implicit / 3 < min(explicit) < 3 * implicit,
+    lambda implicit, *explicit: math.log(3) - abs(min(explicit) - implicit),
 )
-_SIMILAR_SCORE = Rule("all are within 0.03", lambda *scores: max(scores) - min(scores) < 0.03)
-_FIRST_LOWEST = Rule("the first is lowest", lambda first, *others: first < min(others))
-_FIRST_HIGHEST = Rule("the first is highest", lambda first, *others: first > max(others))
-_TENFOLD = Rule("the first is at most a tenth of the second", lambda new, old: new <= old / 10)
-_NO_CURE = Rule("the first is over a third of the second", lambda new, old: new > old / 3)
-_DECODABLE = Rule("the better is at least 0.8", lambda *scores: max(scores) >= 0.8)
+_FIRST_LOWEST = _of_errors("the first is lowest", lambda first, *others: min(others) - first)
+_TENFOLD = _of_errors(
+    "the first is at most a tenth of the second", lambda new, old: old - new - math.log(10)
+)
+_NO_CURE = _of_errors(
+    "the first is over a third of the second", lambda new, old: new - old + math.log(3)
+)
+_SIMILAR_SCORE = Rule("all are within 0.03", lambda *scores: 0.03 - max(scores) + min(scores), 0.01)
+_FIRST_HIGHEST = Rule("the first is highest", lambda first, *others: first - max(others), 0.01)
+_DECODABLE = Rule("the better is at least 0.8", lambda *scores: max(scores) - 0.8, 0.05)
 _BOTTLENECK_AHEAD = Rule(
     "the better bottleneck leads the implicit model's best layer by 0.3",
-    lambda implicit, *explicit: max(explicit) >= implicit + 0.3,
+    lambda implicit, *explicit: max(explicit) - implicit - 0.3,
+    0.05,
 )
 
 

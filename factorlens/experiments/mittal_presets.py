@@ -6,6 +6,7 @@ Tasks have the settings of the authors' code, since those produced the published
 import math
 from dataclasses import replace
 
+from factorlens.experiments.claims import FEWEST_SEEDS
 from factorlens.experiments.study import Options, Setting
 
 _SYNTHETIC: dict[str, Options] = {
@@ -28,19 +29,15 @@ _DAS: dict[str, object] = {
 _DAS["task_options"] = {"seen_queries": True}  # the paper asks every possible query
 _DAS["controls"] = ("null", "ceiling", "isolation", "random_subspace")
 _ANALYSES: dict[str, Options] = {"evaluate": _EVALUATE, "das": _DAS}
-_HEADLINE_SEEDS = 3
 
 
 def _cpu() -> dict[str, Setting]:
-    def small(task: str, options: Options, seeds: int = 1, **training: object) -> Setting:
+    def small(task: str, options: Options, **training: object) -> Setting:
         training = {"optimizer": "muon", "lr": 5e-3, "batch_size": 32, "n_query": 16} | training
-        return Setting(task, options, {"size": "small"}, training, seeds, analyses=_ANALYSES)
+        return Setting(task, options, {"size": "small"}, training, FEWEST_SEEDS, analyses=_ANALYSES)
 
-    def synthetic(task: str, steps: int, seeds: int = 1) -> Setting:
-        options = {**_SYNTHETIC[task], "n_context": 32}
-        once = {"seeds": 1}
-        by_model = {"known_latent_transformer": once, "auxiliary_transformer": once}
-        return replace(small(task, options, seeds, steps=steps), by_model=by_model)
+    def synthetic(task: str, steps: int) -> Setting:
+        return small(task, {**_SYNTHETIC[task], "n_context": 32}, steps=steps)
 
     puzzles: Options = {"steps": 2500, "n_query": 4}
     # At width 64 the graph takes up some 20 directions, which rank 10 cannot hold. The MLP
@@ -49,8 +46,8 @@ def _cpu() -> dict[str, Setting]:
     longer = {"steps": 9000, "warmup_steps": 900, "n_query": 32}
     genes = small("gene_expression", {"data": "causalhg"}, steps=2000, lr=2e-3)
     return {
-        "linear_regression": synthetic("linear_regression", 2000, _HEADLINE_SEEDS),
-        "sinusoid": synthetic("sinusoid", 3000, _HEADLINE_SEEDS),
+        "linear_regression": synthetic("linear_regression", 2000),
+        "sinusoid": synthetic("sinusoid", 3000),
         "mlp_regression": synthetic("mlp_regression", 3000),
         "gaussian_process": synthetic("gaussian_process", 3000),
         "hodgkin_huxley": synthetic("hodgkin_huxley", 3000),
@@ -63,7 +60,6 @@ def _cpu() -> dict[str, Setting]:
                 "explicit_transformer": {
                     "model_options": narrow,
                     "training": longer | {"lr": 1e-2, "weight_decay": 0.16},
-                    "seeds": _HEADLINE_SEEDS,
                 },
             },
         ),
@@ -81,9 +77,7 @@ def _paper() -> dict[str, Setting]:
 
     def full(task: str, options: Options, steps: int) -> Setting:
         training = {**adam, "steps": steps}
-        return Setting(
-            task, options, {"size": "paper"}, training, _HEADLINE_SEEDS, analyses=_ANALYSES
-        )
+        return Setting(task, options, {"size": "paper"}, training, FEWEST_SEEDS, analyses=_ANALYSES)
 
     # The paper gives no number of steps, and the last four are ours.
     return {task: full(task, options, 7000) for task, options in _SYNTHETIC.items()} | {

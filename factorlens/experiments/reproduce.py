@@ -60,7 +60,8 @@ class StudyResult:
             with an `error`. `low` and `high` cover the sampling of episodes.
         summary: The scores' means, with 95% intervals across seeds.
         claims: Each claim of the paper, with the published figures, ours, and whether it `"held"`,
-            `"did not hold"`, was `"too close to call"` or was `"not tested"`.
+            `"did not hold"`, was `"too close to call"` or was `"not tested"`. Its `effect`
+            is how far the scores lie on the claim's side, with a 95% interval across seeds.
         report: The HTML page.
     """
 
@@ -124,9 +125,10 @@ def reproduce(
     Args:
         name: One figure, such as `"mittal-2a"`, or all of a paper's: `"mittal"` or `"fu"`.
         preset: `"cpu"` has small models and short contexts, and `"paper"` the published sizes.
-        seeds: The number of seeds for every model. By default the preset's.
+        seeds: The number of seeds for every model. By default three, the fewest that a claim
+            is judged on.
         out: The folder. Studies that use the same one share their runs, and resume them.
-        tasks: Only these of the study's tasks.
+        tasks: Only these of the study's tasks, among which are some that run only when named.
         data: A local copy for the task with real data, in place of its download.
         steps: Train every model for this many steps, and fit subspaces for at most as many.
         workers: As in `sweep`.
@@ -142,7 +144,7 @@ def reproduce(
     check_name("study", name, studies)
     paper, figures = studies[name]
     check_name("preset", preset, paper.presets)
-    chosen = _choose_tasks(figures, tasks)
+    chosen = _choose_tasks(figures, paper.presets[preset], tasks)
     with_data = [task for task in chosen if "data" in paper.presets[preset][task].task_options]
     if data is not None and not with_data:
         raise ValueError(f"The {preset} preset of {name} reads no data on {chosen}. Leave it out.")
@@ -191,9 +193,13 @@ def _studies() -> dict[str, tuple[Paper, Mapping[str, Figure]]]:
     return studies
 
 
-def _choose_tasks(figures: Mapping[str, Figure], tasks: str | Iterable[str] | None) -> list[str]:
+def _choose_tasks(
+    figures: Mapping[str, Figure], preset: Mapping[str, Setting], tasks: str | Iterable[str] | None
+) -> list[str]:
     offered = list(dict.fromkeys(c.setting for each in figures.values() for c in each.comparisons))
-    wanted = offered if tasks is None else [tasks] if isinstance(tasks, str) else list(tasks)
+    usual = [task for task in offered if not preset[task].on_request]
+    usual = usual or offered  # a figure that has no other task asks for it
+    wanted = usual if tasks is None else [tasks] if isinstance(tasks, str) else list(tasks)
     if not wanted:
         raise ValueError("tasks is empty. Name at least one, or leave it out.")
     for task in wanted:
@@ -224,8 +230,7 @@ def _measurements(
     for figure in figures.values():
         for task, models, targets in figure.comparisons:
             for model in models if task in settings else ():
-                usual = settings[task].by_model.get(model, {}).get("seeds", settings[task].seeds)
-                for seed in range(seeds or usual):
+                for seed in range(seeds or settings[task].seeds):
                     own = wanted.setdefault(
                         _Run(task, model, seed), [("evaluate", IN_DISTRIBUTION)]
                     )

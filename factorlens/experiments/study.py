@@ -50,10 +50,11 @@ class Setting:
     Attributes:
         task: Its registered name.
         seeds: How many seeds it gets, unless the user says.
-        by_model: Changes for single models, to `model_options`, `training` or `seeds`.
-        analyses: Options for `evaluate`, `probe` and `das`, with any changes to the task under
-            `task_options`.
+        by_model: Changes for single models, to `model_options` or `training`.
+        analyses: Options for `evaluate`, `probe`, `das` and `scores`, with any changes to the task
+            under `task_options`.
         snapshots: How many to keep after the first, evenly spaced, for scores over time.
+        on_request: Whether it runs only if the user names it.
     """
 
     task: str
@@ -64,6 +65,7 @@ class Setting:
     by_model: Mapping[str, Options] = field(default_factory=dict)
     analyses: Mapping[str, Options] = field(default_factory=dict)
     snapshots: int = 0
+    on_request: bool = False
 
 
 class Variant(NamedTuple):
@@ -84,22 +86,27 @@ class Comparison(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """When a claim holds, as words and as a test of the models' scores in the claim's order.
+    """When a claim holds.
 
-    A rule about a `rise` cannot be tested on a score that starts within that much of 1.
+    Attributes:
+        text: In words.
+        effect: How far the models' scores, in the claim's order, lie on the claim's side of the
+            line that the words draw. On the other side it is negative.
+        smallest: The smallest effect of interest, in either direction.
+        is_ratio: Whether both are the logarithms of ratios, and not differences of scores.
     """
 
     text: str
-    holds: Callable[..., bool]
-    rise: float = 0.0
+    effect: Callable[..., float]
+    smallest: float
+    is_ratio: bool = False
 
 
 class Claim(NamedTuple):
     """One of a paper's statements.
 
     Attributes:
-        statistic: The table's column that the rule is about. Another than `score` has its interval
-            under `<statistic>_low` and `<statistic>_high`.
+        statistic: The table's column that the rule is about.
         needs_learning: Whether it goes untested unless its models beat the context-free baseline.
     """
 
@@ -175,7 +182,7 @@ def measure_job(
     result: Result
     further: dict[str, float] = {}
     if analysis == "scores":
-        result, further = measure_scores(model, task, target, folder, seed)
+        result, further = measure_scores(model, task, target, folder, seed, **options)
     elif analysis == "evaluate":
         result = evaluate(model, task, split=target, context_lengths=[], seed=seed, **options)
     else:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from factorlens.core.storage import write_file
 from factorlens.experiments.claims import select
-from factorlens.experiments.score_curves import ON_FIXED
+from factorlens.experiments.score_curves import ON_FIXED, RANDOM_ERASURES
 from factorlens.experiments.study import IN_DISTRIBUTION, Comparison, Figure, Paper
 from factorlens.experiments.sweep import mean_and_interval
 from factorlens.report.comparisons import plot_comparison
@@ -21,6 +21,7 @@ _OWN_CONTROLS = ("untrained", "null", "ceiling", "isolation")
 _CURVE_CONTROLS = {"reference": "Bayes", "bayes": "Bayes", "raw_input": "raw input"}
 _AXES = {"step": "Step", "layer": "Layer", "examples": "Examples seen"}
 _SCORES = {**SCORE_NAMES, ON_FIXED: "In-context learning score on D_fix", "accuracy": "Accuracy"}
+_SCORES["erased"] = "Accuracy with the factors erased"
 
 
 def write_study(
@@ -72,6 +73,10 @@ def _readable_claims(claims: pd.DataFrame) -> pd.DataFrame:
             "Published": claims["published"],
             "Ours": claims["ours"],
             "Seeds": claims["seeds"],
+            "Effect, 95% over seeds": [
+                "" if pd.isna(low) else f"{low:.3f} to {high:.3f}"
+                for low, high in zip(claims["effect_low"], claims["effect_high"], strict=True)
+            ],
         }
     )
 
@@ -116,8 +121,8 @@ def _curves_panel(
     everything = pd.concat(by_model.values())
     lines = {model: curves(rows, along) for model, rows in by_model.items()}
     guides = {
-        name: pd.concat(found, axis=1).mean(axis=1)
-        for name in ("Bayes", "formula")
+        name.replace("_", " "): pd.concat(found, axis=1).mean(axis=1)
+        for name in ("Bayes", "formula", *RANDOM_ERASURES)
         if len((found := curves(everything, f"{name}_{along}"))[0])
     }
     controls = list(map(str, everything.filter(list(_CURVE_CONTROLS))))

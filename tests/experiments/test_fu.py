@@ -1,24 +1,24 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import factorlens as fl
 from factorlens.experiments import reproduce as studies
 from factorlens.experiments import score_curves
-from factorlens.experiments.claims import judge_claims
 from factorlens.experiments.fu import FU
+from factorlens.experiments.job_keys import digest
 from helpers import classification, write_treebank
 
 
 @pytest.fixture
 def quick(monkeypatch):
-    """Code items, few examples and few episodes."""
-    options = {"factor_sizes": (4, 4, 4), "items": "code", "n_context": 4}
-    for name in ("images", "code"):
-        setting = replace(FU.presets["cpu"][name], task_options=options)
+    """Few examples and few episodes."""
+    for name in ("tangled", "tangled_long"):
+        setting = FU.presets["cpu"][name]
+        setting = replace(setting, task_options={**setting.task_options, "n_context": 4})
         monkeypatch.setitem(FU.presets["cpu"], name, setting)
+    monkeypatch.setattr(score_curves, "_ERASED_EPISODES", 128)
     for name, (score, own) in score_curves._SCORES.items():
         monkeypatch.setitem(score_curves._SCORES, name, (score, own | {"n_episodes": 64}))
 
@@ -28,31 +28,43 @@ def test_every_study_runs_on_shared_runs(quick, tmp_path):
     trees = write_treebank(tmp_path)
     result = fl.reproduce("fu", steps=2, seeds=1, workers=0, out=tmp_path / "out", data=trees)
     assert result.failures.empty
-    assert len(result.claims) == sum(len(figure.claims) for figure in FU.figures.values())
-    assert result.report.read_text(encoding="utf-8").count("<img") == 13
+    assert set(result.claims["figure"]) == set(FU.figures)
+    assert set(result.claims["task"]) == {"tangled", "tangled_long", "sst"}
+    assert set(result.claims["outcome"]) == {"not tested"}
+    assert result.report.read_text(encoding="utf-8").count("<img") == 19
 
     table = result.table.set_index(["task", "model", "target"])
-    assert table["formula_examples_3"]["images", "constructed", "accuracy"] > 0.25
-    for folder in (tmp_path / "out" / "runs").glob("*lstm*"):
-        run = fl.Run.load(folder)
-        fixed = run.model.task.replace(test_fixed_fraction=1)
-        direct = [fl.icl_score(each, fixed, n_episodes=64).score for each in run.snapshots.values()]
-    row = table.loc["images", "lstm, D_fix", "icl_on_D_fix"]
+    assert table["formula_examples_3"]["tangled", "constructed", "accuracy"] > 0.25
+    runs = map(fl.Run.load, (tmp_path / "out" / "runs").glob("*lstm*"))
+    (run,) = (run for run in runs if run.model.task.fixed_fraction == 1)
+    fixed = run.model.task.replace(test_fixed_fraction=1)
+    direct = [fl.icl_score(each, fixed, n_episodes=64).score for each in run.snapshots.values()]
+    row = table.loc["tangled", "lstm, D_fix", "icl_on_D_fix"]
     assert row[["step_0", "step_1", "step_2"]].tolist() == direct
     assert (row["mean"], row["change"]) == pytest.approx((np.mean(direct), direct[2] - direct[0]))
 
 
-def test_a_claim_about_a_change_is_judged_on_that_change():
-    def outcomes(change, start=0.5):
-        row = {"task": "images", "model": "D_fix", "analysis": "scores", "target": "in_weights"}
-        row |= {"metric": "accuracy", "step_0": start, "score": 0.9, "low": 0.89, "high": 0.91}
-        row |= {"change": change, "change_low": change - 0.01, "change_high": change + 0.01}
-        claims = judge_claims(FU, {"4": FU.figures["4"]}, pd.DataFrame([row]))
-        return claims["outcome"][claims["outcome"] != "not tested"].tolist()
+@pytest.mark.slow
+def test_erasing_the_factors_does_harm_only_where_they_are_still_needed(monkeypatch):
+    monkeypatch.setattr(score_curves, "_ERASED_EPISODES", 128)
+    model = fl.load("hidden-factor-fix-and-rnd")
+    _, columns = score_curves.measure_scores(model, model.task, "erased", None, 0, probed_layer=0)
+    assert columns["harm"] > 0.2
+    assert columns["layer_3"] > columns["layer_0"] + 0.5
 
-    found = [outcomes(change) for change in (0.2, 0.05, 0.0)]
-    assert found == [["held"], ["too close to call"], ["did not hold"]]
-    assert outcomes(0.0, start=0.99) == []
+
+def test_readable_items_run_on_request_in_the_folders_of_earlier_releases():
+    cpu, paper = FU.presets["cpu"], FU.presets["paper"]
+    assert studies._choose_tasks(FU.figures, paper, None) == ["images", "code", "sst"]
+    assert studies._choose_tasks(FU.figures, cpu, "images") == ["images"]
+    recipes = [
+        studies._recipe(FU, preset[task], "D_fix∧rnd", None)
+        for preset in (cpu, paper)
+        for task in ("images", "code", "sst")
+    ]
+    assert [digest(recipe)[:6] for recipe in recipes] == [
+        *("b5b2bf", "c4f7b8", "6bde71", "e53234", "e0819b", "21d45c")
+    ]
 
 
 def test_the_schedules_are_the_papers():

@@ -45,7 +45,7 @@ def run(name, out, **options):
 def test_with_no_name_the_studies_are_listed(capsys):
     mittal = ["mittal", *(f"mittal-{number}" for number in FIGURES)]
     fu = ["fu", *(f"fu-{number}" for number in ("1", "4", "5a", "5b", "6", "7", "10b", "10c"))]
-    assert list(fl.reproduce()) == mittal + fu
+    assert list(fl.reproduce()) == [*mittal, *fu, "fu-erase", "fu-supply"]
     assert cli.main(["reproduce"]) == 0
     assert "mittal-3a   Known decoder" in capsys.readouterr().out
 
@@ -56,7 +56,7 @@ def test_the_published_figures_pass_every_rule_that_we_judge_ours_by():
         for claim in figure.claims:
             published = MITTAL.published.get((claim.setting, figure.analysis, claim.target), {})
             if published.keys() >= set(claim.models):
-                assert claim.rule.holds(*(published[model] for model in claim.models)), claim
+                assert claim.rule.effect(*(published[model] for model in claim.models)) > 0, claim
                 judged += 1
     assert judged >= 20
 
@@ -87,6 +87,7 @@ def test_a_claim_is_judged_only_if_its_models_beat_the_context_free_baseline(
         low=lambda t: t["score"] - 0.01,
         context_free=2.0,
     )
+    table = table.merge(pd.DataFrame({"seed": range(3)}), how="cross")
     (claim,) = judge_claims(MITTAL, {"3a": MITTAL.figures["3a"]}, table).itertuples()
     assert (claim.outcome, claim.published) == (outcome, "0.013 / 0.186")
 
@@ -182,11 +183,12 @@ def test_the_docs_list_every_claim(name):
     outcomes = [
         line
         for line in page.splitlines()
-        if line.endswith(("held |", "hold** |", "tested |", "call |"))
+        if line.endswith(("held |", "hold** |", "tested |", "call |", "counted |"))
     ]
-    assert len(outcomes) == sum(
-        len(figure.claims) for figure in studies._PAPERS[name].figures.values()
-    )
+    paper = studies._PAPERS[name]
+    usual = studies._choose_tasks(paper.figures, paper.presets["cpu"], None)
+    claims = [claim for figure in paper.figures.values() for claim in figure.claims]
+    assert len(outcomes) == sum(claim.setting in usual for claim in claims)
 
 
 def test_measurements_of_an_earlier_release_are_kept_with_a_warning(tmp_path, monkeypatch):
