@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from factorlens.experiments.mittal_presets import PRESETS
 from factorlens.experiments.study import (
     IN_DISTRIBUTION,
+    OTHER_QUERIES,
     Claim,
     Comparison,
     Figure,
@@ -86,6 +87,14 @@ def _claims(
 ) -> list[Claim]:
     return [Claim(text, each, target, models, rule) for each in settings for target in targets]
 
+
+_BEST_AT_THE_BOTTLENECK = _claims(
+    "Interventions work best at the bottleneck",
+    ["alchemy"],
+    _ALCHEMY_LATENTS[:2],
+    _MAIN,
+    _BOTTLENECK_AHEAD,
+)
 
 _FIGURES = {
     "2a": Figure(
@@ -203,13 +212,23 @@ _FIGURES = {
         "shuffled sources, the ceiling is the model on a true counterfactual, and isolation has "
         "sources that differ in all latents.",
         [Comparison("alchemy", _MAIN, _ALCHEMY_LATENTS)],
-        _claims(
-            "Interventions work best at the bottleneck",
-            ["alchemy"],
-            _ALCHEMY_LATENTS[:2],
-            _MAIN,
-            _BOTTLENECK_AHEAD,
-        ),
+        _BEST_AT_THE_BOTTLENECK,
+    ),
+    "queries": Figure(
+        "Intervening with other queries",
+        OTHER_QUERIES,
+        "This is Figure 3d under our protocol. The source has other queries than the base, and no "
+        "query stands in its context, so a swap that carries only an answer fails.",
+        [Comparison("alchemy", _MAIN, _ALCHEMY_LATENTS)],
+        _BEST_AT_THE_BOTTLENECK,
+    ),
+    "mechanisms": Figure(
+        "Each architecture's mechanism",
+        "audit",
+        "This is the audit's verdict for each seed. The score is how much of the right change the "
+        "answers make when the latent truly changes.",
+        [Comparison("alchemy", _MAIN, _ALCHEMY_LATENTS)],
+        [],
     ),
 }
 

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from factorlens.experiments.claims import FEWEST_SEEDS
-from factorlens.experiments.study import Options, Setting
+from factorlens.experiments.study import OTHER_QUERIES, Options, Setting
 
 _SYNTHETIC: dict[str, Options] = {
     "linear_regression": {"bias": True},
@@ -19,22 +19,28 @@ _SYNTHETIC: dict[str, Options] = {
     "mlp_classification": {"dim": 2, "n_classes": 10, "temperature": 0.1},
 }
 _EVALUATE = {"n_query": 8, "n_episodes": 2048}
-_DAS: dict[str, object] = {
-    "rank": 10,
-    "same_query": True,
-    "n_query": 12,
-    "n_episodes": 4096,
-    "steps": 400,
-}
-_DAS["task_options"] = {"seen_queries": True}  # the paper asks every possible query
-_DAS["controls"] = ("null", "ceiling", "isolation", "random_subspace")
-_ANALYSES: dict[str, Options] = {"evaluate": _EVALUATE, "das": _DAS}
+
+
+def _analyses(n_query: int, n_episodes: int, steps: int) -> dict[str, Options]:
+    das = {"rank": 10, "n_query": n_query, "n_episodes": n_episodes, "steps": steps}
+    as_published = {
+        "same_query": True,
+        "task_options": {"seen_queries": True},  # the paper asks every possible query
+        "controls": ("null", "ceiling", "isolation", "random_subspace"),
+    }
+    return {
+        "evaluate": _EVALUATE,
+        "das": das | as_published,
+        OTHER_QUERIES: das | {"controls": ("null", "ceiling")},
+        "audit": {"steps": 120},
+    }
 
 
 def _cpu() -> dict[str, Setting]:
     def small(task: str, options: Options, **training: object) -> Setting:
         training = {"optimizer": "muon", "lr": 5e-3, "batch_size": 32, "n_query": 16} | training
-        return Setting(task, options, {"size": "small"}, training, FEWEST_SEEDS, analyses=_ANALYSES)
+        analyses = _analyses(n_query=8, n_episodes=2048, steps=200)
+        return Setting(task, options, {"size": "small"}, training, FEWEST_SEEDS, analyses=analyses)
 
     def synthetic(task: str, steps: int) -> Setting:
         return small(task, {**_SYNTHETIC[task], "n_context": 32}, steps=steps)
@@ -77,7 +83,8 @@ def _paper() -> dict[str, Setting]:
 
     def full(task: str, options: Options, steps: int) -> Setting:
         training = {**adam, "steps": steps}
-        return Setting(task, options, {"size": "paper"}, training, FEWEST_SEEDS, analyses=_ANALYSES)
+        analyses = _analyses(n_query=12, n_episodes=4096, steps=400)
+        return Setting(task, options, {"size": "paper"}, training, FEWEST_SEEDS, analyses=analyses)
 
     # The paper gives no number of steps, and the last four are ours.
     return {task: full(task, options, 7000) for task, options in _SYNTHETIC.items()} | {

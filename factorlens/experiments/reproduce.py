@@ -215,10 +215,13 @@ def _adjust(setting: Setting, data: PathLike | None, steps: int | None) -> Setti
         # With its fingerprint, a changed file gets runs of its own.
         fingerprint = make_task(setting.task, **task_options).options["fingerprint"]
         setting = replace(setting, task_options={**task_options, "fingerprint": fingerprint})
-    if steps is not None and "das" in setting.analyses:
-        das = dict(setting.analyses["das"])
-        das["steps"] = min(das["steps"], check_count("steps", steps))
-        setting = replace(setting, analyses={**setting.analyses, "das": das})
+    if steps is not None:
+        fits = {
+            name: {**options, "steps": min(options["steps"], check_count("steps", steps))}
+            for name, options in setting.analyses.items()
+            if "steps" in options
+        }
+        setting = replace(setting, analyses={**setting.analyses, **fits})
     return setting
 
 

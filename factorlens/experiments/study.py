@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from factorlens.analysis.alignment.das import das
+from factorlens.analysis.audit.audit import audit
+from factorlens.analysis.audit.verdict import FINDINGS, Verdict
 from factorlens.analysis.evaluate import evaluate
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.result import Result
@@ -23,6 +25,9 @@ Options = Mapping[str, Any]
 
 IN_DISTRIBUTION = "validation"
 """Fresh episodes of the training distribution, in every task. No study selects anything on it."""
+OTHER_QUERIES = "das_other_queries"
+"""DAS whose source has other queries than its base, so that a swap cannot carry the answer."""
+DAS_PROTOCOLS = ("das", OTHER_QUERIES)
 
 
 @dataclass(frozen=True)
@@ -51,8 +56,8 @@ class Setting:
         task: Its registered name.
         seeds: How many seeds it gets, unless the user says.
         by_model: Changes for single models, to `model_options` or `training`.
-        analyses: Options for `evaluate`, `probe`, `das` and `scores`, with any changes to the task
-            under `task_options`.
+        analyses: Options for each analysis, by its name, with any changes to the task under
+            `task_options`.
         snapshots: How many to keep after the first, evenly spaced, for scores over time.
         on_request: Whether it runs only if the user names it.
     """
@@ -179,6 +184,9 @@ def measure_job(
     task, options = model.task, dict(options)  # it has the run's own image encoder
     if changes := options.pop("task_options", None):
         task = task.replace(**changes)
+    if analysis == "audit":
+        found = audit(model, task, target, maps=False, progress=False, seed=seed, **options)
+        return _columns_of(found.verdicts[target])
     result: Result
     further: dict[str, float] = {}
     if analysis == "scores":
@@ -194,8 +202,20 @@ def measure_job(
         "score": result.score,
         **dict(zip(("low", "high"), result.interval, strict=True)),
         **result.controls,
-        **({"effect": getattr(result, "effect", None)} if analysis == "das" else {}),
+        **({"effect": getattr(result, "effect", None)} if analysis in DAS_PROTOCOLS else {}),
         **({} if result.site is None else {"site": result.site.hook}),
         **{f"layer_{layer}": score for layer, score in by_layer(result).items()},
         **further,
+    }
+
+
+def _columns_of(verdict: Verdict) -> dict[str, Any]:
+    """Its score is how far the answers follow the latent."""
+    response = verdict.response or (None, None, None)
+    return {
+        "metric": "effect",
+        **dict(zip(("score", "low", "high"), response, strict=True)),
+        "mechanism": str(verdict.mechanism),
+        "site": ", ".join(map(str, verdict.sites)),
+        **{name: getattr(verdict, name) for name in FINDINGS},
     }

@@ -8,7 +8,7 @@ import pandas as pd
 from factorlens.core.storage import write_file
 from factorlens.experiments.claims import select
 from factorlens.experiments.score_curves import ON_FIXED, RANDOM_ERASURES
-from factorlens.experiments.study import IN_DISTRIBUTION, Comparison, Figure, Paper
+from factorlens.experiments.study import DAS_PROTOCOLS, IN_DISTRIBUTION, Comparison, Figure, Paper
 from factorlens.experiments.sweep import mean_and_interval
 from factorlens.report.comparisons import plot_comparison
 from factorlens.report.curves import plot_lines
@@ -36,7 +36,8 @@ def write_study(
 ) -> None:
     counts = claims["outcome"].value_counts()
     tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-    sections = [Section("Summary", f"Of {len(claims)} claims, {tally}. {paper.caveat}")]
+    opening = f"Of {len(claims)} claims, {tally}. " if len(claims) else ""
+    sections = [Section("Summary", opening + paper.caveat)]
     failed = table[table["error"].notna()]
     if len(failed):
         text = "These have no result. Run the same command again to retry them."
@@ -54,7 +55,7 @@ def write_study(
         reasons = own_claims.drop_duplicates(["claim", "reason"])
         rules = "".join(f" {row.claim}: {row.reason}." for row in reasons.itertuples())
         if len(own_claims) or panels:
-            title = f"Figure {number}: {figure.title}"
+            title = f"Figure {number}: {figure.title}" if number[0].isdigit() else figure.title
             sections.append(
                 Section(title, figure.text + rules, panels, _readable_claims(own_claims))
             )
@@ -96,7 +97,7 @@ def _panel(
     marks = {"published": paper.published.get((comparison.setting, analysis, target), {})}
     for control in rows.filter(_OWN_CONTROLS):
         marks[str(control)] = {model: each[control].mean() for model, each in by_model.items()}
-    if analysis == "das":  # its context-free score depends on the model
+    if analysis in DAS_PROTOCOLS:  # its context-free score depends on the model
         lines = {}
     else:
         lines = {str(name): rows[name].mean() for name in rows.filter(_SHARED_BASELINES)}
@@ -147,6 +148,8 @@ def _numbers(
         mean, low, high, n_seeds = mean_and_interval(rows["score"])
         record = {"": model, "mean": format_score(mean, metric), "seeds": n_seeds}
         record["95% over seeds"] = format_interval(low, high, metric) if n_seeds > 1 else ""
+        if "mechanism" in rows:
+            record["mechanism"] = ", ".join(rows["mechanism"])
         for name in others:
             value = rows[name].mean()
             record[name.replace("_", " ")] = "" if pd.isna(value) else format_score(value, metric)

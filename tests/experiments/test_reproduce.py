@@ -9,6 +9,7 @@ from factorlens import cli
 from factorlens.experiments import reproduce as studies
 from factorlens.experiments.claims import judge_claims
 from factorlens.experiments.mittal import MITTAL
+from factorlens.experiments.study import measure_job
 from helpers import ROOT
 
 FIGURES = ["2a", "2b", "2c", "3a", "3b", "3c", "3d"]
@@ -44,6 +45,7 @@ def run(name, out, **options):
 
 def test_with_no_name_the_studies_are_listed(capsys):
     mittal = ["mittal", *(f"mittal-{number}" for number in FIGURES)]
+    mittal += ["mittal-queries", "mittal-mechanisms"]
     fu = ["fu", *(f"fu-{number}" for number in ("1", "4", "5a", "5b", "6", "7", "10b", "10c"))]
     assert list(fl.reproduce()) == [*mittal, *fu, "fu-erase", "fu-supply"]
     assert cli.main(["reproduce"]) == 0
@@ -126,6 +128,22 @@ def test_each_kind_of_study_runs(name, task, tmp_path):
     if name == "mittal-3d":
         implicit = result.table.query("model == 'implicit' and analysis == 'das'")
         assert {"null", "ceiling", "isolation", "layer_0", "layer_3"} <= set(implicit)
+
+
+@pytest.mark.slow
+def test_only_a_shared_query_lets_a_swap_carry_the_implicit_models_answer(tmp_path):
+    recipe = studies._recipe(MITTAL, MITTAL.presets["cpu"]["alchemy"], "implicit", None)
+    fl.load("alchemy-implicit").save(recipe.folder(tmp_path / "jobs", 0))
+
+    def measured(analysis, **fewer):
+        options = {**MITTAL.presets["cpu"]["alchemy"].analyses[analysis], **fewer}
+        job = {"recipe": recipe, "seed": 0, "weights": "", "out": tmp_path / "jobs" / "one"}
+        return measure_job(analysis=analysis, target="potion_map", options=options, **job)
+
+    fewer = {"n_episodes": 128, "steps": 30}
+    assert measured("das", controls=False, **fewer)["score"] > 0.5
+    assert measured("das_other_queries", controls=False, **fewer)["score"] < 0.1
+    assert measured("audit", **fewer)["mechanism"] == "examples"
 
 
 @pytest.mark.slow

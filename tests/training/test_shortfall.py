@@ -26,7 +26,9 @@ def train(task, model=None, **options):
 def judge(model, losses=FALLING, lengths=None):
     """As if a run with these losses had given this model."""
     lengths = lengths or length_range(model.task.n_context)
-    batches = Batches(model.task, None, 64, lengths, 1 if model.causal else 8, 0, torch.device("cpu"))
+    batches = Batches(
+        model.task, None, 64, lengths, 1 if model.causal else 8, 0, torch.device("cpu")
+    )
     warn_of_shortfall(model, batches, losses)
 
 

@@ -1,0 +1,128 @@
+"""The two follow-up experiments of docs/mittal.md, on Raven's known decoder and Alchemy's probes.
+
+python scripts/explain_mittal.py raven
+python scripts/explain_mittal.py alchemy MODEL [MODEL ...]
+"""
+
+import argparse
+import warnings
+from typing import Any
+
+import pandas as pd
+import torch
+from factorlens_tasks.alchemy import Alchemy
+from factorlens_tasks.alchemy_rules import derive_chemistry
+from factorlens_tasks.raven import Raven
+from factorlens_tasks.raven_rules import RULES
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+import factorlens as fl
+
+LOGITS = "predictor.head.hook_latents"
+STEPS = 2500
+N_FITTED, N_SCORED = 8000, 2000
+
+
+def known_decoder(by_likelihood: bool, seed: int) -> dict[str, float]:
+    """The `cpu` preset's model, trained on the error of its mean cell or the true cell's chance."""
+    kept = []
+
+    class Likelihood(Raven):
+        def loss(self, predictions: Tensor, episodes: fl.Episodes) -> Tensor:
+            chances = kept.pop().reshape(len(episodes), 4, len(RULES)).softmax(-1)
+            cells = [
+                self.decode(episodes.x_query, {"rules": rule.expand_as(chances)})
+                for rule in torch.eye(len(RULES))
+            ]
+            is_right = torch.stack(cells, -1) == episodes.y_query[..., None]
+            return -(is_right * chances[:, None]).sum(-1).log().mean()
+
+    task = Raven(distractors="authors")
+    model = fl.make_model("known_decoder", task, seed=seed)
+    hooks = [(LOGITS, lambda logits, hook: kept.append(logits))] if by_likelihood else []
+    with model.hooks(fwd_hooks=hooks), warnings.catch_warnings(action="ignore"):
+        trained_on = Likelihood(**task.options) if by_likelihood else task
+        fl.train(model, trained_on, steps=STEPS, batch_size=128, seed=seed, progress=False)
+    episodes = task.sample(N_SCORED, split="ood", seed=seed)
+    logits = model.run_with_cache(episodes)[1][LOGITS]
+    chances, rules = logits.reshape(N_SCORED, 4, -1).softmax(-1), episodes.latents["rules"]
+    result = fl.evaluate(model, task, split="ood", context_lengths=[], controls=False, seed=seed)
+    on_truth = {name: float(chances[rules == n][:, n].mean()) for n, name in enumerate(RULES)}
+    return {"accuracy": result.score, **on_truth}
+
+
+class Fixed(Alchemy):
+    """Alchemy with some latents held at one value."""
+
+    held: tuple[str, ...] = ()
+
+    def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
+        latents = super().sample_latents(batch, draw)
+        return latents | {name: torch.full_like(latents[name], 3) for name in self.held}
+
+
+def edges(graph: Tensor) -> Tensor:
+    """Which of the cube's 12 edges each graph has."""
+    pairs = [(corner, corner | bit) for bit in (1, 2, 4) for corner in range(8) if not corner & bit]
+    reachable = derive_chemistry().reachable[graph]
+    return torch.stack([reachable[:, start, end] for start, end in pairs], dim=1).long()
+
+
+def probed(model: Any, episodes: fl.Episodes, targets: Tensor) -> float:
+    """A linear probe's accuracy at the bottleneck, as a mean over the targets' columns."""
+    caches = (
+        model.run_with_cache(part, names_filter="hook_bottleneck")[1]
+        for part in episodes.batches(1000)
+    )
+    x = torch.cat([cache["hook_bottleneck"][:, 0] for cache in caches])
+    probe = make_pipeline(StandardScaler(), LogisticRegression(C=10, max_iter=500))
+    scores = [
+        probe.fit(x[:N_FITTED], y[:N_FITTED]).score(x[N_FITTED:], y[N_FITTED:])
+        for y in targets.reshape(len(x), -1).T
+    ]
+    return sum(scores) / len(scores)
+
+
+def alchemy(name: str) -> list[dict[str, Any]]:
+    trained, rows = fl.load(name), []
+    models = {"trained": trained, "untrained": trained.untrained(0)}
+    for held in ((), ("stone_map",), ("stone_map", "potion_map")):
+        task = Fixed()
+        task.held = held
+        episodes = task.sample(N_FITTED + N_SCORED, split="test", seed=0)
+        graph = episodes.latents["graph"]
+        targets = {"graph": graph, "edges": edges(graph)}
+        if "potion_map" not in held:
+            targets["potion_map"] = episodes.latents["potion_map"]
+        rows += [
+            {"kind": trained.kind, "target": target, "fixed": " and ".join(held)}
+            | {state: probed(model, episodes, values) for state, model in models.items()}
+            for target, values in targets.items()
+        ]
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("question", choices=["raven", "alchemy"])
+    parser.add_argument("models", nargs="*", default=["alchemy-explicit"], help="names or folders")
+    arguments = parser.parse_args()
+    if arguments.question == "raven":
+        rows = [
+            {"by_likelihood": each, **known_decoder(each, seed)}
+            for each in (True, False)
+            for seed in range(3)
+        ]
+        keys = ["by_likelihood"]
+    else:
+        with torch.no_grad():
+            rows = [row for name in arguments.models for row in alchemy(name)]
+        keys = ["kind", "target", "fixed"]
+    print(pd.DataFrame(rows).groupby(keys).agg(["min", "max"]).round(3).to_string())
+
+
+if __name__ == "__main__":
+    main()
