@@ -10,16 +10,16 @@ from typing import Any
 
 import pandas as pd
 import torch
-from factorlens_tasks.alchemy import Alchemy
-from factorlens_tasks.alchemy_rules import derive_chemistry
-from factorlens_tasks.raven import Raven
-from factorlens_tasks.raven_rules import RULES
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 import factorlens as fl
+from factorlens_tasks.alchemy import Alchemy
+from factorlens_tasks.alchemy_rules import derive_chemistry
+from factorlens_tasks.raven import Raven
+from factorlens_tasks.raven_rules import RULES
 
 LOGITS = "predictor.head.hook_latents"
 STEPS = 2500
