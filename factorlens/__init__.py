@@ -37,23 +37,23 @@ if TYPE_CHECKING:
     from factorlens.analysis.vectors.task_vector import task_vector
     from factorlens.core.algorithms.algorithm import Algorithm
     from factorlens.core.episodes import Episodes
-    from factorlens.core.latents import Latents
     from factorlens.core.lengths import ContextLength
     from factorlens.core.protocol import Model
     from factorlens.core.randomness import Draw
-    from factorlens.core.registry import list_tasks, make_task
     from factorlens.core.sequences.beliefs import BeliefTask
     from factorlens.core.sequences.task import SequenceTask
     from factorlens.core.settings import TrainingSettings
     from factorlens.core.site import Joint, Site
     from factorlens.core.storage import FormatError
-    from factorlens.core.task import Task
-    from factorlens.core.text_task import TextTask
+    from factorlens.core.task.base import Task
+    from factorlens.core.task.latents import Latents
+    from factorlens.core.task.registry import list_tasks, make_task
+    from factorlens.core.task.text import TextTask
     from factorlens.core.variables import Categorical, Continuous, Opaque
     from factorlens.experiments.construction_check import ConstructionCheck, check_construction
     from factorlens.experiments.diagnose import Diagnosis, diagnose
-    from factorlens.experiments.reproduce import StudyResult, reproduce
-    from factorlens.experiments.sweep import ChangedCodeWarning, SweepResult, sweep
+    from factorlens.experiments.studies.reproduce import StudyResult, reproduce
+    from factorlens.experiments.sweeps.sweep import ChangedCodeWarning, SweepResult, sweep
     from factorlens.loading import load
     from factorlens.models.base import HookedModel
     from factorlens.models.catalog import make_model
@@ -91,23 +91,23 @@ _NAMES_BY_MODULE = {
     "analysis.audit.verdict": ["Verdict"],
     "core.algorithms.algorithm": ["Algorithm"],
     "core.episodes": ["Episodes"],
-    "core.latents": ["Latents"],
+    "core.task.latents": ["Latents"],
     "core.lengths": ["ContextLength"],
     "core.protocol": ["Model"],
     "core.randomness": ["Draw"],
-    "core.registry": ["list_tasks", "make_task"],
+    "core.task.registry": ["list_tasks", "make_task"],
     "core.sequences.beliefs": ["BeliefTask"],
     "core.sequences.task": ["SequenceTask"],
     "core.settings": ["TrainingSettings"],
     "core.site": ["Joint", "Site"],
     "core.storage": ["FormatError"],
-    "core.task": ["Task"],
+    "core.task.base": ["Task"],
     "core.variables": ["Categorical", "Continuous", "Opaque"],
     "experiments.construction_check": ["ConstructionCheck", "check_construction"],
     "experiments.diagnose": ["Diagnosis", "diagnose"],
-    "experiments.reproduce": ["StudyResult", "reproduce"],
-    "experiments.sweep": ["ChangedCodeWarning", "SweepResult", "sweep"],
-    "core.text_task": ["TextTask"],
+    "experiments.studies.reproduce": ["StudyResult", "reproduce"],
+    "experiments.sweeps.sweep": ["ChangedCodeWarning", "SweepResult", "sweep"],
+    "core.task.text": ["TextTask"],
     "analysis.vectors.result": ["FunctionVector", "VectorResult"],
     "analysis.vectors.function_vector": ["function_vector"],
     "analysis.vectors.task_vector": ["task_vector"],

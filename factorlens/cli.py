@@ -48,7 +48,7 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 
 def _reproduce(arguments: argparse.Namespace) -> int:
-    from factorlens.experiments.reproduce import reproduce
+    from factorlens.experiments.studies.reproduce import reproduce
 
     if arguments.name is None:
         print("\n".join(f"{name:<12}{title}" for name, title in reproduce().items()))

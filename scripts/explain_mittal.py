@@ -16,10 +16,10 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 import factorlens as fl
-from factorlens_tasks.alchemy import Alchemy
-from factorlens_tasks.alchemy_rules import derive_chemistry
-from factorlens_tasks.raven import Raven
-from factorlens_tasks.raven_rules import RULES
+from factorlens_tasks.alchemy.rules import derive_chemistry
+from factorlens_tasks.alchemy.task import Alchemy
+from factorlens_tasks.raven.rules import RULES
+from factorlens_tasks.raven.task import Raven
 
 LOGITS = "predictor.head.hook_latents"
 STEPS = 2500

@@ -8,7 +8,7 @@ import pandas as pd
 
 import factorlens as fl
 from factorlens import cli
-from factorlens.experiments import reproduce
+from factorlens.experiments.studies import reproduce
 
 COLUMNS = ["claim", "figure", "task", "target", "published", "ours", "outcome"]
 

@@ -7,7 +7,10 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from collections import Counter
+from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions
+from importlib.util import resolve_name
 
 import pytest
 
@@ -25,16 +28,43 @@ LAYERS = [
     "cli",
     "__main__",
 ]
+_ANALYSES = [
+    f"factorlens.analysis.{name}"
+    for name in ("probing", "alignment", "interventions", "vectors", "algorithms", "audit")
+]
+NEVER_IMPORTS = {
+    "factorlens.core.task": ["factorlens.core.sequences", "factorlens.core.protocol"],
+    "factorlens.models.nn": ["factorlens.models.native", "factorlens.models.wrapped"],
+    "factorlens.models.native": ["factorlens.models.wrapped", "factorlens.models.hand_built"],
+    "factorlens.models.wrapped.language": ["factorlens.models.wrapped.model"],
+    "factorlens.training.resuming": ["factorlens.training.train"],
+    "factorlens.analysis.samples": [*_ANALYSES, "factorlens.analysis.rerunning"],
+    "factorlens.analysis.rerunning": _ANALYSES,
+    **dict.fromkeys(_ANALYSES[:-1], _ANALYSES[-1:]),
+    "factorlens.experiments.sweeps": ["factorlens.experiments.studies"],
+}
 NO_LAYER = "from factorlens import __version__"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
+def module_name(file):
+    package, *rest = file.relative_to(ROOT).with_suffix("").parts
+    return ".".join([{"tasks": "factorlens_tasks"}.get(package, package), *rest])
+
+
 def imports(file):
+    """Each imported name in full, those for annotations and inside functions too."""
+    package = module_name(file).rpartition(".")[0]
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level and ast.unparse(node) != NO_LAYER:
-            yield node.module
+        elif isinstance(node, ast.ImportFrom) and ast.unparse(node) != NO_LAYER:
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+SOURCES = [file for top in ("factorlens", "tasks") for file in (ROOT / top).rglob("*.py")]
+IMPORTS = {module_name(file): set(imports(file)) for file in SOURCES}
 
 
 def test_imports_only_point_up_the_layers():
@@ -49,9 +79,37 @@ def test_imports_only_point_up_the_layers():
             assert package != "factorlens" or rest.partition(".")[0] in allowed, (file, name)
 
 
-def test_tasks_use_only_the_public_api():
-    for file in (ROOT / "tasks").glob("*.py"):
-        assert not [name for name in imports(file) if name.startswith("factorlens.")], file
+@pytest.mark.parametrize("folder", NEVER_IMPORTS)
+def test_a_subpackage_does_not_import_what_builds_on_it(folder):
+    inside = [names for module, names in IMPORTS.items() if module.startswith(f"{folder}.")]
+    assert inside
+    banned = tuple(f"{name}." for name in NEVER_IMPORTS[folder])
+    assert not [name for names in inside for name in names if name.startswith(banned)]
+
+
+def test_no_modules_import_each_other_even_for_annotations():
+    graph = {
+        module: {each for name in names for each in (name, name.rpartition(".")[0])} & {*IMPORTS}
+        for module, names in IMPORTS.items()
+    }
+    assert len(list(TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+def test_no_module_imports_anothers_private_name():
+    ours = [name for names in IMPORTS.values() for name in names if name.startswith("factorlens")]
+    assert not [name for name in ours if re.search(r"\._(?!support)", name)]
+
+
+def test_no_folder_has_more_than_15_files():
+    assert max(Counter(file.parent for file in SOURCES).values()) <= 15
+
+
+def test_tasks_use_only_the_public_api_and_their_own_folder():
+    for module, names in IMPORTS.items():
+        if module.startswith("factorlens_tasks."):
+            assert not [name for name in names if name.startswith("factorlens.")], module
+            folders = {name.split(".")[1] for name in names if name.startswith("factorlens_tasks.")}
+            assert folders <= {module.split(".")[1], "_support", "algorithms"}, module
 
 
 def test_whatever_is_imported_is_declared():
@@ -59,17 +117,15 @@ def test_whatever_is_imported_is_declared():
     for_users = [line for extra, lines in extras.items() if extra != "dev" for line in lines]
     lines = PROJECT["project"]["dependencies"] + for_users
     declared = {re.match(r"[\w-]+", line)[0] for line in lines}
-    files = [*(ROOT / "factorlens").rglob("*.py"), *(ROOT / "tasks").glob("*.py")]
-    imported = {name.partition(".")[0] for file in files for name in imports(file)}
+    imported = {name.partition(".")[0] for names in IMPORTS.values() for name in names}
     providers = packages_distributions()
-    for package in imported - sys.stdlib_module_names - {"factorlens"}:
+    for package in imported - sys.stdlib_module_names - {"factorlens", "factorlens_tasks"}:
         assert {name.lower().replace("_", "-") for name in providers[package]} & declared, package
 
 
 def test_every_subpackage_is_shipped():
-    folders = (file.parent.relative_to(ROOT) for file in ROOT.glob("factorlens/**/__init__.py"))
-    found = {".".join(folder.parts) for folder in folders}
-    assert found <= set(PROJECT["tool"]["setuptools"]["packages"])
+    found = {module.rpartition(".")[0] for module in IMPORTS}
+    assert found == set(PROJECT["tool"]["setuptools"]["packages"])
 
 
 def test_the_public_names_are_the_lazy_ones():

@@ -16,8 +16,8 @@ from factorlens.analysis.scoring import Outcome
 from factorlens.core.batch import Answers as Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import derive_seed
-from factorlens.core.task import Counterfactuals, Task
-from factorlens.core.text_task import TextTask, own_prediction
+from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.task.text import TextTask, own_prediction
 from factorlens.core.variables import Categorical, Distribution
 
 _N_EPISODES = 4096

@@ -19,8 +19,8 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator
-from factorlens.core.task import Task, check_task
-from factorlens.core.text_task import TextTask
+from factorlens.core.task.base import Task, check_task
+from factorlens.core.task.text import TextTask
 from factorlens.core.variables import Categorical, NextToken
 from factorlens.report.labels import MODEL_ROW
 from factorlens.report.plots import plot_curves

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.answers import Answers, ContextFree, outcome_of, standard_score
-from factorlens.analysis.changes import Change, Name, Rerun, gather
 from factorlens.analysis.plan import Plan
+from factorlens.analysis.rerunning.changes import Change, ChangedRows, Name, gather
 from factorlens.analysis.scoring import (
     Estimate,
     Metric,
@@ -24,8 +24,8 @@ from factorlens.core.batch import Rows
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.task import Task
-from factorlens.core.text_task import TextTask, leads
+from factorlens.core.task.base import Task
+from factorlens.core.task.text import TextTask, leads
 
 Scores = Float[Tensor, "batch n_query"]
 
@@ -128,7 +128,7 @@ class Judge:
         """The base's answers under each change, scored against the target's or its own."""
         wanted = base if target is None else target
 
-        def keep(rerun: Rerun) -> Tensor:
+        def keep(rerun: ChangedRows) -> Tensor:
             if self._is_graded:
                 grades = rerun.grades(wanted.y_query[rerun.rows, 0])
                 return (grades.is_right if self.metric == "accuracy" else grades.log_prob)[:, None]

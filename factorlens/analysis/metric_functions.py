@@ -12,8 +12,8 @@ from jaxtyping import Float, Int, Shaped
 from scipy.stats import poisson
 from torch import Tensor
 
-from factorlens.analysis.class_ids import IMPOSSIBLE, Scattered, as_columns
-from factorlens.analysis.intervals import Weights, extremes_of
+from factorlens.analysis.samples.class_ids import IMPOSSIBLE, Scattered, as_columns
+from factorlens.analysis.samples.intervals import Weights, extremes_of
 from factorlens.core.variables import Categorical, Variable
 
 Function = Callable[[Tensor, Tensor], Any]

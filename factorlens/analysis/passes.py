@@ -29,7 +29,7 @@ from factorlens.core.site import (
     members,
     plain_sites,
 )
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.core.transfer import sent
 
 Vectors = Float[Tensor, "batch k d"]
@@ -141,7 +141,7 @@ def together(hooks: Sequence[Hook], model: Model | None = None) -> Hook:
     return hooks[0][0] if len(names) == 1 else names.__contains__, call
 
 
-def as_sites(model: Model, sites: Sites) -> list[AnySite]:
+def checked_sites(model: Model, sites: Sites) -> list[AnySite]:
     if sites is None:
         return list(model.default_sites())
     resolved = list_sites(sites)
@@ -186,7 +186,7 @@ def read(model: Model, site: Site, activation: Activation) -> Vectors:
     return activation[_index(model, site, activation)].flatten(2)
 
 
-def write(model: Model, site: Site, activation: Activation, vectors: Vectors) -> Activation:
+def with_vectors(model: Model, site: Site, activation: Activation, vectors: Vectors) -> Activation:
     """From inside a hook, a copy of the activation with the site's vectors replaced."""
     index, changed = _index(model, site, activation), activation.clone()
     changed[index] = vectors.to(activation).reshape(activation[index].shape)
@@ -209,7 +209,7 @@ def filled(model: Model, site: Site, activation: Activation, vectors: Vectors) -
             f"{site} has {shape[1]} of {shape[2]} here. Use the same model, and a source with as "
             "many positions, or one."
         )
-    return write(model, site, activation, vectors.expand(shape))
+    return with_vectors(model, site, activation, vectors.expand(shape))
 
 
 def shapes_at(

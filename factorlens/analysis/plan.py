@@ -8,7 +8,7 @@ from factorlens.core.checks import check_count
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range
 from factorlens.core.randomness import derive_seed
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -16,13 +16,13 @@ U = TypeVar("U")
 FEWEST_GROUPS = 10
 
 
-class Parts(NamedTuple, Generic[T]):
+class ThreeWaySplit(NamedTuple, Generic[T]):
     fit: T
     validation: T
     test: T
 
-    def map(self, function: Callable[[T], U]) -> "Parts[U]":
-        return Parts(*map(function, self))
+    def map(self, function: Callable[[T], U]) -> "ThreeWaySplit[U]":
+        return ThreeWaySplit(*map(function, self))
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class Plan:
     def of(cls, task: Task, split: str, n_context: int | None, n_episodes: int, seed: int) -> Self:
         return cls(check_task(task), split, usual_length(task, n_context), n_episodes, seed)
 
-    def parts(self) -> "Parts[Plan]":
+    def parts(self) -> "ThreeWaySplit[Plan]":
         """`n_episodes` to fit on, and half as many each to choose on and to score on."""
         half = check_count("n_episodes", self.n_episodes, at_least=FEWEST_GROUPS) // 2
-        return Parts(
+        return ThreeWaySplit(
             replace(self, split=self.task.fit_split).apart("fit"),
             replace(self, split="validation", n_episodes=half).apart("validation"),
             self.sized(half).scoring(),

@@ -19,7 +19,7 @@ from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES, Model
 from factorlens.core.randomness import derive_seed
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
 from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW
 

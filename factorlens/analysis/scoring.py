@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.analysis.intervals import Formula, Statistic, Tally, resample
 from factorlens.analysis.metric_functions import Call, WholeSample, function_name
+from factorlens.analysis.samples.intervals import Formula, Statistic, Tally, resample
 from factorlens.core.checks import check_name
 from factorlens.core.variables import LEAST_KL, Categorical, Distribution, NextToken, Variable
 

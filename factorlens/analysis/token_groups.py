@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 
 from factorlens.analysis.alignment.swap import Frame
-from factorlens.analysis.passes import as_sites, collect, hooked, placed, shapes_at
+from factorlens.analysis.passes import checked_sites, collect, hooked, placed, shapes_at
 from factorlens.analysis.plan import Plan
 from factorlens.core.batch import NO_ITEM, Location, NoSuchRoleError
 from factorlens.core.episodes import Episodes
@@ -90,7 +90,7 @@ class TokenGroups:
             for side in range(2)
         )
         self._batch, self._found_owners = model.prepare(self._trial), dict[int, dict[int, int]]()
-        listed = list(dict.fromkeys(as_sites(model, sites)))
+        listed = list(dict.fromkeys(checked_sites(model, sites)))
         hooks = [each.hook for site in listed for each in members(site)]
         # Reading the first token raises the usual errors about a hook that is idle or misshapen.
         firsts = [replace(each, position=0) for site in listed for each in members(site)]

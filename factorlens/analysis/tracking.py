@@ -15,7 +15,7 @@ from factorlens.analysis.scores import (
 )
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.protocol import ABLATION_MODES
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
 from factorlens.report.curves import plot_lines
 from factorlens.report.labels import MODEL_ROW, SCORE_NAMES
 from factorlens.training.run import Run

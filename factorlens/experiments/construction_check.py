@@ -15,7 +15,7 @@ from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range
 from factorlens.core.randomness import derive_seed
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
 from factorlens.experiments.voting import Steps, printed_formulas, run_algorithm
 from factorlens.models.native.constructed import ConstructedModel
 from factorlens.models.nn.tokens import N_FLAGS

@@ -15,8 +15,8 @@ from factorlens.analysis.evaluate import EvaluationResult, evaluate
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Result
-from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, check_writable
+from factorlens.core.task.registry import make_task
 from factorlens.models.catalog import make_model
 from factorlens.report.html import Panel, Section, is_report, write_report
 from factorlens.report.labels import format_score
@@ -29,14 +29,14 @@ from factorlens.training.train import train
 QUERIES_BY_KIND = {"implicit": 8, "explicit_mlp": 24}
 
 
-class Findings(NamedTuple):
+class DemoResults(NamedTuple):
     run: Run
     evaluation: EvaluationResult
     probing: ProbeResult
     swapping: DASResult
 
 
-def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, Findings]:
+def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, DemoResults]:
     """Print the summary and the verdicts, and leave the two pages and the runs in `out`."""
     comparison, report = out / "comparison.html", out / "report.html"
     # With both runs there, train refuses other settings, and so protects their pages too.
@@ -61,7 +61,7 @@ def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, 
             overwrite=overwrite,
         )
         print(f"Evaluating, probing and running DAS on {kind}", flush=True)
-        findings[kind] = Findings(
+        findings[kind] = DemoResults(
             run,
             evaluate(model, task, n_query=8, seed=seed),
             probe(model, task, "w", seed=seed),
@@ -81,8 +81,8 @@ def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, 
     return findings
 
 
-def _summary(findings: Mapping[str, Findings]) -> pd.DataFrame:
-    def column(found: Findings) -> dict[str, str]:
+def _summary(findings: Mapping[str, DemoResults]) -> pd.DataFrame:
+    def column(found: DemoResults) -> dict[str, str]:
         _, evaluation, probing, swapping = found
         return {
             "Test MSE": format_score(evaluation.score, "mse"),
@@ -100,7 +100,7 @@ def _summary(findings: Mapping[str, Findings]) -> pd.DataFrame:
     return table.reset_index(names="")
 
 
-def _sections(findings: Mapping[str, Findings], summary: pd.DataFrame) -> list[Section]:
+def _sections(findings: Mapping[str, DemoResults], summary: pd.DataFrame) -> list[Section]:
     def panels(results: Mapping[str, Result]) -> list[Panel]:
         return [
             Panel(kind, result.plot, readable_table(result.to_frame()))

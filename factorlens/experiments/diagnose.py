@@ -15,12 +15,17 @@ from factorlens.analysis.evaluate import episodes_seed, evaluate
 from factorlens.analysis.plan import usual_length
 from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.lengths import length_range
-from factorlens.core.sampling import SPLITS, sample_with_answers
 from factorlens.core.storage import PathLike
-from factorlens.core.task import Task, check_task
-from factorlens.experiments.measures import Parts, parts_of
-from factorlens.experiments.slurm_options import Slurm
-from factorlens.experiments.sweep import MOST_SEEDS, ChangedCodeWarning, mean_and_interval, sweep
+from factorlens.core.task.base import Task, check_task
+from factorlens.core.task.sampling import SPLITS, sample_with_answers
+from factorlens.experiments.sweeps.measures import Parts, parts_of
+from factorlens.experiments.sweeps.slurm_options import Slurm
+from factorlens.experiments.sweeps.sweep import (
+    MOST_SEEDS,
+    ChangedCodeWarning,
+    mean_and_interval,
+    sweep,
+)
 from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
 from factorlens.models.native.latent_head import UnavailableVariantError

@@ -1,7 +1,6 @@
 """Episodes as our own architectures take them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,18 +15,16 @@ from factorlens.core.batch import (
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
+from factorlens.models.network import Network
 from factorlens.models.nn.observers import is_observed
 from factorlens.models.nn.tokens import Layout, Tokens
 from factorlens.models.shortcut import BlockShortcut
-
-if TYPE_CHECKING:
-    from factorlens.models.base import HookedModel
 
 _TOKENS_PER_PASS = 4096  # on a CPU, more are slower, because they outgrow its caches
 
 
 class LayoutRoles(Roles):
-    def __init__(self, model: "HookedModel", layout: Layout) -> None:
+    def __init__(self, model: Network, layout: Layout) -> None:
         self._model, self._layout = model, layout
 
     def locate(self, site: Site) -> Location:
@@ -56,7 +53,7 @@ class LayoutRoles(Roles):
 
 
 class NativeBatch(Batch):
-    def __init__(self, model: "HookedModel", episodes: Episodes) -> None:
+    def __init__(self, model: Network, episodes: Episodes) -> None:
         super().__init__(episodes)
         self._model, self._layout = model, model._tokenizer.layout(episodes)
 
@@ -80,5 +77,6 @@ class NativeBatch(Batch):
         tail = self._model._tail(self._layout)
         if tail is None or not self._model._is_as_built():
             return None
-        shortcut = BlockShortcut(self._model, self.episodes, tail, sites)
+        roles = LayoutRoles(self._model, self._layout)
+        shortcut = BlockShortcut(self._model, self.episodes, roles, tail, sites)
         return shortcut if shortcut.sites and shortcut.fits() else None

@@ -3,38 +3,23 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from factorlens.core.batch import Answers
+from factorlens.core.batch import Answers, Roles
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import free_memory
 from factorlens.core.site import AnySite, Site, members
 from factorlens.core.transfer import sent
-from factorlens.models.nn.attention import Mask, Past
-
-if TYPE_CHECKING:
-    from factorlens.models.base import HookedModel
+from factorlens.models.network import Network, Tail
+from factorlens.models.nn.attention import Past
 
 _ROUNDING = 1e-4
 _SHARE_OF_MEMORY = 0.5
 _COPIES_OF_A_STREAM = 4  # the analysis has yet to collect vectors of about that size, and must fit
-
-
-class Tail(NamedTuple):
-    """The last tokens of `blocks`, which the answers come from: the queries, or the readout token.
-
-    Attributes:
-        first_block: From this block on, a change to them reaches the answers through them alone.
-        mask: That of the whole sequence.
-    """
-
-    first_block: int
-    first_token: int
-    mask: Mask
 
 
 class Entry(NamedTuple):
@@ -48,11 +33,11 @@ class BlockShortcut:
     """Keeps the residual stream at each site's entry, and the keys and values after it."""
 
     def __init__(
-        self, model: "HookedModel", episodes: Episodes, tail: Tail, sites: Sequence[Site]
+        self, model: Network, episodes: Episodes, roles: Roles, tail: Tail, sites: Sequence[Site]
     ) -> None:
         self._model, self._tail, self._n_episodes = model, tail, len(episodes)
         self._layout = model._tokenizer.layout(episodes)
-        entries = {site: self._entry(site, episodes) for site in sites}
+        entries = {site: self._entry(site, roles) for site in sites}
         self.sites = {site: entry for site, entry in entries.items() if entry is not None}
         own, n_blocks = set(self.sites.values()), len(model.blocks)
         # A joint starts at its earliest block, with the tokens that any of its sites needs.
@@ -139,7 +124,7 @@ class BlockShortcut:
         blocks, first_tokens = zip(*(self.sites[each] for each in members(site)), strict=True)
         return Entry(min(blocks), min(first_tokens))
 
-    def _entry(self, site: Site, episodes: Episodes) -> Entry | None:
+    def _entry(self, site: Site, roles: Roles) -> Entry | None:
         block, first_token = len(self._model.blocks), self._tail.first_token
         if site.hook.startswith(("hook_bottleneck", "predictor.")):
             return Entry(block, first_token)
@@ -149,7 +134,7 @@ class BlockShortcut:
             block = site.layer + site.hook.endswith("hook_resid_post")
         is_in_tail = (
             site.position is not None  # without one, an ablation takes every token
-            and int(self._model.locate(site, episodes).positions.min()) >= first_token
+            and int(roles.locate(site).positions.min()) >= first_token
         )
         return Entry(block, first_token if is_in_tail and block >= self._tail.first_block else 0)
 

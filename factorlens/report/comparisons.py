@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 
-from factorlens.core.episode_plot import prepare_axes
+from factorlens.core.task.episode_plot import prepare_axes
 from factorlens.report.labels import literal, metric_label
 from factorlens.report.plots import BLUE, GREY, LINE_COLOURS
 

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from factorlens.core.episode_plot import prepare_axes
+from factorlens.core.task.episode_plot import prepare_axes
 from factorlens.report.labels import literal
 from factorlens.report.plots import GREY, LINE_COLOURS
 

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from factorlens.core.episode_plot import prepare_axes
+from factorlens.core.task.episode_plot import prepare_axes
 from factorlens.report.labels import MODEL_ROW, format_score, literal, metric_label
 
 _MOST_CELLS_LABELLED = 60

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
-from factorlens.core.episode_plot import prepare_axes
+from factorlens.core.task.episode_plot import prepare_axes
 from factorlens.report.labels import MODEL_ROW, format_score, literal, metric_label, row_label
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 from matplotlib.axes import Axes
 
-from factorlens.core.episode_plot import prepare_axes
+from factorlens.core.task.episode_plot import prepare_axes
 from factorlens.report.labels import MODEL_ROW, format_score, literal, metric_label, row_label
 from factorlens.report.plots import GREY
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import LengthRange
 from factorlens.core.randomness import derive_seed, seeded_generator
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 
 
 class Epochs:

@@ -24,20 +24,20 @@ from factorlens.core.lengths import (
 from factorlens.core.memory import check_memory
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.storage import PathLike
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
 from factorlens.models.base import HookedModel
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
 from factorlens.training.callbacks import Callback as Callback
 from factorlens.training.callbacks import Progress as Progress
 from factorlens.training.callbacks import run_callbacks
-from factorlens.training.checkpoints import Checkpoints
-from factorlens.training.folder import RunFolder
-from factorlens.training.former_defaults import Choices, former_choices
 from factorlens.training.hardware import pick_device, pick_precision
-from factorlens.training.interrupts import Interrupts
 from factorlens.training.loop import Loop
 from factorlens.training.muon import is_hidden_matrix
+from factorlens.training.resuming.checkpoints import Checkpoints
+from factorlens.training.resuming.folder import RunFolder
+from factorlens.training.resuming.former_defaults import Choices, former_choices
+from factorlens.training.resuming.interrupts import Interrupts
 from factorlens.training.run import Run, Snapshots, history_table
 from factorlens.training.shortfall import warn_of_shortfall
 from factorlens.training.training_pass import TrainingPass

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
-from factorlens.models.base import Predictions
+from factorlens.models.network import Predictions
 from factorlens.models.nn.layers import MLP
 from factorlens.models.nn.observers import is_observed
 from factorlens.training.batches import Batches

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import factorlens as fl
 
-from ..device_tables import on_device
-from ..options import check_choice, check_count, check_noise, check_share, check_width
+from .._support.device_tables import on_device
+from .._support.options import check_choice, check_count, check_noise, check_share, check_width
 from .bursty_classes import Classes, make_classes
 from .bursty_posterior import ByLabel, Evidence, LogWeights
 

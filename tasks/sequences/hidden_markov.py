@@ -10,7 +10,7 @@ from torch import Tensor
 
 import factorlens as fl
 
-from ..options import check_share
+from .._support.options import check_share
 
 Belief = Float[Tensor, "batch state"]
 Transitions = Float[Tensor, "token from to"]

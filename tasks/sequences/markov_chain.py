@@ -7,7 +7,7 @@ from torch import Tensor
 
 import factorlens as fl
 
-from ..options import check_count, check_positive
+from .._support.options import check_count, check_positive
 from .counting import bigram, unigram
 
 Symbols = Int[Tensor, "batch pos"]

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..spelling import plain
-from ..tables import Lines, Row, open_table, open_text
+from .._support.spelling import plain
+from .._support.tables import Lines, Row, open_table, open_text
 
 Pair = tuple[str, str]
 PairSource = str | os.PathLike[str] | Iterable[Any]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import factorlens as fl
 
-from ..options import check_choice, check_count, check_share
+from .._support.options import check_choice, check_count, check_share
 from .held_out import SPLITS, assign_splits
 from .input_pools import Pools
 from .pair_lists import read_pairs

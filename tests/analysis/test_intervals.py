@@ -9,7 +9,7 @@ from scipy import stats
 from sklearn import metrics
 
 import factorlens as fl
-from factorlens.analysis import intervals
+from factorlens.analysis.samples import intervals
 from factorlens.analysis.scoring import Intervals, bootstrap, measure, summarise
 from helpers import noise_like
 

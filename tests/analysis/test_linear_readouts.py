@@ -14,7 +14,7 @@ from factorlens.analysis.probing.linear_readouts import (
     RIDGE_PENALTIES,
     LinearReadouts,
 )
-from factorlens.analysis.probing.principal_axes import Rows
+from factorlens.analysis.probing.principal_axes import MatrixView
 from helpers import noise_like
 
 N, D = 1500, 8
@@ -50,7 +50,7 @@ def standardised(features, fit):
 
 
 def ours(features, variable, labels, fit, check):
-    readouts = LinearReadouts(Rows(features[fit]), Rows(features[check]))
+    readouts = LinearReadouts(MatrixView(features[fit]), MatrixView(features[check]))
     return readouts.fit([(variable, labels[fit], labels[check])])[0](features)
 
 
@@ -87,7 +87,9 @@ def test_many_rows_in_chunks_give_what_scikit_learn_does(monkeypatch):
     labels, (fit, check) = values.argmax(-1), (torch.arange(30_000)[n::3] for n in (0, 1))
     monkeypatch.setattr(linear_readouts, "LOGISTIC_STRENGTHS", [10])
     monkeypatch.setattr(linear_readouts, "RIDGE_PENALTIES", [0.1])
-    classifier, regressor = LinearReadouts(Rows(features, fit), Rows(features, check)).fit(
+    classifier, regressor = LinearReadouts(
+        MatrixView(features, fit), MatrixView(features, check)
+    ).fit(
         [
             (fl.Categorical(5), labels[fit], labels[check]),
             (fl.Continuous(5), values[fit], values[check]),
@@ -95,9 +97,9 @@ def test_many_rows_in_chunks_give_what_scikit_learn_does(monkeypatch):
     )
     x = standardised(features, fit)
     expected = Ridge(0.1 * len(fit)).fit(x[fit], values[fit].double()).predict(x)
-    np.testing.assert_allclose(regressor.read_rows(Rows(features)), expected, atol=1e-3)
+    np.testing.assert_allclose(regressor.read_rows(MatrixView(features)), expected, atol=1e-3)
     expected = LogisticRegression(C=10, tol=1e-8, max_iter=1000).fit(x[fit], labels[fit]).predict(x)
-    assert (classifier.read_rows(Rows(features)).argmax(-1).numpy() == expected).mean() > 0.98
+    assert (classifier.read_rows(MatrixView(features)).argmax(-1).numpy() == expected).mean() > 0.98
 
 
 def test_a_faint_direction_is_found_although_middling_penalties_only_overfit():

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from factorlens.experiments.claims import judge_claims
-from factorlens.experiments.fu import FU
-from factorlens.experiments.mittal import MITTAL
+from factorlens.experiments.studies.claims import judge_claims
+from factorlens.experiments.studies.fu import FU
+from factorlens.experiments.studies.mittal import MITTAL
 
 HELD, FAILED, CLOSE, UNTESTED = "held", "did not hold", "too close to call", "not tested"
 

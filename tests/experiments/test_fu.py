@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import factorlens as fl
-from factorlens.experiments import reproduce as studies
-from factorlens.experiments import score_curves
-from factorlens.experiments.fu import FU
-from factorlens.experiments.job_keys import digest
+from factorlens.experiments.studies import reproduce as studies
+from factorlens.experiments.studies import score_curves
+from factorlens.experiments.studies.fu import FU
+from factorlens.experiments.sweeps.job_keys import digest
 from helpers import classification, write_treebank
 
 

@@ -13,7 +13,7 @@ import pytest
 import factorlens as fl
 from factorlens import cli
 from factorlens.experiments import demo
-from factorlens.experiments import reproduce as studies
+from factorlens.experiments.studies import reproduce as studies
 from helpers import Shift, regression, tiny
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import factorlens as fl
 from factorlens import cli
-from factorlens.experiments import reproduce as studies
-from factorlens.experiments.claims import judge_claims
-from factorlens.experiments.mittal import MITTAL
-from factorlens.experiments.study import measure_job
+from factorlens.experiments.studies import reproduce as studies
+from factorlens.experiments.studies.claims import judge_claims
+from factorlens.experiments.studies.mittal import MITTAL
+from factorlens.experiments.studies.study import measure_job
 from helpers import ROOT
 
 FIGURES = ["2a", "2b", "2c", "3a", "3b", "3c", "3d"]

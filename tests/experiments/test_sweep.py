@@ -14,8 +14,8 @@ import torch
 from scipy import stats
 
 import factorlens as fl
-from factorlens.experiments import workers
 from factorlens.experiments.diagnose import judge
+from factorlens.experiments.sweeps import workers
 from helpers import ROOT, Shift, regression, run_python, tiny
 
 sweep = partial(fl.sweep, workers=0, progress=False)

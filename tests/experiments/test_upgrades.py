@@ -11,7 +11,7 @@ from write_release import FIXTURES
 
 import factorlens as fl
 from factorlens.experiments import diagnose
-from factorlens.experiments.job_keys import code_fingerprints, digest
+from factorlens.experiments.sweeps.job_keys import code_fingerprints, digest
 from helpers import regression
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -22,7 +22,9 @@ def released(tmp_path, monkeypatch):
     """A folder of 0.1.0, in a package that has been rewritten since."""
     if sys.version_info[:2] != (3, 11):
         pytest.skip("a user's code has other bytecode here")
-    monkeypatch.setattr("factorlens.experiments.jobs.Job.run", lambda job: pytest.fail("it ran"))
+    monkeypatch.setattr(
+        "factorlens.experiments.sweeps.jobs.Job.run", lambda job: pytest.fail("it ran")
+    )
     for function in (diagnose._train_and_score, diagnose._metric):
         code = function.__code__
         monkeypatch.setattr(function, "__code__", code.replace(co_consts=(*code.co_consts, "new")))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 import factorlens as fl
-from factorlens.experiments.reproduce import _PAPERS
+from factorlens.experiments.studies.reproduce import _PAPERS
 
 # A model of the published size takes a CPU minutes to measure, even untrained.
 TRIAL = {"preset": "cpu", "steps": 2, "seeds": 1, "workers": 1}

@@ -7,7 +7,8 @@ import pytest
 from gpu.simulated_gpu import DEVICE, SimulatedGPU
 
 import factorlens as fl
-from factorlens.core import sampling, storage
+from factorlens.core import storage
+from factorlens.core.task import sampling
 from helpers import tiny
 
 

@@ -14,11 +14,11 @@ from plain_language import answers_of, encode, generated, gpt2_head_effects, pro
 import factorlens as fl
 from factorlens.analysis.evaluate import episodes_seed
 from factorlens.core import progress
-from factorlens.models.wrapped import prompt_feed
-from factorlens.models.wrapped.grading import Continued, grade
+from factorlens.models.wrapped.language import prompt_feed
+from factorlens.models.wrapped.language.grading import Continued, grade
+from factorlens.models.wrapped.language.spelling import Spelling
+from factorlens.models.wrapped.language.template import Template
 from factorlens.models.wrapped.recording import Recording
-from factorlens.models.wrapped.spelling import Spelling
-from factorlens.models.wrapped.template import Template
 
 LETTERS = "abcdefghijkl"
 # Whole answers are harder than first tokens: they have accents and spaces, and share beginnings.

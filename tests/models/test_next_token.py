@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 
 import factorlens as fl
 from factorlens.analysis.passes import borrowed
-from factorlens.analysis.reruns import Reruns
+from factorlens.analysis.rerunning.reruns import Reruns
 from factorlens.models.nn.lens import HookedRootModule
 from helpers import noise_like, regression, scrambled, tiny
 

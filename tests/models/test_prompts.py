@@ -8,7 +8,7 @@ from outsiders import BOS, TEMPLATE, language_model, relation, state_of
 
 import factorlens as fl
 from factorlens.analysis.passes import collect
-from factorlens.models.wrapped import prompt_feed
+from factorlens.models.wrapped.language import prompt_feed
 from helpers import regression, write_treebank
 
 TASK = relation()

@@ -9,9 +9,10 @@ from outsiders import TEMPLATE, Regressor, language_model, relation, seeded, sta
 
 import factorlens as fl
 from factorlens.analysis.passes import borrowed
-from factorlens.analysis.reruns import Reruns
-from factorlens.models.wrapped import prompt_feed, shortcut
+from factorlens.analysis.rerunning.reruns import Reruns
+from factorlens.models.wrapped import shortcut
 from factorlens.models.wrapped.foreign import is_bridge
+from factorlens.models.wrapped.language import prompt_feed
 from helpers import regression
 
 WORDS, NUMBERS = relation(n_context=5), regression(n_context=3)

@@ -14,9 +14,9 @@ import pandas as pd
 import pytest
 
 import factorlens as fl
-from factorlens_tasks import perturb_seq
-from factorlens_tasks.downloads import Download, cache_dir, fetch
-from factorlens_tasks.gene_expression import GeneExpression
+from factorlens_tasks._support.downloads import Download, cache_dir, fetch
+from factorlens_tasks.genes import opening as perturb_seq
+from factorlens_tasks.genes.task import GeneExpression
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens_tasks.gene_expression import GeneExpression
-from factorlens_tasks.imputation import LowRankGaussian
+from factorlens_tasks.genes.imputation import LowRankGaussian
+from factorlens_tasks.genes.task import GeneExpression
 from helpers import KINDS, noise_like, same_episodes, tiny
 
 SINGLES = list("ABCDE")

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens_tasks import hodgkin_huxley, neuron
+from factorlens_tasks.neuron import simulation as neuron
+from factorlens_tasks.neuron import task as hodgkin_huxley
 
 TASK = fl.make_task("hodgkin_huxley")
 

@@ -7,15 +7,15 @@ import safetensors.torch
 import torch
 from sklearn.neural_network import MLPClassifier
 
-from factorlens_tasks import image_embeddings, vae
-from factorlens_tasks.image_embeddings import (
+from factorlens_tasks.hidden_factor import image_embeddings, vae
+from factorlens_tasks.hidden_factor.image_embeddings import (
     Rendered,
     cached_encoder_weights,
     embed,
     embed_all,
     encoder_weights,
 )
-from factorlens_tasks.shapes_scene import FACTORS, render
+from factorlens_tasks.hidden_factor.shapes_scene import FACTORS, render
 
 ORDER = np.random.default_rng(0).permutation(480_000)
 TRAIN, TEST = ORDER[:96], ORDER[-100:]

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens_tasks import image_embeddings, image_items
-from factorlens_tasks.shapes_scene import FACTORS
+from factorlens_tasks.hidden_factor import image_embeddings, image_items
+from factorlens_tasks.hidden_factor.shapes_scene import FACTORS
 from helpers import same_episodes, tiny
 
 

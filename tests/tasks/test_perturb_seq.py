@@ -11,8 +11,9 @@ import pytest
 import torch
 from scipy import sparse
 
-from factorlens_tasks import perturb_matrix, perturb_table
-from factorlens_tasks.gene_expression import GeneExpression
+from factorlens_tasks.genes import matrix as perturb_matrix
+from factorlens_tasks.genes import table as perturb_table
+from factorlens_tasks.genes.task import GeneExpression
 from helpers import same_episodes
 
 GENES = ["KLF1", "GATA1", "TAL1", "HBB", "MYB", "SPI1", "AHSP"]

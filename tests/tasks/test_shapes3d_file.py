@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from factorlens_tasks import shapes3d_file
-from factorlens_tasks.image_embeddings import Shapes3DFile, embed, encoder_weights
+from factorlens_tasks.hidden_factor import shapes3d_file
+from factorlens_tasks.hidden_factor.image_embeddings import Shapes3DFile, embed, encoder_weights
 
 HUES = np.arange(10) / 10
 VALUES = (HUES, HUES, HUES, np.linspace(0.75, 1.25, 8), range(4), np.linspace(-30, 30, 15))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from factorlens_tasks.shapes_scene import FACTORS, VERSION, render
+from factorlens_tasks.hidden_factor.shapes_scene import FACTORS, VERSION, render
 
 CUBE, CYLINDER, SPHERE, CAPSULE = range(4)
 FOCAL_LENGTH = 32 / math.tan(math.radians(22.5))  # in pixels

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens_tasks.treebank import TREEBANK
+from factorlens_tasks.text.treebank import TREEBANK
 from helpers import tiny, write_treebank
 
 SPLITS = ("train", "validation", "test")

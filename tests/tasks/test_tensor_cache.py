@@ -5,8 +5,8 @@ from time import sleep
 import pytest
 import torch
 
-from factorlens_tasks import tensor_cache
-from factorlens_tasks.tensor_cache import read_cached, read_or_compute
+from factorlens_tasks._support import tensor_cache
+from factorlens_tasks._support.tensor_cache import read_cached, read_or_compute
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from factorlens.analysis.plan import Plan
 from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.algorithms.calls import answers_of, variables_of
 from factorlens.core.checks import check_name
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 
 Candidates = Algorithm | str | Iterable[Algorithm | str] | None
 

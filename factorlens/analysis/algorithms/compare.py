@@ -29,8 +29,8 @@ from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import length_range
 from factorlens.core.protocol import Model
-from factorlens.core.task import Task
-from factorlens.core.text_task import TextTask
+from factorlens.core.task.base import Task
+from factorlens.core.task.text import TextTask
 from factorlens.report.labels import MODEL_ROW
 from factorlens.training.run import Run
 

@@ -15,10 +15,10 @@ from factorlens.analysis.algorithms.distances import (
 )
 from factorlens.analysis.algorithms.tuning import NEGLIGIBLE
 from factorlens.analysis.answers import Answers
-from factorlens.analysis.intervals import Combine, Formula, Scores, Tally, resample
+from factorlens.analysis.samples.intervals import Combine, Formula, Scores, Tally, resample
 from factorlens.analysis.scoring import summarise
 from factorlens.core.episodes import Episodes
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 
 LEAST_EXPLAINED = 0.7
 CONTROLS = ("context_free", "constant")

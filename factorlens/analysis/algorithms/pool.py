@@ -13,10 +13,10 @@ from factorlens.analysis.probing.drawn_inputs import draw_examples
 from factorlens.analysis.probing.pool_posterior import is_exact, misfit_of
 from factorlens.core.algorithms.algorithm import Algorithm, Variables
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents
 from factorlens.core.memory import check_memory
-from factorlens.core.sampling import Values
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.latents import Latents
+from factorlens.core.task.sampling import Values
 from factorlens.core.variables import Categorical
 
 POOL_POSTERIOR = "pool posterior"

@@ -12,7 +12,7 @@ from factorlens.core.algorithms.calls import variables_of
 from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.checks import check_count
 from factorlens.core.episodes import Episodes
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
 from factorlens.core.variables import Variable
 
 

@@ -15,7 +15,7 @@ from factorlens.analysis.alignment.pairs import (
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Rank, Search, as_ranks
 from factorlens.analysis.answers import ContextFree, warn_if_nothing_changes
-from factorlens.analysis.passes import as_sites, borrowed, placed
+from factorlens.analysis.passes import borrowed, checked_sites, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.scoring import Metric, choose_metric
@@ -30,7 +30,7 @@ from factorlens.core.settings import TrainingSettings
 from factorlens.core.site import (
     Sites,
 )
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
 
 _CONTROLS = ("ceiling", "isolation", "null", "untrained", "random_subspace", "context_free")
 
@@ -125,7 +125,7 @@ def das(
     pairing = Pairing(latent, differ, same_query, n_query)
     aligner = Aligner(model, pairing, plan.parts(), search, fit_to)
     with borrowed(model, task):
-        listed = as_sites(model, sites)
+        listed = checked_sites(model, sites)
         aligner.check_room(listed)
         warn_if_nothing_changes(task, aligner.drawn.test, latent)
         swept = placed(model, listed, aligner.drawn.test.base)

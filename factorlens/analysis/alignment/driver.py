@@ -9,18 +9,18 @@ from factorlens.analysis.alignment.pairs import Pairing, pairs_at
 from factorlens.analysis.alignment.result import DASResult, das_result
 from factorlens.analysis.alignment.search import Candidate, Pairs, Search
 from factorlens.analysis.alignment.subspace import Subspace
-from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import as_sites, borrowed, check_room, collect
-from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.passes import borrowed, check_room, checked_sites, collect
+from factorlens.analysis.plan import Plan, ThreeWaySplit
+from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.result import best_index
 from factorlens.analysis.scoring import Outcome
-from factorlens.core.latents import Part, leaves_others, parts_to_swap
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.task.latents import LatentPart, leaves_others, parts_to_swap
 from factorlens.core.variables import Variable
 
 _LARGEST_DEFAULT_RANK = 10  # as in Mittal et al.
@@ -32,7 +32,7 @@ class Aligner:
 
     model: Model
     pairing: Pairing
-    plans: Parts[Plan]
+    plans: ThreeWaySplit[Plan]
     search: Search
     fit_to: str
 
@@ -41,7 +41,7 @@ class Aligner:
         return self.plans.test.task
 
     @cached_property
-    def drawn(self) -> Parts[Counterfactuals]:
+    def drawn(self) -> ThreeWaySplit[Counterfactuals]:
         return self.plans.map(self.pairing.draw)
 
     @property
@@ -60,15 +60,15 @@ class Aligner:
     def check_room(self, sites: Sequence[AnySite] | None) -> None:
         """Before anything large is drawn. A shortcut is left out, because it is optional."""
         trial = self.pairing.draw(replace(self.plans.test, n_episodes=1, split="validation")).base
-        vectors = collect(self.model, trial, as_sites(self.model, sites)).values()
+        vectors = collect(self.model, trial, checked_sites(self.model, sites)).values()
         n_pairs = sum(plan.n_episodes for plan in self.plans)
         check_room(n_pairs, [*vectors] * 2 + [trial.x, trial.y] * 3)
 
-    def contrasts(self, sites: Sequence[AnySite] = ()) -> Parts[Contrast]:
+    def contrasts(self, sites: Sequence[AnySite] = ()) -> ThreeWaySplit[Contrast]:
         return self.drawn.map(lambda each: Contrast(self.model, self.task, each, sites))
 
-    def pairs(self, contrasts: Parts[Contrast], site: AnySite) -> Parts[Pairs]:
-        return Parts(
+    def pairs(self, contrasts: ThreeWaySplit[Contrast], site: AnySite) -> ThreeWaySplit[Pairs]:
+        return ThreeWaySplit(
             self._to_fit(contrasts.fit, site), *(pairs_at(each, site) for each in contrasts[1:])
         )
 
@@ -107,7 +107,7 @@ class Aligner:
         )
 
     @property
-    def _swapped(self) -> list[Part]:
+    def _swapped(self) -> list[LatentPart]:
         return parts_to_swap(self.pairing.latent, self.task.latents, self.task.swap_together)
 
     def _to_fit(self, contrast: Contrast, site: AnySite) -> Pairs:

@@ -16,7 +16,7 @@ from factorlens.analysis.alignment.search import Pairs, Rank, Search
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.alignment.swap import Directions, Swap
 from factorlens.analysis.passes import BATCH_SIZE
-from factorlens.analysis.plan import Parts
+from factorlens.analysis.plan import ThreeWaySplit
 from factorlens.analysis.scoring import Outcome
 from factorlens.core.checks import check_count, check_finite
 from factorlens.core.randomness import seeded_generator
@@ -51,7 +51,7 @@ class Given(Search):
         assert rank is not None
         return self.swaps[rank]
 
-    def control(self, name: str, pairs: Parts[Pairs], rank: int) -> Outcome:
+    def control(self, name: str, pairs: ThreeWaySplit[Pairs], rank: int) -> Outcome:
         swap = self.swaps[rank]
         if name == DECODER_SPAN:
             return pairs.test.intervene(Swap(swap.basis))

@@ -8,14 +8,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.alignment.search import Outputs, Pairs, Rows
-from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.plan import Plan
+from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.task.base import Counterfactuals, Task
 from factorlens.core.transfer import sent
 from factorlens.core.variables import Categorical
 

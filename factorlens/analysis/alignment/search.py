@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from factorlens.analysis.alignment.rotation import BoundlessRotation, Rotation
 from factorlens.analysis.alignment.swap import Frame, Swap
 from factorlens.analysis.passes import BATCH_SIZE
-from factorlens.analysis.plan import Parts
+from factorlens.analysis.plan import ThreeWaySplit
 from factorlens.analysis.result import Row
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
 from factorlens.core.checks import check_count, check_name
@@ -235,17 +235,19 @@ class Search:
                 advance(1)
         rotation.cpu()
 
-    def try_rank(self, pairs: Parts[Pairs], rank: Rank, site: AnySite | None = None) -> Candidate:
+    def try_rank(
+        self, pairs: ThreeWaySplit[Pairs], rank: Rank, site: AnySite | None = None
+    ) -> Candidate:
         return self.score(pairs, self.fit(pairs.fit, rank), site)
 
-    def score(self, pairs: Parts[Pairs], swap: Swap, site: AnySite | None) -> Candidate:
+    def score(self, pairs: ThreeWaySplit[Pairs], swap: Swap, site: AnySite | None) -> Candidate:
         check, test = pairs.validation.intervene(swap), pairs.test.intervene(swap)
         validation = point_score(choose_metric("das", check.variable, self.select_by), check)
         row = score_row(MODEL_ROW, test, self.metric)
         row = replace(row, site=site, rank=swap.rank, validation=validation)
         return Candidate(row, swap, test)
 
-    def control(self, name: str, pairs: Parts[Pairs], rank: int) -> Outcome:
+    def control(self, name: str, pairs: ThreeWaySplit[Pairs], rank: int) -> Outcome:
         """One of the controls that need nothing but the pairs."""
         generator = seeded_generator(self.seed, name)
         if name == "ceiling":

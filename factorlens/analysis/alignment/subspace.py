@@ -27,7 +27,7 @@ from factorlens.analysis.passes import (
     read,
     together,
     unjoin,
-    write,
+    with_vectors,
 )
 from factorlens.analysis.plan import Plan, usual_length
 from factorlens.analysis.result import Result
@@ -40,7 +40,7 @@ from factorlens.core.site import (
     Site,
     members,
 )
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
 from factorlens.report.labels import MODEL_ROW
 
 
@@ -157,7 +157,7 @@ class Subspace(Fitted):
         def swap(activation: Activation, hook: object) -> Activation:
             new = swapped([read(model, each, activation) for each in sites])
             for each, own in zip(sites, new, strict=True):
-                activation = write(model, each, activation, own)
+                activation = with_vectors(model, each, activation, own)
             return activation
 
         if known:

@@ -15,8 +15,8 @@ from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import BATCH_SIZE, evaluating, frozen
 from factorlens.analysis.result import Controls, best_index, choose_controls
+from factorlens.analysis.samples.splitting import as_tensor, number_groups, split_groups
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric
-from factorlens.analysis.splitting import as_tensor, number_groups, split_groups
 from factorlens.core.checks import check_finite
 from factorlens.core.defaults import users_defaults, usual_defaults
 from factorlens.core.settings import TrainingSettings

@@ -22,7 +22,7 @@ from factorlens.analysis.audit.result import MAP_COLUMNS, Audit
 from factorlens.analysis.audit.verdict import Verdict, is_isolated
 from factorlens.analysis.evaluate import EvaluationResult, evaluate_with_gain
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import as_sites, borrowed
+from factorlens.analysis.passes import borrowed, checked_sites
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.scoring import choose_metric
@@ -31,12 +31,12 @@ from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
-from factorlens.core.latents import find_part, leaves_others, parts_to_swap
 from factorlens.core.progress import silenced
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Sites, as_code, joined
-from factorlens.core.task import Task, check_task
-from factorlens.core.text_task import TextTask, why_no_counterfactuals
+from factorlens.core.task.base import Task, check_task
+from factorlens.core.task.latents import find_part, leaves_others, parts_to_swap
+from factorlens.core.task.text import TextTask, why_no_counterfactuals
 from factorlens.core.variables import Variable
 
 LEAST_GAIN = 0.1  # of the way from the context-free baseline to a perfect score
@@ -103,7 +103,7 @@ def audit(
         silenced(not progress),
         tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar,
     ):
-        listed = None if sites is None else as_sites(model, sites)
+        listed = None if sites is None else checked_sites(model, sites)
         origin = _origin(model, task, names, listed, options)
         budget, groups = Budget.of(model, plan, steps), TokenGroups(model, plan, listed)
         if budget.is_large:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from factorlens.analysis.plan import FEWEST_GROUPS, Parts, Plan
+from factorlens.analysis.plan import FEWEST_GROUPS, Plan, ThreeWaySplit
 from factorlens.core.protocol import Model
 from factorlens.core.settings import TrainingSettings
 
@@ -50,7 +50,7 @@ class Budget(NamedTuple):
         return cls(score, fit, max(n // by.trace, FEWEST_GROUPS), settings, is_large)
 
     @property
-    def pairs(self) -> Parts[Plan]:
+    def pairs(self) -> ThreeWaySplit[Plan]:
         return self.fitting.parts()._replace(test=self.plan.scoring())
 
     @property

@@ -12,16 +12,16 @@ from factorlens.analysis.alignment.search import Candidate
 from factorlens.analysis.answers import response_outcomes
 from factorlens.analysis.audit.budget import MORE_IF_OPEN, Budget
 from factorlens.analysis.audit.swaps import NO_LEAK, Leaks, SiteSwaps
-from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.interventions.carriers import MOST, Carrier, Tracer, carriers, grows
 from factorlens.analysis.interventions.effect_map import Cell, EffectMap
 from factorlens.analysis.interventions.trace import choose_traced, trace_map
-from factorlens.analysis.interventions.write import BEYOND, HALFWAY, Writer
-from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.interventions.write import BEYOND, HALFWAY, LatentWriter
+from factorlens.analysis.plan import Plan, ThreeWaySplit
+from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.scoring import Estimate, bootstrap, summarise
 from factorlens.analysis.token_groups import TokenGroups, token_name
 from factorlens.core.site import AnySite, Site, joined, members
-from factorlens.core.task import Counterfactuals
+from factorlens.core.task.base import Counterfactuals
 
 Mechanism = Literal["summary", "evidence", "examples", "ignored"]
 
@@ -227,12 +227,16 @@ class Inquiry:
         writer = self._writer([*cells, *others])
         return writer.map(writer.choose([site for _, site in cells or others]))
 
-    def _writer(self, cells: Sequence[Cell], test: Contrast | None = None) -> Writer:
+    def _writer(self, cells: Sequence[Cell], test: Contrast | None = None) -> LatentWriter:
         """On fewer pairs than DAS gets, since it only estimates means."""
         half = self.budget.fitting.n_episodes // 2
         sizes = zip(self.aligner.drawn, (half, half // 2, half), strict=True)
-        drawn = Parts(*(Counterfactuals(*(each[:n] for each in pairs)) for pairs, n in sizes))
-        return Writer(self.aligner.model, self.plan, self._latent, drawn, self.groups, cells, test)
+        drawn = ThreeWaySplit(
+            *(Counterfactuals(*(each[:n] for each in pairs)) for pairs, n in sizes)
+        )
+        return LatentWriter(
+            self.aligner.model, self.plan, self._latent, drawn, self.groups, cells, test
+        )
 
     def _cells(self, sites: Sequence[AnySite], carrier: Carrier | None) -> list[Cell]:
         names = {s: name for layer in self.groups.layers for name, s in layer.groups.items()}

@@ -14,13 +14,13 @@ from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Candidate, Pairs
 from factorlens.analysis.alignment.swap import Frame, Swap
 from factorlens.analysis.answers import Answers
-from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.passes import collect, predict
-from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.plan import Plan, ThreeWaySplit
+from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.scoring import Outcome, point_score
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite
-from factorlens.core.task import Counterfactuals
+from factorlens.core.task.base import Counterfactuals
 from factorlens.core.variables import Categorical
 
 COPY_CONTROL = "copying_every_latent"
@@ -58,11 +58,11 @@ class SiteSwaps:
     """
 
     aligner: Aligner
-    contrasts: Parts[Contrast]
+    contrasts: ThreeWaySplit[Contrast]
     site: AnySite
 
     @cached_property
-    def pairs(self) -> Parts[Pairs]:
+    def pairs(self) -> ThreeWaySplit[Pairs]:
         return self.aligner.pairs(self.contrasts, self.site)
 
     @cached_property
@@ -127,7 +127,7 @@ class SiteSwaps:
         aligner = self.aligner.with_all_differing()
         # The same seeds give the same bases and targets, whatever the sources differ in.
         sides = zip(self.contrasts, aligner.drawn, strict=True)
-        contrasts = Parts(*(old.with_source(new.source, [self.site]) for old, new in sides))
+        contrasts = ThreeWaySplit(*(old.with_source(new.source, [self.site]) for old, new in sides))
         own = SiteSwaps(aligner, contrasts, self.site)
         chosen = aligner.search.try_rank(own.pairs, self.ladder[1].swap.rank, self.site)
         # The source with the base's query answers as if all its latents had been taken.

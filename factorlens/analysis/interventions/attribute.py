@@ -14,17 +14,17 @@ from torch import Tensor
 
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.interventions.leace import random_basis
-from factorlens.analysis.interventions.result import leading
-from factorlens.analysis.interventions.writers import (
+from factorlens.analysis.interventions.residual_parts import (
     Bases,
     Coordinates,
+    ResidualParts,
     Split,
-    Writers,
     coarsest_dtype,
     is_stream,
 )
+from factorlens.analysis.interventions.result import leading
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import BATCH_SIZE, as_sites, borrowed, collect, join, placed
+from factorlens.analysis.passes import BATCH_SIZE, borrowed, checked_sites, collect, join, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import (
     Controls,
@@ -38,7 +38,6 @@ from factorlens.analysis.scoring import Outcome, measure, point_score
 from factorlens.core import storage
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.site import (
@@ -46,7 +45,8 @@ from factorlens.core.site import (
     Joint,
     Site,
 )
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.latents import Latents
 from factorlens.core.variables import Continuous
 from factorlens.report.html import table_html
 from factorlens.report.labels import MODEL_ROW
@@ -162,13 +162,13 @@ def attribute(
     at_random = random_basis(len(subspace.basis), subspace.rank, generator)
     with borrowed(model, task):
         [site] = placed(
-            model, as_sites(model, subspace._site_in(model, allow_other_model)), test[:2]
+            model, checked_sites(model, subspace._site_in(model, allow_other_model)), test[:2]
         )
         subspace._check_width(collect(model, test[:2], [site])[site])
         reader = subspace.basis if subspace.reader is None else subspace.reader
         bases = torch.cat([reader.double(), at_random], dim=1)
         if not isinstance(site, Joint):
-            split_of = partial(Writers.find(model, site, test, bases).split, model)
+            split_of = partial(ResidualParts.find(model, site, test, bases).split, model)
         elif streams := list(filter(is_stream, site.sites)):
             raise ValueError(
                 f"A Joint is split among its own sites, but {streams[0].hook} is itself a sum of "

@@ -9,14 +9,14 @@ from typing import NamedTuple, Self
 import torch
 
 from factorlens.analysis.answers import Answers, answers_differ
-from factorlens.analysis.contrast import Contrast
 from factorlens.analysis.passes import predict
+from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.scoring import Outcome
 from factorlens.analysis.token_groups import Layer, TokenGroups, most_few, spliced
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, joined, members
-from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.task.base import Counterfactuals, Task
 from factorlens.core.variables import Continuous
 
 ENOUGH = 0.85

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 
 from factorlens.analysis.answers import ContextFree
-from factorlens.analysis.changes import Change
-from factorlens.analysis.class_ids import variable_of
 from factorlens.analysis.interventions.leace import (
     SAMPLES_PER_DIMENSION,
     Code,
@@ -28,7 +26,9 @@ from factorlens.analysis.probing.data import ProbeData, Target, check_per_positi
 from factorlens.analysis.probing.probe import probe, sites_to_sweep
 from factorlens.analysis.probing.readout import check_estimator
 from factorlens.analysis.probing.result import target_name
+from factorlens.analysis.rerunning.changes import Change
 from factorlens.analysis.result import Controls, Result, choose_controls
+from factorlens.analysis.samples.class_ids import variable_of
 from factorlens.analysis.scoring import Metric
 from factorlens.core import storage
 from factorlens.core.defaults import usual_defaults
@@ -42,7 +42,7 @@ from factorlens.core.site import (
     Sites,
     members,
 )
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW
 

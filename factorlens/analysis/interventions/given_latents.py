@@ -9,11 +9,11 @@ from jaxtyping import Int
 from torch import Tensor
 
 from factorlens.analysis.plan import Plan
-from factorlens.core import sampling
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents
 from factorlens.core.randomness import Draw
-from factorlens.core.task import Task
+from factorlens.core.task import sampling
+from factorlens.core.task.base import Task
+from factorlens.core.task.latents import Latents
 
 
 class Redirection(NamedTuple):
@@ -31,7 +31,7 @@ def check_has_g(task: Task, analysis: str) -> None:
         )
 
 
-def draw_latents(plan: Plan, purpose: str) -> Latents:
+def latents_for(plan: Plan, purpose: str) -> Latents:
     return sampling.draw_latents(plan.task, plan.n_episodes, _stream(plan, None, purpose))
 
 
@@ -43,7 +43,7 @@ def episodes_with(plan: Plan, latents: Latents) -> Episodes:
 
 def redirect(plan: Plan, change: Callable[[Latents], Latents]) -> Redirection:
     """As in `Task.counterfactuals`, the queries are drawn under the changed latents."""
-    task, latents = plan.task, draw_latents(plan, "base")
+    task, latents = plan.task, latents_for(plan, "base")
     wanted, sizes = change(latents), (plan.n_episodes, plan.n_context, 1)
     draw = _stream(plan, plan.n_context, "examples")
     for_base, for_target = (replace(draw, counterpart=each) for each in (wanted, latents))

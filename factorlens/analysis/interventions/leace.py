@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.interventions.edits import Edit
-from factorlens.analysis.passes import Activation, Hook, read, write
+from factorlens.analysis.passes import Activation, Hook, read, with_vectors
 from factorlens.analysis.precision import in_float64
 from factorlens.analysis.probing.erratic_features import (
     correlations,
@@ -16,7 +16,7 @@ from factorlens.analysis.probing.erratic_features import (
     trusted,
     with_evidence,
 )
-from factorlens.analysis.probing.principal_axes import Moments, PrincipalAxes, Rows
+from factorlens.analysis.probing.principal_axes import MatrixView, Moments, PrincipalAxes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     Site,
@@ -74,7 +74,7 @@ class Code(NamedTuple):
 
     @classmethod
     def fit(cls, encoded: Encoded) -> Self:
-        mean, scale, _ = Moments.of(Rows(encoded))
+        mean, scale, _ = Moments.of(MatrixView(encoded))
         standard = (encoded - mean) / scale
         _, spread, directions = torch.linalg.svd(standard, full_matrices=False)
         kept = spread > 10 * _ROUNDING * spread[0]
@@ -90,7 +90,7 @@ class Code(NamedTuple):
 
 def fit_leace(features: Features, white: Float[Tensor, "n k"]) -> Projection:
     """After the projection, no feature of these samples is correlated with any label."""
-    rows = Rows(features)
+    rows = MatrixView(features)
     principal = PrincipalAxes.of(rows)
     mean, scale, _ = principal.moments
     centred = (features - mean).masked_fill_(scale.isinf(), 0)
@@ -108,7 +108,7 @@ def fit_leace(features: Features, white: Float[Tensor, "n k"]) -> Projection:
 
 
 def _readers(
-    principal: PrincipalAxes, rows: Rows, centred: Features, white: Float[Tensor, "n k"]
+    principal: PrincipalAxes, rows: MatrixView, centred: Features, white: Float[Tensor, "n k"]
 ) -> Iterator[Float[Tensor, "d rank"]]:
     """Ways to estimate the labels from the features, the best first."""
     if len(rows) < SAMPLES_PER_DIMENSION * len(principal.variances):
@@ -160,7 +160,7 @@ def changing(model: Model, site: Site, change: Callable[[Tensor], Tensor]) -> Ho
     def apply(activation: Activation, hook: object) -> Activation:
         changed = change(read(model, site, activation))
         # The type changes before the device does, which may have no float64.
-        return write(model, site, activation, changed.to(activation.dtype))
+        return with_vectors(model, site, activation, changed.to(activation.dtype))
 
     return site.hook, apply
 

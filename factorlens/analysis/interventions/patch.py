@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.analysis.answers import ContextFree
-from factorlens.analysis.changes import Change
 from factorlens.analysis.interventions.edits import (
     ANY_TOKEN,
     Ablation,
@@ -20,9 +19,9 @@ from factorlens.analysis.interventions.edits import (
 )
 from factorlens.analysis.interventions.given_latents import (
     check_has_g,
-    draw_latents,
     episodes_with,
     latent_ids,
+    latents_for,
     redirect,
 )
 from factorlens.analysis.interventions.result import InterventionResult, SiteSweep
@@ -31,9 +30,9 @@ from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import (
     Hook,
     Vectors,
-    as_sites,
     borrowed,
     check_room,
+    checked_sites,
     collect,
     in_batches,
     mean_vectors,
@@ -43,7 +42,8 @@ from factorlens.analysis.passes import (
     shapes_at,
     together,
 )
-from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.plan import Plan, ThreeWaySplit
+from factorlens.analysis.rerunning.changes import Change
 from factorlens.analysis.result import Controls, Row, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome
 from factorlens.core.batch import NoSuchRoleError, Rows
@@ -62,7 +62,7 @@ from factorlens.core.site import (
     members,
     plain_sites,
 )
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 
 _VECTOR_CONTROLS = ("ceiling", "null", "untrained", "context_free")
 _ABLATION_CONTROLS = ("context_free",)
@@ -130,7 +130,7 @@ def patch(
         sweep = SiteSweep.of(model, plan, metric, select_by, worst=not is_vector)
         patcher = _Patcher(task, plans, sweep, chosen, seed)
         if is_vector or sites is not None:
-            listed = as_sites(model, sites)
+            listed = checked_sites(model, sites)
         else:
             listed = [*_heads_and_mlps(model, patcher.plans.test.sized(2).sample())]
         listed = [at_position(s, position) for s in listed]
@@ -200,7 +200,7 @@ class Transfer:
 @dataclass(frozen=True)
 class _Patcher:
     task: Task
-    plans: Parts[Plan]
+    plans: ThreeWaySplit[Plan]
     sweep: SiteSweep
     controls: Sequence[str]
     seed: int
@@ -286,7 +286,7 @@ class _Patcher:
 
 
 def draw_transfer(plan: Plan, n_sources: int, zero_shot: bool) -> Transfer:
-    latents = draw_latents(plan, "task vectors")
+    latents = latents_for(plan, "task vectors")
     base, target = redirect(plan, lambda _: latents)
     vector_of = _in_groups(latent_ids(latents), n_sources)
     a_member = torch.zeros(int(vector_of.max()) + 1, dtype=torch.long)

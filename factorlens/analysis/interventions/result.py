@@ -8,14 +8,14 @@ from typing import Any, Self
 import pandas as pd
 from matplotlib.axes import Axes
 
-from factorlens.analysis.changes import Name
 from factorlens.analysis.fitted import BySite, find_site, pack_all, unpack_all
 from factorlens.analysis.interventions.edits import Ablation, Edit, TaskVector
 from factorlens.analysis.interventions.leace import Erasure
-from factorlens.analysis.interventions.steering import Steering
+from factorlens.analysis.interventions.value_setting import Steering
 from factorlens.analysis.judge import Judge
 from factorlens.analysis.passes import Hook, borrowed, together
 from factorlens.analysis.plan import Plan
+from factorlens.analysis.rerunning.changes import Name
 from factorlens.analysis.result import Result, Row
 from factorlens.analysis.scoring import (
     Metric,

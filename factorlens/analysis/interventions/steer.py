@@ -10,16 +10,15 @@ from torch import Tensor
 
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.answers import ContextFree
-from factorlens.analysis.changes import Change
 from factorlens.analysis.interventions.given_latents import (
     Redirection,
     check_has_g,
-    draw_latents,
+    latents_for,
     redirect,
 )
 from factorlens.analysis.interventions.leace import Code, Projection, fit_leace
 from factorlens.analysis.interventions.result import InterventionResult, SiteSweep
-from factorlens.analysis.interventions.steering import (
+from factorlens.analysis.interventions.value_setting import (
     ClassNames,
     Steering,
     check_seen,
@@ -31,18 +30,18 @@ from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import (
     Hook,
     Vectors,
-    as_sites,
     borrowed,
+    checked_sites,
     collect,
     mean_vectors,
     placed,
     together,
 )
 from factorlens.analysis.plan import Plan
+from factorlens.analysis.rerunning.changes import Change
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome
 from factorlens.core.defaults import usual_defaults
-from factorlens.core.latents import Latents, Part, parts_to_swap
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.site import (
@@ -52,7 +51,8 @@ from factorlens.core.site import (
     members,
     plain_sites,
 )
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
+from factorlens.core.task.latents import LatentPart, Latents, parts_to_swap
 from factorlens.core.variables import Variable, variable_to_json
 
 _CONTROLS = ("ceiling", "null", "random_subspace", "context_free")
@@ -152,7 +152,10 @@ def steer(
         sweep = SiteSweep.of(model, plans.test, metric, select_by)
         if subspace is not None:
             sites = subspace._site_in(model, allow_other_model)
-        swept, fingerprint = placed(model, as_sites(model, sites), fit[:2]), model.fingerprint()
+        swept, fingerprint = (
+            placed(model, checked_sites(model, sites), fit[:2]),
+            model.fingerprint(),
+        )
         plain = plain_sites(swept)
         bare = mean_vectors(model, fit.without_context(), plain) if zero_shot else {}
         collected = collect(model, fit, plain)
@@ -188,7 +191,7 @@ def steer(
 
         site, scores = sweep.choose(swept, on_validation)
         if "null" in chosen:
-            others = encode(draw_latents(plans.test, "null"))
+            others = encode(latents_for(plans.test, "null"))
             changes["null"] = Change(
                 site, lambda n: at(site, lambda e: e.towards(model, others[n]))
             )
@@ -248,7 +251,7 @@ def _fit(
     }
 
 
-def _variables_of(parts: Sequence[Part], latent: str) -> dict[str, Variable]:
+def _variables_of(parts: Sequence[LatentPart], latent: str) -> dict[str, Variable]:
     variables = {}
     for part in parts:
         if not isinstance(part.variable, Variable):

@@ -17,7 +17,7 @@ from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Sites
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 
 
 @usual_defaults()

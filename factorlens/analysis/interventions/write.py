@@ -12,13 +12,13 @@ from torch import Tensor
 from factorlens.analysis.algorithms.variables import check_contexts, seen_by
 from factorlens.analysis.alignment.pairs import Pairing
 from factorlens.analysis.answers import Answers, warn_if_nothing_changes
-from factorlens.analysis.contrast import Contrast
-from factorlens.analysis.intervals import Scores
 from factorlens.analysis.interventions.carriers import ENOUGH, grows
 from factorlens.analysis.interventions.effect_map import Cell, EffectMap
 from factorlens.analysis.passes import BATCH_SIZE, borrowed, collect, in_batches, join
-from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.plan import Plan, ThreeWaySplit
+from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.result import Controls, choose_controls
+from factorlens.analysis.samples.intervals import Scores
 from factorlens.analysis.scoring import Outcome, bootstrap, choose_metric, point_score, summarise
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.algorithms.algorithm import Algorithm
@@ -26,11 +26,11 @@ from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
-from factorlens.core.latents import Latents, parts_to_swap, swap
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, seeded_generator
 from factorlens.core.site import AnySite, Site, Sites, members, plain_sites
-from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.task.latents import Latents, parts_to_swap, swap
 from factorlens.core.variables import Continuous, Variable
 
 CONTROLS = ("null", "embedding")
@@ -90,12 +90,12 @@ def write(
     with borrowed(model, task):
         groups = TokenGroups(model, plan, sites)
         cells = [cell for layer in groups.mapped() for cell in layer.groups.items()]
-        writer = Writer(model, plan, latent, drawn, groups, cells)
+        writer = LatentWriter(model, plan, latent, drawn, groups, cells)
         bottlenecks = [layer.usual for layer in groups.layers if layer.is_bottleneck]
         return writer.map(writer.choose([*bottlenecks, *(site for _, site in cells)]), wanted)
 
 
-class Writer:
+class LatentWriter:
     """Writes one latent at some sites."""
 
     def __init__(
@@ -103,7 +103,7 @@ class Writer:
         model: Model,
         plan: Plan,
         latent: str,
-        drawn: Parts[Counterfactuals],
+        drawn: ThreeWaySplit[Counterfactuals],
         groups: TokenGroups,
         cells: Sequence[Cell],
         test: Contrast | None = None,

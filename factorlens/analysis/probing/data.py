@@ -13,17 +13,17 @@ from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.drawn_inputs import has_noisy_rendering, redraw
 from factorlens.analysis.probing.readout import Samples
 from factorlens.analysis.probing.sequences import belief_variable, beliefs_of
-from factorlens.analysis.splitting import as_labels, item_ids
+from factorlens.analysis.samples.splitting import as_labels, item_ids
 from factorlens.core.batch import NO_ITEM, NoSuchRoleError
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Part, find_part
 from factorlens.core.protocol import Model
 from factorlens.core.sequences.task import BELIEF
 from factorlens.core.site import (
     AnySite,
     members,
 )
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.latents import LatentPart, find_part
 from factorlens.core.variables import Categorical, Opaque
 
 Target = str | Callable[[Episodes], Shaped[Tensor, "batch ..."]]
@@ -36,12 +36,12 @@ def ablation_mode(ablate_attention: bool | str) -> str | None:
     return "zero" if ablate_attention is True else ablate_attention or None
 
 
-def find_target(task: Task, target: Target) -> Part | None:
+def find_target(task: Task, target: Target) -> LatentPart | None:
     """The latent or item factor that a target names, or `None` for a function."""
     if callable(target):
         return None
     if target == ALL_FACTORS and target not in {**task.latents, **task.factors}:
-        return Part(ALL_FACTORS, (), _joint_variable(task))
+        return LatentPart(ALL_FACTORS, (), _joint_variable(task))
     if (beliefs := belief_variable(task, target)) is not None:
         return find_part("latent", target, {BELIEF: beliefs})
     if task.why_no_latents and str(target).partition("[")[0] not in task.factors:
@@ -72,7 +72,7 @@ def activations_of(
         return collect(model, episodes, sites)
 
 
-def check_per_position(per_position: bool | None, parts: Sequence[Part | None]) -> None:
+def check_per_position(per_position: bool | None, parts: Sequence[LatentPart | None]) -> None:
     if per_position and None not in parts:
         raise ValueError(
             "per_position=True describes what a target function returns. A named target needs "

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 
 from factorlens.analysis.plan import Plan
-from factorlens.core import sampling
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents
 from factorlens.core.randomness import Draw
-from factorlens.core.sampling import Values
-from factorlens.core.task import Task
+from factorlens.core.task import sampling
+from factorlens.core.task.base import Task
+from factorlens.core.task.latents import Latents
+from factorlens.core.task.sampling import Values
 
 
 def draw_examples(

@@ -11,14 +11,16 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from factorlens.analysis.probing.principal_axes import CHUNK, Moments, PrincipalAxes, Rows
+from factorlens.analysis.probing.principal_axes import CHUNK, MatrixView, Moments, PrincipalAxes
 
 _MOST_PICKS = 64
 _LEAST_REACH = 8  # in standard deviations
 _SPENT = 1e-12  # of a unit variance
 
 
-def find_erratic(moments: Moments, n_rows: int, others: Sequence[Rows] = ()) -> Bool[Tensor, " d"]:
+def find_erratic(
+    moments: Moments, n_rows: int, others: Sequence[MatrixView] = ()
+) -> Bool[Tensor, " d"]:
     """Where one row, of the fit or of `others`, would hold a tenth of the fit's variance."""
     bounds = torch.cat([moments.bounds, *(each.bounds() for each in others)])
     reach = (bounds - moments.mean).abs().amax(0) / moments.scale
@@ -26,10 +28,10 @@ def find_erratic(moments: Moments, n_rows: int, others: Sequence[Rows] = ()) -> 
 
 
 def correlations(
-    principal: PrincipalAxes, rows: Rows, targets: Float[Tensor, "n width"]
+    principal: PrincipalAxes, rows: MatrixView, targets: Float[Tensor, "n width"]
 ) -> Float[Tensor, "rank width"]:
     """Between the whitened features and each target."""
-    mean, scale, _ = Moments.of(Rows(targets))
+    mean, scale, _ = Moments.of(MatrixView(targets))
     product = mean.new_zeros(rows.width, len(mean))
     for x, y in zip(principal.centred(rows), targets.split(CHUNK), strict=True):
         product.addmm_(x.T, (y - mean) / scale)
@@ -37,7 +39,7 @@ def correlations(
 
 
 def with_evidence(
-    principal: PrincipalAxes, rows: Rows, targets: Float[Tensor, "n width"]
+    principal: PrincipalAxes, rows: MatrixView, targets: Float[Tensor, "n width"]
 ) -> Int[Tensor, " picked"]:
     """Forward selection: features join one by one, while they explain more than chance would."""
     features, unexplained = principal.loadings(), correlations(principal, rows, targets)

@@ -14,12 +14,12 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.analysis.class_ids import IMPOSSIBLE
 from factorlens.analysis.precision import full_precision
 from factorlens.analysis.probing.erratic_features import find_erratic, trusted, with_evidence
 from factorlens.analysis.probing.logistic import Blocks, LogisticPath, Weights
-from factorlens.analysis.probing.principal_axes import CHUNK, PrincipalAxes, Rows
+from factorlens.analysis.probing.principal_axes import CHUNK, MatrixView, PrincipalAxes
 from factorlens.analysis.probing.readout import Affine, Readout
+from factorlens.analysis.samples.class_ids import IMPOSSIBLE
 from factorlens.core.variables import Categorical, Variable
 
 RIDGE_PENALTIES = tuple(10.0**power for power in range(1, -8, -1))  # for each sample
@@ -55,7 +55,9 @@ class LinearReadouts:
         unlabelled: More rows of the same kind, which only show which features are erratic.
     """
 
-    def __init__(self, fit: Rows, validation: Rows, unlabelled: Sequence[Rows] = ()) -> None:
+    def __init__(
+        self, fit: MatrixView, validation: MatrixView, unlabelled: Sequence[MatrixView] = ()
+    ) -> None:
         self._fit, self._validation = fit, validation
         self._principal = PrincipalAxes.of(fit)
         self._erratic = find_erratic(self._principal.moments, len(fit), [validation, *unlabelled])
@@ -87,7 +89,7 @@ class LinearReadouts:
         return self._principal.of_columns((~self._erratic).nonzero()[:, 0])
 
 
-def _better(sparser: Readout, fuller: Readout, validation: Rows, checks: Labels) -> Readout:
+def _better(sparser: Readout, fuller: Readout, validation: MatrixView, checks: Labels) -> Readout:
     """For each component. In a regression, a lucky validation set must not admit wild features."""
     variable = sparser.variable
     outputs = torch.stack([each.read_rows(validation, checks.dtype) for each in (sparser, fuller)])
@@ -108,7 +110,7 @@ def _better(sparser: Readout, fuller: Readout, validation: Rows, checks: Labels)
 class _Solver:
     """Ridge and logistic regression along some principal axes."""
 
-    def __init__(self, principal: PrincipalAxes, fit: Rows, validation: Rows) -> None:
+    def __init__(self, principal: PrincipalAxes, fit: MatrixView, validation: MatrixView) -> None:
         self._principal, self._fit, self._validation = principal, fit, validation
 
     def fit(self, targets: Sequence[Labelled]) -> list[Readout]:
@@ -214,7 +216,7 @@ class _Solver:
     def _whitened(self) -> tuple[Blocks, Blocks]:
         return self._whiten(self._fit), self._whiten(self._validation)
 
-    def _whiten(self, rows: Rows) -> Blocks:
+    def _whiten(self, rows: MatrixView) -> Blocks:
         height = self._whitener.shape[1] + 1
         blocks = [
             torch.ones(height, min(_BLOCK, len(rows) - start), dtype=torch.float32)

@@ -15,9 +15,9 @@ from torch import Tensor
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.drawn_inputs import draw_examples, redraw
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents
-from factorlens.core.sampling import Values
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.latents import Latents
+from factorlens.core.task.sampling import Values
 from factorlens.core.variables import Categorical
 
 Encoded = Float[Tensor, "batch width"]

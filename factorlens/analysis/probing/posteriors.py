@@ -10,14 +10,14 @@ from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.pool_posterior import is_unbeatable, pool_posterior
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents, Part
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.latents import LatentPart, Latents
 from factorlens.core.variables import Categorical, Variable
 
 Output = Float[Tensor, "batch width"]
 
 
-def posteriors(plan: Plan, episodes: Episodes, parts: Sequence[Part]) -> list[Output | None]:
+def posteriors(plan: Plan, episodes: Episodes, parts: Sequence[LatentPart]) -> list[Output | None]:
     """For `plan.sample()`'s episodes, in the form of a probe's output, where they are known."""
     means = _of_task(plan.task, episodes, parts)
     if plan.task._pool is not None and plan.split == "train":
@@ -29,7 +29,9 @@ def posteriors(plan: Plan, episodes: Episodes, parts: Sequence[Part]) -> list[Ou
     ]
 
 
-def _of_pool(plan: Plan, episodes: Episodes, part: Part, of_task: Output | None) -> Output | None:
+def _of_pool(
+    plan: Plan, episodes: Episodes, part: LatentPart, of_task: Output | None
+) -> Output | None:
     def encode(latents: Latents) -> Output:
         assert isinstance(part.variable, Variable)
         return part.variable.encode(part.select(latents[part.name]))
@@ -41,7 +43,7 @@ def _of_pool(plan: Plan, episodes: Episodes, part: Part, of_task: Output | None)
     return of_task if is_unbeatable(of_task, encode(episodes.latents)) else None
 
 
-def _of_task(task: Task, episodes: Episodes, parts: Sequence[Part]) -> list[Output | None]:
+def _of_task(task: Task, episodes: Episodes, parts: Sequence[LatentPart]) -> list[Output | None]:
     pieces: list[list[Output]] = [[] for _ in parts]
     for batch in episodes.batches(BATCH_SIZE):
         offered = task.posterior(batch)

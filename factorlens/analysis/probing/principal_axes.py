@@ -15,7 +15,7 @@ _ROUNDING = 1e-13  # as a share of the largest variance
 
 
 @dataclass(frozen=True)
-class Rows:
+class MatrixView:
     """The rows `kept` of a matrix, or all of them, without a copy."""
 
     matrix: Float[Tensor, "all d"]
@@ -49,7 +49,7 @@ class Moments(NamedTuple):
     bounds: Float[Tensor, "2 d"]
 
     @classmethod
-    def of(cls, rows: Rows) -> Self:
+    def of(cls, rows: MatrixView) -> Self:
         total, squares = torch.zeros(2, rows.width, dtype=torch.float64)
         # Measured from one of the rows, the moments do not cancel however large the mean is.
         origin, ends = next(rows.chunks())[0].double(), []
@@ -78,7 +78,7 @@ class PrincipalAxes:
     variances: Float[Tensor, " rank"]
 
     @classmethod
-    def of(cls, rows: Rows) -> Self:
+    def of(cls, rows: MatrixView) -> Self:
         mean, scale, _ = moments = Moments.of(rows)
         if rows.width > len(rows):
             squares, vectors = _spectrum_of((rows.whole() - mean).div_(scale))
@@ -110,7 +110,7 @@ class PrincipalAxes:
         axes[columns] = vectors / self.moments.scale[columns, None]
         return type(self)(self.moments, axes, variances)
 
-    def centred(self, rows: Rows) -> Iterator[Float[Tensor, "chunk d"]]:
+    def centred(self, rows: MatrixView) -> Iterator[Float[Tensor, "chunk d"]]:
         return (_centred(chunk, self.mean) for chunk in rows.chunks())
 
 

@@ -10,9 +10,8 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from factorlens.analysis.algorithms.variables import as_target
-from factorlens.analysis.class_ids import variable_of
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import BATCH_SIZE, as_sites, borrowed, placed
+from factorlens.analysis.passes import BATCH_SIZE, borrowed, checked_sites, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import (
     ProbeData,
@@ -21,15 +20,16 @@ from factorlens.analysis.probing.data import (
     check_per_position,
     find_target,
 )
-from factorlens.analysis.probing.principal_axes import Rows
-from factorlens.analysis.probing.prober import Prober, Question
+from factorlens.analysis.probing.fitting import Prober, Question
+from factorlens.analysis.probing.principal_axes import MatrixView
 from factorlens.analysis.probing.readout import check_estimator
 from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
 from factorlens.analysis.probing.sequences import check_holding_out
 from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.result import Controls, choose_controls
+from factorlens.analysis.samples.class_ids import variable_of
+from factorlens.analysis.samples.splitting import as_labels, as_tensor, number_groups, split_groups
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
-from factorlens.analysis.splitting import as_labels, as_tensor, number_groups, split_groups
 from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_finite
@@ -42,7 +42,7 @@ from factorlens.core.site import (
     Sites,
     at_position,
 )
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.report.labels import MODEL_ROW
 
 _FEWEST_EPISODES, _MOST_EPISODES = 256, 4096
@@ -158,7 +158,7 @@ def probe(
     if algorithm is not None:
         targets = {n: as_target(algorithm, task, each, n_context) for n, each in targets.items()}
     with borrowed(model):
-        listed = None if sites is None else as_sites(model, sites)
+        listed = None if sites is None else checked_sites(model, sites)
     results = probe_each(
         model,
         Plan.of(task, split, n_context, _MOST_EPISODES if n_episodes is None else n_episodes, seed),
@@ -286,7 +286,7 @@ def probe_tensors(
         "Pass fewer rows or positions.",
     )
     kept = split_groups(group_of, seed)
-    rows = kept.map(lambda each: Rows(flat, each))
+    rows = kept.map(lambda each: MatrixView(flat, each))
     question = Question(variable, kept.map(label_of.__getitem__), kept.map(group_of.__getitem__))
     (found,) = prober.decode(MODEL_ROW, rows, [question])
     pending = [found.row]
@@ -319,7 +319,7 @@ def _by_name(targets: Sequence[Target]) -> dict[str, Target]:
 
 
 def sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[AnySite]:
-    listed = as_sites(model, sites)
+    listed = checked_sites(model, sites)
     if trial.per_item:
         role = "x" if trial.episodes.n_context else "query"
         if trial.is_belief:

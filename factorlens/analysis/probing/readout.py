@@ -10,8 +10,8 @@ from jaxtyping import Float, Int, Shaped
 from sklearn.base import clone, is_classifier, is_regressor
 from torch import Tensor
 
-from factorlens.analysis.class_ids import IMPOSSIBLE
-from factorlens.analysis.probing.principal_axes import Moments, Rows
+from factorlens.analysis.probing.principal_axes import MatrixView, Moments
+from factorlens.analysis.samples.class_ids import IMPOSSIBLE
 from factorlens.analysis.scoring import Outcome
 from factorlens.core.randomness import derive_seed
 from factorlens.core.variables import Categorical, Variable
@@ -65,7 +65,7 @@ class Readout:
         return outputs.to(torch.float64 if is_double else torch.float32).to(features.device)
 
     def read_rows(
-        self, rows: Rows, at_least: torch.dtype = torch.float32
+        self, rows: MatrixView, at_least: torch.dtype = torch.float32
     ) -> Float[Tensor, "n width"]:
         """`at_least` is the labels' type: float32 cannot hold the answer to a timestamp."""
         if self.nonlinear is not None:  # which scores a classifier offers is settled for each call
@@ -73,7 +73,7 @@ class Readout:
         return torch.cat([self(chunk, at_least) for chunk in rows.chunks()])
 
     def outcome(self, samples: Samples) -> Outcome:
-        predictions = self.read_rows(Rows(samples.features), samples.labels.dtype)
+        predictions = self.read_rows(MatrixView(samples.features), samples.labels.dtype)
         return sample_outcome(self.variable, predictions, samples)
 
 
@@ -100,9 +100,9 @@ def check_estimator(estimator: Any, variable: Variable) -> None:
 def fit_estimator(
     estimator: Any,
     variable: Variable,
-    fit: Rows,
+    fit: MatrixView,
     labels: Shaped[Tensor, "n ..."],
-    validation: Rows,
+    validation: MatrixView,
     seed: int,
 ) -> Readout:
     """Standardise, then fit a clone to each component. `validation` shows if the map is affine."""

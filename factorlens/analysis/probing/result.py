@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from factorlens.analysis.class_ids import IMPOSSIBLE, Scattered, without_gaps
 from factorlens.analysis.fitted import BySite, Fitted, pack_all, unpack_all
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import (
@@ -29,8 +28,9 @@ from factorlens.analysis.probing.data import ALL_FACTORS, ProbeData, Target
 from factorlens.analysis.probing.readout import Readout, constant_answer, sample_outcome
 from factorlens.analysis.probing.sequences import prefix_ids, take_unseen
 from factorlens.analysis.result import Result, Row
+from factorlens.analysis.samples.class_ids import IMPOSSIBLE, Scattered, without_gaps
+from factorlens.analysis.samples.splitting import is_test_item, share_items
 from factorlens.analysis.scoring import Metric, choose_metric, measure, metric_name
-from factorlens.analysis.splitting import is_test_item, share_items
 from factorlens.core import storage
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
@@ -40,7 +40,7 @@ from factorlens.core.site import (
     Site,
     members,
 )
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.core.variables import variable_from_json, variable_to_json
 from factorlens.report.labels import MODEL_ROW
 from factorlens.report.simplex import plot_beliefs

@@ -9,15 +9,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.analysis.passes import BATCH_SIZE, Vectors
-from factorlens.analysis.plan import FEWEST_GROUPS, Parts
-from factorlens.analysis.probing.principal_axes import Rows
+from factorlens.analysis.plan import FEWEST_GROUPS, ThreeWaySplit
+from factorlens.analysis.probing.principal_axes import MatrixView
 from factorlens.analysis.probing.readout import Readout, Samples
-from factorlens.analysis.splitting import hold_out_items, is_test_item, share_items
+from factorlens.analysis.samples.splitting import hold_out_items, is_test_item, share_items
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_finite
 from factorlens.core.episodes import Episodes
 from factorlens.core.sequences.task import BELIEF, SequenceTask
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.core.variables import Continuous
 
 Ids = Int[Tensor, " n"]
@@ -48,7 +48,7 @@ def next_token_features(task: Task, episodes: Episodes, items: Int[Tensor, " k"]
 
 
 def belief_picture(
-    exact: Float[Tensor, "n ..."], readout: Readout, features: Rows
+    exact: Float[Tensor, "n ..."], readout: Readout, features: MatrixView
 ) -> Float[Tensor, "exact_and_decoded n ..."]:
     decoded = readout.read_rows(features, exact.dtype).reshape(exact.shape)
     return torch.stack([exact, decoded])[
@@ -77,7 +77,7 @@ def prefix_ids(episodes: Episodes, items: Int[Tensor, " k"]) -> Ids:
 
 
 def warn_of_shared_prefixes(
-    episodes: Parts[Episodes], items_of_sites: Iterable[Int[Tensor, " k"]]
+    episodes: ThreeWaySplit[Episodes], items_of_sites: Iterable[Int[Tensor, " k"]]
 ) -> None:
     share = max(
         float(
@@ -97,8 +97,8 @@ def warn_of_shared_prefixes(
 
 
 def unseen_prefixes(
-    ids: Parts[Ids], episodes: Parts[Ids], seed: int
-) -> tuple[Parts[Int[Tensor, " kept"]], Parts[Ids]]:
+    ids: ThreeWaySplit[Ids], episodes: ThreeWaySplit[Ids], seed: int
+) -> tuple[ThreeWaySplit[Int[Tensor, " kept"]], ThreeWaySplit[Ids]]:
     """The rows to keep, so that no prefix is in two parts, and those rows' groups."""
     too_few = ValueError(
         f"There are only {len(torch.cat(ids).unique())} distinct prefixes at these positions, too "
@@ -111,7 +111,7 @@ def unseen_prefixes(
     if len(ids.test[kept.test].unique()) < FEWEST_GROUPS:
         raise too_few
     sides = zip(ids, episodes, kept, strict=True)
-    return kept, Parts(*(_groups(own[rows], episode[rows]) for own, episode, rows in sides))
+    return kept, ThreeWaySplit(*(_groups(own[rows], episode[rows]) for own, episode, rows in sides))
 
 
 def take_unseen(samples: Samples, ids: Ids, seen: Ids, seed: int) -> Samples:

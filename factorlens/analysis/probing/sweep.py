@@ -9,14 +9,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from factorlens.analysis.class_ids import variable_of
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import Vectors, borrowed
-from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.plan import Plan, ThreeWaySplit
 from factorlens.analysis.probing.data import ProbeData, Target, activations_of
+from factorlens.analysis.probing.fitting import Decoded, PendingRow, Prober, Question
 from factorlens.analysis.probing.posteriors import posteriors
-from factorlens.analysis.probing.principal_axes import Rows
-from factorlens.analysis.probing.prober import Decoded, PendingRow, Prober, Question
+from factorlens.analysis.probing.principal_axes import MatrixView
 from factorlens.analysis.probing.result import Probe, ProbeResult
 from factorlens.analysis.probing.sequences import (
     belief_picture,
@@ -26,10 +25,10 @@ from factorlens.analysis.probing.sequences import (
     warn_of_shared_prefixes,
 )
 from factorlens.analysis.result import Row, best_index, mark_selected
+from factorlens.analysis.samples.class_ids import variable_of
+from factorlens.analysis.samples.splitting import hold_out_items
 from factorlens.analysis.scoring import choose_metric, metric_name
-from factorlens.analysis.splitting import hold_out_items
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Part
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
@@ -37,6 +36,7 @@ from factorlens.core.sequences.task import SequenceTask
 from factorlens.core.site import (
     AnySite,
 )
+from factorlens.core.task.latents import LatentPart
 from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW
 
@@ -54,7 +54,7 @@ class Aim:
 
     name: str
     target: Target
-    part: Part | None
+    part: LatentPart | None
     sites: Sequence[AnySite]
     trial: ProbeData
 
@@ -73,8 +73,8 @@ class _Sampling(NamedTuple):
     """Which of a site's vectors are samples. Sites at the same items' tokens share it."""
 
     items: Int[Tensor, " k"]
-    kept: Parts[Int[Tensor, " n"] | None]
-    groups: Parts[Int[Tensor, " n"]]
+    kept: ThreeWaySplit[Int[Tensor, " n"] | None]
+    groups: ThreeWaySplit[Int[Tensor, " n"]]
     seen_items: Int[Tensor, " seen"] | None
 
     @property
@@ -83,8 +83,10 @@ class _Sampling(NamedTuple):
         rows = torch.arange(len(self.groups.test)) if self.kept.test is None else self.kept.test
         return rows // len(self.items)
 
-    def features(self, vectors: Iterable[Vectors]) -> Parts[Rows]:
-        return Parts(*(Rows(v.flatten(0, 1), k) for v, k in zip(vectors, self.kept, strict=True)))
+    def features(self, vectors: Iterable[Vectors]) -> ThreeWaySplit[MatrixView]:
+        return ThreeWaySplit(
+            *(MatrixView(v.flatten(0, 1), k) for v, k in zip(vectors, self.kept, strict=True))
+        )
 
 
 @dataclass
@@ -93,7 +95,7 @@ class ProbeSweep:
 
     model: Model
     aims: Sequence[Aim]
-    plans: Parts[Plan]
+    plans: ThreeWaySplit[Plan]
     ablation: str | None
     controls: Sequence[str]
     prober: Prober
@@ -124,7 +126,7 @@ class ProbeSweep:
 
     def run(self) -> dict[str, ProbeResult]:
         episodes = self.plans.map(Plan.sample)
-        self._data = {aim: Parts(*map(aim.data, self.plans, episodes)) for aim in self.aims}
+        self._data = {aim: ThreeWaySplit(*map(aim.data, self.plans, episodes)) for aim in self.aims}
         self._variables = {aim: aim.variable(data) for aim, data in self._data.items()}
         self._samplings: dict[tuple[int, ...], _Sampling] = {}
         self._controls: dict[Aim, dict[str, PendingRow]] = {aim: {} for aim in self.aims}
@@ -159,7 +161,7 @@ class ProbeSweep:
         }
 
     def _sweep(
-        self, episodes: Parts[Episodes]
+        self, episodes: ThreeWaySplit[Episodes]
     ) -> tuple[dict[Aim, dict[AnySite, Decoded]], dict[Aim, AnySite]]:
         """All that needs the model's activations, which are freed afterwards."""
         vectors_at = self._collect(self.model, episodes, self._sites())
@@ -181,7 +183,9 @@ class ProbeSweep:
                 self._control("shuffled_labels", site, aims, vectors_at(site))
         return decoded, selected
 
-    def _untrained(self, episodes: Parts[Episodes], selected: Mapping[Aim, AnySite]) -> None:
+    def _untrained(
+        self, episodes: ThreeWaySplit[Episodes], selected: Mapping[Aim, AnySite]
+    ) -> None:
         if (fresh := self.model.untrained(derive_seed(self.prober.seed, "untrained"))) is None:
             return
         with borrowed(fresh):
@@ -253,8 +257,8 @@ class ProbeSweep:
         return list(dict.fromkeys(site for aim in self.aims for site in aim.sites))
 
     def _collect(
-        self, model: Model, episodes: Parts[Episodes], sites: Sequence[AnySite]
-    ) -> Callable[[AnySite], Parts[Vectors]]:
+        self, model: Model, episodes: ThreeWaySplit[Episodes], sites: Sequence[AnySite]
+    ) -> Callable[[AnySite], ThreeWaySplit[Vectors]]:
         collected = episodes.map(lambda each: activations_of(model, each, sites, self.ablation))
         return lambda site: collected.map(lambda each: each[site])
 
@@ -271,23 +275,25 @@ class ProbeSweep:
         for data, kept in zip(self._data[aim], sampling.kept, strict=True):
             labels.append(data.sample_labels(sampling.items)[slice(None) if kept is None else kept])
         name = f"The target {aim.name!r}"
-        return Question(self._variables[aim], Parts(*labels), sampling.groups, name)
+        return Question(self._variables[aim], ThreeWaySplit(*labels), sampling.groups, name)
 
     def _sampling(self, aim: Aim, site: AnySite) -> _Sampling:
         items = aim.trial.items_at(self.model, site)
         if (key := (aim.trial.is_item_factor, *items.tolist())) not in self._samplings:
             groups = self._data[aim].map(lambda each: each.sample_groups(items))
-            sampling = _Sampling(items, Parts(None, None, None), groups, None)
+            sampling = _Sampling(items, ThreeWaySplit(None, None, None), groups, None)
             if aim.trial.is_item_factor:
                 kept = hold_out_items(groups, self.prober.seed).map(lambda x: x.nonzero()[:, 0])
-                groups = Parts(*(each[rows] for each, rows in zip(groups, kept, strict=True)))
+                groups = ThreeWaySplit(
+                    *(each[rows] for each, rows in zip(groups, kept, strict=True))
+                )
                 seen = torch.cat([groups.fit, groups.validation]).unique()
-                sampling = _Sampling(items, Parts(*kept), groups, seen)
+                sampling = _Sampling(items, ThreeWaySplit(*kept), groups, seen)
             elif self.hold_out_prefixes:
                 ids = self._data[aim].map(lambda each: prefix_ids(each.episodes, items))
                 kept, groups = unseen_prefixes(ids, groups, self.prober.seed)
                 seen = torch.cat([ids.fit[kept.fit], ids.validation[kept.validation]]).unique()
-                sampling = _Sampling(items, Parts(*kept), groups, seen)
+                sampling = _Sampling(items, ThreeWaySplit(*kept), groups, seen)
             self._samplings[key] = sampling
         return self._samplings[key]
 

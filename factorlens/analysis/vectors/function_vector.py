@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.changes import Change, Rerun, gather
-from factorlens.analysis.interventions.writers import head_outputs
+from factorlens.analysis.interventions.residual_parts import head_outputs
 from factorlens.analysis.passes import borrowed, mean_vectors, overwrite, placed, shapes_at
+from factorlens.analysis.rerunning.changes import Change, ChangedRows, gather
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Estimate, Intervals, Metric, Outcome
 from factorlens.analysis.vectors.result import FunctionVector, bare
@@ -21,8 +21,8 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.site import AnySite, Site, Sites, plain_sites
-from factorlens.core.task import Task
-from factorlens.core.text_task import own_prediction
+from factorlens.core.task.base import Task
+from factorlens.core.task.text import own_prediction
 from factorlens.core.variables import Categorical, Continuous
 
 ByHead = Mapping[Site, Float[Tensor, " d"]]
@@ -157,7 +157,7 @@ def _effects(
 ) -> dict[Site, Estimate]:
     """The strongest first."""
 
-    def probability(rerun: Rerun) -> Float[Tensor, " batch"]:
+    def probability(rerun: ChangedRows) -> Float[Tensor, " batch"]:
         # A language model's predictions are log probabilities over its whole vocabulary already.
         answers = rerun.answers() if is_text else rerun.answers().log_softmax(-1)
         return own_prediction(answers, episodes[rerun.rows]).exp()[:, 0]

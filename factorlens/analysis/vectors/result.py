@@ -15,12 +15,12 @@ from torch import Tensor
 from factorlens.analysis.passes import (
     Activation,
     Hook,
-    as_sites,
     borrowed,
+    checked_sites,
     read,
     together,
     warn_of_padding,
-    write,
+    with_vectors,
 )
 from factorlens.analysis.result import Result
 from factorlens.core import storage
@@ -51,7 +51,7 @@ def applying(model: Model | None, site: Site, vector: Float[Tensor, "#batch d"],
 
     def in_episodes(activation: Activation, hook: object) -> Activation:
         assert model is not None
-        return write(model, site, activation, changed(read(model, site, activation)))
+        return with_vectors(model, site, activation, changed(read(model, site, activation)))
 
     def in_free_text(activation: Activation, hook: object) -> Activation:
         if len(activation) > 1:
@@ -116,7 +116,7 @@ class VectorResult(Result):
             raise ValueError(f"scale must be finite, got {scale}.")
         if model is not None:
             with borrowed(model):
-                as_sites(model, chosen)
+                checked_sites(model, chosen)
             if not allow_other_model and model.fingerprint() != self._fingerprint:
                 raise ValueError(
                     "This vector is from a model with other weights, and need not mean the same "

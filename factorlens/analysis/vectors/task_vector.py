@@ -8,7 +8,7 @@ from factorlens.analysis.vectors.trial import OTHER, Aim, BySite, ZeroShotTrial,
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
 from factorlens.core.site import Sites, plain_sites
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 
 
 @usual_defaults()

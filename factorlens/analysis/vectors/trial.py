@@ -9,14 +9,14 @@ from typing import Any, Self
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.changes import Change
-from factorlens.analysis.interventions.given_latents import check_has_g, draw_latents, episodes_with
+from factorlens.analysis.interventions.given_latents import check_has_g, episodes_with, latents_for
 from factorlens.analysis.interventions.result import SiteSweep
-from factorlens.analysis.interventions.steering import checked_values
+from factorlens.analysis.interventions.value_setting import checked_values
 from factorlens.analysis.judge import Judge
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import Hook, as_sites, borrowed, placed, together
-from factorlens.analysis.plan import Parts, Plan
+from factorlens.analysis.passes import Hook, borrowed, checked_sites, placed, together
+from factorlens.analysis.plan import Plan, ThreeWaySplit
+from factorlens.analysis.rerunning.changes import Change
 from factorlens.analysis.scoring import Metric, Outcome
 from factorlens.analysis.vectors.result import MODES, applying
 from factorlens.core.batch import Rows
@@ -24,8 +24,8 @@ from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, Sites, members
-from factorlens.core.task import Task
-from factorlens.core.text_task import TextTask
+from factorlens.core.task.base import Task
+from factorlens.core.task.text import TextTask
 from factorlens.core.variables import Categorical
 
 OTHER = "other_vector"
@@ -81,13 +81,13 @@ class Aim:
         return f"{self.latent} = {names[self.value] if names else self.value}"
 
     def episodes(self, plan: Plan) -> Episodes:
-        latents = dict(draw_latents(plan, "vectors"))
+        latents = dict(latents_for(plan, "vectors"))
         latents[self.latent] = latents[self.latent].clone().fill_(self.value)
         return episodes_with(plan, latents)
 
     def other(self, plan: Plan) -> Self | None:
         """Another class that the task draws, if there is one."""
-        drawn = draw_latents(plan, "another class")[self.latent].tolist()
+        drawn = latents_for(plan, "another class")[self.latent].tolist()
         return next((replace(self, value=each) for each in drawn if each != self.value), None)
 
 
@@ -97,7 +97,7 @@ class ZeroShotTrial:
 
     model: Model
     aim: Aim
-    plans: Parts[Plan]
+    plans: ThreeWaySplit[Plan]
     sweep: SiteSweep
     sites: Sequence[AnySite]
     mode: str
@@ -119,7 +119,7 @@ class ZeroShotTrial:
             metric = "first_token"
         sweep, plans = SiteSweep.of(model, plan, metric, select_by), plan.parts()
         more = plans.map(lambda each: each.sized(_MORE_WITHOUT_CONTEXT * plan.n_episodes))
-        swept = placed(model, as_sites(model, sites), plan.trial().without_context())
+        swept = placed(model, checked_sites(model, sites), plan.trial().without_context())
         return cls(model, aim, more._replace(fit=plans.fit), sweep, swept, mode)
 
     @cached_property

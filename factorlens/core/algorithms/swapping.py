@@ -13,16 +13,16 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from factorlens.core import sampling
 from factorlens.core.algorithms.algorithm import Algorithm, Variables
 from factorlens.core.algorithms.calls import answers_of, checked_answers, variables_of
 from factorlens.core.algorithms.contexts import misses, solved, with_queries_of
-from factorlens.core.counterfactuals import Counterfactuals
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Part, swap
 from factorlens.core.randomness import Draw, seeded_generator
 from factorlens.core.sequences.task import SequenceTask
-from factorlens.core.task import Task
+from factorlens.core.task import sampling
+from factorlens.core.task.base import Task
+from factorlens.core.task.counterfactuals import Counterfactuals
+from factorlens.core.task.latents import LatentPart, swap
 from factorlens.core.variables import Categorical
 
 Means = Float[Tensor, "batch n_query d_out"]
@@ -60,7 +60,7 @@ class Swapping:
 
     task: Task
     algorithm: Algorithm
-    parts: Sequence[Part]
+    parts: Sequence[LatentPart]
     scales: Mapping[str, float]
     same_latents: bool = False
     moved: Sequence[str] = ()
@@ -71,7 +71,12 @@ class Swapping:
 
     @classmethod
     def settle(
-        cls, task: Task, algorithm: Algorithm, parts: Sequence[Part], n_context: int, n_query: int
+        cls,
+        task: Task,
+        algorithm: Algorithm,
+        parts: Sequence[LatentPart],
+        n_context: int,
+        n_query: int,
     ) -> Self:
         draw = Draw(seeded_generator(0, "swapping"), task.fit_split)
         sizes = (_TRIAL_PAIRS, n_context, n_query)

@@ -10,13 +10,14 @@ from torch import Tensor
 from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.algorithms.calls import Answers, check_algorithm, checked_answers, variables_of
 from factorlens.core.algorithms.swapping import Swapping
-from factorlens.core.counterfactuals import Counterfactuals
 from factorlens.core.defaults import defaults_for
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Part, find_part
 from factorlens.core.randomness import Draw
-from factorlens.core.sampling import Sizes
-from factorlens.core.task import Outputs, Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.counterfactuals import Counterfactuals
+from factorlens.core.task.definition import Outputs
+from factorlens.core.task.latents import LatentPart, find_part
+from factorlens.core.task.sampling import Sizes
 from factorlens.core.variables import Continuous, Opaque, Variable
 
 _TRIAL_EPISODES = 16
@@ -51,7 +52,7 @@ class AlgorithmTask(Task):
             for name, values in self._trial.items()
         }
 
-    def part(self, text: str, *, may_grow: bool = False) -> Part:
+    def part(self, text: str, *, may_grow: bool = False) -> LatentPart:
         """The variable or component that a user names."""
         declared = {
             n: Continuous(each.shape[1:]) for n, each in self._trial.items() if each.numel()
@@ -122,13 +123,13 @@ class AlgorithmTask(Task):
         return replace(episodes, latents={**episodes.latents, **variables})
 
     def _draw_counterfactuals(
-        self, parts: Sequence[Part], sizes: Sizes, draw: Draw, differ: str, same_query: bool
+        self, parts: Sequence[LatentPart], sizes: Sizes, draw: Draw, differ: str, same_query: bool
     ) -> Counterfactuals:
         """A source is another episode, so it differs in every variable, whatever `differ` is."""
         with defaults_for(type(self._task)):
             return self._swapping(parts, *sizes[1:]).draw(sizes, draw, same_query)
 
-    def _swapping(self, parts: Sequence[Part], n_context: int, n_query: int) -> Swapping:
+    def _swapping(self, parts: Sequence[LatentPart], n_context: int, n_query: int) -> Swapping:
         if (key := (*parts, n_context, n_query)) not in self._swappings:
             with defaults_for(type(self._task)):
                 settled = Swapping.settle(self._task, self._algorithm, parts, n_context, n_query)

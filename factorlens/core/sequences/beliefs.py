@@ -8,13 +8,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from factorlens.core.counterfactuals import Counterfactuals
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents, Part
 from factorlens.core.lengths import ContextLength, length_range
 from factorlens.core.randomness import Draw
-from factorlens.core.sampling import Sizes, assemble
 from factorlens.core.sequences.task import BELIEF, Probabilities, SequenceTask, Symbols
+from factorlens.core.task.counterfactuals import Counterfactuals
+from factorlens.core.task.latents import LatentPart, Latents
+from factorlens.core.task.sampling import Sizes, assemble
 from factorlens.core.variables import Continuous
 
 Belief = Float[Tensor, "batch ..."]
@@ -195,7 +195,7 @@ class BeliefTask(SequenceTask):
         return self._asked(context, queries, latents[BELIEF], draw)
 
     def _draw_counterfactuals(
-        self, parts: Sequence[Part], sizes: Sizes, draw: Draw, differ: str, same_query: bool
+        self, parts: Sequence[LatentPart], sizes: Sizes, draw: Draw, differ: str, same_query: bool
     ) -> Counterfactuals:
         batch, n_context, n_query = sizes
 

@@ -10,13 +10,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.core.checks import check_count
-from factorlens.core.counterfactuals import Counterfactuals
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents, Part
 from factorlens.core.lengths import ContextLength
 from factorlens.core.randomness import Draw
-from factorlens.core.sampling import Sizes
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.counterfactuals import Counterfactuals
+from factorlens.core.task.latents import LatentPart, Latents
+from factorlens.core.task.sampling import Sizes
 from factorlens.core.variables import RULED_OUT, Categorical, Distribution, NextToken, Variable
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class SequenceTask(Task):
         return False
 
     def draw_episode(self, episode: Episodes, ax: "Axes") -> None:
-        from factorlens.core.episode_plot import draw_sequence  # matplotlib is slow to import
+        from factorlens.core.task.episode_plot import draw_sequence
 
         draw_sequence(episode, self.predictive(episode.x)[0], ax)
 
@@ -158,7 +158,7 @@ class SequenceTask(Task):
         return self._answered(super()._with_exact_answers(sizes, latents, draw, queries))
 
     def _draw_counterfactuals(
-        self, parts: Sequence[Part], sizes: Sizes, draw: Draw, differ: str, same_query: bool
+        self, parts: Sequence[LatentPart], sizes: Sizes, draw: Draw, differ: str, same_query: bool
     ) -> Counterfactuals:
         drawn = super()._draw_counterfactuals(parts, sizes, draw, differ, same_query)
         return Counterfactuals(*map(self._answered, drawn))

@@ -26,7 +26,7 @@ def shift_votes() -> Design:
     def answer(s: Stream) -> None:
         s["query", "answer"] = parts.shifted_logits(s["query", "x"], parts.mean(s["y", "shift"]))
 
-    blocks, slots = [parts.vote, parts.idle, answer], {"shift": tasks.N_SYMBOLS}
+    blocks, slots = [parts.store_votes, parts.idle, answer], {"shift": tasks.N_SYMBOLS}
     held = [(0, "y"), (1, "y")]
     return Design(tasks.ShiftCipher(), "shift", blocks, slots, held, hook_embed=False)
 

@@ -29,7 +29,9 @@ def unread_votes() -> Design:
     def answer(s: Stream) -> None:
         s["query", "answer"] = parts.shifted_logits(s["query", "x"], parts.mean(s["x", "x"]))
 
-    return Design(tasks.ShiftCipher(), "shift", [parts.vote, answer], {"shift": tasks.N_SYMBOLS})
+    return Design(
+        tasks.ShiftCipher(), "shift", [parts.store_votes, answer], {"shift": tasks.N_SYMBOLS}
+    )
 
 
 DESIGNS = (guess_with_unread_copy, other_weight_only, unread_votes)

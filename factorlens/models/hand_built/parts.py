@@ -86,5 +86,5 @@ def fit_at_query(stream: Stream) -> None:
     stream["query", "w"] = ridge(*stream.examples())
 
 
-def vote(stream: Stream) -> None:
+def store_votes(stream: Stream) -> None:
     stream["y", "shift"] = votes(*stream.examples())

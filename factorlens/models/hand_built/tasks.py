@@ -5,10 +5,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents
 from factorlens.core.randomness import Draw
-from factorlens.core.registry import make_task
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.latents import Latents
+from factorlens.core.task.registry import make_task
 from factorlens.core.variables import Categorical, Continuous
 
 Labels = Int[Tensor, "batch n"]

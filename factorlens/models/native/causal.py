@@ -9,10 +9,11 @@ from torch import Tensor
 
 from factorlens.core.checks import check_name, check_positive
 from factorlens.core.episodes import Episodes
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.core.variables import Variable
-from factorlens.models.base import HookedModel, Predictions
+from factorlens.models.base import HookedModel
 from factorlens.models.native.latent_head import UnavailableVariantError
+from factorlens.models.network import Predictions
 from factorlens.models.nn.config import ModelConfig
 from factorlens.models.nn.layers import Residual, Unembed
 from factorlens.models.nn.tokens import Layout, Tokens

@@ -12,17 +12,17 @@ from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count, check_positive
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.core.variables import Variable
-from factorlens.models.base import HookedModel, Predictions, RolesAndItems
+from factorlens.models.base import HookedModel
 from factorlens.models.native.latent_head import LatentHead, declared_latents
+from factorlens.models.network import Predictions, RolesAndItems, Tail
 from factorlens.models.nn.blocks import make_blocks
 from factorlens.models.nn.config import ModelConfig
 from factorlens.models.nn.layers import Embed, HiddenLayer, LayerNorm, Unembed
 from factorlens.models.nn.lens import HookPoint
 from factorlens.models.nn.observers import through
 from factorlens.models.nn.tokens import N_FLAGS, UNLABELLED_FLAG, Layout, Tokens
-from factorlens.models.shortcut import Tail
 
 Bottleneck = Float[Tensor, "batch 1 d_model"]
 Queries = Float[Tensor, "batch feature n_query"]

@@ -8,13 +8,12 @@ import torch
 
 from factorlens.core.checks import check_positive
 from factorlens.core.lengths import length_range
-from factorlens.core.task import Task
-from factorlens.models.base import Predictions
+from factorlens.core.task.base import Task
 from factorlens.models.native.causal import CausalConfig, CausalModel, causal_mask
+from factorlens.models.network import Predictions, Tail
 from factorlens.models.nn.layers import PosEmbed, Residual
 from factorlens.models.nn.lens import HookPoint
 from factorlens.models.nn.tokens import Layout, Tokens
-from factorlens.models.shortcut import Tail
 
 
 @dataclass(kw_only=True)

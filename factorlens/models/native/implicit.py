@@ -6,10 +6,10 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from factorlens.models.base import HookedModel, Predictions
+from factorlens.models.base import HookedModel
+from factorlens.models.network import Predictions, Tail
 from factorlens.models.nn.layers import Residual, Unembed
 from factorlens.models.nn.tokens import Layout, Tokens
-from factorlens.models.shortcut import Tail
 
 
 class ImplicitModel(HookedModel):

@@ -8,9 +8,8 @@ from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from factorlens.core.randomness import seeded_generator
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.core.variables import Categorical, Variable
-from factorlens.models.base import Predictions, RolesAndItems
 from factorlens.models.native.explicit import (
     PAPER_ENCODER,
     SMALL_ENCODER,
@@ -24,6 +23,7 @@ from factorlens.models.native.latent_head import (
     UnavailableVariantError,
     declared_latents,
 )
+from factorlens.models.network import Predictions, RolesAndItems
 from factorlens.models.nn.tokens import Layout
 
 

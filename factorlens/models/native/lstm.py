@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
-from factorlens.core.task import Task
-from factorlens.models.base import Predictions
+from factorlens.core.task.base import Task
 from factorlens.models.native.causal import CausalConfig, CausalModel
+from factorlens.models.network import Predictions
 from factorlens.models.nn.layers import Mixer, Residual
 from factorlens.models.nn.lens import HookPoint
 from factorlens.models.nn.observers import is_observed, through

@@ -12,14 +12,14 @@ from factorlens.core.checks import check_name, check_positive
 from factorlens.core.episodes import Episodes
 from factorlens.core.sequences.task import SequenceTask
 from factorlens.core.site import ALL_TOKENS
-from factorlens.core.task import Task
-from factorlens.models.base import HookedModel, Predictions, RolesAndItems
+from factorlens.core.task.base import Task
+from factorlens.models.base import HookedModel
 from factorlens.models.native.gpt2 import with_max_context
+from factorlens.models.network import Predictions, RolesAndItems, Tail
 from factorlens.models.nn.config import ModelConfig
 from factorlens.models.nn.layers import Embed, PosEmbed, Residual, SymbolEmbed, Unembed
 from factorlens.models.nn.lens import HookPoint
 from factorlens.models.nn.tokens import Layout, Tokenizer, Tokens
-from factorlens.models.shortcut import Tail
 
 Symbols = Int[Tensor, "batch pos"]
 

@@ -12,9 +12,10 @@ from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.site import Site
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.core.variables import Continuous
-from factorlens.models.base import HookedModel, Predictions, RolesAndItems
+from factorlens.models.base import HookedModel
+from factorlens.models.network import Predictions, RolesAndItems
 from factorlens.models.nn.config import ModelConfig
 from factorlens.models.nn.layers import random_weight
 from factorlens.models.nn.lens import HookPoint

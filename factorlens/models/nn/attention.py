@@ -1,5 +1,6 @@
 """Multi-head attention, fused unless something looks inside it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ Mask = Bool[Tensor, "dest src"] | None
 PerHead = Float[Tensor, "batch pos head d_head"]
 
 _ROTARY_BASE = 10_000
-_IS_ALLOWED = {
+_IS_ALLOWED: dict[SDPBackend, Callable[[], bool]] = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
     SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from factorlens.core.checks import check_finite
 from factorlens.core.episodes import Episodes
-from factorlens.core.latents import Latents
+from factorlens.core.task.latents import Latents
 from factorlens.core.variables import Variable
 
 Tokens = Float[Tensor, "batch feature pos"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxtyping import Int
 from torch import Tensor
@@ -12,19 +12,16 @@ from factorlens.core.batch import Batch, Grades, Location, Rows, Shortcut
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite, Site
 from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.grading import Continued, Drafts, grade
-from factorlens.models.wrapped.prompt_feed import PromptFeed
+from factorlens.models.wrapped.language.grading import Continued, Drafts, grade
+from factorlens.models.wrapped.language.prompt_feed import PromptFeed
+from factorlens.models.wrapped.runner import Runner
 from factorlens.models.wrapped.shortcut import Trials, WrappedShortcut
-
-if TYPE_CHECKING:
-    from factorlens.models.wrapped.model import WrappedModel
-
 
 _PASSES_A_RECORDING = 3
 
 
 class WrappedBatch(Batch):
-    def __init__(self, model: "WrappedModel", episodes: Episodes) -> None:
+    def __init__(self, model: Runner, episodes: Episodes) -> None:
         super().__init__(episodes)
         self._model, self._to_grade = model, False
 

@@ -21,7 +21,7 @@ class IrregularPassError(Exception):
 
 
 @dataclass(frozen=True)
-class Block:
+class SurveyedBlock:
     """One block, as a stand-in has to imitate it.
 
     Attributes:
@@ -44,7 +44,7 @@ class Survey:
         by_token: The watched modules whose input had the stream's first two axes.
     """
 
-    blocks: Sequence[Block]
+    blocks: Sequence[SurveyedBlock]
     stream: Stream
     answers: Answers
     skippable: dict[nn.Module, int]
@@ -67,7 +67,7 @@ def survey(model: nn.Module, run: Callable[[], Answers], watched: Collection[nn.
     prefixes = foreign.block_prefixes(points)
     modules = [model.get_submodule(prefix[:-1]) for prefix in prefixes]
     exits = [points.get(prefix + "hook_resid_post") for prefix in prefixes]
-    blocks: list[Block] = []
+    blocks: list[SurveyedBlock] = []
     streams: list[Stream] = []
     skippable: dict[nn.Module, int] = {}
     axes: dict[nn.Module, torch.Size] = {}
@@ -87,7 +87,7 @@ def survey(model: nn.Module, run: Callable[[], Answers], watched: Collection[nn.
         stream, marks = stream_of(output), given.get(point, [])
         is_exit = len(marks) == 1 and stream is marks[0][0] and torch.equal(*marks[0])
         n_extras = len(output) - 1 if isinstance(output, tuple) else None
-        blocks.append(Block(module, point if is_exit else None, n_extras))
+        blocks.append(SurveyedBlock(module, point if is_exit else None, n_extras))
         streams.append(stream)
 
     with ExitStack() as stack:
@@ -118,11 +118,11 @@ def stream_of(output: object) -> Stream:
 
 
 @contextmanager
-def skipped(blocks: Sequence[Block], stream: Stream) -> Iterator[None]:
+def skipped(blocks: Sequence[SurveyedBlock], stream: Stream) -> Iterator[None]:
     """For one pass, these first blocks compute nothing, and the last of them gives this stream."""
     waiting = list(blocks)
 
-    def stand_in(block: Block, *arguments: Any, **options: Any) -> Any:
+    def stand_in(block: SurveyedBlock, *arguments: Any, **options: Any) -> Any:
         given = next(each for each in (*arguments, *options.values()) if isinstance(each, Tensor))
         if not waiting or waiting.pop(0) is not block or given.shape[:2] != stream.shape[:2]:
             raise IrregularPassError

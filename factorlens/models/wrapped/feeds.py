@@ -15,7 +15,7 @@ from factorlens.core.checks import check_name
 from factorlens.core.defaults import users_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import ROLES, SEPARATOR
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 
 Positions = Mapping[str, Any] | Callable[[Episodes], Mapping[str, Any]]
 

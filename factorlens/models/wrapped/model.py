@@ -1,8 +1,7 @@
 """The model protocol, for a model that is not ours."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from itertools import islice
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,24 +14,23 @@ from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.site import Site
-from factorlens.core.task import Task
+from factorlens.core.task.base import Task
 from factorlens.models.fingerprints import quick_checksum, weights_of
-from factorlens.models.nn.lens import ActivationCache, HookPoint
+from factorlens.models.nn.lens import ActivationCache
 from factorlens.models.nn.observers import is_observed
 from factorlens.models.wrapped import foreign
-from factorlens.models.wrapped.ablation import ablated, attention_outputs, is_inside_attention
+from factorlens.models.wrapped.ablation import attention_outputs
 from factorlens.models.wrapped.batch import WrappedBatch
 from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.grading import Continued
-from factorlens.models.wrapped.prompt_feed import PromptFeed
-from factorlens.models.wrapped.prompting import Prompting, locate_in_free_text
+from factorlens.models.wrapped.language.checked_template import Prompting, locate_in_free_text
+from factorlens.models.wrapped.language.prompt_feed import PromptFeed
+from factorlens.models.wrapped.runner import Predictions, Runner
 from factorlens.models.wrapped.untrained import UntrainedCopies, free_with
 
-Predictions = Float[Tensor, "batch prediction d_out"]
 NameFilter = Callable[[str], bool]
 
 
-class WrappedModel:
+class WrappedModel(Runner):
     """What `wrap` returns. It holds no weights, and leaves no hook on the model between calls.
 
     Attributes:
@@ -40,7 +38,6 @@ class WrappedModel:
         task: The task that it was wrapped for.
     """
 
-    model: nn.Module
     task: Task
 
     def __init__(
@@ -51,26 +48,9 @@ class WrappedModel:
         sites: Sequence[Site] | None,
         make_untrained: Callable[[int], nn.Module | None] | None,
     ) -> None:
-        self.model, self.task = check_model(model), task
-        self._make_feed, self._sites, self._make_untrained = feed, sites, make_untrained
-        self._ablation: str | None = None
-        self._running: Feed | None = None
+        super().__init__(check_model(model), feed)
+        self.task, self._sites, self._make_untrained = task, sites, make_untrained
         self._check_names(site.hook for site in sites or ())
-
-    @property
-    def hook_dict(self) -> Mapping[str, HookPoint]:
-        return foreign.named_points(self.model)
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.model.parameters(), torch.empty(0)).device
-
-    def modules(self) -> Iterator[nn.Module]:
-        return foreign.all_modules(self.model)
-
-    def to_tokens(self, episodes: Episodes) -> Any:
-        """The model's input, which holds no query label."""
-        return self._feed(episodes).tokens(self.device)
 
     def prompts(self, episodes: Episodes) -> list[str]:
         """For a language model, the text that it gets for each query, with any start token."""
@@ -215,39 +195,6 @@ class WrappedModel:
     def _can_stop_early(self) -> bool:
         return False  # a hook point might run twice, which only the whole pass shows
 
-    @usual_defaults()
-    def _feed(self, episodes: Episodes) -> Feed:
-        if not isinstance(episodes, Episodes):
-            raise TypeError(
-                f"A wrapped model takes Episodes, got {type(episodes).__name__}. For tokens, call "
-                "the model itself, which is .model."
-            )
-        if not len(episodes) or not episodes.n_query:
-            raise ValueError("The input has no query. Pass at least one episode, with n_query>=1.")
-        if any(each.dtype == torch.float64 for each in islice(self.model.parameters(), 1)):
-            episodes = episodes._map(_as_float64)
-        return self._make_feed(episodes)
-
-    def _run(self, feed: Feed) -> Predictions:
-        with self._pass_of(feed):
-            return feed.run(self.model, self.device)
-
-    def _continued(self, feed: PromptFeed) -> Continued:
-        with self._pass_of(feed):
-            return feed.continued(self.model, self.device)
-
-    @contextmanager
-    def _pass_of(self, feed: Feed) -> Iterator[None]:
-        outer, self._running = self._running, feed  # a hook may call the model
-        try:
-            with nullcontext() if self._ablation is None else ablated(self.model, self._ablation):
-                yield
-        finally:
-            self._running = outer
-
-    def _answers(self, feed: Feed) -> Float[Tensor, "batch n_query d_out"]:
-        return self._run(feed)[:, -feed.n_query :]
-
     def _run_hooked(
         self,
         episodes: Episodes,
@@ -268,24 +215,6 @@ class WrappedModel:
         points = self.hook_dict
         for name in names:
             check_name("hook", name, points)
-
-    def _check_site(self, site: Site) -> None:
-        points = self.hook_dict
-        check_name("hook", site.hook, points)
-        if not foreign.has_token_axis(points[site.hook]):
-            raise ValueError(
-                f"{site.hook} is not laid out as [batch, pos, ...], so it has no vector for one "
-                "token. Choose another hook, such as hook_z or hook_resid_post."
-            )
-        if self._ablation is not None and is_inside_attention(self.model, points[site.hook]):
-            raise ValueError(
-                f"{site.hook} is inside attention, which is ablated. Choose a site in the "
-                "residual stream or an MLP."
-            )
-
-
-def _as_float64(value: Any) -> Any:
-    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def check_model(model: object) -> nn.Module:

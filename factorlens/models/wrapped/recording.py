@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -13,11 +13,9 @@ from factorlens.core.batch import Answers, Rows
 from factorlens.models.wrapped.blocks import IrregularPassError, Stream, Survey, skipped, stream_of
 from factorlens.models.wrapped.caches import Heads, Replay, Tap
 from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.grading import Continued, Drafts
-from factorlens.models.wrapped.prompt_feed import PromptFeed
-
-if TYPE_CHECKING:
-    from factorlens.models.wrapped.model import WrappedModel
+from factorlens.models.wrapped.language.grading import Continued, Drafts
+from factorlens.models.wrapped.language.prompt_feed import PromptFeed
+from factorlens.models.wrapped.runner import Runner
 
 
 class Entry(NamedTuple):
@@ -42,7 +40,7 @@ class Recording:
     """
 
     def __init__(
-        self, model: "WrappedModel", feed: Feed, survey: Survey, entries: Collection[Entry]
+        self, model: Runner, feed: Feed, survey: Survey, entries: Collection[Entry]
     ) -> None:
         self._model, self._feed, self._blocks = model, feed, survey.blocks
         self._lengths = lengths_of(feed, survey)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,10 @@ from factorlens.core.site import AnySite, Site, members
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.blocks import IrregularPassError, Survey, survey
 from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.grading import Continued, Drafts
-from factorlens.models.wrapped.prompt_feed import PromptFeed
+from factorlens.models.wrapped.language.grading import Continued, Drafts
+from factorlens.models.wrapped.language.prompt_feed import PromptFeed
 from factorlens.models.wrapped.recording import Entry, Recording, joint_entry, lengths_of
-
-if TYPE_CHECKING:
-    from factorlens.models.wrapped.model import WrappedModel
+from factorlens.models.wrapped.runner import Runner
 
 _ROUNDING = 1e-4
 _SHARE_OF_SPREAD = 0.1
@@ -35,7 +33,7 @@ class WrappedShortcut:
 
     def __init__(
         self,
-        model: "WrappedModel",
+        model: Runner,
         feed: Feed,
         seen: Survey,
         sites: Mapping[Site, Entry],
@@ -81,7 +79,7 @@ class WrappedShortcut:
 class Trials:
     """The shortcuts of a feed and of its parts, which are tried once for all."""
 
-    def __init__(self, model: "WrappedModel", feed: Feed) -> None:
+    def __init__(self, model: Runner, feed: Feed) -> None:
         self._model, self._feed = model, feed
         self._by_sites: dict[tuple[Site, ...], _Trial | None] = {}
 
@@ -109,7 +107,7 @@ class _Sound(NamedTuple):
 class _Trial:
     """Nothing in a model's modules says that a shortcut is sound, so three episodes try it."""
 
-    def __init__(self, model: "WrappedModel", feed: Feed, sites: Sequence[Site]) -> None:
+    def __init__(self, model: Runner, feed: Feed, sites: Sequence[Site]) -> None:
         self._model, self._feed, points = model, feed, model.hook_dict
         self._points = {site: points[site.hook] for site in sites}
         self._sample = sample = feed.select(_rows_to_try(feed))

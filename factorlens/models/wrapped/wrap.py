@@ -13,11 +13,11 @@ from factorlens.core.site import (
     list_sites,
     plain_sites,
 )
-from factorlens.core.task import Task, check_task
+from factorlens.core.task.base import Task, check_task
 from factorlens.models.wrapped.feeds import Feed, Functions, Positions
+from factorlens.models.wrapped.language.checked_template import Prompting
+from factorlens.models.wrapped.language.template import DEFAULT_TEMPLATE
 from factorlens.models.wrapped.model import WrappedModel, check_model
-from factorlens.models.wrapped.prompting import Prompting
-from factorlens.models.wrapped.template import DEFAULT_TEMPLATE
 from factorlens.models.wrapped.token_feed import TokenFeeding
 from factorlens.models.wrapped.untrained import untrained_copies
 

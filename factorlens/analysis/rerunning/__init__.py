@@ -1,0 +1,1 @@
+"""Running the same episodes many times under interventions, as cheaply as the model allows."""

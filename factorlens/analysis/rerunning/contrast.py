@@ -1,0 +1,103 @@
+"""Counterfactual episodes, with the model's activations and answers on each side."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from factorlens.analysis.answers import Answers, outcome_of
+from factorlens.analysis.passes import Vectors, check_pairing, collect, join, predict
+from factorlens.analysis.rerunning.reruns import Reruns
+from factorlens.analysis.scoring import Outcome
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.site import AnySite, members, plain_sites
+from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.variables import Categorical
+
+
+class Contrast:
+    """Each side runs once, when it is first needed, whatever the number of sites and steps.
+
+    It serves these sites and any joint of them.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        task: Task,
+        drawn: Counterfactuals,
+        sites: Sequence[AnySite] = (),
+        wanted: Answers | None = None,
+    ) -> None:
+        check_pairing(model, task)
+        self.model, self.task, self.drawn = model, task, drawn
+        self._sites, self._wanted = plain_sites(sites), wanted
+
+    def at(self, sites: Sequence[AnySite]) -> "Contrast":
+        """The same episodes, for these sites. They run again only if a site is new."""
+        if set(plain_sites(sites)) <= set(self._sites):
+            return self
+        return Contrast(self.model, self.task, self.drawn, sites, self._wanted)
+
+    def with_source(self, source: Episodes, sites: Sequence[AnySite]) -> "Contrast":
+        """For some of these sites. What has run of the base and the target is shared."""
+        drawn = self.drawn._replace(source=source)
+        other = Contrast(self.model, self.task, drawn, sites, self._wanted)
+        vars(other).update({n: v for n, v in vars(self).items() if n in ("base", "_target")})
+        return other
+
+    def of_rows(self, rows: Int[Tensor, " n"]) -> "Contrast":
+        """These rows, as far as there are so many."""
+        rows = rows[rows < len(self.drawn.base)]
+        drawn = Counterfactuals(*(each[rows] for each in self.drawn))
+        wanted = None if self._wanted is None else self._wanted[rows]
+        return Contrast(self.model, self.task, drawn, self._sites, wanted)
+
+    @cached_property
+    def base(self) -> Reruns:
+        return Reruns(self.model, self.task, self.drawn.base, self._sites, read=True)
+
+    def source(self, site: AnySite) -> Vectors:
+        return join([self._source[each] for each in members(site)])
+
+    def target(self, site: AnySite) -> Vectors:
+        return self._target.vectors(site)
+
+    @torch.no_grad()
+    def wanted(self) -> Answers:
+        """The model's own answers on the true counterfactuals."""
+        if self._wanted is None:
+            self._wanted = predict(self.model, self.task, self.drawn.target)
+        return self._wanted
+
+    def outcome(self, answers: Answers) -> Outcome:
+        """Against the task's counterfactual answers."""
+        return outcome_of(self.task, answers, self.drawn.target, self.base.unchanged)
+
+    def distances(self, first: Answers, second: Answers) -> Float[Tensor, " n"]:
+        """Squared, for each query: between values, or between the classes' probabilities."""
+        y, episodes = self.task.y, self.drawn.target
+        if isinstance(y, Categorical):
+            first, second = (y.unflatten(each).softmax(-1).flatten(2) for each in (first, second))
+        errors = (first.double() - second.double()).square()
+        if (scored := self.task.scored_outputs(episodes)) is not None:
+            errors = errors * scored[:, episodes.n_context :]
+        return errors.sum(-1).flatten()
+
+    def response(self) -> float:
+        """How far a true change moves the model's answers, by `distances`."""
+        return float(self.distances(self.base.unchanged, self.wanted()).mean())
+
+    @cached_property
+    def _source(self) -> dict[AnySite, Vectors]:
+        return collect(self.model, self.drawn.source, self._sites)
+
+    @cached_property
+    def _target(self) -> Reruns:
+        episodes = self.drawn.target
+        passed = Reruns(self.model, self.task, episodes, self._sites, read=True, resumable=False)
+        self._wanted = passed.unchanged
+        return passed

@@ -1,0 +1,1 @@
+"""The samples that analyses fit and score: their labels, splits and intervals."""

@@ -1,0 +1,1 @@
+"""The two papers' experiments, and the judging of their claims."""

@@ -1,0 +1,163 @@
+"""A study's figures and page."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from factorlens.core.storage import write_file
+from factorlens.experiments.studies.claims import select
+from factorlens.experiments.studies.score_curves import ON_FIXED, RANDOM_ERASURES
+from factorlens.experiments.studies.study import (
+    DAS_PROTOCOLS,
+    IN_DISTRIBUTION,
+    Figure,
+    Lineup,
+    Paper,
+)
+from factorlens.experiments.sweeps.sweep import mean_and_interval
+from factorlens.report.comparisons import plot_comparison
+from factorlens.report.curves import plot_lines
+from factorlens.report.html import Panel, Section, panel_png, write_report
+from factorlens.report.labels import SCORE_NAMES, format_interval, format_score
+
+_TARGETS = {IN_DISTRIBUTION: "in distribution", "ood": "out of distribution"}
+_SHARED_BASELINES = ("reference", "context_free", "bayes")
+_OWN_CONTROLS = ("untrained", "null", "ceiling", "isolation")
+_CURVE_CONTROLS = {"reference": "Bayes", "bayes": "Bayes", "raw_input": "raw input"}
+_AXES = {"step": "Step", "layer": "Layer", "examples": "Examples seen"}
+_SCORES = {**SCORE_NAMES, ON_FIXED: "In-context learning score on D_fix", "accuracy": "Accuracy"}
+_SCORES["erased"] = "Accuracy with the factors erased"
+
+
+def write_study(
+    folder: Path,
+    paper: Paper,
+    figures: Mapping[str, Figure],
+    table: pd.DataFrame,
+    claims: pd.DataFrame,
+    *,
+    settings: pd.DataFrame,
+    footer: str,
+) -> None:
+    counts = claims["outcome"].value_counts()
+    tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+    opening = f"Of {len(claims)} claims, {tally}. " if len(claims) else ""
+    sections = [Section("Summary", opening + paper.caveat)]
+    failed = table[table["error"].notna()]
+    if len(failed):
+        text = "These have no result. Run the same command again to retry them."
+        errors = failed[["task", "model", "seed", "error"]].drop_duplicates()
+        sections.append(Section("Failed jobs", text, table=errors))
+    for number, figure in figures.items():
+        panels = []
+        for comparison in figure.comparisons:
+            for target in comparison.targets:
+                if panel := _panel(paper, figure, comparison, target, table):
+                    name = f"{number}-{comparison.setting}-{target}.png"
+                    write_file(folder / "figures" / name, panel_png(panel, titled=True))
+                    panels.append(panel)
+        own_claims = claims[claims["figure"] == number]
+        reasons = own_claims.drop_duplicates(["claim", "reason"])
+        rules = "".join(f" {row.claim}: {row.reason}." for row in reasons.itertuples())
+        if len(own_claims) or panels:
+            title = f"Figure {number}: {figure.title}" if number[0].isdigit() else figure.title
+            sections.append(
+                Section(title, figure.text + rules, panels, _readable_claims(own_claims))
+            )
+    text = "Options that are not listed have their defaults."
+    sections.append(Section("Settings", text, table=settings))
+    write_report(folder / "report.html", paper.title, sections, footer)
+
+
+def _readable_claims(claims: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "Claim": claims["claim"],
+            "On": claims["task"] + ", " + claims["target"],
+            "Outcome": claims["outcome"],
+            "Models": claims["models"],
+            "Published": claims["published"],
+            "Ours": claims["ours"],
+            "Seeds": claims["seeds"],
+            "Effect, 95% over seeds": [
+                "" if pd.isna(low) else f"{low:.3f} to {high:.3f}"
+                for low, high in zip(claims["effect_low"], claims["effect_high"], strict=True)
+            ],
+        }
+    )
+
+
+def _panel(
+    paper: Paper, figure: Figure, comparison: Lineup, target: str, table: pd.DataFrame
+) -> Panel | None:
+    analysis = figure.analysis
+    rows = select(table, comparison.setting, analysis, target).dropna(axis=1, how="all")
+    if rows.empty or (rows := rows[rows["model"].isin(comparison.models)]).empty:
+        return None
+    metric = rows["metric"].iloc[0]
+    by_model = {m: rows[rows["model"] == m] for m in comparison.models if m in set(rows["model"])}
+    if figure.along:
+        return _curves_panel(by_model, figure.along, comparison.setting, target, metric)
+    scores = {model: each["score"].tolist() for model, each in by_model.items()}
+    marks = {"published": paper.published.get((comparison.setting, analysis, target), {})}
+    for control in rows.filter(_OWN_CONTROLS):
+        marks[str(control)] = {model: each[control].mean() for model, each in by_model.items()}
+    if analysis in DAS_PROTOCOLS:  # its context-free score depends on the model
+        lines = {}
+    else:
+        lines = {str(name): rows[name].mean() for name in rows.filter(_SHARED_BASELINES)}
+    layers = [name for name in rows.columns if name.startswith("layer_")]
+    columns = [*rows.filter([*_SHARED_BASELINES, *_OWN_CONTROLS, "effect"]), *layers]
+    return Panel(
+        f"{comparison.setting}, {_TARGETS.get(target, target)}",
+        lambda ax: plot_comparison(scores, metric, lines=lines, marks=marks, ax=ax),
+        _numbers(by_model, metric, list(map(str, columns))),
+        height=1.4 + 0.35 * len(scores),
+    )
+
+
+def _curves_panel(
+    by_model: Mapping[str, pd.DataFrame], along: str, setting: str, target: str, metric: str
+) -> Panel:
+    def curves(rows: pd.DataFrame, prefix: str) -> list["pd.Series[float]"]:
+        points = rows.filter(regex=rf"^{prefix}_\d+$").dropna(axis=1, how="all").astype(float)
+        points = points.rename(columns=lambda name: int(name.rpartition("_")[2])).sort_index(axis=1)
+        return [points.iloc[row] for row in range(len(points))]
+
+    everything = pd.concat(by_model.values())
+    lines = {model: curves(rows, along) for model, rows in by_model.items()}
+    guides = {
+        name.replace("_", " "): pd.concat(found, axis=1).mean(axis=1)
+        for name in ("Bayes", "formula", *RANDOM_ERASURES)
+        if len((found := curves(everything, f"{name}_{along}"))[0])
+    }
+    controls = list(map(str, everything.filter(list(_CURVE_CONTROLS))))
+    extent = next(iter(lines.values()))[0].index
+    for control in controls if along != "examples" else ():
+        guides[_CURVE_CONTROLS[control]] = pd.Series(everything[control].mean(), extent)
+    switches = {m: r["switch"].mean() for m, r in by_model.items() if "switch" in r}
+    events = {m: step for m, step in switches.items() if pd.notna(step) and along == "step"}
+    name = _SCORES.get(target, target)
+    return Panel(
+        f"{setting}: {name}",
+        lambda ax: plot_lines(lines, _AXES[along], name, guides=guides, events=events, ax=ax),
+        _numbers(by_model, metric, controls),
+    )
+
+
+def _numbers(
+    by_model: Mapping[str, pd.DataFrame], metric: str, others: Sequence[str]
+) -> pd.DataFrame:
+    records = []
+    for model, rows in by_model.items():
+        mean, low, high, n_seeds = mean_and_interval(rows["score"])
+        record = {"": model, "mean": format_score(mean, metric), "seeds": n_seeds}
+        record["95% over seeds"] = format_interval(low, high, metric) if n_seeds > 1 else ""
+        if "mechanism" in rows:
+            record["mechanism"] = ", ".join(rows["mechanism"])
+        for name in others:
+            value = rows[name].mean()
+            record[name.replace("_", " ")] = "" if pd.isna(value) else format_score(value, metric)
+        records.append(record)
+    return pd.DataFrame(records)

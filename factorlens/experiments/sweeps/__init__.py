@@ -1,0 +1,1 @@
+"""One function over a grid, in local processes or on Slurm."""

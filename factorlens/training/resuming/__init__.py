@@ -1,0 +1,1 @@
+"""A run's folder, and stopping and resuming the run."""

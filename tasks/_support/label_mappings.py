@@ -1,0 +1,175 @@
+"""What Fu et al.'s tasks share: labels that permute one factor's values, on a schedule."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+import factorlens as fl
+
+from .device_tables import on_device
+from .options import check_count, check_share
+
+DrawnItems = Int[Tensor, "batch n n_factors+1"]
+"""Each item's factor values, and then its number."""
+
+FixedFraction = float | Callable[[int], float]
+
+
+class _Sizes(NamedTuple):
+    sizes: Int[Tensor, " n_factors"]
+
+
+class MappedLabels(fl.Task):
+    """A subclass draws and renders the items. With one factor, `mapping` is the only latent."""
+
+    # Validation episodes have test mappings, as the paper's probes do.
+    fit_split = "validation"
+    reference_name = "Bayes"
+
+    def __init__(
+        self,
+        factor_sizes: Mapping[str, int],
+        fixed_fraction: FixedFraction,
+        fixed_until: int | None,
+        test_fixed_fraction: float,
+    ) -> None:
+        if not callable(fixed_fraction):
+            check_share("fixed_fraction", fixed_fraction)
+        if fixed_until is not None:
+            check_count("fixed_until", fixed_until, at_least=0)
+        if taken := {"factor", "mapping", "factors"} & set(factor_sizes):
+            raise ValueError(f"A factor cannot be named {min(taken)!r}. Rename it.")
+        self.fixed_fraction, self.fixed_until = fixed_fraction, fixed_until
+        self.test_fixed_fraction = check_share("test_fixed_fraction", test_fixed_fraction)
+        self.factor_sizes = tuple(factor_sizes.values())
+        self.n_labels = max(self.factor_sizes)
+        self.factors = {name: fl.Categorical(size) for name, size in factor_sizes.items()}
+        self.y = fl.Categorical(self.n_labels)
+        self.latents = {"mapping": fl.Categorical(self.n_labels, shape=self.n_labels)}
+        if len(factor_sizes) > 1:
+            self.latents = {"factor": fl.Categorical(len(factor_sizes)), **self.latents}
+        self.swap_together = (tuple(self.latents),)  # one entry of a permutation cannot change
+
+    def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
+        factor = draw.integers(len(self.factor_sizes), batch)
+        values = torch.arange(self.n_labels, device=draw.device)
+        is_random = draw.uniform(batch, 1) >= self._fixed_share(draw)
+        shuffled = is_random & (values < self._sizes(draw.device)[factor, None])
+        # Keys of 1 and above sort last and in order, so those values map to themselves.
+        keys = torch.where(shuffled, draw.uniform(batch, self.n_labels), values + 1.0)
+        return self._declared(factor=factor, mapping=keys.argsort(dim=-1))
+
+    def g(self, x: DrawnItems, latents: fl.Latents) -> Int[Tensor, "batch n"]:
+        """The labels of items that are given by their factor values."""
+        if "factor" in self.latents:
+            x = x.take_along_dim(latents["factor"][:, None, None], dim=-1)
+        return latents["mapping"].gather(1, x[..., 0])
+
+    def item_factors(self, x: DrawnItems) -> dict[str, Int[Tensor, "batch n"]]:
+        return {name: x[..., column] for column, name in enumerate(self.factors)}
+
+    def extras(
+        self, x: DrawnItems, n_query: int, latents: fl.Latents, draw: fl.Draw
+    ) -> dict[str, Tensor]:
+        # The posterior needs the prior of the split and step that an episode came from.
+        share = torch.full((len(x),), self._fixed_share(draw), device=x.device)
+        return {"fixed_fraction": share, "items": x[..., -1]}
+
+    def posterior(self, episodes: fl.Episodes) -> fl.Latents:
+        """The exact probabilities of the factor, and of each value's label."""
+        factor, mapping_given_factor = self._infer(episodes)
+        mapping = torch.einsum("bf,bfvl->bvl", factor, mapping_given_factor)
+        return self._declared(factor=factor, mapping=mapping)
+
+    def reference(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels"]:
+        """The log of the exact posterior predictive, for a learner who knows the item factors."""
+        factor, mapping_given_factor = self._infer(episodes)
+        queries = self._value_one_hots(episodes)[:, episodes.n_context :]
+        return torch.einsum("bf,bqfv,bfvl->bql", factor, queries, mapping_given_factor).log()
+
+    def context_free(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels"]:
+        return self.reference(episodes.without_context())
+
+    def _infer(
+        self, episodes: fl.Episodes
+    ) -> tuple[Float[Tensor, "batch n_factors"], Float[Tensor, "batch n_factors value label"]]:
+        """P(factor | context), and P(a value's label | factor, context)."""
+        sizes = self._sizes(episodes.device)
+        identity = torch.eye(self.n_labels, dtype=torch.float32, device=episodes.device)
+        values = self._value_one_hots(episodes)[:, : episodes.n_context]
+        seen = torch.einsum("bnfv,bnl->bfvl", values, identity[episodes.y_context]).clamp(max=1)
+        exists = (torch.arange(self.n_labels, device=episodes.device) < sizes[:, None]).float()
+        free_values, free_labels = exists - seen.sum(-1), exists - seen.sum(-2)
+        # Negative where a value has two labels, a label two values, or a label is out of range.
+        fits_random = (free_values >= 0).all(-1) & (free_labels >= 0).all(-1)
+        fits_fixed = (seen <= identity).flatten(-2).all(-1)
+        n_free = free_values.clamp(min=0).sum(-1)
+
+        share = episodes.extras.get("fixed_fraction")
+        if share is None:
+            share = identity.new_full((len(episodes),), self.test_fixed_fraction)
+        # n_free! of a factor's size! permutations agree with the context.
+        agreeing = torch.lgamma(n_free + 1) - torch.lgamma(sizes.float() + 1)
+        log_random = (1 - share[:, None]).log() + agreeing + fits_random.float().log()
+        log_fixed = share[:, None].log() + fits_fixed.float().log()
+        log_factor = torch.logaddexp(log_random, log_fixed)
+        if log_factor.isneginf().all(-1).any():
+            raise ValueError("No factor and mapping explain some of these contexts' labels.")
+
+        undecided = free_values[..., None] * free_labels[..., None, :]
+        if_random = seen + undecided / n_free.clamp(min=1)[..., None, None]
+        if_random = if_random + identity * (1 - exists)[:, :, None]
+        is_fixed = (log_fixed - log_factor).exp().nan_to_num(0.0)[..., None, None]
+        return log_factor.softmax(-1), is_fixed * identity + (1 - is_fixed) * if_random
+
+    def _value_one_hots(self, episodes: fl.Episodes) -> Float[Tensor, "batch n n_factors value"]:
+        values = torch.stack([episodes.factors[name] for name in self.factors], dim=-1)
+        return F.one_hot(values, self.n_labels).float()
+
+    def _fixed_share(self, draw: fl.Draw) -> float:
+        if draw.split != "train":
+            return self.test_fixed_fraction
+        share, step = self.fixed_fraction, draw.step
+        if step is None and (callable(share) or self.fixed_until is not None):
+            raise ValueError(
+                "The share of fixed mappings depends on the training step, so the train split "
+                "needs one. Pass step= to sample. A latent pool needs a constant share."
+            )
+        if step is not None and self.fixed_until is not None and step >= self.fixed_until:
+            return 0.0
+        if callable(share):
+            assert step is not None
+            return check_share(f"fixed_fraction({step})", share(step))
+        return float(share)
+
+    def _declared(self, **latents: Tensor) -> fl.Latents:
+        return {name: latents[name] for name in self.latents}
+
+    def _sizes(self, device: torch.device) -> Int[Tensor, " n_factors"]:
+        return on_device(_as_table, device, self.factor_sizes).sizes
+
+
+def item_numbers(episodes: fl.Episodes) -> Int[Tensor, "batch n"]:
+    """Which items these are, the context's and then the queries'."""
+    if "items" not in episodes.extras:
+        raise ValueError("These episodes do not say which items they hold. Use task.sample.")
+    numbers: Tensor = episodes.extras["items"]
+    return numbers[:, -(episodes.n_context + episodes.n_query) :]  # the context may be cut off
+
+
+def _as_table(sizes: tuple[int, ...]) -> _Sizes:
+    return _Sizes(torch.tensor(sizes))
+
+
+def pick(pool: Int[Tensor, " n"], shape: tuple[int, int], draw: fl.Draw) -> Int[Tensor, "batch n"]:
+    return pool[draw.integers(len(pool), *shape)]
+
+
+def numbered(
+    values: Int[Tensor, "batch n n_factors"], numbers: Int[Tensor, "batch n"]
+) -> DrawnItems:
+    return torch.cat([values, numbers[..., None]], dim=-1)

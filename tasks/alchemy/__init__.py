@@ -1,0 +1,1 @@
+"""Alchemy: stones, potions and their hidden chemistry."""

@@ -1,0 +1,1 @@
+"""Gene expression under CRISPR perturbations, and reading Perturb-seq data."""

@@ -1,0 +1,1 @@
+"""Fu et al.'s classification by a hidden factor, and its kinds of item."""

@@ -1,0 +1,222 @@
+"""A user's embeddings, with a table of their factors."""
+
+import hashlib
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import NDArray
+from torch import Tensor
+
+import factorlens as fl
+
+from .._support import first_rules
+from .._support.label_mappings import DrawnItems, numbered, pick
+from .._support.spelling import outline, plain
+from .._support.tables import Lines, decimal_mark, open_table, read_number, with_point
+from .factor_items import Items, Numbers, split_items
+
+_MOST_VALUES = 256  # a mapping has a label for each, and the posterior their square
+_SEPARATORS = ",\t;"  # names and values may hold spaces and bars
+_LONGEST_TITLE = 100  # lines
+_STRAY_TEXT = 0.1  # a smaller share of texts among numbers is taken for a mistake
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")
+
+
+class _Tables(NamedTuple):
+    embeddings: Float[Tensor, "n_items d"]
+    values: Int[Tensor, "n_items n_factors"]
+    train: Int[Tensor, " n_train"]
+    test: Int[Tensor, " n_test"]
+
+
+class OwnItems(Items):
+    """Row i of the table describes row i of the embeddings. For `as_first`, see `first_rules`."""
+
+    def __init__(
+        self, embeddings: Any, factor_table: Any, held_out: float, seed: int, as_first: bool
+    ) -> None:
+        vectors = _read_embeddings(embeddings)
+        table = _read_table(factor_table, len(vectors))
+        if len(vectors) != len(table):
+            raise ValueError(
+                f"There are {len(vectors)} embeddings, but factor_table has {len(table)} rows. "
+                "It needs a header, and then one row for each embedding, in the same order."
+            )
+        coded = {str(name): _encode(str(name), column, as_first) for name, column in table.items()}
+        self._values = {name: names for name, (_, names) in coded.items()}
+        self.factor_sizes = {name: len(names) for name, names in self._values.items()}
+        values = np.stack([codes for codes, _ in coded.values()], axis=-1)
+        train, test = _split(vectors, values, list(self.factor_sizes.values()), held_out, seed)
+        seen = vectors[train].astype(np.float64)
+        # Rounded, so that a saved model finds equal units on any machine.
+        mean, std = (float(f"{each:.4g}") for each in (seen.mean(), seen.std() or 1.0))
+        self.x = fl.Continuous(vectors.shape[1], mean=mean, std=std)
+        digest = hashlib.sha256(repr(list(self.factor_sizes.items())).encode())
+        for array in (vectors, values):
+            digest.update(array.tobytes())
+        self.fingerprint = digest.hexdigest()[:16]
+        with torch.inference_mode(False):
+            tables = _Tables(*map(torch.from_numpy, (vectors, values, train, test)))
+        self._by_device = {torch.device("cpu"): tables}
+
+    @property
+    def factor_values(self) -> Mapping[str, tuple[Any, ...]]:
+        return self._values
+
+    def draw(self, shape: tuple[int, int], draw: fl.Draw) -> DrawnItems:
+        tables = self._tables(draw.device)
+        numbers = pick(tables.test if draw.split == "test" else tables.train, shape, draw)
+        return numbered(tables.values[numbers], numbers)
+
+    def render(self, drawn: DrawnItems) -> Float[Tensor, "batch n d_x"]:
+        return self._tables(drawn.device).embeddings[drawn[..., -1]]
+
+    def _tables(self, device: torch.device) -> _Tables:
+        if device not in self._by_device:
+            here = self._by_device[torch.device("cpu")]
+            self._by_device[device] = _Tables(*(table.to(device) for table in here))
+        return self._by_device[device]
+
+
+def _split(
+    vectors: NDArray[np.float32], values: Numbers, sizes: list[int], held_out: float, seed: int
+) -> tuple[Numbers, Numbers]:
+    """Equal embeddings are one item, so that a copy of a training item is never a test item."""
+    rows = (vectors + 0.0).view(np.dtype((np.void, 4 * vectors.shape[1])))[:, 0]  # no -0.0
+    _, first, item = np.unique(rows, return_index=True, return_inverse=True)
+    if len(first) < 2:
+        raise ValueError("All the embeddings are equal, so they cannot tell the factors' values.")
+    train, test = split_items(len(first), lambda each: values[first[each]], sizes, held_out, seed)
+    return np.flatnonzero(np.isin(item, train)), np.flatnonzero(np.isin(item, test))
+
+
+def _read_embeddings(given: Any) -> NDArray[np.float32]:
+    if isinstance(given, str | os.PathLike):
+        with Path(given).expanduser().open("rb") as file:
+            try:
+                given = np.lib.format.read_array(file, allow_pickle=False)
+            except (ValueError, EOFError) as error:
+                raise ValueError(
+                    f"{file.name} is not a whole .npy file of numbers ({error}). Write it with "
+                    "numpy.save."
+                ) from error
+    array = np.asarray(given.detach().cpu().float() if isinstance(given, Tensor) else given)
+    if array.ndim != 2 or not array.size or array.dtype.kind not in "fiub":
+        raise ValueError(
+            f"Embeddings must be numbers of shape [n_items, d], got {array.dtype} of shape "
+            f"{list(array.shape)}."
+        )
+    with np.errstate(over="ignore"):
+        vectors = np.array(array, dtype=np.float32, order="C")
+    if len(bad := np.flatnonzero(~np.isfinite(vectors).all(-1))):
+        raise ValueError(f"Embedding {bad[0]} holds NaN or infinite values. Remove such items.")
+    return vectors
+
+
+def _read_table(given: Any, n_items: int) -> pd.DataFrame:
+    if isinstance(given, str | os.PathLike):
+        table = _read_file(Path(given).expanduser(), n_items)
+    elif isinstance(given, Mapping):
+        columns = {n: c.cpu().numpy() if isinstance(c, Tensor) else c for n, c in given.items()}
+        table = pd.DataFrame(columns)
+    elif isinstance(given, pd.DataFrame):
+        table = given
+    else:
+        raise TypeError(
+            "Your own embeddings need a factor_table: a DataFrame, a dict of columns, or the path "
+            f"of a CSV file. Got {type(given).__name__}."
+        )
+    if table.index.dtype.kind in "iu" and not table.index.is_monotonic_increasing:
+        raise ValueError(
+            "factor_table's index is out of order, and rows are matched to embeddings by position. "
+            "Use .sort_index() if the index gives the order, or else .reset_index(drop=True)."
+        )
+    names = Counter(map(str, table.columns))
+    if not names or max(names.values()) > 1 or "" in names:
+        raise ValueError(
+            f"factor_table needs a distinct name for each column, got {list(table.columns)}. "
+            "Name each column, or remove it."
+        )
+    return table
+
+
+def _read_file(path: Path, n_items: int) -> pd.DataFrame:
+    with open_table(
+        path,
+        _SEPARATORS,
+        partial(_find_header, n_items=n_items, path=path),
+        n_items + _LONGEST_TITLE,
+    ) as table:
+        frame = pd.DataFrame([row.cells for row in table.rows], columns=table.header.cells)
+    if table.header.cells[0] in ("", "Unnamed: 0") and frame.iloc[:, 0].is_unique:  # an index
+        index = pd.to_numeric(frame.iloc[:, 0], errors="coerce")
+        frame = frame.iloc[:, 1:].set_axis(pd.Index(index))
+    return frame.loc[:, (frame.columns != "") | (frame != "").any().to_numpy()]
+
+
+def _find_header(lines: Lines, n_items: int, path: Path) -> int:
+    """The last line above the values, which are known by coming again further down."""
+    split = {number: re.split(f"[{_SEPARATORS}]", line.rstrip()) for number, line in lines.items()}
+    fields = {number: {each for each in enumerate(split[number]) if each[1]} for number in lines}
+    values = {field for number in list(lines)[-n_items:] for field in fields[number]}
+    above = list(takewhile(lambda number: values.isdisjoint(fields[number]), lines)) or [min(lines)]
+    fewest = min(2, len(fields[max(lines)]))  # a row of units is mostly empty
+    *titles, header = [number for number in above if len(fields[number]) >= fewest] or above
+    if alike := [number for number in titles if len(fields[number]) == len(fields[header])]:
+        warnings.warn(
+            f"Line {header} of {path} is taken for the header, and line {alike[-1]} for a title. "
+            f"If {lines[header].strip()!r} does not name the factors, remove that line.",
+            stacklevel=2,
+        )
+    return header
+
+
+def _encode(name: str, column: "pd.Series[Any]", as_first: bool) -> tuple[Numbers, tuple[Any, ...]]:
+    """Each row's value as a number from 0, and the values in that order."""
+    text = column.astype(str).map(first_rules.factor_value if as_first else plain, "ignore")
+    if (missing := column.isna() | text.str.casefold().isin(_MISSING)).any():
+        item = missing.to_numpy().argmax()
+        raise ValueError(
+            f"The factor {name!r} has no value for item {item}: it is {column.iloc[item]!r}. Give "
+            "it another, or remove the item."
+        )
+    mark = None if as_first else decimal_mark(text)
+    if mark and all(read_number(each, mark) is not None for each in text.unique()):
+        text = text.map(partial(with_point, decimal=mark))
+    numbers = pd.to_numeric(text, errors="coerce")
+    if 0 < numbers.isna().mean() < _STRAY_TEXT:
+        raise ValueError(
+            f"The factor {name!r} is numbers, apart from {text[numbers.isna()].iloc[0]!r}. Correct "
+            "that, or give every value a name."
+        )
+    codes, values = pd.factorize(text if numbers.isna().any() else numbers, sort=True)
+    written = text.str.replace(r"\.0+$", "", regex=True).groupby(codes).unique()
+    if merged := [list(each) for each in written if len(each) > 1]:
+        raise ValueError(
+            f"The factor {name!r} writes one number as {merged[0]}. Use one, or names."
+        )
+    if not 2 <= len(values) <= min(_MOST_VALUES, len(column) // 2):
+        raise ValueError(
+            f"The column {name!r} has {len(values)} values for {len(column)} items. A factor needs "
+            f"2 to {_MOST_VALUES}, each shared by several items. Drop the column, or bin it."
+        )
+    look = str.casefold if as_first else outline
+    spellings = Counter(look(str(value)) for value in values)
+    if twins := [value for value in values if spellings[look(str(value))] > 1]:
+        raise ValueError(
+            f"The factor {name!r} has values that differ only in case, punctuation or the "
+            f"alphabet of a letter: {twins!a}. Spell them alike if they are one value, or else "
+            "rename one."
+        )
+    return codes.astype(np.int64), tuple(values.tolist())

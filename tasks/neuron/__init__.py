@@ -1,0 +1,1 @@
+"""The Hodgkin-Huxley neuron."""

@@ -1,0 +1,1 @@
+"""Symbolic Raven's progressive matrices."""

@@ -1,0 +1,1 @@
+"""Mittal et al.'s regression and classification tasks."""
