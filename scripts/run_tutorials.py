@@ -1,4 +1,4 @@
-"""Run the tutorials, and write their real output and pictures into their pages.
+"""Run the examples of the docs, and write their real output and pictures into their pages.
 
     python scripts/run_tutorials.py [PAGE ...]
 
@@ -23,9 +23,10 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [
-    ROOT / "README.md",
-    *sorted((ROOT / "docs" / "tutorials").glob("*.md")),
-    ROOT / "docs" / "shipped-models.md",
+    page
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
+    # The code of the results page takes minutes, and has a test of its own.
+    if "```python\n" in page.read_text(encoding="utf-8") and page.name != "results.md"
 ]
 
 # Other CPUs round differently, and training and DAS amplify that.

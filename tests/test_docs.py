@@ -26,7 +26,6 @@ def run_page(page):
 
 
 RESULTS = ROOT / "docs" / "results.md"
-PAGES = sorted(set(filter(code_of, ROOT.glob("docs/*.md"))) - {RESULTS, *run_tutorials.PAGES})
 
 
 @pytest.mark.long
@@ -41,17 +40,6 @@ def test_gpt2_learns_the_hidden_factor_as_the_results_page_says():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = run_page(page)
-    if page.name == "experiments.md":
-        assert names["result"].failures.empty
-    else:
-        assert isinstance(names["model"], fl.Model)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [
@@ -60,7 +48,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     ],
     ids=lambda page: page.name,
 )
-def test_a_tutorial_shows_its_real_output(page):
+def test_a_page_shows_its_real_output(page):
     for name in re.findall(r'boot_transformers\("(.*?)"', "".join(code_of(page))):
         try:
             hf_hub_download(name, "model.safetensors")
