@@ -51,7 +51,7 @@ def _reproduce(arguments: argparse.Namespace) -> int:
     from factorlens.experiments.studies.reproduce import reproduce
 
     if arguments.name is None:
-        print("\n".join(f"{name:<12}{title}" for name, title in reproduce().items()))
+        print("\n".join(f"{name:<19}{title}" for name, title in reproduce().items()))
         return 0
     options = {name: value for name, value in vars(arguments).items() if name != "command"}
     options["slurm"] = False if arguments.slurm is None else dict(arguments.slurm)

@@ -136,7 +136,9 @@ def report_bursty(table: pd.DataFrame) -> Figure:
         doubling(ax, table["n_classes"])
         ax.set(title=title, xlabel="Classes")
     axes[0].set_ylabel("Accuracy")
-    axes[0].get_legend().remove()
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    for ax in axes:
+        ax.get_legend().remove()
     columns = ["usual", *titles, "in-weights", "in-context", "match"]
     show(table, ["n_classes", "burstiness"], columns, 2)
     show(table, ["n_classes"], ["seconds"], 0)

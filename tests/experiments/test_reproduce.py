@@ -49,7 +49,8 @@ def test_with_no_name_the_studies_are_listed(capsys):
     fu = ["fu", *(f"fu-{number}" for number in ("1", "4", "5a", "5b", "6", "7", "10b", "10c"))]
     assert list(fl.reproduce()) == [*mittal, *fu, "fu-erase", "fu-supply"]
     assert cli.main(["reproduce"]) == 0
-    assert "mittal-3a   Known decoder" in capsys.readouterr().out
+    listed = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
+    assert dict(listed) == fl.reproduce()
 
 
 def test_the_published_figures_pass_every_rule_that_we_judge_ours_by():
