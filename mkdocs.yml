@@ -23,12 +23,22 @@ nav:
       - tutorials/own-model.md
       - tutorials/language-model.md
       - tutorials/sweeps.md
+  - How-to guides:
+      - language-models.md
+      - vectors.md
+      - other-models.md
+      - algorithms.md
+      - training.md
+      - gpu.md
+      - experiments.md
+      - genes.md
+      - other-tools.md
+      - contributing.md
   - Reference:
       - Tasks:
           - Episodes and latents: tasks.md
           - gallery.md
           - built-in-tasks.md
-          - genes.md
           - hidden-factor.md
           - sequences.md
           - bursty-classification.md
@@ -37,26 +47,17 @@ nav:
           - hooks.md
           - shipped-models.md
           - construction.md
-          - other-models.md
-          - language-models.md
-          - training.md
-          - gpu.md
       - Analyses:
           - audit.md
           - mechanisms.md
           - Evaluate, probe and DAS: analyses.md
-          - algorithms.md
           - interventions.md
-          - vectors.md
           - scores.md
           - intervals.md
-      - Runs and files:
-          - experiments.md
-          - files.md
-          - upgrading.md
+      - files.md
       - glossary.md
-      - other-tools.md
-  - API: api.md
+      - API: api.md
+      - changelog.md
   - Results:
       - results.md
       - calibration.md
@@ -64,7 +65,6 @@ nav:
       - mittal.md
       - fu.md
       - transitions.md
-  - contributing.md
 markdown_extensions:
   - pymdownx.highlight:
       pygments_lang_class: true
