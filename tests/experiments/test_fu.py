@@ -14,7 +14,7 @@ from helpers import classification, write_treebank
 @pytest.fixture
 def quick(monkeypatch):
     """Few examples and few episodes."""
-    for name in ("tangled", "tangled_long"):
+    for name in ("tangled", "tangled_long", "many_labels"):
         setting = FU.presets["cpu"][name]
         setting = replace(setting, task_options={**setting.task_options, "n_context": 4})
         monkeypatch.setitem(FU.presets["cpu"], name, setting)
@@ -29,9 +29,9 @@ def test_every_study_runs_on_shared_runs(quick, tmp_path):
     result = fl.reproduce("fu", steps=2, seeds=1, workers=0, out=tmp_path / "out", data=trees)
     assert result.failures.empty
     assert set(result.claims["figure"]) == set(FU.figures)
-    assert set(result.claims["task"]) == {"tangled", "tangled_long", "sst"}
+    assert set(result.claims["task"]) == {"tangled", "tangled_long", "many_labels", "sst"}
     assert set(result.claims["outcome"]) == {"not tested"}
-    assert result.report.read_text(encoding="utf-8").count("<img") == 19
+    assert result.report.read_text(encoding="utf-8").count("<img") == 20
 
     table = result.table.set_index(["task", "model", "target"])
     assert table["formula_examples_3"]["tangled", "constructed", "accuracy"] > 0.25

@@ -61,7 +61,8 @@ def test_the_accuracy_is_that_of_generate(reference_dir, name, lists, template, 
     if template != "chat":
         start = tokenizer.bos_token * bridge.cfg.default_prepend_bos
         assert prompts == prompts_of(task, episodes, template, start)
-    plain = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    # SmolLM2 would load in bfloat16, where the bridge has float32.
+    plain = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     pairs = zip(prompts, answers_of(task, episodes), strict=True)
     n_right = sum(generated(plain, tokenizer, x, 16) == y for x, y in pairs)
     print(name, lists, repr(template), f"{n_right} of {n_episodes}")

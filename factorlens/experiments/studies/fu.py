@@ -17,6 +17,7 @@ _THREE_SCORES = ("in_weights", "in_context", "icl")
 _ITEMS = ("tangled", "images")
 """A preset runs one of these unasked: the `cpu` preset the first, the `paper` preset the second."""
 _WITH_CODE = (*_ITEMS, "code")
+_WITH_MANY_LABELS = (*_ITEMS, "many_labels")
 _TIME_TO_LEARN = ("tangled_long", "images")
 _SMALLEST_EFFECT = 0.05
 
@@ -77,7 +78,11 @@ def _pairs(*sizes: str) -> list[str]:
 
 
 def _under_d_rnd(text: str, target: str) -> list[Claim]:
-    return _claims(f"D_rnd raises {text}", target, [_RND], _RISES, "change", _TIME_TO_LEARN)
+    text = f"D_rnd raises {text}"
+    return [
+        *_claims(text, target, [_RND], _RISES, "change", _TIME_TO_LEARN),
+        *_claims(text, target, [SUPPLIED], _RISES, "change", ["tangled"]),
+    ]
 
 
 def _not_under_d_fix(text: str, target: str) -> list[Claim]:
@@ -109,7 +114,8 @@ _FIGURES = {
         "All are scored on random mappings. The in-weights probe is the authors', at one early "
         "block, and the other is at its best layer. The dashed line marks the switch.",
         [
-            *_compared([_RND, _FIX, _SWITCH, _BOTH], _THREE_SCORES),
+            Lineup("tangled", [_RND, _FIX, _SWITCH, _BOTH, SUPPLIED], _THREE_SCORES),
+            Lineup("images", [_RND, _FIX, _SWITCH, _BOTH], _THREE_SCORES),
             Lineup("tangled_long", [_RND], _THREE_SCORES),
         ],
         [
@@ -189,12 +195,19 @@ _FIGURES = {
         "scores",
         "Both are trained and scored with the fixed mapping. The authors could train no LSTM on "
         "random mappings, so both are also trained on D_fix∧rnd, and scored on those.",
-        [*_compared([_RIVAL, _LSTM], [ON_FIXED]), *_compared([_BOTH, _MIXED_LSTM], ["icl"])],
+        [
+            *_compared([_RIVAL, _LSTM], [ON_FIXED]),
+            *_compared([_BOTH, _MIXED_LSTM], ["icl"], _WITH_MANY_LABELS),
+        ],
         [
             *_claims("The transformer learns sooner", ON_FIXED, [_RIVAL, _LSTM], _ABOVE, "mean"),
             *_claims("The LSTM can end up as good", ON_FIXED, [_LSTM, _RIVAL], _NOT_BELOW),
             *_claims(
-                "The LSTM falls behind on random mappings", "icl", [_BOTH, _MIXED_LSTM], _ABOVE
+                "The LSTM falls behind on random mappings",
+                "icl",
+                [_BOTH, _MIXED_LSTM],
+                _ABOVE,
+                on=_WITH_MANY_LABELS,
             ),
         ],
         along="step",

@@ -8,6 +8,8 @@ from factorlens.experiments.studies.study import Options, Setting, Variant
 
 _SNAPSHOTS = 10
 _TANGLED = {"factor_sizes": (3, 3), "n_context": 10, "items": "tangled"}
+# An LSTM can keep a mapping of three labels in its state, and so does as well as a transformer.
+_MANY_LABELS = {"factor_sizes": (6, 6), "n_context": 18, "items": "untangled"}
 SWITCHES = {f"D_fix→rnd at {percent}%": percent / 100 for percent in (3, 10, 30)}
 SMALLER = ("small", "tiny")
 SUPPLIED = "D_rnd, factors supplied"
@@ -77,6 +79,9 @@ def _cpu() -> dict[str, Setting]:
     return {
         "tangled": tangled,
         "tangled_long": replace(tangled, training={**tangled.training, "steps": 8000}),
+        "many_labels": replace(
+            tangled, task_options=_MANY_LABELS, training={**tangled.training, "steps": 3000}
+        ),
         "images": readable("rendered"),
         "code": readable("code"),
         "sst": small("sst", {"data": None}, {}, 1000),
@@ -102,6 +107,7 @@ def _paper() -> dict[str, Setting]:
     return {
         "tangled": tangled(60),
         "tangled_long": tangled(240),
+        "many_labels": replace(tangled(60), task_options={"items": "untangled"}),
         "images": full(
             "hidden_factor", {"items": "shapes3d", "data": None, "code_dim": 768}, 10**5
         ),
