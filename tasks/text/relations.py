@@ -166,7 +166,7 @@ class TextRelations(fl.TextTask):
         """The log of the posterior predictive, for one who knows the lists."""
         answers = self._tables(episodes.device).answers.T[episodes.x_query]
         # Equal predictions would all count as right, being taken for one first token.
-        order = 1 - _TIE_BREAK * torch.arange(len(self._names), device=episodes.device)
+        order = 1 - _TIE_BREAK * torch.arange(len(self._names), device=episodes.device).float()
         odds = self._posteriors(episodes) * order
         return odds.new_zeros(*odds.shape[:2], self.y.width).scatter_add_(-1, answers, odds).log_()
 
@@ -191,9 +191,9 @@ class TextRelations(fl.TextTask):
         if not fits.any(-1).all():
             raise ValueError("No one relation explains some of these episodes.")
         # A short list is the likelier source of any inputs that it has.
-        of_context = (sizes[:, :1] - torch.arange(n, device=sizes.device)).log().sum(1)
+        of_context = (sizes[:, :1] - torch.arange(n, device=sizes.device)).float().log().sum(1)
         split = tables.splits.T[episodes.x_query].long().argmax(-1)
-        of_query = (sizes.T[split] - n * (split == 0)[..., None]).clamp(min=1).log()
+        of_query = (sizes.T[split] - n * (split == 0)[..., None]).clamp(min=1).float().log()
         return (-of_context - of_query).where(fits, -torch.inf).softmax(-1)
 
     def _check_sizes(self, n_distinct: int) -> None:

@@ -69,9 +69,9 @@ class BoundlessRotation(nn.Module):
         self.most = start.shape[1]
         self.intervention = _build("BoundlessRotatedSpaceIntervention", seed, embed_dim=self.most)
         layer = self.intervention.rotate_layer
-        parametrize.remove_parametrizations(layer, "weight")
-        layer.weight = nn.Parameter(start.clone(memory_format=torch.contiguous_format))
         with full_precision():
+            parametrize.remove_parametrizations(layer, "weight")
+            layer.weight = nn.Parameter(start.clone(memory_format=torch.contiguous_format))
             parametrize.register_parametrization(layer, "weight", _Orthonormal())
         del self.intervention.embed_dim  # a buffer, which each pass would read from the device
         self.intervention.embed_dim = self.most

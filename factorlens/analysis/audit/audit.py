@@ -42,6 +42,7 @@ from factorlens.core.variables import Variable
 LEAST_GAIN = 0.1  # of the way from the context-free baseline to a perfect score
 
 _SHORT_VECTOR = 8
+_ROUNDING = 1e-4  # a model that is the baseline may round better than it in every episode
 _OF_A_FINDING = ("response", "trace", "write", "das", "isolation")
 
 
@@ -147,9 +148,9 @@ def _evaluate(model: Model, plan: Plan) -> tuple[EvaluationResult, bool | None]:
         # A list's answers can all be known, so a few lucky ones are not doing the task.
         if isinstance(plan.task, TextTask) and gain.high < LEAST_GAIN:
             return evaluation, False
-        if gain.low > 0 or gain.high < LEAST_GAIN:
-            return evaluation, gain.low > 0
-    return evaluation, None if gain.score > 0 else False
+        if gain.low > _ROUNDING or gain.high < LEAST_GAIN:
+            return evaluation, gain.low > _ROUNDING
+    return evaluation, None if gain.score > _ROUNDING else False
 
 
 def _are_all_moot(task: Task, findings: Collection[Finding | None]) -> bool:
