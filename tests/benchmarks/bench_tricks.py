@@ -7,8 +7,9 @@ from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
 
-import factorlens as fl
 from bench_training import N_CONTEXT, time_a_step, train_ours
+
+import factorlens as fl
 from harness import print_ratios
 
 SWITCHES = {
