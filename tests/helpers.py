@@ -10,8 +10,8 @@ import factorlens as fl
 
 ROOT = Path(__file__).parent.parent
 KINDS = ["implicit", "explicit_mlp", "explicit_transformer", "gpt2"]
-SET_KINDS = KINDS[:3]
-EXPLICIT_KINDS = KINDS[1:3]
+EXPLICIT_KINDS = ["explicit_mlp", "explicit_transformer"]
+SET_KINDS = ["implicit", *EXPLICIT_KINDS]
 GOLDEN_MEAN = [[[0, 0.5], [0, 0]], [[0.5, 0], [1, 0]]]  # a process with no two zeros in a row
 
 

@@ -78,6 +78,8 @@ def _usable(name: str, pairs: Sequence[Pair]) -> list[Pair]:
     reasons = "".join(
         f" Dropped because {why}: {_some(which)}." for why, which in dropped.items() if which
     )
+    if any(len(ys) > 1 for ys in answers.values()):
+        reasons += " If these are several lists, give each under a name of its own."
     if not kept:
         raise ValueError(f"The relation {name!r} has no usable pair.{reasons} {_FORMS}")
     if reasons:
@@ -270,6 +272,7 @@ def _find_header(lines: Lines, path: Path) -> int:
             f"No line of {path} names the columns 'input' and 'output', so line {rows[0]}, "
             f"{_short(lines[rows[0]].strip())}, may be a header or a pair. If it is a header, "
             "give the two columns those names. If it is a pair, add such a header above it. "
+            "A file holds one list, and other columns are skipped. "
             "(A JSON file must end in .json or .jsonl.)"
         )
     separators = set(lines[header]) & set(_SEPARATORS)

@@ -150,7 +150,7 @@ def test_only_a_shared_query_lets_a_swap_carry_the_implicit_models_answer(tmp_pa
 @pytest.mark.slow
 def test_the_command_uses_local_data_and_reports_data_that_it_cannot_read(cells, tmp_path, capsys):
     command = ["reproduce", "mittal-2c", "--task", "gene_expression", "--steps", "2"]
-    command += ["--workers", "0", "--out", str(tmp_path), "--data"]
+    command += ["--seeds", "1", "--workers", "0", "--out", str(tmp_path), "--data"]
     assert cli.main([*command, str(cells)]) == 0
     cells.write_text(cells.read_text().replace("4,", "5,"))
     assert cli.main([*command, str(cells)]) == 0

@@ -336,6 +336,19 @@ def test_lists_that_the_model_was_not_wrapped_for_are_refused(model, analysis):
         analysis(model, TASK.replace(relations=as_many))
 
 
+@pytest.mark.filterwarnings("error:All the swept tokens")
+def test_trace_warns_if_earlier_tokens_of_the_answers_carry_the_change(bridge):
+    def traced(**answers):
+        lists = {name: [(x, y) for x in [*LETTERS, "zz"]] for name, y in answers.items()}
+        task = TASK.replace(relations=lists)
+        model = fl.wrap(bridge, task, template=TEMPLATE, untrained=False)
+        return fl.trace(model, task, "relation", sites="hook_embed", n_episodes=32).to_map()
+
+    assert traced(one="A", other="0")["y"].item() == pytest.approx(1, abs=1e-3)
+    with pytest.warns(UserWarning, match="effect of only 0.00 at the embedding"):
+        traced(one="A0", other="00")
+
+
 def test_only_a_task_with_the_same_texts_stands_in_for_the_wrapped_one(model):
     assert evaluated(model, 1, task=TASK.replace(n_context=2))[0].score > 0.7
     with pytest.raises(ValueError, match=r"Call fl\.wrap again"):

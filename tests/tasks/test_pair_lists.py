@@ -116,6 +116,7 @@ def test_a_pair_that_looks_like_the_header_is_pointed_out(tmp_path):
         ("a.csv", "input,output\n", "no usable pair"),
         ("a.csv", "", "is empty"),
         ("a.json", "", "no usable pair"),
+        ("a.csv", "list,input,output\ner,tall,taller\nest,tall,tallest\n", "several lists"),
         ("a.json", '[["a", "b"],\n]', "not valid JSON at line"),
         ("a.json", '[{"word": "a", "plural": "as"}]', "Record 1 has the names 'word', 'plural'"),
         ("a.json", '{"big": ["large", "huge"]}', "one text or number"),

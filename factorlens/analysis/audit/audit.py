@@ -188,7 +188,8 @@ def _verdict(
             isolated = False
         elif found.isolation:
             isolated = is_isolated(found.isolation) and used
-    text += [sentence, *(sentences.of_what_is_open(found) if found else [])]
+    lacks_pairs = does_task is None and isinstance(task, TextTask)  # more episodes only repeat them
+    text += [sentence, *(sentences.of_what_is_open(found, lacks_pairs) if found else [])]
     if found and len(parts) > 1:
         partners = " and ".join(part.name for part in parts if part.name != name)
         text.append(f"It is only ever swapped together with {partners}.")

@@ -19,23 +19,24 @@ def of_the_task(evaluation: EvaluationResult, does_task: bool | None) -> str:
         False: "The model does not do the task, since it gains little or nothing from the context",
         None: "It is unclear whether the model does the task",
     }[does_task]
-    return f"{opening}: {_against_no_context(evaluation)}"
+    return f"{opening}: {_against_no_context(evaluation, with_interval=does_task is None)}"
 
 
 def of_an_idle_context(evaluation: EvaluationResult) -> str:
     return f"The model gains little or nothing from the context: {_against_no_context(evaluation)}"
 
 
-def _against_no_context(evaluation: EvaluationResult) -> str:
-    score, baseline = (
+def _against_no_context(evaluation: EvaluationResult, with_interval: bool = False) -> str:
+    score, baseline, low, high = (
         format_score(each, evaluation.metric)
-        for each in (evaluation.score, evaluation.context_free)
+        for each in (evaluation.score, evaluation.context_free, *evaluation.interval)
     )
+    score += f" ({low} to {high})" if with_interval else ""
     return f"{_metric(evaluation.metric)} {score}, against {baseline} without the context."
 
 
 def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> str:
-    """One sentence, which can stand alone."""
+    """It can stand alone."""
     response = _figure(*found.response)
     if math.isnan(found.response.score):
         return f"Changing {name} changes no right answer, so its use cannot be tested."
@@ -51,9 +52,12 @@ def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> s
     written = _figure(found.write.score, *found.write.interval)
     if found.mechanism == "summary":
         swap += "" if found.das.site == joined(found.sites) else f" at {found.das.site}"
+        write = f"and writing another value has an effect of {written}"
+        if found.write.score < USED_EFFECT:
+            write = f"although writing another value has an effect of only {written}"
         return (
             f"The model infers {name}, keeps it at {joined(found.sites)} and answers from there: "
-            f"{swap}, and writing another value has an effect of {written}."
+            f"{swap}, {write}."
         )
     written = f"has an effect of {written}"
     if (beyond := found.write._selected.get(BEYOND)) and not math.isnan(beyond.score):
@@ -89,13 +93,15 @@ def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> s
         )
     return (
         f"It is open how the model treats {name}: its answers make {response} of the right "
-        f"change, at {found.das.site} {swap}, and {tests}."
+        f"change. At {found.das.site}, {swap}, and {tests}."
     )
 
 
-def of_what_is_open(found: Finding) -> list[str]:
+def of_what_is_open(found: Finding, lacks_pairs: bool) -> list[str]:
     if found.mechanism is not None or found.write is None:
         return []
+    if lacks_pairs:
+        return ["Longer lists, with more held-out inputs, would settle it."]
     has_no_owners = math.isnan(found.write.controls.get("embedding", 0))
     if has_no_owners and not math.isnan(found.write.score):
         return ["Naming the examples' tokens, with positions= in wrap, would settle it."]
@@ -145,9 +151,7 @@ def _directions(result: DASResult) -> str:
 
 
 def _figure(score: float, low: float, high: float) -> str:
-    return (
-        "no measurable size" if math.isnan(score) else f"{score:z.2f} ({low:z.2f} to {high:z.2f})"
-    )
+    return "unknown size" if math.isnan(score) else f"{score:z.2f} ({low:z.2f} to {high:z.2f})"
 
 
 def _effect(result: DASResult) -> str:

@@ -1,6 +1,7 @@
 """Where does the answer's dependence on a latent flow?"""
 
 import math
+import warnings
 
 from factorlens.analysis.algorithms.variables import check_contexts, seen_by
 from factorlens.analysis.alignment.pairs import Pairing
@@ -18,6 +19,7 @@ from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Sites
 from factorlens.core.task.base import Task
+from factorlens.report.labels import MODEL_ROW
 
 
 @usual_defaults()
@@ -67,7 +69,25 @@ def trace(
         swept = [site for layer in groups.layers for site in layer.sites]
         chosen = choose_traced(Tracer.of(model, task, validation, swept, n_episodes), groups)
         tracer = Tracer.of(model, task, test, [], n_episodes)
-        return trace_map(tracer, groups, plan, latent, chosen, has_null=has_null)
+        result = trace_map(tracer, groups, plan, latent, chosen, has_null=has_null)
+    _warn_of_missed_tokens(result, groups)
+    return result
+
+
+def _warn_of_missed_tokens(result: EffectMap, groups: TokenGroups) -> None:
+    """Patching every token at the embedding is the counterfactual itself, with an effect of 1."""
+    if groups.has_fixed_layout or groups.embedding not in groups.mapped():
+        return
+    rows = [row for row in result._rows if row.control == MODEL_ROW]
+    best = max(row.score for row in rows if row.site and groups.is_embedding(row.site))
+    if best < ENOUGH:
+        warnings.warn(
+            f"All the swept tokens together have an effect of only {best:z.2f} at the embedding, so "
+            "others carry part of the change, and the examples' effects are too low. In prompts of "
+            "unequal length only the last token of each input and answer can be patched. For a "
+            "whole map, keep the pairs whose answers are one token.",
+            stacklevel=4,
+        )
 
 
 def choose_traced(tracer: Tracer, groups: TokenGroups) -> AnySite:
