@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from factorlens.analysis.alignment.result import DASResult
     from factorlens.analysis.alignment.subspace import Subspace
     from factorlens.analysis.alignment.tensors import das_tensors
+    from factorlens.analysis.attribution.attribute import AttributionResult, attribute
     from factorlens.analysis.audit.audit import audit
     from factorlens.analysis.audit.result import Audit
     from factorlens.analysis.audit.verdict import Verdict
+    from factorlens.analysis.components.scores import icl_score, in_context_score, in_weights_score
+    from factorlens.analysis.components.tracking import plot_scores, track_scores
     from factorlens.analysis.evaluate import EvaluationResult, evaluate
-    from factorlens.analysis.interventions.attribute import AttributionResult, attribute
     from factorlens.analysis.interventions.effect_map import EffectMap
     from factorlens.analysis.interventions.erase import ErasureResult, erase
     from factorlens.analysis.interventions.patch import patch
@@ -30,8 +32,6 @@ if TYPE_CHECKING:
     from factorlens.analysis.probing.probe import probe, probe_tensors
     from factorlens.analysis.probing.result import Probe, ProbeResult
     from factorlens.analysis.result import Result
-    from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
-    from factorlens.analysis.tracking import plot_scores, track_scores
     from factorlens.analysis.vectors.function_vector import function_vector
     from factorlens.analysis.vectors.result import FunctionVector, VectorResult
     from factorlens.analysis.vectors.task_vector import task_vector
@@ -68,7 +68,7 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "analysis.algorithms.compare": ["compare"],
     "analysis.algorithms.result": ["Comparison"],
-    "analysis.interventions.attribute": ["AttributionResult", "attribute"],
+    "analysis.attribution.attribute": ["AttributionResult", "attribute"],
     "analysis.audit.audit": ["audit"],
     "analysis.audit.result": ["Audit"],
     "analysis.alignment.das": ["das"],
@@ -84,10 +84,10 @@ _NAMES_BY_MODULE = {
     "analysis.interventions.patch": ["patch"],
     "analysis.probing.probe": ["probe", "probe_tensors"],
     "analysis.result": ["Result"],
-    "analysis.scores": ["icl_score", "in_context_score", "in_weights_score"],
+    "analysis.components.scores": ["icl_score", "in_context_score", "in_weights_score"],
     "analysis.interventions.steer": ["steer"],
     "analysis.alignment.subspace": ["Subspace"],
-    "analysis.tracking": ["plot_scores", "track_scores"],
+    "analysis.components.tracking": ["plot_scores", "track_scores"],
     "analysis.audit.verdict": ["Verdict"],
     "core.algorithms.algorithm": ["Algorithm"],
     "core.episodes": ["Episodes"],

@@ -5,9 +5,9 @@ from typing import Any
 from factorlens.analysis.algorithms.result import Comparison
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.subspace import Subspace
+from factorlens.analysis.attribution.attribute import AttributionResult
 from factorlens.analysis.audit.result import Audit
 from factorlens.analysis.evaluate import EvaluationResult
-from factorlens.analysis.interventions.attribute import AttributionResult
 from factorlens.analysis.interventions.effect_map import EffectMap
 from factorlens.analysis.interventions.erase import ErasureResult
 from factorlens.analysis.interventions.result import InterventionResult

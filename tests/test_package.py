@@ -28,10 +28,8 @@ LAYERS = [
     "cli",
     "__main__",
 ]
-_ANALYSES = [
-    f"factorlens.analysis.{name}"
-    for name in ("probing", "alignment", "interventions", "vectors", "algorithms", "audit")
-]
+_KINDS = "probing components alignment interventions attribution vectors algorithms audit"
+_ANALYSES = [f"factorlens.analysis.{name}" for name in _KINDS.split()]
 NEVER_IMPORTS = {
     "factorlens.core.task": ["factorlens.core.sequences", "factorlens.core.protocol"],
     "factorlens.models.nn": ["factorlens.models.native", "factorlens.models.wrapped"],
@@ -39,6 +37,7 @@ NEVER_IMPORTS = {
     "factorlens.models.wrapped.language": ["factorlens.models.wrapped.model"],
     "factorlens.training.resuming": ["factorlens.training.train"],
     "factorlens.analysis.samples": [*_ANALYSES, "factorlens.analysis.rerunning"],
+    "factorlens.analysis.readouts": _ANALYSES,
     "factorlens.analysis.rerunning": _ANALYSES,
     **dict.fromkeys(_ANALYSES[:-1], _ANALYSES[-1:]),
     "factorlens.experiments.sweeps": ["factorlens.experiments.studies"],

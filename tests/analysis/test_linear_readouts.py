@@ -8,13 +8,13 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 
 import factorlens as fl
-from factorlens.analysis.probing import linear_readouts
-from factorlens.analysis.probing.linear_readouts import (
+from factorlens.analysis.readouts import linear_readouts
+from factorlens.analysis.readouts.linear_readouts import (
     LOGISTIC_STRENGTHS,
     RIDGE_PENALTIES,
     LinearReadouts,
 )
-from factorlens.analysis.probing.principal_axes import MatrixView
+from factorlens.analysis.readouts.principal_axes import MatrixView
 from helpers import noise_like
 
 N, D = 1500, 8

@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 import factorlens as fl
 from factorlens.analysis.plan import Plan
-from factorlens.analysis.probing.linear_readouts import LOGISTIC_STRENGTHS, RIDGE_PENALTIES
+from factorlens.analysis.readouts.linear_readouts import LOGISTIC_STRENGTHS, RIDGE_PENALTIES
 from factorlens.analysis.samples.splitting import hold_out_items, item_ids
 from harness import in_turn, print_ratios
 

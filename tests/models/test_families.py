@@ -19,7 +19,7 @@ from outsiders import (
 )
 
 import factorlens as fl
-from factorlens.analysis.interventions.residual_parts import head_outputs
+from factorlens.analysis.attribution.residual_parts import head_outputs
 from factorlens.analysis.plan import Plan
 from helpers import noise_like, regression, scrambled, tiny
 

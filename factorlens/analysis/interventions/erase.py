@@ -24,8 +24,8 @@ from factorlens.analysis.passes import Hook, Vectors, borrowed, hooked, shapes_a
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ProbeData, Target, check_per_position, find_target
 from factorlens.analysis.probing.probe import probe, sites_to_sweep
-from factorlens.analysis.probing.readout import check_estimator
 from factorlens.analysis.probing.result import target_name
+from factorlens.analysis.readouts.readout import check_estimator
 from factorlens.analysis.rerunning.changes import Change
 from factorlens.analysis.result import Controls, Result, choose_controls
 from factorlens.analysis.samples.class_ids import variable_of

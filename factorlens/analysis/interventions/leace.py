@@ -10,13 +10,13 @@ from torch import Tensor
 from factorlens.analysis.interventions.edits import Edit
 from factorlens.analysis.passes import Activation, Hook, read, with_vectors
 from factorlens.analysis.precision import in_float64
-from factorlens.analysis.probing.erratic_features import (
+from factorlens.analysis.readouts.erratic_features import (
     correlations,
     find_erratic,
     trusted,
     with_evidence,
 )
-from factorlens.analysis.probing.principal_axes import MatrixView, Moments, PrincipalAxes
+from factorlens.analysis.readouts.principal_axes import MatrixView, Moments, PrincipalAxes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     Site,

@@ -82,9 +82,9 @@ def _warn_of_missed_tokens(result: EffectMap, groups: TokenGroups) -> None:
     best = max(row.score for row in rows if row.site and groups.is_embedding(row.site))
     if best < ENOUGH:
         warnings.warn(
-            f"All the swept tokens together have an effect of only {best:z.2f} at the embedding, so "
-            "others carry part of the change, and the examples' effects are too low. In prompts of "
-            "unequal length only the last token of each input and answer can be patched. For a "
+            f"All the swept tokens together have an effect of only {best:z.2f} at the embedding, "
+            "so others carry part of the change, and the examples' effects are too low. In prompts "
+            "of unequal length only the last token of each input and answer can be patched. For a "
             "whole map, keep the pairs whose answers are one token.",
             stacklevel=4,
         )

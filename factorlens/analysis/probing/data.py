@@ -11,8 +11,8 @@ from torch import Tensor
 from factorlens.analysis.passes import BATCH_SIZE, Vectors, collect
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.drawn_inputs import has_noisy_rendering, redraw
-from factorlens.analysis.probing.readout import Samples
 from factorlens.analysis.probing.sequences import belief_variable, beliefs_of
+from factorlens.analysis.readouts.readout import Samples
 from factorlens.analysis.samples.splitting import as_labels, item_ids
 from factorlens.core.batch import NO_ITEM, NoSuchRoleError
 from factorlens.core.episodes import Episodes

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from factorlens.analysis.plan import ThreeWaySplit
 from factorlens.analysis.precision import full_precision
-from factorlens.analysis.probing.linear_readouts import RIDGE_PENALTIES, LinearReadouts
-from factorlens.analysis.probing.principal_axes import CHUNK, MatrixView
-from factorlens.analysis.probing.readout import Readout, constant_answer, fit_estimator
+from factorlens.analysis.readouts.linear_readouts import RIDGE_PENALTIES, LinearReadouts
+from factorlens.analysis.readouts.principal_axes import CHUNK, MatrixView
+from factorlens.analysis.readouts.readout import Readout, constant_answer, fit_estimator
 from factorlens.analysis.result import Row
 from factorlens.analysis.samples.class_ids import as_columns, without_gaps
 from factorlens.analysis.scoring import Intervals, Metric, Outcome, choose_metric, point_score

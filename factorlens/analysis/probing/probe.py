@@ -21,11 +21,11 @@ from factorlens.analysis.probing.data import (
     find_target,
 )
 from factorlens.analysis.probing.fitting import Prober, Question
-from factorlens.analysis.probing.principal_axes import MatrixView
-from factorlens.analysis.probing.readout import check_estimator
 from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
 from factorlens.analysis.probing.sequences import check_holding_out
 from factorlens.analysis.probing.sweep import Aim, ProbeSweep
+from factorlens.analysis.readouts.principal_axes import MatrixView
+from factorlens.analysis.readouts.readout import check_estimator
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.samples.class_ids import variable_of
 from factorlens.analysis.samples.splitting import as_labels, as_tensor, number_groups, split_groups

@@ -25,8 +25,8 @@ from factorlens.analysis.passes import (
 )
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ALL_FACTORS, ProbeData, Target
-from factorlens.analysis.probing.readout import Readout, constant_answer, sample_outcome
 from factorlens.analysis.probing.sequences import prefix_ids, take_unseen
+from factorlens.analysis.readouts.readout import Readout, constant_answer, sample_outcome
 from factorlens.analysis.result import Result, Row
 from factorlens.analysis.samples.class_ids import IMPOSSIBLE, Scattered, without_gaps
 from factorlens.analysis.samples.splitting import is_test_item, share_items

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from factorlens.analysis.passes import BATCH_SIZE, Vectors
 from factorlens.analysis.plan import FEWEST_GROUPS, ThreeWaySplit
-from factorlens.analysis.probing.principal_axes import MatrixView
-from factorlens.analysis.probing.readout import Readout, Samples
+from factorlens.analysis.readouts.principal_axes import MatrixView
+from factorlens.analysis.readouts.readout import Readout, Samples
 from factorlens.analysis.samples.splitting import hold_out_items, is_test_item, share_items
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_finite

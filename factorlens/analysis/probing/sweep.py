@@ -15,7 +15,6 @@ from factorlens.analysis.plan import Plan, ThreeWaySplit
 from factorlens.analysis.probing.data import ProbeData, Target, activations_of
 from factorlens.analysis.probing.fitting import Decoded, PendingRow, Prober, Question
 from factorlens.analysis.probing.posteriors import posteriors
-from factorlens.analysis.probing.principal_axes import MatrixView
 from factorlens.analysis.probing.result import Probe, ProbeResult
 from factorlens.analysis.probing.sequences import (
     belief_picture,
@@ -24,6 +23,7 @@ from factorlens.analysis.probing.sequences import (
     unseen_prefixes,
     warn_of_shared_prefixes,
 )
+from factorlens.analysis.readouts.principal_axes import MatrixView
 from factorlens.analysis.result import Row, best_index, mark_selected
 from factorlens.analysis.samples.class_ids import variable_of
 from factorlens.analysis.samples.splitting import hold_out_items

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.interventions.residual_parts import head_outputs
+from factorlens.analysis.attribution.residual_parts import head_outputs
 from factorlens.analysis.passes import borrowed, mean_vectors, overwrite, placed, shapes_at
 from factorlens.analysis.rerunning.changes import Change, ChangedRows, gather
 from factorlens.analysis.result import Controls, choose_controls

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from factorlens.analysis.components.scores import icl_score, in_context_score, in_weights_score
+from factorlens.analysis.components.tracking import by_layer
 from factorlens.analysis.evaluate import evaluate
 from factorlens.analysis.interventions.erase import erase
 from factorlens.analysis.plan import usual_length
 from factorlens.analysis.probing.data import ALL_FACTORS
 from factorlens.analysis.result import Result, Row
-from factorlens.analysis.scores import icl_score, in_context_score, in_weights_score
-from factorlens.analysis.tracking import by_layer
 from factorlens.core.site import Site
 from factorlens.core.task.base import Task
 from factorlens.experiments.voting import printed_formulas

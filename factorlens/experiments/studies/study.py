@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from factorlens.analysis.alignment.das import das
 from factorlens.analysis.audit.audit import audit
 from factorlens.analysis.audit.verdict import FINDINGS, Verdict
+from factorlens.analysis.components.tracking import by_layer
 from factorlens.analysis.evaluate import evaluate
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.result import Result
-from factorlens.analysis.tracking import by_layer
 from factorlens.core.task.registry import make_task
 from factorlens.experiments.studies.score_curves import measure_scores
 from factorlens.experiments.sweeps.job_keys import digest

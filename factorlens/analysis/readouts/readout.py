@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, Shaped
 from sklearn.base import clone, is_classifier, is_regressor
 from torch import Tensor
 
-from factorlens.analysis.probing.principal_axes import MatrixView, Moments
+from factorlens.analysis.readouts.principal_axes import MatrixView, Moments
 from factorlens.analysis.samples.class_ids import IMPOSSIBLE
 from factorlens.analysis.scoring import Outcome
 from factorlens.core.randomness import derive_seed

@@ -13,8 +13,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from factorlens.analysis.alignment.subspace import Subspace
-from factorlens.analysis.interventions.leace import random_basis
-from factorlens.analysis.interventions.residual_parts import (
+from factorlens.analysis.attribution.residual_parts import (
     Bases,
     Coordinates,
     ResidualParts,
@@ -22,6 +21,7 @@ from factorlens.analysis.interventions.residual_parts import (
     coarsest_dtype,
     is_stream,
 )
+from factorlens.analysis.interventions.leace import random_basis
 from factorlens.analysis.interventions.result import leading
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import BATCH_SIZE, borrowed, checked_sites, collect, join, placed

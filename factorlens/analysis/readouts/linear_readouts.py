@@ -15,10 +15,10 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from factorlens.analysis.precision import full_precision
-from factorlens.analysis.probing.erratic_features import find_erratic, trusted, with_evidence
-from factorlens.analysis.probing.logistic import Blocks, LogisticPath, Weights
-from factorlens.analysis.probing.principal_axes import CHUNK, MatrixView, PrincipalAxes
-from factorlens.analysis.probing.readout import Affine, Readout
+from factorlens.analysis.readouts.erratic_features import find_erratic, trusted, with_evidence
+from factorlens.analysis.readouts.logistic import Blocks, LogisticPath, Weights
+from factorlens.analysis.readouts.principal_axes import CHUNK, MatrixView, PrincipalAxes
+from factorlens.analysis.readouts.readout import Affine, Readout
 from factorlens.analysis.samples.class_ids import IMPOSSIBLE
 from factorlens.core.variables import Categorical, Variable
 

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from factorlens.analysis.probing.principal_axes import CHUNK, MatrixView, Moments, PrincipalAxes
+from factorlens.analysis.readouts.principal_axes import CHUNK, MatrixView, Moments, PrincipalAxes
 
 _MOST_PICKS = 64
 _LEAST_REACH = 8  # in standard deviations

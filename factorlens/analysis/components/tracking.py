@@ -6,13 +6,13 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from factorlens.analysis.result import Result
-from factorlens.analysis.scores import (
+from factorlens.analysis.components.scores import (
     icl_score,
     in_context_score,
     in_weights_score,
     readable_latent,
 )
+from factorlens.analysis.result import Result
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.task.base import Task, check_task

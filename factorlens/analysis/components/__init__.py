@@ -1,0 +1,1 @@
+"""Fu et al.'s in-weights and in-context components."""

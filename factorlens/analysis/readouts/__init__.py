@@ -1,0 +1,1 @@
+"""Linear and user-given readouts of a variable from plain features."""
