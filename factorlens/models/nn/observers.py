@@ -21,15 +21,17 @@ def is_observed(
     `HookPoint.has_hooks` is not enough: pyvene uses torch's own hooks, and nnsight replaces an
     instance's `forward`. `counts` says which of those functions matter, if not all do.
     """
-    # torch 2.6 cannot compile `vars(module)`.
-    return any(getattr(torch_modules, "_global" + table) for table in _HOOK_TABLES) or any(
-        ("forward" in module.__dict__ and (not counts or counts(module.forward)))
-        or any(
-            (hooks := getattr(module, table)) and (not counts or any(map(counts, hooks.values())))
-            for table in _HOOK_TABLES
-        )
-        for module in modules
-    )
+    if any(getattr(torch_modules, "_global" + table) for table in _HOOK_TABLES):
+        return True
+    # torch 2.6 cannot compile `vars(module)`, nor torch 2.11 a `:=` inside a generator.
+    for module in modules:
+        if "forward" in module.__dict__ and (not counts or counts(module.forward)):
+            return True
+        for table in _HOOK_TABLES:
+            hooks = getattr(module, table)
+            if hooks and (not counts or any(map(counts, hooks.values()))):
+                return True
+    return False
 
 
 def is_plain(*modules: nn.Module) -> bool:
