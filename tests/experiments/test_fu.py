@@ -1,11 +1,13 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import factorlens as fl
 from factorlens.experiments.studies import reproduce as studies
-from factorlens.experiments.studies import score_curves
+from factorlens.experiments.studies import report, score_curves
 from factorlens.experiments.studies.fu import FU
 from factorlens.experiments.sweeps.job_keys import digest
 from helpers import classification, write_treebank
@@ -51,6 +53,21 @@ def test_erasing_the_factors_does_harm_only_where_they_are_still_needed(monkeypa
     _, columns = score_curves.measure_scores(model, model.task, "erased", None, 0, probed_layer=0)
     assert columns["harm"] > 0.2
     assert columns["layer_3"] > columns["layer_0"] + 0.5
+
+
+@pytest.mark.parametrize(
+    ("supplied", "expected"),
+    [(1.0, {"raw input": 0.4, "raw input of supplied": 1.0}), (0.4, {"raw input": 0.4})],
+)
+def test_a_model_with_other_items_gets_a_baseline_of_its_own(supplied, expected):
+    def seeds(*raw):
+        return pd.DataFrame({"score": 0.9, "step_0": 0.5, "step_9": 0.9, "raw_input": raw})
+
+    by_model = {"a": seeds(0.3, 0.5), "b": seeds(0.3, 0.5), "supplied": seeds(supplied, supplied)}
+    ax = Figure().subplots()
+    report._curves_panel(by_model, "step", "tangled", "in_weights", "accuracy").draw(ax)
+    drawn = {line.get_label(): line.get_ydata()[0] for line in ax.lines}
+    assert {k: v for k, v in drawn.items() if k.startswith("raw")} == pytest.approx(expected)
 
 
 def test_readable_items_run_on_request_in_the_folders_of_earlier_releases():

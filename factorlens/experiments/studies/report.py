@@ -25,6 +25,7 @@ _TARGETS = {IN_DISTRIBUTION: "in distribution", "ood": "out of distribution"}
 _SHARED_BASELINES = ("reference", "context_free", "bayes")
 _OWN_CONTROLS = ("untrained", "null", "ceiling", "isolation")
 _CURVE_CONTROLS = {"reference": "Bayes", "bayes": "Bayes", "raw_input": "raw input"}
+_SAME_BASELINE = 0.02  # about the error of sampling episodes
 _AXES = {"step": "Step", "layer": "Layer", "examples": "Examples seen"}
 _SCORES = {**SCORE_NAMES, ON_FIXED: "In-context learning score on D_fix", "accuracy": "Accuracy"}
 _SCORES["erased"] = "Accuracy with the factors erased"
@@ -135,7 +136,7 @@ def _curves_panel(
     controls = list(map(str, everything.filter(list(_CURVE_CONTROLS))))
     extent = next(iter(lines.values()))[0].index
     for control in controls if along != "examples" else ():
-        guides[_CURVE_CONTROLS[control]] = pd.Series(everything[control].mean(), extent)
+        guides |= {k: pd.Series(v, extent) for k, v in _baselines(by_model, control).items()}
     switches = {m: r["switch"].mean() for m, r in by_model.items() if "switch" in r}
     events = {m: step for m, step in switches.items() if pd.notna(step) and along == "step"}
     name = _SCORES.get(target, target)
@@ -144,6 +145,15 @@ def _curves_panel(
         lambda ax: plot_lines(lines, _AXES[along], name, guides=guides, events=events, ax=ax),
         _numbers(by_model, metric, controls),
     )
+
+
+def _baselines(by_model: Mapping[str, pd.DataFrame], control: str) -> dict[str, float]:
+    """A model that sees other items has another baseline, which a mean over all would blur."""
+    name = _CURVE_CONTROLS[control]
+    levels = pd.Series({model: rows[control].mean() for model, rows in by_model.items()}).dropna()
+    is_shared = (levels - levels.iloc[0]).abs() < _SAME_BASELINE
+    own = {f"{name} of {model}": level for model, level in levels[~is_shared].items()}
+    return {name: levels[is_shared].mean(), **own}
 
 
 def _numbers(
