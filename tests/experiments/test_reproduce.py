@@ -1,4 +1,5 @@
 import shutil
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -197,7 +198,7 @@ def test_a_failed_run_is_reported_and_the_rest_is_still_written(tmp_path, monkey
 
 
 @pytest.mark.parametrize("name", studies._PAPERS)
-def test_the_docs_list_every_claim(name):
+def test_the_docs_list_and_count_every_claim(name):
     page = (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
     outcomes = [
         line
@@ -208,6 +209,14 @@ def test_the_docs_list_every_claim(name):
     usual = studies._choose_tasks(paper.figures, paper.presets["cpu"], None)
     claims = [claim for figure in paper.figures.values() for claim in figure.claims]
     assert len(outcomes) == sum(claim.setting in usual for claim in claims)
+
+    n = Counter(line.split("|")[-2].strip(" *") for line in outcomes)
+    counted = f"{len(outcomes) - n['not counted']} claims"
+    tally = f"with three seeds, {n['held']} held, {n['did not hold']} did not"
+    rest = f"{n['too close to call']} were too close to call, and {n['not tested']} were not tested"
+    assert f"{counted} that were run {tally}, {rest}" in page
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert f"{counted} {tally}" in " ".join(readme.replace("[", "").split())
 
 
 def test_measurements_of_an_earlier_release_are_kept_with_a_warning(tmp_path, monkeypatch):
