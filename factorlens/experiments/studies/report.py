@@ -151,6 +151,8 @@ def _baselines(by_model: Mapping[str, pd.DataFrame], control: str) -> dict[str, 
     """A model that sees other items has another baseline, which a mean over all would blur."""
     name = _CURVE_CONTROLS[control]
     levels = pd.Series({model: rows[control].mean() for model, rows in by_model.items()}).dropna()
+    if levels.empty:
+        return {}
     is_shared = (levels - levels.iloc[0]).abs() < _SAME_BASELINE
     own = {f"{name} of {model}": level for model, level in levels[~is_shared].items()}
     return {name: levels[is_shared].mean(), **own}
