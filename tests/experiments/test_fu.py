@@ -6,8 +6,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import factorlens as fl
-from factorlens.experiments.studies import reproduce as studies
 from factorlens.experiments.studies import report, score_curves
+from factorlens.experiments.studies import reproduce as studies
 from factorlens.experiments.studies.fu import FU
 from factorlens.experiments.sweeps.job_keys import digest
 from helpers import classification, write_treebank
