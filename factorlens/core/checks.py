@@ -1,15 +1,19 @@
 """Checks on users' arguments, with errors that name the cause and the fix."""
 
 import difflib
+import itertools
 import math
 import numbers
 from collections.abc import Collection, Iterable
+from typing import TypeVar
 
 import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
 _MOST_NAMES_LISTED = 12
+
+_Value = TypeVar("_Value")
 
 
 class UnknownNameError(KeyError, ValueError):
@@ -28,9 +32,9 @@ def unknown_name(what: str, name: object, known: Iterable[str]) -> UnknownNameEr
     if near:
         message += f" Did you mean {' or '.join(map(repr, near))}?"
     if not near or len(names) <= _MOST_NAMES_LISTED:
-        listed = ", ".join(map(repr, names[:_MOST_NAMES_LISTED])) or "none"
+        shown = ", ".join(map(repr, names[:_MOST_NAMES_LISTED])) or "none"
         hidden = len(names) - _MOST_NAMES_LISTED
-        message += f" Known: {listed}" + (f" and {hidden} more." if hidden > 0 else ".")
+        message += f" Known: {shown}" + (f" and {hidden} more." if hidden > 0 else ".")
     return UnknownNameError(message)
 
 
@@ -49,6 +53,16 @@ def check_count(what: str, value: object, *, at_least: int = 1, at_most: int | N
             f"{what} is {value:,}, and the limit is {at_most:,}. Choose a smaller number."
         )
     return int(value)
+
+
+def listed(what: str, values: Iterable[_Value], *, at_most: int = 2**16) -> list[_Value]:
+    """A user's values as a list. A huge range or an endless iterator is refused, not listed."""
+    first = list(itertools.islice(values, at_most + 1))
+    if len(first) > at_most:
+        raise ValueError(
+            f"{what} has more than {at_most:,} values, which is the limit. Give fewer."
+        )
+    return first
 
 
 def check_positive(what: str, value: object, *, or_zero: bool = False) -> float:
