@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.storage import Tensors, under
-from factorlens.training.muon import Muon, is_hidden_matrix
+from factorlens.training.muon import Muon, hidden_matrices
 
 _STEPS_BETWEEN_READS = 50
 
@@ -49,10 +49,10 @@ class Loop:
                 "Every parameter is frozen, so there is nothing to train. "
                 "Call model.requires_grad_(True)."
             )
-        self._optimizers = _make_optimizers(self._trained, settings)
+        self._optimizers = _make_optimizers(self._trained, hidden_matrices(module), settings)
         self._parameters = list(self._trained.values())
         self._found_inf = None
-        if all(parameter.device.type == "cuda" for parameter in self._parameters):
+        if all(p.device.type == "cuda" and _is_dense(p) for p in self._parameters):
             device = self._parameters[0].device
             self._found_inf = torch.zeros((), dtype=torch.float32, device=device)
             for optimizer in self._optimizers.values():
@@ -138,7 +138,7 @@ class Loop:
         names = {parameter: name for name, parameter in self._trained.items()}
         for kind, optimizer in self._optimizers.items():
             own = optimizer.param_groups[0]["params"]
-            moments = [under(state, f"{kind}/{names[parameter]}/") for parameter in own]
+            moments = [_laid_out_as(p, under(state, f"{kind}/{names[p]}/")) for p in own]
             optimizer.load_state_dict(
                 {
                     "state": {index: values for index, values in enumerate(moments) if values},
@@ -150,10 +150,10 @@ class Loop:
 
 
 def _make_optimizers(
-    trained: Mapping[str, nn.Parameter], settings: TrainingSettings
+    trained: Mapping[str, nn.Parameter], hidden: set[str], settings: TrainingSettings
 ) -> dict[str, torch.optim.Optimizer]:
     uses_muon = settings.optimizer == "muon"
-    matrices = {name: p for name, p in trained.items() if uses_muon and is_hidden_matrix(name)}
+    matrices = {name: p for name, p in trained.items() if uses_muon and name in hidden}
     optimizers: dict[str, torch.optim.Optimizer] = {}
     if matrices:
         optimizers["muon"] = Muon(
@@ -164,6 +164,19 @@ def _make_optimizers(
             others,
             betas=settings.betas,
             weight_decay=settings.weight_decay,
-            fused=all(p.device.type in ("cpu", "cuda") for p in others),
+            fused=all(p.device.type in ("cpu", "cuda") and _is_dense(p) for p in others),
         )
     return optimizers
+
+
+def _is_dense(weight: Tensor) -> bool:
+    """Fused AdamW writes flat memory, so in a slice of a matrix it would move the neighbours."""
+    return weight.stride() == torch.empty_like(weight, device="meta").stride()
+
+
+def _laid_out_as(weight: Tensor, moments: Tensors) -> Tensors:
+    """Fused AdamW pairs numbers by their place in memory, and a file holds them row by row."""
+    return {
+        key: torch.empty_like(weight).copy_(value) if value.ndim else value
+        for key, value in moments.items()
+    }

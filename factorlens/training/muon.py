@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 Matrices = Float[Tensor, "matrix rows columns"]
 
@@ -23,6 +23,12 @@ _ADAM_UPDATE_SIZE = 0.2  # root mean square; matching it lets both share one lea
 def is_hidden_matrix(name: str) -> bool:
     """Embeddings, outputs, biases and gains train better with Adam."""
     return name.rpartition(".")[2] in _HIDDEN_MATRICES
+
+
+def hidden_matrices(module: nn.Module) -> set[str]:
+    """Their names. A module that does not use ours may have a set of them under this name."""
+    listed = getattr(module, "hidden_matrices", ())
+    return {name for name, p in module.named_parameters() if is_hidden_matrix(name) or p in listed}
 
 
 class Muon(torch.optim.Optimizer):

@@ -90,6 +90,11 @@ class TrainingPass:
 
     def update(self, loop: Loop) -> None:
         """The loop's next update, made again uncompiled if the compiler fails in either pass."""
+        if isinstance(self._model, WrappedWeights):
+            try:
+                return loop.update()
+            finally:
+                self._model.gather_pieces()
         try:
             return loop.update()
         except Exception as error:

@@ -1,6 +1,6 @@
 """A wrapped model, with what training asks of our own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from factorlens.core.task.registry import describe_task
 from factorlens.models.base import HookedModel
 from factorlens.models.network import Predictions
 from factorlens.models.wrapped.model import WrappedModel
+from factorlens.training.bridges import added_bias, block_matrices, fused_layers
 
 WRAPPED = "wrapped"
 
@@ -29,17 +30,27 @@ class WrappedWeights(nn.Module):
         super().__init__()
         self.wrapped, self.parts, seen = wrapped, nn.ModuleList(), set[int]()
         self._its_modules = list(wrapped.modules())
+        added = added_bias(wrapped.model)
         for module in self._its_modules:
             part = nn.Module()
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 is_saved = tensor is not None and name not in module._non_persistent_buffers_set
                 if is_saved and id(tensor) not in seen:
                     seen.add(id(tensor))
-                    if isinstance(tensor, nn.Parameter):
+                    if tensor is added:
+                        part.register_buffer(name, tensor.detach())
+                    elif isinstance(tensor, nn.Parameter):
                         part.register_parameter(name, tensor)
                     else:
                         part.register_buffer(name, tensor)
             self.parts.append(part)
+        if any(parameter.is_meta for parameter in self.parameters()):
+            raise ValueError(
+                "Some of this model's weights are offloaded, and would not be trained. Load it "
+                "whole, without device_map=."
+            )
+        self._fused = fused_layers(self._its_modules)
+        self.hidden_matrices = set(block_matrices(wrapped.model))
         self._set_mode(training=False)
 
     @property
@@ -55,6 +66,20 @@ class WrappedWeights(nn.Module):
 
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         storage.save(path, "model", self._describe(), self.state_dict(), overwrite=overwrite)
+
+    def gather_pieces(self) -> None:
+        """Bring the fused layers, which the Hugging Face model saves, up to date."""
+        for layer in self._fused:
+            layer.gather()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **options: Any) -> Any:
+        """The pieces count, since a fused layer may share their memory here and be out of date."""
+        outcome = super().load_state_dict(state_dict, *args, **options)
+        pieces = {p for layer in self._fused for each in layer.pieces for p in each.parameters()}
+        again = {name: state_dict[name] for name, p in self.named_parameters() if p in pieces}
+        super().load_state_dict(again, strict=False)
+        self.gather_pieces()
+        return outcome
 
     def copy_with(self, weights: storage.Tensors) -> WrappedModel:
         """Built anew, since a deep copy of a bridge would go on calling parts of the original."""
