@@ -40,11 +40,18 @@ def generated(model, tokenizer, prompt, n_tokens, stop="\n"):
 @torch.no_grad()
 def gpt2_head_effects(model, tokenizer, task, vector, heads, template=" {x}: {y}\n"):
     """For each `(layer, head)`: its indirect effect, and its mean output in the residual stream."""
+    n_scored = 1 if vector.metric == "first_token" else None
     projections = [block.attn.c_proj for block in model.transformer.h]
     d_head = model.config.n_embd // model.config.n_head
 
-    def last_logits(prompt):
-        return model(torch.tensor([encode(tokenizer, tokenizer.bos_token + prompt)])).logits[0, -1]
+    readout = None
+
+    def probability(prompt, answer=()):
+        nonlocal readout
+        tokens = encode(tokenizer, tokenizer.bos_token + prompt)
+        readout = len(tokens) - 1
+        logits = model(torch.tensor([[*tokens, *answer]])).logits[0, readout:]
+        return logits.softmax(-1)[range(len(answer)), list(answer)].prod()
 
     space = " " * (" {y}" in template)
     seen = {projection: [] for projection in projections}
@@ -53,7 +60,7 @@ def gpt2_head_effects(model, tokenizer, task, vector, heads, template=" {x}: {y}
         for each in projections
     ]
     for prompt in prompts_of(task, vector.examples, template):
-        last_logits(prompt)
+        probability(prompt)
     for handle in handles:
         handle.remove()
 
@@ -63,7 +70,7 @@ def gpt2_head_effects(model, tokenizer, task, vector, heads, template=" {x}: {y}
             answers_of(task, vector.shuffled),
             strict=True,
         )
-        found = [last_logits(x).softmax(-1)[encode(tokenizer, space + y)[0]] for x, y in pairs]
+        found = [probability(x, encode(tokenizer, space + y)[:n_scored]) for x, y in pairs]
         return float(torch.stack(found).mean())
 
     before, found = mean_probability(), {}
@@ -72,7 +79,7 @@ def gpt2_head_effects(model, tokenizer, task, vector, heads, template=" {x}: {y}
         mean = torch.stack(seen[projection]).mean(0)[columns]
 
         def patch(module, inputs, columns=columns, mean=mean):
-            inputs[0][0, -1, columns] = mean
+            inputs[0][0, readout, columns] = mean
 
         with projection.register_forward_pre_hook(patch):
             found[layer, head] = mean_probability() - before, mean @ projection.weight[columns]

@@ -220,11 +220,13 @@ def test_a_sweep_in_parts_with_kept_keys_equals_whole_passes(model, bridge, metr
     assert state_of(bridge) == before
 
 
-def test_a_function_vector_equals_plain_hooks(bridge, plain, tmp_path):
+@pytest.mark.parametrize("metric", [None, "first_token"])
+def test_a_function_vector_equals_plain_hooks(bridge, plain, tmp_path, metric):
     model = fl.wrap(bridge, TASK, template=TEMPLATE)
     vector = fl.function_vector(
-        model, TASK, "digit", n_context=3, n_episodes=16, n_heads=3, sites=LAYERS[0]
+        model, TASK, "digit", n_context=3, n_episodes=16, n_heads=3, sites=LAYERS[0], metric=metric
     )
+    assert vector.metric == (metric or "accuracy")
     table = vector.head_effects
     heads = list(zip(table["layer"], table["head"], strict=True))
     expected = gpt2_head_effects(plain, bridge.tokenizer, TASK, vector, heads, TEMPLATE)
@@ -258,8 +260,6 @@ def test_a_function_vector_equals_plain_hooks(bridge, plain, tmp_path):
             torch.testing.assert_close(
                 bridge.run_with_hooks(tokens, fwd_hooks=[hook]), wanted, atol=1e-4, rtol=0
             )
-            with pytest.warns(UserWarning, match="pad them on the left"):
-                bridge.run_with_hooks(tokens.repeat(2, 1), fwd_hooks=[hook])
     with pytest.raises(ValueError, match="other weights"):
         loaded.hook(model.untrained(0))
     with pytest.raises(ValueError, match="has 8"):

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.attribution.residual_parts import head_outputs
+from factorlens.analysis.judge import Judge
 from factorlens.analysis.passes import borrowed, mean_vectors, overwrite, placed, shapes_at
 from factorlens.analysis.rerunning.changes import Change, ChangedRows, gather
 from factorlens.analysis.result import Controls, choose_controls
@@ -72,8 +73,8 @@ def function_vector(
             middle of the task's range, and for a language model at least 10 if those fit.
         n_episodes: Episodes to average over. The effects are measured on half as many, and
             validation and test take four times as many queries each.
-        metric: As in `evaluate`, except that the default for a language model's free answers is
-            `"first_token"`, as in the paper.
+        metric: As in `evaluate`. With `"first_token"`, the heads' effects are also those on the
+            answer's first token, as in the paper.
         select_by: The metric by which the site and the number of heads are chosen.
         controls: `False`, or some of `"ceiling"` (the model with examples), `"random_heads"` (as
             many of the remaining heads) and `"other_vector"` (the same heads' means for another
@@ -97,7 +98,7 @@ def function_vector(
         counts = _counts(n_heads, len(heads))
         means = _means(model, examples, heads)
         shuffled = _shuffled(aim.episodes(fit.apart("shuffled").sized(n_episodes // 2)), seed)
-        effects = _effects(model, task, shuffled, means, trial.sweep.judge.is_text)
+        effects = _effects(model, trial.sweep.judge, shuffled, means)
         ranked, outputs = list(effects), head_outputs(model, examples, means)
 
         def summed(own: ByHead, groups: Sequence[Sequence[Site]]) -> BySite:
@@ -124,6 +125,8 @@ def function_vector(
 
 
 def _heads(model: Model, episodes: Episodes) -> list[Site]:
+    if check := getattr(model, "_check_head_outputs", None):  # a wrapped model's
+        check()
     shapes = shapes_at(model, episodes, filter(_HEADS.fullmatch, model.hook_dict))
     if not shapes:
         raise ValueError(
@@ -152,24 +155,27 @@ def _shuffled(episodes: Episodes, seed: int) -> Episodes:
     return replace(episodes, y_context=episodes.y_context.gather(1, order))
 
 
-def _effects(
-    model: Model, task: Task, episodes: Episodes, means: ByHead, is_text: bool
-) -> dict[Site, Estimate]:
+def _effects(model: Model, judge: Judge, episodes: Episodes, means: ByHead) -> dict[Site, Estimate]:
     """The strongest first."""
-
-    def probability(rerun: ChangedRows) -> Float[Tensor, " batch"]:
-        # A language model's predictions are log probabilities over its whole vocabulary already.
-        answers = rerun.answers() if is_text else rerun.answers().log_softmax(-1)
-        return own_prediction(answers, episodes[rerun.rows]).exp()[:, 0]
-
     changes: dict[Site | None, Change | None] = {
         at: Change.always(at, overwrite(model, at, mean[None, None])) for at, mean in means.items()
     }
-    found = gather(model, task, episodes, {**changes, None: None}, probability)
-    intervals, rows, pending = Intervals(), torch.arange(len(episodes)), {}
+    changes[None] = None
+
+    def of_first_token(rerun: ChangedRows) -> Float[Tensor, " batch"]:
+        # A language model's predictions are log probabilities over its whole vocabulary already.
+        answers = rerun.answers() if judge.is_text else rerun.answers().log_softmax(-1)
+        return own_prediction(answers, episodes[rerun.rows])[:, 0]
+
+    if judge.is_text and judge.metric != "first_token":
+        outcomes = replace(judge, metric="log_prob").under(model, episodes, changes)
+        found = {head: outcome.scores for head, outcome in outcomes.items()}
+    else:
+        found = gather(model, judge.task, episodes, changes, of_first_token)
+    intervals, groups, pending = Intervals(), judge.unchanged(model, episodes).groups, {}
     for head in means:
-        rises = found[head] - found[None]
-        outcome = Outcome(Continuous(), rises[:, None], rises, rises, rows)
+        rises = found[head].exp() - found[None].exp()
+        outcome = Outcome(Continuous(), rises[:, None], rises, rises, groups)
         pending[head] = intervals.measure_later("mean", outcome)
     effects = {head: estimate() for head, estimate in pending.items()}
     return dict(sorted(effects.items(), key=lambda item: -item[1].score))

@@ -12,7 +12,6 @@ from torch import Tensor
 from factorlens.analysis.interventions.given_latents import check_has_g, episodes_with, latents_for
 from factorlens.analysis.interventions.result import SiteSweep
 from factorlens.analysis.interventions.value_setting import checked_values
-from factorlens.analysis.judge import Judge
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import Hook, borrowed, checked_sites, placed, together
 from factorlens.analysis.plan import Plan, ThreeWaySplit
@@ -115,8 +114,6 @@ class ZeroShotTrial:
     ) -> Self:
         check_count("n_context", plan.n_context)
         check_name("mode", mode, MODES)
-        if metric is None and Judge.of(model, plan, None).is_text:
-            metric = "first_token"
         sweep, plans = SiteSweep.of(model, plan, metric, select_by), plan.parts()
         more = plans.map(lambda each: each.sized(_MORE_WITHOUT_CONTEXT * plan.n_episodes))
         swept = placed(model, checked_sites(model, sites), plan.trial().without_context())
