@@ -1,7 +1,6 @@
 """The one way in which analyses run a model, and read or write its activations."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -13,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
+from factorlens.analysis.free_text import PastThePromptError, prompt_positions
 from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.batch import FREE_TEXT, Batch, NoSuchPositionError, Rows
 from factorlens.core.checks import check_finite, check_name
@@ -80,9 +80,14 @@ def frozen(modules: Sequence[nn.Module]) -> Iterator[None]:
                     stack.callback(table.__setitem__, name, weight)
                     table[name] = aliases.setdefault(weight, alias)
                 elif weight is not None and weight.requires_grad and weight.is_leaf:
-                    stack.callback(weight.requires_grad_, True)
+                    stack.callback(_thaw, table, name)
                     weight.requires_grad_(False)
         yield
+
+
+def _thaw(table: dict[str, Tensor], name: str) -> None:
+    """By name, because each pass puts new tensors in the place of offloaded weights."""
+    table[name].requires_grad_(True)
 
 
 @contextmanager
@@ -115,13 +120,11 @@ def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[None]:
 
 
 def together(hooks: Sequence[Hook], model: Model | None = None) -> Hook:
-    """Hooks at named points, as one.
+    """Hooks at named points, as one, which leaves generated tokens alone.
 
     A bridge calls a hook under the point's own name, and not the one that it was added under. So
     a hook that users add themselves needs the `model`, which has both names.
     """
-    if len(hooks) == 1:
-        return hooks[0]
     names = {name for name, _ in hooks}
     points = {} if model is None else model.hook_dict
     known = {points[n].name: n for n in names if n in points} | {n: n for n in names}
@@ -134,8 +137,9 @@ def together(hooks: Sequence[Hook], model: Model | None = None) -> Hook:
             )
         for name, function in hooks:
             if len(names) == 1 or name == known[hook.name]:
-                changed = function(activation, hook=hook)
-                activation = activation if changed is None else changed
+                with suppress(PastThePromptError):
+                    changed = function(activation, hook=hook)
+                    activation = activation if changed is None else changed
         return activation
 
     return hooks[0][0] if len(names) == 1 else names.__contains__, call
@@ -181,12 +185,14 @@ def unjoin(vectors: Vectors, like: Sequence[Vectors]) -> list[Vectors]:
     return [part.reshape(-1, *each.shape[1:]) for part, each in zip(parts, like, strict=True)]
 
 
-def read(model: Model, site: Site, activation: Activation) -> Vectors:
-    """From inside a hook, the site's vectors."""
+def read(model: Model | None, site: Site, activation: Activation) -> Vectors:
+    """From inside a hook, the site's vectors. Free text needs no model."""
     return activation[_index(model, site, activation)].flatten(2)
 
 
-def with_vectors(model: Model, site: Site, activation: Activation, vectors: Vectors) -> Activation:
+def with_vectors(
+    model: Model | None, site: Site, activation: Activation, vectors: Vectors
+) -> Activation:
     """From inside a hook, a copy of the activation with the site's vectors replaced."""
     index, changed = _index(model, site, activation), activation.clone()
     changed[index] = vectors.to(activation).reshape(activation[index].shape)
@@ -364,25 +370,19 @@ def check_answers(
     return predictions
 
 
-def warn_of_padding() -> None:
-    warnings.warn(
-        "On free text, this hook takes the same token index in every row of the batch. If the "
-        "texts differ in length, pad them on the left, or run them one at a time.",
-        stacklevel=1,
-    )
-
-
 def _as_named(name: str, function: Callable[..., Any], activation: Activation, hook: Any) -> Any:
     """Under a bridge, a point's own name need not be the one that it was found under."""
     return function(activation, hook=SimpleNamespace(name=name))
 
 
 def _index(
-    model: Model, site: Site, activation: Activation
+    model: Model | None, site: Site, activation: Activation
 ) -> tuple[Int[Tensor, "..."] | int, ...]:
-    _, positions, items = model.locate(site)
-    if len(activation) > 1 and (items == FREE_TEXT).any():
-        warn_of_padding()
+    found = None if model is None else model.locate(site)
+    if found is None or (found.items == FREE_TEXT).any():
+        positions = prompt_positions(site, *activation.shape[:2])
+    else:
+        positions = found.positions
     if activation.ndim < 3 or len(positions) not in (1, len(activation)):
         raise ValueError(
             f"{site.hook} has shape {list(activation.shape)}, which is not [episode, pos, ...]. "

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
-import torch
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
@@ -19,7 +18,6 @@ from factorlens.analysis.passes import (
     checked_sites,
     read,
     together,
-    warn_of_padding,
     with_vectors,
 )
 from factorlens.analysis.result import Result
@@ -38,33 +36,20 @@ _FIELDS = ("x_context", "y_context", "x_query", "y_query")
 
 
 def applying(model: Model | None, site: Site, vector: Float[Tensor, "#batch d"], mode: str) -> Hook:
-    """Without a model, it acts on the last token, or on the site's token index."""
+    if model is None and isinstance(site.position, str) and site.position != "readout":
+        raise ValueError(f"Free text has no {site.position!r} token. Pass the wrapped model.")
 
-    def changed(own: Float[Tensor, "batch k d"]) -> Float[Tensor, "batch k d"]:
+    def apply(activation: Activation, hook: object) -> Activation:
+        own = read(model, site, activation)
         if own.shape[-1] != vector.shape[-1]:
             raise ValueError(
                 f"The vector has {vector.shape[-1]} dimensions, but {site} has {own.shape[-1]}. "
                 "Choose a site of its kind, such as a hook_resid_post."
             )
-        new = vector[:, None].to(own)
-        return own + new if mode == "add" else new.expand_as(own)
+        new = vector[:, None].to(own).expand_as(own)
+        return with_vectors(model, site, activation, own + new if mode == "add" else new)
 
-    def in_episodes(activation: Activation, hook: object) -> Activation:
-        assert model is not None
-        return with_vectors(model, site, activation, changed(read(model, site, activation)))
-
-    def in_free_text(activation: Activation, hook: object) -> Activation:
-        if len(activation) > 1:
-            warn_of_padding()
-        tokens = torch.tensor(-1 if site.position in (None, "readout") else site.position)
-        index: Any = (slice(None), tokens.reshape(-1), *([] if site.head is None else [site.head]))
-        copy, own = activation.clone(), activation[index]
-        copy[index] = changed(own.flatten(2)).reshape(own.shape)
-        return copy
-
-    if model is None and isinstance(site.position, str) and site.position != "readout":
-        raise ValueError(f"Free text has no {site.position!r} token. Pass the wrapped model.")
-    return site.hook, in_free_text if model is None else in_episodes
+    return site.hook, apply
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -98,11 +83,11 @@ class VectorResult(Result):
     ) -> Hook:
         """The vector as a TransformerLens hook, `(name, function)`.
 
-        On free text it acts on the last token of each pass, and so on each token that is generated.
+        On free text it acts on the prompt's last token, and not on padding or generated tokens.
 
         Args:
-            model: What `wrap` returned, or one of our models. Without it, the hook is for free text
-                only, and the weights are not checked.
+            model: What `wrap` returned, or one of our models. Without it, the weights are not
+                checked.
             site: Any site of the vector's width. By default the selected one. A swept site gets the
                 vector that was scored there, and any other gets `.vector`.
             mode: `"add"` or `"patch"`. By default the one that was scored.
