@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from factorlens.core.site import Site
 from factorlens.core.task.base import Task
 from factorlens.core.task.text import TextTask
 from factorlens.core.variables import Categorical
-from factorlens.models.wrapped.foreign import is_bridge
+from factorlens.models.wrapped.foreign import all_modules, is_bridge
 from factorlens.models.wrapped.language.prompt_feed import PromptFeed
 from factorlens.models.wrapped.language.prompts import Prompter, Question
-from factorlens.models.wrapped.language.spelling import Spelling
+from factorlens.models.wrapped.language.spelling import Spelling, decode
 from factorlens.models.wrapped.language.template import CHAT, Template
 
 _EPISODES_COMPARED = 16
+_PADDING = 0  # no token sees it, and the tokenizer's own may be one that the model lacks
 
 
 class Prompting:
@@ -38,16 +40,19 @@ class Prompting:
             )
         self._task, self._texts_of = task, texts
         self._n_ctx: int | None = getattr(cfg, "n_ctx", None)
-        has_bos = getattr(cfg, "default_prepend_bos", True) and tokenizer.bos_token_id is not None
-        words = _checked_labels(task, labels)
         sample = self._texts(task.sample(1, split="validation", seed=0))[0][-1]
         form = Template.of(template, prefix, tokenizer)
-        # A chat template writes its own start token, if its model has one.
-        is_started = has_bos and (template == CHAT or form.prefix.startswith(tokenizer.bos_token))
-        start = [tokenizer.bos_token_id] if has_bos and not is_started else []
-        spelling = Spelling(form, words, tokenizer, sample) if isinstance(task, TextTask) else None
+        words = tuple(
+            map(str.strip if template == CHAT else form.fitted, _checked_labels(task, labels))
+        )
+        start = _start_tokens(tokenizer, getattr(cfg, "default_prepend_bos", True))
+        # A chat template writes its own start tokens, if its model has any.
+        if template == CHAT or form.prefix.startswith(decode(tokenizer, start)):
+            start = []
+        spelling = None
+        if isinstance(task, TextTask):
+            spelling = Spelling(form, words, tokenizer, sample, _stop_tokens(model))
         self._prompter = Prompter(form, words, tokenizer, start, sample, spelling)
-        self._padding = tokenizer.pad_token_id or 0
 
     def __call__(self, episodes: Episodes) -> PromptFeed:
         n = episodes.n_context
@@ -67,7 +72,7 @@ class Prompting:
                 f"A prompt with {n} examples has {longest} tokens, but the model takes at most "
                 f"{self._n_ctx}. Lower n_context, or shorten the texts or the template."
             )
-        return PromptFeed(prompts, episodes.n_query, self._prompter, self._padding, self._n_ctx)
+        return PromptFeed(prompts, episodes.n_query, self._prompter, _PADDING, self._n_ctx)
 
     def check_same_texts(self, task: Task) -> None:
         """Episodes hold only the texts' numbers, and prompts look those up in the wrapped task."""
@@ -106,6 +111,29 @@ def locate_in_free_text(site: Site) -> Location:
     return Location(
         replace(site, position=position), indices, torch.full_like(indices[0], FREE_TEXT)
     )
+
+
+def _start_tokens(tokenizer: Any, wants_bos: bool) -> list[int]:
+    """Those that the tokenizer puts before every text. TransformerLens decides about a lone BOS."""
+    encoded, bos = tokenizer("a", return_special_tokens_mask=True), tokenizer.bos_token_id
+    own: list[int] = encoded["input_ids"][: sum(takewhile(bool, encoded["special_tokens_mask"]))]
+    if own not in ([], [bos]):
+        return own
+    return [bos] if wants_bos and bos is not None else []
+
+
+def _stop_tokens(model: nn.Module) -> list[int]:
+    """Those at which Hugging Face's `generate` stops, and TransformerLens's."""
+    configs = [vars(module).get("generation_config") for module in all_modules(model)]
+    listed = [
+        getattr(each, "eos_token_id", None) for each in (getattr(model, "cfg", None), *configs)
+    ]
+    return [
+        token
+        for own in listed
+        if own is not None
+        for token in ([own] if isinstance(own, int) else own)
+    ]
 
 
 def _listed_texts(task: Task) -> list[list[str]]:

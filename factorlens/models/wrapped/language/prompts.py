@@ -28,13 +28,15 @@ class Prompt(NamedTuple):
     """Tokens that stop just before the answer, and the last token of each x and each y.
 
     Attributes:
-        separators: The start token, and then as many for each example.
+        separators: The start tokens, and then as many for each example.
+        gap_ends: For each example, the last token before its y, and the last before the next x.
     """
 
     tokens: list[int]
     x_ends: list[int]
     y_ends: list[int]
     separators: list[int]
+    gap_ends: list[tuple[int, int]]
 
 
 class _Written(NamedTuple):
@@ -49,7 +51,7 @@ class _Tokenized(NamedTuple):
     tokens: list[int]
     x_ends: list[int]
     y_ends: list[int]
-    gap_ends: list[tuple[int, int]]  # the last token before each example's y, and before the next x
+    gap_ends: list[tuple[int, int]]
     first_tokens: list[int]  # of each label in the text
 
 
@@ -87,8 +89,10 @@ class Prompter:
             if not self.spelling:
                 self._check_first_tokens(question, found.first_tokens)
             separators = [ends[gap] for ends in found.gap_ends for gap in self._gaps_with_tokens]
-            start = range(len(self._start))
-            prompts.append(Prompt(found.tokens, found.x_ends, found.y_ends, [*start, *separators]))
+            separators = [*range(len(self._start)), *separators]
+            prompts.append(
+                Prompt(found.tokens, found.x_ends, found.y_ends, separators, found.gap_ends)
+            )
         return prompts
 
     def _answered(self, question: Question) -> Question:
@@ -115,7 +119,7 @@ class Prompter:
     @cached_property
     def _gaps_with_tokens(self) -> list[int]:
         """It is settled once, so that the number of separators does not depend on the batch."""
-        (found,) = self._tokenize([self._answered(Question([self._sample] * 2, [0]))])
+        (found,) = self._tokenize([self._answered(Question([self._sample] * 3, [0, 0]))])
         item_ends = found.x_ends[0], found.y_ends[0]
         return [gap for gap, end in enumerate(found.gap_ends[0]) if end > item_ends[gap]]
 
@@ -183,17 +187,18 @@ class Prompter:
         )
 
     def _write(self, question: Question) -> _Written:
-        text, before, between, after = self._template
+        text, before, between, after, before_query, after_query = self._template
         xs, ys = list[_Span](), list[_Span]()
         for x, label in zip_longest(*question):
             if not isinstance(x, str) or not x.strip():
                 raise ValueError(f"The task's texts must be strings with a word in them: {x!r}.")
-            text += before
+            is_query = len(xs) == len(question.texts) - 1
+            text += before_query if is_query else before
             xs.append((len(text), len(text) + len(x.rstrip())))
             if label is None:
                 assert self.spelling is not None
                 return _Written(text + x + self.spelling.cue, xs, ys)
-            text += x + between
+            text += x + (after_query if is_query else between)
             y = self._labels[label]
             ys.append((len(text) + len(y) - len(y.lstrip()), len(text) + len(y.rstrip())))
             text += y + after

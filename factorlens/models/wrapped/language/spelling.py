@@ -1,7 +1,10 @@
 """The tokens of free answers, and whether a model's own tokens spell one."""
 
+import re
 import warnings
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from itertools import takewhile
 from typing import Any
 
 from factorlens.models.wrapped.language.template import Template
@@ -9,6 +12,8 @@ from factorlens.models.wrapped.language.template import Template
 _HALF_A_CHARACTER = "\ufffd"
 _FEW_BLANK = 0.005
 _SPARE_TOKENS = 4  # for spaces around an answer
+_ALSO_IN_WORDS = (".", ",")  # as in "U.S" and "3,000"
+_LONGEST_WORD = 16  # in tokens
 
 
 class Spelling:
@@ -17,47 +22,92 @@ class Spelling:
     Attributes:
         cue: The text from the query to the prompt's end. A last space mostly goes to the answer.
         tokens: Those of each label, as they follow a prompt.
+        ending_tokens: Those that end an answer in the examples, up to any stop token.
     """
 
     def __init__(
-        self, template: Template, labels: Sequence[str], tokenizer: Any, sample: str
+        self,
+        template: Template,
+        labels: Sequence[str],
+        tokenizer: Any,
+        sample: str,
+        stops: Collection[int] = (),
     ) -> None:
+        """`stops` end a text, as the tokenizer's own end token does."""
         self._labels, self._tokenizer, self._ending = labels, tokenizer, template.ending
-        query, self.cue = template.before + sample, template.between.rstrip(" ")
-        space = template.between[len(self.cue) :]
-        self.tokens = self._following(query + self.cue, [space + label for label in labels])
-        if all(map(self._starts_blank, self.tokens)):  # as digits do, for many tokenizers
-            self.cue, self.tokens = (
-                template.between,
-                self._following(query + template.between, labels),
-            )
-        self._check_tokens()
-        (self._ending_tokens,) = self._following(
-            query + template.between + labels[0], [self._ending]
+        self._in_order = sorted(label.strip(" ") for label in labels)
+        self._between = template.between.rstrip(" ") or " "
+        query, asked = template.before_query + sample, template.after_query
+        self.cue = asked.rstrip(" ")
+        self.tokens = self._following(
+            query + self.cue, [asked[len(self.cue) :] + label for label in labels]
         )
+        if all(map(self._starts_blank, self.tokens)):  # as digits do, for many tokenizers
+            self.cue, self.tokens = asked, self._following(query + asked, labels)
+        self._check_tokens()
+        (ending,) = self._following(query + asked + labels[0], [self._ending])
+        self._stops = {tokenizer.eos_token_id, *stops}
+        if (
+            ending
+            and ending[0] in tokenizer.added_tokens_decoder
+            and not self._starts_blank(ending)
+        ):
+            self._stops.add(ending[0])  # such as the token that ends a turn
+        self.ending_tokens = ending[: len(self._before_stop(ending)) + 1]
 
     def draft(self, label: int) -> list[int]:
         """The tokens to show a model, after each of which a right answer has another."""
-        return self.tokens[label] + self._ending_tokens[:-1]
+        return self.tokens[label] + self.ending_tokens[:-1]
 
     def is_right(self, label: int, said: Sequence[int]) -> bool | None:
         """`None` while it depends on what comes next."""
-        answer, eos = self._labels[label], self._tokenizer.eos_token_id
-        if eos in said:
-            text = decode(self._tokenizer, said[: said.index(eos)]) + "\n"
-        else:
-            text = decode(self._tokenizer, said)
-        text = text.lstrip(" ")
-        if text.startswith(answer):
-            rest = text[len(answer) :]
-            trimmed = rest.lstrip(" ")
-            if rest.startswith(self._ending) or trimmed.startswith((self._ending, "\n", "\r")):
-                return True
-            may_end_well = self._ending.startswith(trimmed.rstrip(_HALF_A_CHARACTER))
-        else:
-            may_end_well = answer.startswith(text.rstrip(_HALF_A_CHARACTER))
-        most_tokens = len((answer + self._ending).encode()) + _SPARE_TOKENS
-        return None if may_end_well and len(said) < most_tokens else False
+        own, answer = self._before_stop(said), self._labels[label].strip(" ")
+        text = decode(self._tokenizer, own).lstrip(" ")
+        is_over = len(own) < len(said)
+        if not (is_said := self._says(answer, text + "\n" * is_over, len(said))):
+            return False if is_over else is_said
+        # Where examples end in ", ", "Washington, D.C." starts as "Washington" does.
+        start = answer + self._ending
+        first, last = (bisect_left(self._in_order, each) for each in (start, start + "\U0010ffff"))
+        longer = [
+            self._says(x, text + "\n" * is_over, len(said)) for x in self._in_order[first:last]
+        ]
+        return False if any(longer) else None if None in longer and not is_over else True
+
+    def _says(self, answer: str, text: str, n_tokens: int) -> bool | None:
+        """Whether the text is this answer and then its end."""
+        ending, mark = self._ending, self._ending.strip()
+        n_spare = len((answer + ending).encode()) + _SPARE_TOKENS - n_tokens
+        if not text.startswith(answer):
+            return (
+                None if n_spare > 0 and answer.startswith(text.rstrip(_HALF_A_CHARACTER)) else False
+            )
+        rest = text[len(answer) :]
+        trimmed = rest.lstrip(" ")
+        if ending[0] == " " and rest[:1].isalnum():
+            return False
+        if trimmed.removeprefix(mark).lstrip(" ").startswith(("\n", "\r")):
+            return True
+        if ending in _ALSO_IN_WORDS and rest.startswith(ending):
+            is_new = self._starts_an_example(rest[1:])
+            return True if is_new is None and n_spare < -_LONGEST_WORD else is_new
+        if rest.startswith(ending) or (mark and trimmed.startswith(ending.lstrip(" "))):
+            return True
+        return (
+            None
+            if n_spare > 0 and mark.startswith(trimmed.rstrip(" " + _HALF_A_CHARACTER))
+            else False
+        )
+
+    def _starts_an_example(self, text: str) -> bool | None:
+        """After a bare "." or ",", a word is the next input only if it is asked about."""
+        word, *later = re.split(f"[\r\n{self._ending}]", text, maxsplit=1)
+        if (text and not text[0].isalnum()) or 0 <= text.find(self._between) <= len(word):
+            return True
+        return False if later else None
+
+    def _before_stop(self, tokens: Sequence[int]) -> list[int]:
+        return list(takewhile(lambda token: token not in self._stops, tokens))
 
     def _following(self, prompt: str, texts: Sequence[str]) -> list[list[int]]:
         """Where a text would merge with the prompt's last token, it is cut as after a new line."""
@@ -82,8 +132,8 @@ class Spelling:
         if len(blank) > _FEW_BLANK * len(pairs):
             warnings.warn(
                 f"{len(blank)} of {len(pairs)} answers, such as {blank[0]!r}, start with a token "
-                "that is only a space, so scores of the first token cannot tell them apart. The "
-                "accuracy of whole answers can. A template with no space before {y} avoids this.",
+                "that is only a space. Whole answers are scored rightly, but metric='first_token' "
+                "cannot tell these apart. A template with no space before {y} avoids this.",
                 stacklevel=2,
             )
 

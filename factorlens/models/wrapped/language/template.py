@@ -1,21 +1,31 @@
 """The text around a prompt's examples."""
 
+import re
+from datetime import datetime
 from string import Formatter
 from typing import Any, NamedTuple, Self
 
 DEFAULT_TEMPLATE = " {x}: {y}\n"
 CHAT = "chat"
 
-_MARKS = ("FIRSTX", "FIRSTY", "SECONDX", "SECONDY", "THIRDX")
+_MARKS = ("FIRSTX", "FIRSTY", "SECONDX", "SECONDY", "THIRDX", "THIRDY", "FOURTHX")
+_INSTRUCTION = "INSTRUCTIONX"
+_TODAY = datetime(2024, 7, 26)  # what Llama 3 says when it has no clock
+_WRITE_IT_OUT = "Write the turns out in template=, with {x} and {y}, and the rest in prefix=."
 
 
 class Template(NamedTuple):
-    """A prompt is `prefix`, then `before`, x, `between`, y and `after` for each example."""
+    """A prompt is `prefix`, then `before`, x, `between`, y and `after` for each example.
+
+    The query stands between `before_query` and `after_query`, which only a chat sets apart.
+    """
 
     prefix: str
     before: str
     between: str
     after: str
+    before_query: str
+    after_query: str
 
     @classmethod
     def of(cls, template: str, prefix: str, tokenizer: Any) -> Self:
@@ -25,20 +35,25 @@ class Template(NamedTuple):
                     f"{name} must be a string, as in template={DEFAULT_TEMPLATE!r}; got "
                     f"{type(text).__name__}."
                 )
-        return (
-            cls(*_of_chat(tokenizer, prefix))
-            if template == CHAT
-            else cls(prefix, *_split(template))
-        )
+        if template == CHAT:
+            return cls(*_of_chat(tokenizer, prefix))
+        before, between, after = _split(template)
+        return cls(prefix, before, between, after, before, between)
 
     @property
     def ending(self) -> str:
-        """What shows that an answer is over, besides a line break and the end of the text."""
-        first_line = (self.after + self.before).partition("\n")[0]
-        own = self.after.partition("\n")[0].strip()
-        return (
-            own or first_line.strip() or ("\n" if "\n" in self.after + self.before else first_line)
-        )
+        """What shows that an answer is over, besides a line break and a stop token.
+
+        It takes in the space that follows a mark, without which "3.5" would end after the 3.
+        """
+        line = (self.after + self.before).splitlines(keepends=True)[0]
+        own = line[: len(self.after)].rstrip() or line.rstrip()
+        return own + re.split(r"(?<=\s)", line[len(own) :])[0] if own else line.lstrip(" ") or " "
+
+    def fitted(self, label: str) -> str:
+        """Without a space at either end where the template has one already."""
+        label = label.lstrip() if self.between[-1].isspace() else label
+        return label.rstrip() if (self.after + self.before)[0].isspace() else label
 
 
 def _split(template: str) -> tuple[str, str, str]:
@@ -67,26 +82,54 @@ def _split(template: str) -> tuple[str, str, str]:
     return before, between, after
 
 
-def _of_chat(tokenizer: Any, system: str) -> tuple[str, str, str, str]:
+def _of_chat(tokenizer: Any, system: str) -> tuple[str, ...]:
     """Each example is a turn of the user's and one of the assistant's."""
     if not getattr(tokenizer, "chat_template", None):
         raise ValueError(
             f"template={CHAT!r} needs a tokenizer with a chat template, and this one has none. "
             f"Load the model's instruction-tuned version, or pass one such as {DEFAULT_TEMPLATE!r}."
         )
+    if system and not _writes_system_messages(tokenizer):
+        opening, *others = _of_chat(tokenizer, "")
+        return f"{opening}{system}\n\n", *others
+    prefix, between, after, *again, last, asked = _gaps(tokenizer, system)
+    if again != [between, after, between] or not (between and after and last.startswith(after)):
+        raise ValueError(
+            "This chat template does not write every turn alike, so it has no one form for an "
+            f"example. {_WRITE_IT_OUT}"
+        )
+    if between.startswith(asked):  # the rest, such as a space, opens each of the answers
+        asked = between
+    elif asked == _gaps(tokenizer, system, thinking=True)[-1]:
+        raise ValueError(
+            f"This chat template asks for an answer with {asked!r}, but its answers follow "
+            f"{between!r}. If that makes the model think first, it cannot be switched off. "
+            + _WRITE_IT_OUT
+        )
+    return prefix, "", between, after, last.removeprefix(after), asked
+
+
+def _writes_system_messages(tokenizer: Any) -> bool:
+    from jinja2 import TemplateError
+
+    try:
+        return _INSTRUCTION in "".join(_gaps(tokenizer, _INSTRUCTION))
+    except TemplateError:
+        return False
+
+
+def _gaps(tokenizer: Any, system: str, *, thinking: bool = False) -> list[str]:
+    """What the chat template writes around the messages of three examples and a query."""
     turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(_MARKS)]
-    opening = [{"role": "system", "content": system}] if system else []
     rest = tokenizer.apply_chat_template(
-        opening + turns, tokenize=False, add_generation_prompt=True
+        [{"role": "system", "content": system}, *turns] if system else turns,
+        tokenize=False,
+        add_generation_prompt=True,
+        enable_thinking=thinking,
+        strftime_now=_TODAY.strftime,
     )
     gaps = []
     for mark in _MARKS:
         gap, _, rest = rest.partition(mark)
         gaps.append(gap)
-    prefix, between, after, *again = gaps
-    if again != [between, after] or rest != between or not (between and after):
-        raise ValueError(
-            "This chat template does not write every turn alike, so it has no one form for an "
-            "example. Write the turns out in template=, with {x} and {y}, and the rest in prefix=."
-        )
-    return prefix, "", between, after
+    return [*gaps, rest]
