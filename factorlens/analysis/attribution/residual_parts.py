@@ -59,19 +59,24 @@ class _Step(NamedTuple):
     Attributes:
         scale: That norm's `hook_scale`.
         keeps_tokens: If not, the target has one vector for each episode, as a bottleneck does.
+        eps: That of an RMS norm which shows no scale, as in Gemma 4. `scale` is then its input.
     """
 
     source: str
     target: str
     scale: str | None
     keeps_tokens: bool = True
+    eps: float | None = None
 
     @property
     def hooks(self) -> list[str]:
         return [self.source, self.target, *([self.scale] if self.scale else [])]
 
     def scale_in(self, seen: Mapping[str, Vectors]) -> Float[Tensor, "#batch #k 1"]:
-        return seen[self.scale] if self.scale else torch.ones(1, 1, 1, dtype=torch.float64)
+        if not self.scale:
+            return torch.ones(1, 1, 1, dtype=torch.float64)
+        shown = seen[self.scale]
+        return shown if self.eps is None else (shown.square().mean(-1, True) + self.eps).sqrt()
 
 
 class _Response(NamedTuple):
@@ -269,8 +274,12 @@ def coarsest_dtype(model: Model) -> torch.dtype:
 
 
 def _attention_step(model: Model, output: str) -> _Step:
-    scale = _beside(output, "ln1_post.hook_scale")
-    return _Step(_beside(output, _Z), output, scale if scale in model.hook_dict else None)
+    z, points = _beside(output, _Z), model.hook_dict
+    scale, entry = (_beside(output, f"ln1_post.hook_{name}") for name in ("scale", "in"))
+    if scale in points or entry not in points:
+        return _Step(z, output, scale if scale in points else None)
+    norm = next(each for each in model.modules() if points[entry] in each._modules.values())
+    return _Step(z, output, entry, eps=getattr(norm, "eps", 0.0))
 
 
 def _responses(
@@ -311,7 +320,14 @@ def _passed(
         return inputs[step][sum(map(len, done[step])) :]
 
     def hooks_of(step: _Step) -> Iterable[Hook]:
-        n_axes = 2 if step.keeps_tokens else 1
+        n_axes, entered = 2 if step.keeps_tokens else 1, dict[str, Vectors]()
+
+        def hold_scale(activation: Activation, hook: object) -> Activation:
+            assert step.scale is not None
+            if step.eps is None:
+                return torch.full_like(activation, scale)
+            entered[step.scale] = activation.detach().cpu().double()
+            return activation
 
         def feed(activation: Activation, hook: object) -> Activation:
             lead = activation.shape[:n_axes]
@@ -324,12 +340,14 @@ def _passed(
         def keep(activation: Activation, hook: object) -> Activation:
             rows = activation.flatten(0, 1) if step.keeps_tokens else activation[:, 0]
             rows = rows[: len(left(step))].detach().cpu().double()
+            if entered:  # the scale could not be held, so it is undone
+                rows = rows * step.scale_in(entered).flatten(0, 1)[: len(rows)] / scale
             done[step].append(rows if bases is None else rows @ bases)
             return torch.zeros_like(activation)  # the rest of the pass must not overflow
 
         yield from ((step.source, feed), (step.target, keep))
         if step.scale:
-            yield step.scale, lambda activation, hook: torch.full_like(activation, scale)
+            yield step.scale, hold_scale
 
     n_episodes, most = 1, model.prepare(episodes[:BATCH_SIZE]).episodes_per_pass(BATCH_SIZE)
     while n_before := sum(len(left(step)) for step in inputs):

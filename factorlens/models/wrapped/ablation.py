@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from factorlens.models.nn.lens import HookPoint
-from factorlens.models.wrapped.foreign import block_prefixes, named_points
+from factorlens.models.wrapped.foreign import attached, block_prefixes, named_points
 
 _OUTPUT = "hook_attn_out"
 _INSIDE = re.compile(r"(^|\.)(attn|ln1_post)\.")
@@ -68,6 +68,8 @@ def _replaced(model: nn.Module, prefix: str, point: HookPoint, mode: str) -> Ite
             with suppress(AttributeError):  # `replace` says what is missing
                 norm = model.get_submodule(prefix + "ln1")
                 stack.enter_context(norm.register_forward_hook(keep))
+        # A bridge may run a point only if it has a hook of TransformerLens's, as Granite's does.
+        stack.enter_context(attached(model, [(prefix + _OUTPUT, lambda value, hook: None)]))
         # A pre-hook, so that all hooks on the point see the ablated value.
         stack.enter_context(point.register_forward_pre_hook(replace))
         yield

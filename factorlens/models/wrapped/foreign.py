@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from factorlens.models.fingerprints import weights_of
 from factorlens.models.nn.lens import HookPoint
 from factorlens.models.nn.observers import is_observed
 
@@ -49,6 +51,51 @@ def all_modules(model: Any) -> Iterator[nn.Module]:
             found[module] = None
             waiting += reversed(module._modules.values())
     return iter(found)
+
+
+def input_device(model: nn.Module) -> torch.device:
+    """That of the first weights or, if those are offloaded, the one that they are loaded to."""
+    device = next(model.parameters(), torch.empty(0)).device
+    if device.type == "meta":
+        for _, hook in _offloaded(model):
+            return torch.device(hook.execution_device)
+    return device
+
+
+def stored_weights(model: nn.Module) -> Iterator[Tensor]:
+    """Offloaded ones are read back one at a time."""
+    stores = {
+        id(weight): (hook.weights_map, name)
+        for module, hook in _offloaded(model)
+        for name, weight in (*module._parameters.items(), *module._buffers.items())
+    }
+    for weight in weights_of(all_modules(model)):
+        if weight.is_meta and id(weight) in stores:
+            store, name = stores[id(weight)]
+            yield store[name].to(weight.dtype)
+        else:
+            yield weight
+
+
+def _offloaded(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
+    """The modules whose weights `accelerate` loads for each pass, with its hook that does so."""
+    for module in all_modules(model):
+        if getattr(hook := vars(module).get("_hf_hook"), "offload", False):
+            yield module, hook
+
+
+def has_folded_value_biases(model: nn.Module) -> bool:
+    """Nothing records it, but it leaves queries with biases and values with none."""
+    layers: list[list[Any]] = [
+        [getattr(module, name, None) for name in ("b_Q", "b_V")]
+        for module in all_modules(model)
+        if hasattr(module, "hook_pattern")
+    ]
+    return any(
+        all(isinstance(each, Tensor) and not each.is_meta for each in (queries, values))
+        and bool(queries.any() and not values.any())
+        for queries, values in layers
+    )
 
 
 def observed_modules(model: nn.Module) -> list[nn.Module]:

@@ -15,7 +15,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.site import Site
 from factorlens.core.task.base import Task
-from factorlens.models.fingerprints import quick_checksum, weights_of
+from factorlens.models.fingerprints import quick_checksum
 from factorlens.models.nn.lens import ActivationCache
 from factorlens.models.nn.observers import is_observed
 from factorlens.models.wrapped import foreign
@@ -183,7 +183,7 @@ class WrappedModel(Runner):
 
     def fingerprint(self) -> str:
         """A checksum of the weights."""
-        return quick_checksum(weights_of(self.modules()))
+        return quick_checksum(foreign.stored_weights(self.model))
 
     def __repr__(self) -> str:
         return f"wrap({type(self.model).__name__}, {self.task!r})"
@@ -191,6 +191,14 @@ class WrappedModel(Runner):
     def _check_task(self, task: Task) -> None:
         if isinstance(self._make_feed, Prompting):
             self._make_feed.check_same_texts(task)
+
+    def _check_head_outputs(self) -> None:
+        if foreign.has_folded_value_biases(self.model):
+            raise ValueError(
+                "This model's value biases were folded into its output biases, so each head's "
+                "output lacks a part that cannot be recovered. Load it again with "
+                "fold_value_biases=False, or use task_vector."
+            )
 
     def _can_stop_early(self) -> bool:
         return False  # a hook point might run twice, which only the whole pass shows

@@ -39,7 +39,7 @@ class Runner:
 
     @property
     def device(self) -> torch.device:
-        return next(self.model.parameters(), torch.empty(0)).device
+        return foreign.input_device(self.model)
 
     def modules(self) -> Iterator[nn.Module]:
         return foreign.all_modules(self.model)
