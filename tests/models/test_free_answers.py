@@ -400,3 +400,26 @@ def test_long_work_shows_the_time_left(model, monkeypatch, capsys):
     alone = TASK.replace(relations=LISTS["digit"])
     fl.audit(fl.wrap(model.model, alone, template=TEMPLATE), alone, n_episodes=40, progress=False)
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("analysis", [fl.task_vector, fl.function_vector])
+def test_a_vector_gets_no_credit_for_an_answer_that_starts_alike(bridge, analysis):
+    longer = [(x, y + "q") for x, y in LISTS["digit"]]
+    task = TASK.replace(relations={"digit": LISTS["digit"], "longer": longer})
+    model = fl.wrap(bridge, task, template=TEMPLATE, prefix="a>00\n")
+    options = {"sites": LAYERS[0], "mode": "add", "n_context": 3, "n_episodes": 16}
+    assert analysis(model, task, "longer", metric="first_token", **options).score > 0.7
+    whole = analysis(model, task, "longer", **options)
+    assert whole.score == max(whole.controls.values()) == 0
+    assert analysis(model, task, "digit", **options).score > 0.5
+
+
+def test_more_episodes_of_few_inputs_hardly_narrow_a_heads_interval(model):
+    def widths(n_episodes):
+        options = {"sites": LAYERS[0], "n_heads": 1, "n_context": 3, "controls": False}
+        table = fl.function_vector(
+            model, TASK, "digit", n_episodes=n_episodes, **options
+        ).head_effects
+        return (table["high"] - table["low"]).sum()
+
+    assert widths(2048) > 0.6 * widths(128)  # resampled episodes would give a quarter

@@ -11,6 +11,7 @@ CHAT = "chat"
 _MARKS = ("FIRSTX", "FIRSTY", "SECONDX", "SECONDY", "THIRDX", "THIRDY", "FOURTHX")
 _INSTRUCTION = "INSTRUCTIONX"
 _TODAY = datetime(2024, 7, 26)  # what Llama 3 says when it has no clock
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _WRITE_IT_OUT = "Write the turns out in template=, with {x} and {y}, and the rest in prefix=."
 
 
@@ -118,15 +119,25 @@ def _writes_system_messages(tokenizer: Any) -> bool:
         return False
 
 
+def _without_clock(source: str) -> str:
+    """With one date for every day. A template takes no function, so its calls are replaced."""
+    source = _CLOCK.sub(lambda call: call[1] + _TODAY.strftime(call[2]) + call[1], source)
+    if "strftime_now(" in source:
+        raise ValueError(
+            f"This chat template writes the time, so results would vary. {_WRITE_IT_OUT}"
+        )
+    return source
+
+
 def _gaps(tokenizer: Any, system: str, *, thinking: bool = False) -> list[str]:
     """What the chat template writes around the messages of three examples and a query."""
     turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(_MARKS)]
     rest = tokenizer.apply_chat_template(
         [{"role": "system", "content": system}, *turns] if system else turns,
+        chat_template=_without_clock(tokenizer.get_chat_template()),
         tokenize=False,
         add_generation_prompt=True,
         enable_thinking=thinking,
-        strftime_now=_TODAY.strftime,
     )
     gaps = []
     for mark in _MARKS:
