@@ -12,7 +12,13 @@ from factorlens.core.checks import check_count, check_name
 from factorlens.core.defaults import usual_defaults, wanted_dtype
 from factorlens.core.memory import check_memory
 from factorlens.core.task.base import Task, check_task
-from factorlens.core.task.registry import TASK_TENSORS, TaskRecord, differences, rebuild_task
+from factorlens.core.task.registry import (
+    TASK_TENSORS,
+    TaskRecord,
+    differences,
+    rebuild_task,
+    with_fitted,
+)
 from factorlens.core.variables import variable_from_json
 from factorlens.models.base import HookedModel
 from factorlens.models.native.constructed import ConstructedModel
@@ -112,7 +118,7 @@ def restore_model(
             f"{path} holds a {kind!r} model, which this release lacks. Upgrade factorlens."
         )
     changes = [] if task is None else differences(saved_task, check_task(task))
-    task = rebuild_task(saved_task) if task is None else task
+    task = rebuild_task(saved_task, weights) if task is None else task
     if (task.x, task.y) != (x, y):
         raise ValueError(
             f"The model in {path} maps {x} to {y}, but {task} maps {task.x} to {task.y}."
@@ -123,8 +129,7 @@ def restore_model(
             "data may not be held out any more.",
             stacklevel=4,
         )
-    if fitted := storage.under(weights, TASK_TENSORS):
-        task = task.with_fitted_tensors(fitted)
+    task = with_fitted(task, weights)
     weights = {name: each for name, each in weights.items() if not name.startswith(TASK_TENSORS)}
     with storage.interpreting(path), usual_defaults():
         model = KINDS[kind](KINDS[kind]._config_class(**record["config"]), task)

@@ -34,9 +34,8 @@ from factorlens.training.callbacks import run_callbacks
 from factorlens.training.hardware import pick_device, pick_precision
 from factorlens.training.loop import Loop
 from factorlens.training.muon import is_hidden_matrix
-from factorlens.training.resuming.checkpoints import Checkpoints
+from factorlens.training.resuming.checkpoints import Checkpoints, defaults_of
 from factorlens.training.resuming.folder import RunFolder
-from factorlens.training.resuming.former_defaults import Choices, former_choices
 from factorlens.training.resuming.interrupts import Interrupts
 from factorlens.training.run import Run, Snapshots, history_table
 from factorlens.training.shortfall import warn_of_shortfall
@@ -69,6 +68,7 @@ def train(
     out: PathLike | None = None,
     checkpoint_every: int = 250,
     overwrite: bool = False,
+    accept_old: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
@@ -101,26 +101,22 @@ def train(
         out: A folder for checkpoints and snapshots. Making the same call again resumes from it.
         checkpoint_every: Steps between checkpoints.
         overwrite: Replace whatever run `out` holds, starting from the model's present weights.
+        accept_old: Load or resume the run in `out` even if other code or data made it, or an
+            earlier release. Other settings or starting weights are still refused.
         progress: Show a progress bar.
         **settings: Any field of `TrainingSettings`, such as `lr` or `batch_size`.
 
     Raises:
         FloatingPointError: The loss or its gradient is not finite. That update is not made.
-        FileExistsError: `out` holds a different run.
+        FileExistsError: `out` holds a different run, or one of other code or data.
         BlockingIOError: Another call is training into `out`.
         OSError: `out` is full or read-only.
     """
     _check_pairing(model, task)
     path = None if out is None else Path(out).expanduser()
-
-    def resolve(defaults: TrainingSettings, default_queries: int | None) -> Choices:
-        return (
-            _resolve_settings(defaults, settings, steps, episodes, epochs),
-            _resolve_queries(model, default_queries, n_query, episodes),
-        )
-
-    former = former_choices(task, path, resolve) if path and not overwrite else None
-    resolved, queries = former or resolve(task.training, task.training_queries)
+    defaults, queries = defaults_of(task, None if overwrite else path, accept_old=accept_old)
+    resolved = _resolve_settings(defaults, settings, steps, episodes, epochs)
+    queries = _resolve_queries(model, queries, n_query, episodes)
     snapshot_steps = _snapshot_steps(keep, resolved.steps)
     wrapped = None
     if isinstance(model, WrappedModel):
@@ -164,14 +160,12 @@ def train(
     with RunFolder(path) if path else nullcontext() as folder:
         checkpoints = folder and Checkpoints(folder, trainee, loop, batches, precision)
         with Interrupts(may_stop) as interrupts:
-            metrics = checkpoints.open(snapshot_steps, overwrite=overwrite) if checkpoints else []
-            model.task = task
-            if former:
-                warnings.warn(
-                    f"The run in {path} has the defaults of release 0.1.0, and keeps them. For "
-                    "today's, choose another folder or pass overwrite=True.",
-                    stacklevel=3,
+            metrics = []
+            if checkpoints:
+                metrics = checkpoints.open(
+                    snapshot_steps, overwrite=overwrite, accept_old=accept_old
                 )
+            model.task = task
             _warn_of_lost_snapshots(snapshot_steps - set(snapshots), loop.step, path)
             training_pass.choose(compile, resolved.steps - loop.step)
             if loop.step == 0:

@@ -100,7 +100,7 @@ def test_a_changed_weight_is_noticed(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "newer format.*Upgrade"),
+        (lambda m: m.update(version=99), "newer format.*Upgrade"),
         (lambda m: m.update(format="factorlens.hologram"), "newer format.*Upgrade"),
         (lambda m: m["model"].update(kind="mamba"), "lacks. Upgrade"),
         (lambda m: m.pop("version"), "damaged.*version"),

@@ -165,13 +165,13 @@ def test_a_saved_model_is_not_taken_for_a_run(tmp_path):
         train(tmp_path)
 
 
-def test_a_run_resumes_after_its_task_gains_an_option_that_changes_no_episode(tmp_path):
-    def train(task):
-        return fl.train(tiny("implicit", task), task, steps=2, out=tmp_path, progress=False)
+def test_a_run_is_accepted_after_its_task_gains_an_option(tmp_path):
+    def train(task, **options):
+        return fl.train(tiny("implicit", task), task, steps=2, out=tmp_path, **options)
 
     def with_option(self, *, added=False):
         pass
 
     first = train(type("Mine", (Shift,), {"__init__": lambda self: None})())
-    second = train(type("Mine", (Shift,), {"__init__": with_option})())
+    second = train(type("Mine", (Shift,), {"__init__": with_option})(), accept_old=True)
     assert first.model.fingerprint() == second.model.fingerprint()

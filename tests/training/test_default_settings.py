@@ -1,5 +1,6 @@
 """Linear regression's default training, and the folders from before it changed."""
 
+import json
 from contextlib import suppress
 
 import pytest
@@ -46,10 +47,14 @@ def train_as_released(out, **options):
 def test_a_run_of_the_first_release_goes_on_with_its_defaults(stop_at, options, tmp_path):
     with suppress(KeyboardInterrupt):
         train_as_released(tmp_path, stop_at=stop_at, **options)
+    manifest = json.loads((file := tmp_path / "factorlens.json").read_text())
+    del manifest["run"]["contents"]
+    file.write_text(json.dumps(manifest))
     unbroken = train_as_released(None, **options).model.fingerprint()
     for _ in range(2):
-        with pytest.warns(UserWarning, match="defaults of release 0.1.0"):
-            assert train(tmp_path, **options).model.fingerprint() == unbroken
+        with pytest.raises(FileExistsError):
+            train(tmp_path, **options)
+        assert train(tmp_path, accept_old=True, **options).model.fingerprint() == unbroken
     anew = train(tmp_path, overwrite=True, **options).model.fingerprint()
     assert anew == train(tmp_path, **options).model.fingerprint() != unbroken
 

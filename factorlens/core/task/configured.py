@@ -2,7 +2,10 @@
 
 import inspect
 from abc import ABCMeta
+from collections.abc import Mapping
 from typing import Any, Self
+
+from torch import Tensor
 
 from factorlens.core.checks import check_name
 from factorlens.core.defaults import defaults_for
@@ -13,6 +16,10 @@ def _own(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_own, value))
     return {key: _own(item) for key, item in value.items()} if type(value) is dict else value
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, dict | list | set) and not value
 
 
 class _RecordsOptions(ABCMeta):
@@ -34,6 +41,11 @@ class _RecordsOptions(ABCMeta):
             elif parameter.kind is parameter.VAR_POSITIONAL and not options[parameter.name]:
                 del options[parameter.name]
         vars(instance)["_options"] = {name: _own(value) for name, value in options.items()}
+        vars(instance)["_caches"] = frozenset(
+            name
+            for name, value in vars(instance).items()
+            if name[0] == "_" and "cache" in name and (value is None or _is_empty(value))
+        )
         instance._check_declaration()
         return instance
 
@@ -42,6 +54,8 @@ class Configured(metaclass=_RecordsOptions):
     """Its options are fixed once it is made, so that they always describe it."""
 
     _options: dict[str, Any]
+    _caches: frozenset[str]  # attributes that do not count among its contents
+    _data_options: tuple[str, ...] = ()  # those that only say where its data came from
 
     @property
     def options(self) -> dict[str, Any]:
@@ -51,6 +65,19 @@ class Configured(metaclass=_RecordsOptions):
     def replace(self, **options: Any) -> Self:
         """A new one with some options changed."""
         return type(self)(**{**self._options, **options})
+
+    def _data_digest(self) -> str | None:
+        """Of the data as it was read. It stands for `_data_options` wherever tasks are compared."""
+        return None
+
+    def _data_tensors(self) -> Mapping[str, Tensor]:
+        """The data to save with a model. Empty if there is none, or too much."""
+        return {}
+
+    @classmethod
+    def _from_data(cls, options: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
+        """From saved options and `_data_tensors`, without opening a file."""
+        raise TypeError(f"{cls.__name__} saves no data")
 
     def _check_declaration(self) -> None:
         """Runs after the subclass's own `__init__`."""

@@ -1,17 +1,21 @@
 """Tasks by name, found through the `factorlens.tasks` entry points."""
 
+import filecmp
 import numbers
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from factorlens.core.checks import check_name
-from factorlens.core.storage import Tensors
+from factorlens.core.storage import Tensors, under
 from factorlens.core.task.base import Task
 
 GROUP = "factorlens.tasks"
 TASK_TENSORS = "task/"
+_DATA = "data/"
 _RANGE = "$range"
 
 
@@ -23,6 +27,7 @@ class TaskRecord(NamedTuple):
     options: dict[str, Any]
     unsaved_options: list[str]
     pool: dict[str, int] | None = None
+    data: str | None = None
 
 
 def list_tasks() -> list[str]:
@@ -32,6 +37,11 @@ def list_tasks() -> list[str]:
 
 def make_task(name: str, **options: Any) -> Task:
     """Build a registered task. The options are those of its class."""
+    task: Task = _registered(name)(**options)
+    return task
+
+
+def _registered(name: str) -> type[Task]:
     check_name("task", name, list_tasks())
     found = {point.value: point for point in entry_points(group=GROUP, name=name)}
     if len(found) > 1:
@@ -43,8 +53,7 @@ def make_task(name: str, **options: Any) -> Task:
     task_class = point.load()
     if not (isinstance(task_class, type) and issubclass(task_class, Task)):
         raise TypeError(f"The entry point {name!r} ({point.value}) is not a subclass of fl.Task.")
-    task: Task = task_class(**options)
-    return task
+    return task_class
 
 
 def describe_task(task: Task) -> dict[str, Any]:
@@ -57,26 +66,42 @@ def describe_task(task: Task) -> dict[str, Any]:
             unsaved.append(option)
     names = (point.name for point in entry_points(group=GROUP) if _names_class(point, type(task)))
     pool = None if task._pool is None else {"size": task._pool.size, "seed": task._pool.seed}
-    return TaskRecord(next(names, None), type(task).__name__, options, unsaved, pool)._asdict()
+    name, data = next(names, None), task._data_digest()
+    return TaskRecord(name, type(task).__name__, options, unsaved, pool, data)._asdict()
 
 
 def task_tensors(task: Task) -> Tensors:
-    """What the task has fitted, under the names that it has in a model's file."""
-    return {TASK_TENSORS + name: tensor for name, tensor in task.fitted_tensors().items()}
+    """The task's data and what it has fitted, under the names that they have in a model's file."""
+    data = {_DATA + name: tensor for name, tensor in task._data_tensors().items()}
+    return {TASK_TENSORS + name: each for name, each in {**task.fitted_tensors(), **data}.items()}
 
 
-def rebuild_task(record: TaskRecord) -> Task:
+def with_fitted(task: Task, tensors: Tensors) -> Task:
+    """The task with what it had fitted when a model's file got these tensors."""
+    own = under(tensors, TASK_TENSORS).items()
+    fitted = {name: each for name, each in own if not name.startswith(_DATA)}
+    return task.with_fitted_tensors(fitted) if fitted else task
+
+
+def rebuild_task(record: TaskRecord, tensors: Tensors) -> Task:
     """The task of a saved record. The record picks among installed tasks and imports nothing."""
     if record.name is None:
         reason = "is not registered"
     elif record.name not in list_tasks():
         reason = f"is registered as {record.name!r} by a package that is not installed"
-    elif record.unsaved_options:
-        reason = f"has options that a file cannot hold ({', '.join(record.unsaved_options)})"
     else:
+        kind, data = _registered(record.name), under(tensors, TASK_TENSORS + _DATA)
+        lost = [
+            name for name in record.unsaved_options if not data or name not in kind._data_options
+        ]
+        reason = f"has options that a file cannot hold ({', '.join(lost)})"
         try:
-            task = make_task(record.name, **_from_json(record.options))
-            return task if record.pool is None else task.with_latent_pool(**record.pool)
+            if not lost:
+                options = _from_json(record.options)
+                task = kind._from_data(options, data) if data else kind(**options)
+                if record.data in (None, task._data_digest()):
+                    return task if record.pool is None else task.with_latent_pool(**record.pool)
+                reason = "had other data than its files have now. Restore the files"
         except (TypeError, ValueError, OSError) as error:
             reason = f"rejects its saved options {record.options} ({error})"
     raise ValueError(
@@ -85,18 +110,31 @@ def rebuild_task(record: TaskRecord) -> Task:
 
 
 def differences(record: TaskRecord, task: Task) -> list[str]:
-    """How a task differs from a saved one, as far as a file can tell."""
+    """How a task differs from a saved one, as far as a file can tell. Its files may have moved."""
     now = TaskRecord(**describe_task(task))
     if now.class_name != record.class_name:
         return [f"the class was {record.class_name}, and is now {now.class_name}"]
+    sources = {*task._data_options} - ({"fingerprint"} if record.data is None else set())
     changes = [
         f"{name} was {value!r}, and is now {task.options[name]!r}"
         for name, value in record.options.items()
         if name in task.options and now.options.get(name) != value
+        if not (name in sources and now.data) and not _has_moved(value, task.options[name])
     ]
+    if record.data not in (None, now.data):
+        changes.append("it had other data")
     if now.pool != record.pool:
         changes.append(f"the latent pool was {record.pool}, and is now {now.pool}")
     return changes
+
+
+def _has_moved(saved: object, now: object) -> bool:
+    with suppress(OSError, ValueError):  # a text that can be no path
+        if isinstance(saved, str) and isinstance(now, str | Path) and Path(now).is_file():
+            if Path(saved).is_file():
+                return filecmp.cmp(saved, now, shallow=False)
+            return Path(saved).name == Path(now).name
+    return False
 
 
 def _names_class(point: EntryPoint, task_class: type) -> bool:

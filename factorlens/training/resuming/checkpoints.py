@@ -2,8 +2,8 @@
 
 import json
 import shutil
-import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,38 @@ import torch
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import LengthRange
-from factorlens.core.task.registry import describe_task, task_tensors
+from factorlens.core.settings import TrainingSettings
+from factorlens.core.task.base import Task
+from factorlens.core.task.registry import TaskRecord, describe_task, differences, task_tensors
+from factorlens.models.fingerprints import weights_of
+from factorlens.models.wrapped.foreign import all_modules
+from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
 from factorlens.training.loop import Loop
+from factorlens.training.resuming import accepting
+from factorlens.training.resuming.contents import Contents, architecture, hooks
+from factorlens.training.resuming.files import Inputs, changed_files, project_folder
 from factorlens.training.resuming.folder import RunFolder
 from factorlens.training.wrapped import Trainee, as_given
 
 _SIGNATURE_STEPS = 48
 
 # An interrupted model has moved on from its initial weights, but still belongs to its run.
-_run_of_model: WeakKeyDictionary[object, tuple[Path, str]] = WeakKeyDictionary()
+_run_of_model: WeakKeyDictionary[object, tuple[Path, str, str]] = WeakKeyDictionary()
+
+
+def defaults_of(
+    task: Task, folder: Path | None, *, accept_old: bool
+) -> tuple[TrainingSettings, int | None]:
+    """The task's settings and queries, or those of an earlier release's run that is accepted."""
+    with accepting.accepting(accept_old), suppress(OSError, storage.FormatError):
+        if folder and accepting.is_accepting():
+            record = storage.load(folder, "run").record
+            with storage.interpreting(folder):
+                if record.get("contents") is None:
+                    saved, n_query = (record["identity"][n] for n in ("settings", "n_query"))
+                    return TrainingSettings(**saved | {"betas": tuple(saved["betas"])}), n_query
+    return task.training, task.training_queries
 
 
 class Checkpoints:
@@ -38,14 +60,20 @@ class Checkpoints:
         self._data_signature = _data_signature(batches, loop.settings.steps)
         self._fixed_set = _fixed_set(batches) if batches.redraws_a_fixed_set else None
         self._task_tensors = task_tensors(batches.task)
+        contents = _contents(model, batches)
+        self._parts: Mapping[str, str] | None = accepting.before_use(self.folder, contents.parts)
+        self._inputs = Inputs(self.folder, contents.files, project_folder())
 
-    def open(self, snapshot_steps: set[int], *, overwrite: bool) -> list[dict[str, Any]]:
+    def open(
+        self, snapshot_steps: set[int], *, overwrite: bool, accept_old: bool
+    ) -> list[dict[str, Any]]:
         """Resume the folder's run if it is this one. Returns the callbacks' metrics so far."""
         is_used = (self.folder / storage.MANIFEST).is_file()
-        metrics = self._resume() if is_used and not overwrite else []
+        with accepting.accepting(accept_old):
+            metrics = self._resume() if is_used and not overwrite else []
         if self.loop.step == self.loop.settings.steps:
             return metrics
-        _run_of_model[as_given(self.model)] = self.folder.resolve(), self._start
+        self._claimed.hold(self._in_use())
         self._claimed.check_room(self._bytes_to_come(snapshot_steps))
         if is_used and overwrite:
             self._clear()
@@ -57,6 +85,8 @@ class Checkpoints:
     def save(self, metrics: list[dict[str, Any]]) -> None:
         record = {
             "identity": self._identity,
+            "contents": self._parts and dict(self._parts),
+            "files": self._inputs.record(),
             "start": self._start,
             "data_signature": self._data_signature,
             "fixed_set": self._fixed_set,
@@ -64,8 +94,19 @@ class Checkpoints:
         }
         tensors = {**self.loop.state(), **self._task_tensors}
         storage.save(self.folder, "run", record, tensors, overwrite=True)
-        if self.loop.step == self.loop.settings.steps:
-            _run_of_model.pop(as_given(self.model), None)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """It notes what the run itself changes, so that the same objects still belong to it."""
+        try:
+            with self._inputs.watching(reads=False):  # a callback may read anything
+                yield
+        finally:
+            if self._parts:
+                after = _contents(self.model, self._batches).parts
+                accepting.note_use(self.folder, self._parts, after)
+            now = self.folder.resolve(), self._start, self.model.fingerprint()
+            _run_of_model[as_given(self.model)] = now
 
     def _bytes_to_come(self, snapshot_steps: set[int]) -> int:
         """A checkpoint is written beside the one before it, which a resumed run has already."""
@@ -85,32 +126,37 @@ class Checkpoints:
             raise self._occupied(f"a saved {kind}, not a run")
         record, state = storage.load(self.folder, "run")
         with storage.interpreting(self.folder):
+            saved_task = TaskRecord(**record["identity"]["model"]["task"])
             changes = list(_differences(record["identity"], self._identity))
+            changes += differences(saved_task._replace(data=None), self._batches.task)
             start, signature, metrics = record["start"], record["data_signature"], record["metrics"]
+            doubts = accepting.changed_parts(record.get("contents"), self._parts or {})
+            doubts += changed_files(record.get("files", ()), self.folder)
         if not changes and not _are_close(signature, self._data_signature):
-            changes.append("the task draws other episodes")
+            doubts.insert(0, "the task draws other episodes")
         own_weights = self._start in (start, storage.checksum(storage.under(state, "weights/")))
-        interrupted = _run_of_model.get(as_given(self.model)) == (self.folder.resolve(), start)
+        interrupted = _run_of_model.get(as_given(self.model)) == (
+            self.folder.resolve(),
+            start,
+            self._start,
+        )
         if not changes and not (own_weights or interrupted):
             changes.append("it started from other weights")
         if changes:
             raise self._occupied(f"a different run ({'; '.join(changes)})")
-        if self._fixed_set and 0 < len(state.get("losses", ())) < self.loop.settings.steps:
-            self._keep_fixed_set(record.get("fixed_set"))
+        if doubts:
+            otherwise = "Choose another folder, pass overwrite=True to train again"
+            accepting.accept_or_refuse(self.folder, "a run", doubts, otherwise)
+            self._parts = None  # from here on, it is the run of neither call alone
+        if record.get("fixed_set") and 0 < len(state.get("losses", ())) < self.loop.settings.steps:
+            self._keep_fixed_set(record["fixed_set"])
         with storage.interpreting(self.folder):
             self.loop.restore(state)
         self._start = start
         return list(metrics)
 
-    def _keep_fixed_set(self, saved: dict[str, Any] | None) -> None:
+    def _keep_fixed_set(self, saved: dict[str, Any]) -> None:
         """One seed gives other episodes on another device, and even on another model of GPU."""
-        if saved is None:
-            warnings.warn(
-                f"Release 0.1.0 did not record where the run in {self.folder} drew its fixed set. "
-                f"If that was not on {self._batches.device.type}, it now goes on with another set.",
-                stacklevel=6,
-            )
-            return
         with storage.interpreting(self.folder):
             device, moments = saved["device"], saved["moments"]
         if device == "cpu":
@@ -128,6 +174,22 @@ class Checkpoints:
             f"{self.folder} holds {contents}. Choose another folder, or pass overwrite=True to "
             "replace it."
         )
+
+
+def _contents(model: Trainee, batches: Batches) -> Contents:
+    """The code and data that decide the final weights. Those that it starts from are not here."""
+    given = as_given(model)
+    inner = given.model if isinstance(given, WrappedModel) else given
+    contents = Contents(
+        project_folder(), [given, *all_modules(inner), *weights_of(all_modules(inner))]
+    )
+    contents.add("the task", batches.task)
+    contents.add("the set of episodes", batches.fixed)
+    contents.add("the model's code or configuration", architecture(inner))
+    contents.add("a hook", hooks(inner))
+    if isinstance(given, WrappedModel):
+        contents.add("what wrap was given, such as the template,", given._make_feed)
+    return contents
 
 
 def _identity(model: Trainee, loop: Loop, batches: Batches) -> dict[str, Any]:
@@ -153,7 +215,7 @@ def _identity(model: Trainee, loop: Loop, batches: Batches) -> dict[str, Any]:
 
 
 def _data_signature(batches: Batches, steps: int) -> list[float]:
-    """Moments of some batches. They tell tasks apart whose options are code."""
+    """Moments of some batches. They show what no digest does, such as data from a server."""
     signature, on_cpu = [], replace(batches, device=torch.device("cpu"))
     for step in np.unique(np.linspace(0, steps - 1, _SIGNATURE_STEPS).astype(int)).tolist():
         signature += _moments(on_cpu.at(step))
@@ -179,9 +241,9 @@ def _are_close(saved: list[float], current: list[float]) -> bool:
 def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
     for name in {**saved, **current}:
         before, now = saved.get(name), current.get(name)
+        if name == "task":
+            continue
         if isinstance(before, dict) and isinstance(now, dict):
-            if name == "options":  # a task may gain one; the data's signature tells if it matters
-                now = {option: value for option, value in now.items() if option in before}
             yield from _differences(before, now)
         elif before != now:
             yield f"{name} was {before}, and is now {now}"

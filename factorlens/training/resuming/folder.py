@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -37,6 +37,10 @@ class RunFolder:
 
     def __exit__(self, *error: object) -> None:
         self._held.close()
+
+    def hold(self, context: AbstractContextManager[object]) -> None:
+        """Keep it entered for as long as the folder is held."""
+        self._held.enter_context(context)
 
     def check_room(self, n_bytes: int) -> None:
         self._check_writable()

@@ -1,0 +1,148 @@
+"""What a function does and reads, and which installed code it relies on."""
+
+import dis
+import hashlib
+import site
+import sys
+import sysconfig
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from importlib import import_module, metadata
+from importlib.util import find_spec, resolve_name
+from itertools import takewhile
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+
+OURS = ("factorlens", "factorlens_tasks")
+LIBRARY_FOLDERS = tuple(
+    Path(folder).resolve()
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+)
+# These differ with the layout of lines, and between a script and a notebook's cells.
+_LAYOUT = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_users(module: object) -> bool:
+    """Whether the module of this name is a script, a notebook or a file that is not installed."""
+    if (package := package_of(module)) in OURS or package in sys.stdlib_module_names:
+        return False
+    if package == "__main__":
+        return True
+    spec = getattr(sys.modules.get(package), "__spec__", None)
+    if spec is None and package not in sys.modules:
+        spec = find_spec(package) if package.isidentifier() else None
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return not any(_is_installed(place) for place in places if place)
+
+
+@cache
+def _is_installed(place: str) -> bool:
+    return any(map(Path(place).resolve().is_relative_to, LIBRARY_FOLDERS))
+
+
+@cache
+def package_digest(package: str) -> str:
+    """Of its source files. A version's number stays the same through many edits."""
+    digest = hashlib.sha256()
+    if package in OURS:
+        spec = find_spec(package)
+        for folder in (spec and spec.submodule_search_locations) or ():
+            for file in sorted(Path(folder).rglob("*.py")):
+                digest.update(file.read_bytes())
+    elif package not in sys.stdlib_module_names:
+        for name in sorted(set(_distributions().get(package, ()))):
+            listed = (metadata.distribution(name).read_text("RECORD") or "").splitlines()
+            own = (line for line in listed if line.startswith(package) and ".py," in line)
+            digest.update("".join(sorted(own)).encode())
+    return digest.hexdigest()[:16]
+
+
+_distributions = cache(metadata.packages_distributions)
+
+
+def steps_of(code: CodeType) -> list[object]:
+    """What runs, with no trace of its file, lines or docstring.
+
+    The source cannot stand for it, since a file may have been edited after it was imported.
+    """
+    listing, steps = dis.Bytecode(code), list[object]()
+    kept = [each for each in listing if each.opname not in _LAYOUT]
+    offsets = [each.offset for each in kept]
+    for each, following in zip(kept, [*kept[1:], kept[-1]], strict=True):
+        if each.opcode in dis.hasjrel:
+            steps.append([each.opname, bisect_left(offsets, each.argval)])
+        elif following.argval != "__firstlineno__":
+            value = code.co_consts[each.arg or 0] if each.opcode in dis.hasconst else each.argval
+            steps.append([each.opname.replace("LOAD_METHOD", "LOAD_ATTR"), value])
+    guarded = [
+        [bisect_left(offsets, offset) for offset in entry[:3]]
+        for entry in getattr(listing, "exception_entries", ())
+    ]
+    signature = code.co_varnames, code.co_argcount, code.co_kwonlyargcount
+    return [steps, guarded, signature]
+
+
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from code_objects(each)
+
+
+def globals_read(function: FunctionType) -> dict[str, object]:
+    """By name, with what it imports as it runs. Of a user's module, only what it names."""
+    found: dict[str, object] = {}
+    namespace = function.__globals__
+    for code in code_objects(function.__code__):
+        steps = [each for each in dis.get_instructions(code) if each.opname not in _LAYOUT]
+        for index, each in enumerate(steps):
+            name = each.argval
+            if each.opname == "IMPORT_NAME":
+                level, names = (step.argval for step in steps[index - 2 : index])
+                found |= _imported("." * level + name, names, namespace.get("__package__"))
+            elif each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name in namespace:
+                value = namespace[name]
+                for step in takewhile(lambda s: s.opname in _ATTRIBUTES, steps[index + 1 :]):
+                    if _is_users_module(value) and step.argval in vars(value):
+                        name, value = f"{name}.{step.argval}", vars(value)[step.argval]
+                    else:
+                        break
+                found[name] = value
+        if {"globals", "eval"} & {*code.co_names}:
+            found |= {
+                name: value
+                for name, value in namespace.items()
+                if name[0] != "_" and isinstance(value, FunctionType | type | int | float | str)
+            }
+        if "import_module" in code.co_names:
+            for text in code.co_consts:
+                if isinstance(text, str) and text.replace(".", "_").isidentifier():
+                    found |= _imported(text, None, None)
+    found.pop("__name__", None)
+    return found
+
+
+def _is_users_module(value: object) -> bool:
+    return isinstance(value, ModuleType) and is_users(value.__name__)
+
+
+def _imported(name: str, names: tuple[str, ...] | None, package: str | None) -> dict[str, object]:
+    with suppress(ImportError):  # the function will fail in the same way, or does without it
+        if not is_users(name := resolve_name(name, package)):
+            return {f"the package {package_of(name)}": package_digest(package_of(name))}
+        import_module(name)
+        module = __import__(name, fromlist=names or ())
+        whole = {name: sys.modules[name]}
+        return {f"{name}.{each}": getattr(module, each, None) for each in names or ()} or whole
+    return {}

@@ -1,0 +1,376 @@
+"""Digests of functions, tasks, models and data, which are the same in every process.
+
+A pickle's bytes will not do. They name an importable function and not its code, and change with a
+set's order, a file's path and a cache. So only its account of an object's state is used.
+"""
+
+import copyreg
+import hashlib
+import io
+import logging
+import numbers
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+from weakref import ReferenceType, WeakKeyDictionary
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from factorlens import __version__
+from factorlens.core.task.base import Task
+from factorlens.models.base import HookedModel
+from factorlens.models.fingerprints import quick_checksum, weights_of
+from factorlens.models.wrapped.foreign import all_modules
+from factorlens.models.wrapped.model import WrappedModel
+from factorlens.models.wrapped.untrained import UntrainedCopies
+from factorlens.training.resuming import code
+from factorlens.training.resuming.files import file_digest, named_path
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_OF_ANY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+_PLAIN = bool | int | float | str | None
+_STATELESS = (
+    logging.Logger,
+    tqdm,
+    WeakKeyDictionary,
+    type(threading.Lock()),
+    type(threading.RLock()),
+)
+# Where a model is and where it came from, and what merely running it sets.
+_NO_SETTINGS = ("device", "name", "path", "version", "commit", "cache", "caching", "level")
+
+
+class Contents:
+    """Digests whatever it is given, and all that this refers to.
+
+    Args:
+        project: Paths in this folder count from it, so that it can be moved.
+        stand_ins: Objects that are compared in another way, and count only by their place here.
+        deep: Without it, a class counts by its name and a function by its own lines. That tells
+            the points of a grid apart, and stays the same when a helper is edited.
+
+    Attributes:
+        parts: A digest of each thing that was added, and of each function and global on the way.
+        files: The files and folders that were named on the way.
+    """
+
+    def __init__(
+        self, project: Path, stand_ins: Iterable[object] = (), *, deep: bool = True
+    ) -> None:
+        self.parts: dict[str, str] = {}
+        self.files: set[Path] = set()
+        self._root, self._deep = f"{project}{os.sep}", deep
+        # Each object is kept, or a later one might get its id.
+        self._seen = {id(each): (each, f"stand-in {n}") for n, each in enumerate(stand_ins)}
+        if deep:
+            own = [__version__, *map(code.package_digest, code.OURS)]
+            self.parts["factorlens's own code"] = self.digest(own)
+            self.parts["Python's version"] = self.digest(sys.version_info[:2])
+
+    def add(self, name: str, value: object) -> str:
+        self.parts[name] = digest = self.digest(value)
+        return digest
+
+    def digest(self, value: object) -> str:
+        try:
+            return _hashed(self._text(value))
+        except RecursionError:
+            return self._unknown(value)
+
+    def _text(self, value: object) -> str:
+        if type(value) in (bool, int, float, complex, bytes, range) or value is None:
+            return repr(value)
+        if type(value) is str or isinstance(value, Path):
+            return self._path_or_text(os.fspath(value))
+        if isinstance(value, np.number | np.bool_ | np.str_) and value.dtype != np.longdouble:
+            return self._text(value.item())
+        if type(value) in (list, tuple):  # a saved task's tuples come back as lists
+            return self._listed(value, value)
+        return self._listed(value, self._state(value))
+
+    def _listed(self, owner: object, state: Any) -> str:
+        if id(owner) not in self._seen:
+            self._seen[id(owner)] = owner, f"a {type(owner).__name__} that holds this"
+            self._seen[id(owner)] = owner, _hashed(",".join(map(self._text, state)))
+        return self._seen[id(owner)][1]
+
+    def _path_or_text(self, text: str) -> str:
+        if self._deep and (path := named_path(text)):
+            self.files.add(path)
+        if (text + os.sep).startswith(self._root):
+            return f"in the project: {text[len(self._root) :]!a}"
+        return ascii(text)
+
+    def _state(self, value: Any) -> Iterator[object]:
+        """It is lazy, so that nothing is worked out for an object that was seen before."""
+        if isinstance(value, type):
+            yield from self._class(value)
+        elif isinstance(value, FunctionType):
+            yield from self._function(value)
+        elif isinstance(value, CodeType):
+            yield from code.steps_of(value)
+        elif isinstance(value, ModuleType):
+            yield from self._namespace(value)
+        elif type(value) is dict:
+            yield from ("dict", *value.items())
+        elif type(value) in (set, frozenset):
+            # Sorted first, since what refers to itself is cut where it is first met.
+            ordered = sorted(value, key=lambda each: str(getattr(each, "__qualname__", each)))
+            yield from ("set", *sorted(map(self._text, ordered)))
+        elif isinstance(value, Tensor):
+            dense = value.to_dense().resolve_conj()
+            yield quick_checksum([dense]) if dense.numel() and not dense.is_meta else dense.shape
+            yield value.requires_grad if isinstance(value, nn.Parameter) else None
+        elif type(value) in (np.ndarray, np.memmap):
+            yield from (str(value.dtype), value.shape)
+            is_numbers = not value.dtype.hasobject
+            yield hashlib.sha256(value.tobytes()).digest() if is_numbers else value.tolist()
+        elif isinstance(value, pd.DataFrame):
+            yield from (value.columns, value.index, *(column for _, column in value.items()))
+        elif isinstance(value, pd.Series | pd.Index):
+            yield from (value.name, str(value.dtype), value.to_numpy(), getattr(value, "index", 0))
+            yield getattr(value.dtype, "categories", None)
+        elif isinstance(value, partial):
+            yield from (value.func, value.args, sorted(value.keywords.items()))
+        elif isinstance(value, MethodType):
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, cached_property):
+            yield value.func
+        elif isinstance(value, ReferenceType):
+            yield value()
+        elif hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
+            yield value.__wrapped__
+        elif value is os.environ:
+            yield "environ"  # the variables that a function names are added with it
+        elif isinstance(value, _STATELESS) or (isinstance(value, io.IOBase) and _is_log(value)):
+            yield type(value).__name__
+        elif isinstance(value, Task):
+            yield from self._task(value)
+        elif isinstance(value, WrappedModel):
+            yield from (value.model, value.task, value._make_feed, value._sites, value._ablation)
+            builder = value._make_untrained
+            yield "from its configuration" if isinstance(builder, UntrainedCopies) else builder
+        elif isinstance(value, nn.Module):
+            yield from (architecture(value), hooks(value), weights_of(all_modules(value)))
+            yield value.task if isinstance(value, HookedModel) else None
+        elif hasattr(value, "backend_tokenizer"):
+            backend = value.backend_tokenizer  # calls set its padding and truncation
+            yield from (backend.model, backend.normalizer, backend.pre_tokenizer)
+            yield from (backend.post_processor, value.get_added_vocab(), value.chat_template)
+            yield value.special_tokens_map
+        else:
+            yield from self._pickled(value)
+
+    def _class(self, kind: type) -> Iterator[object]:
+        yield kind.__qualname__
+        if not self._deep:
+            return
+        if not code.is_users(kind.__module__):
+            yield self._library(kind.__module__)
+            return
+        yield kind.__bases__
+        for name, member in sorted(vars(kind).items()):
+            if name != "_abc_impl" and (not name.startswith("__") or callable(member)):
+                yield name, self._noted(f"{kind.__qualname__}.{name}", member)
+
+    def _function(self, function: FunctionType) -> Iterator[object]:
+        # `functools.wraps` gives a function another's `__module__` and name.
+        home, own = function.__globals__.get("__name__"), function.__code__
+        captured = {}
+        for name, cell in zip(own.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # a variable that is not assigned yet
+                captured[name] = cell.cell_contents
+        if not code.is_users(home):
+            yield from (own.co_qualname, function.__qualname__, self._library(home))
+            if code.is_users(function.__module__) or "<locals>" in function.__qualname__:
+                yield from (captured, function.__defaults__)
+                yield [*getattr(function, "registry", {}).items()]  # of `singledispatch`
+            return
+        yield from (own, function.__defaults__, function.__kwdefaults__)
+        if not self._deep:
+            yield from (function.__qualname__, captured)
+            return
+        self._noted(f"the code of {own.co_qualname}", own)
+        yield vars(function)
+        codes = list(code.code_objects(own))
+        names = {name for each in codes for name in each.co_names}
+        read = captured | code.globals_read(function)
+        if {"environ", "getenv"} & names:
+            texts = (text for each in codes for text in each.co_consts if isinstance(text, str))
+            read |= {f"${text}": os.environ[text] for text in texts if text in os.environ}
+        if "argv" in names:
+            read["sys.argv"] = sys.argv[1:]
+        for name, value in read.items():
+            yield name, self._noted(name, value)
+
+    def _namespace(self, module: ModuleType) -> Iterator[object]:
+        yield module.__name__
+        if not code.is_users(module.__name__):
+            yield self._library(module.__name__)
+        elif self._deep:
+            for name, value in sorted(vars(module).items()):
+                # Which parts of a package are there depends on what else has been imported.
+                is_part = getattr(value, "__name__", None) == f"{module.__name__}.{name}"
+                if not name.startswith(("__", "@")) and not (is_part and name.startswith("_")):
+                    yield name, self._noted(f"{module.__name__}.{name}", value)
+
+    def _library(self, module: object) -> str:
+        package = code.package_of(module)
+        if self._deep and package not in (*code.OURS, *sys.stdlib_module_names):
+            self.parts[f"the package {package}"] = code.package_digest(package)
+        return package if package in code.OURS else str(module)
+
+    def _task(self, task: Task) -> Iterator[object]:
+        data = task._data_digest()
+        options = {n: v for n, v in task.options.items() if not (data and n in task._data_options)}
+        yield from (type(task), data, task._pool and (task._pool.size, task._pool.seed))
+        yield sorted(task.fitted_tensors().items())
+        state = _attributes(task) if self._deep else {}
+        ours = _private_names(type(task)) | task._caches
+        state = {name: value for name, value in state.items() if name not in ours}
+        for name, value in (*options.items(), *state.items()):
+            if not _is_ours(type(task)) and (path := named_path(value)) and path.is_file():
+                value = file_digest(path)
+            yield name, self._noted(f"{type(task).__name__}'s {name}", value)
+
+    def _pickled(self, value: Any) -> Iterator[object]:
+        kind = type(value)
+        if kind is object and self._deep:  # a sentinel
+            return
+        if is_dataclass(value) and _is_ours(kind):
+            names = (each.name for each in fields(value) if each.compare)
+            yield from (kind, *(getattr(value, name) for name in names))
+            return
+        reducer = cloudpickle.Pickler.dispatch_table.get(kind)
+        try:
+            if kind is object or isinstance(value, io.IOBase):
+                raise TypeError
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:
+            yield self._unknown(value)
+            return
+        if isinstance(reduced, str):  # known by its name, as a builtin is
+            yield from (reduced, self._library(getattr(value, "__module__", None) or "builtins"))
+            yield getattr(value, "__wrapped__", None)
+            return
+        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if isinstance(state, dict) and state.keys() == getattr(value, "__dict__", {}).keys():
+            state = _attributes(value, state)
+        yield from (kind, None if make is copyreg.__newobj__ else make, arguments, state)  # type: ignore[attr-defined]
+        yield from (list(items or ()), list(pairs or ()))
+
+    def _noted(self, name: str, value: object) -> str:
+        """A function or class is left out, so that a message names the one that was edited."""
+        text = self._text(value)
+        if not isinstance(value, FunctionType | type | ModuleType | Task):
+            self.parts.setdefault(name, _hashed(text))
+        return text
+
+    def _unknown(self, value: object) -> str:
+        if not self._deep:
+            raise TypeError(
+                f"A sweep cannot tell one {type(value).__name__} from another, so it would not "
+                "know which jobs are finished. Put a name or a path in the grid, and build the "
+                "object in the function."
+            )
+        name = f"a {type(value).__name__}, whose contents cannot be read, possibly"
+        self.parts[name] = secrets.token_hex(8)
+        return name
+
+
+def architecture(model: nn.Module) -> list[object]:
+    """All that decides what a model computes, but its weights and hooks."""
+    described: list[object] = []
+    for module in all_modules(model):
+        state = {n: v for n, v in _attributes(module).items() if n not in _OF_ANY_MODULE}
+        if code.is_users(type(module).__module__):
+            state |= {name: module._buffers[name] for name in module._non_persistent_buffers_set}
+            state = {name: state[name] for name in sorted(state.keys() - {"mod_dict", "hook_dict"})}
+        else:
+            configs = (name for name in ("cfg", "config") if hasattr(state.get(name), "__dict__"))
+            own = {n: v for n, v in state.items() if v is not getattr(type(module), n, module)}
+            state = _settings(own) | {name: _settings(vars(state[name])) for name in configs}
+        described.append([type(module), [*module._modules], state])
+    return described
+
+
+def hooks(model: nn.Module) -> list[object]:
+    """TransformerLens's and torch's, and the methods that were replaced on an instance."""
+    found: list[object] = [
+        [*getattr(nn.modules.module, f"_global{table}").values()] for table in _HOOKS
+    ]
+    for number, module in enumerate(all_modules(model)):
+        tables = [getattr(module, table) for table in _HOOKS]
+        tables += [
+            getattr(each, "_backward_hooks", 0) or {} for each in module._parameters.values()
+        ]
+        methods = {n: v for n, v in vars(module).items() if callable(getattr(type(module), n, 0))}
+        kept = [[f for f in table.values() if not _is_plumbing(f)] for table in (*tables, methods)]
+        if any(kept):
+            found.append([number, kept])
+    return found
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _is_ours(kind: type) -> bool:
+    return code.package_of(kind.__module__) in code.OURS
+
+
+def _is_log(stream: io.IOBase) -> bool:
+    return stream.closed or not stream.readable() or stream in (sys.stdout, sys.stderr)
+
+
+def _is_plumbing(hook: object) -> bool:
+    home = getattr(hook, "__globals__", {}).get("__name__", "")
+    return bool(home.startswith(("transformer_lens.model_bridge.", "transformers.")))
+
+
+def _attributes(value: object, state: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """In a fixed order, and without what a `cached_property` has kept."""
+    return {
+        name: each
+        for name, each in sorted((vars(value) if state is None else state).items())
+        if not isinstance(getattr(type(value), name, None), cached_property)
+    }
+
+
+def _settings(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a library's object, whose other attributes may change as it is used."""
+
+    def is_plain(value: object) -> bool:
+        if isinstance(value, list | tuple | dict):
+            return all(map(is_plain, value.values() if isinstance(value, dict) else value))
+        if isinstance(value, FunctionType):  # such as an activation function
+            return not value.__closure__ or code.is_users(value.__globals__.get("__name__"))
+        return isinstance(value, _PLAIN | numbers.Real | BuiltinFunctionType)
+
+    return {
+        name: value
+        for name, value in sorted(state.items())
+        if name[0] != "_" and not {*name.split("_")} & {*_NO_SETTINGS}
+        if is_plain(value) and value not in ([], {})
+    }
+
+
+def _private_names(kind: type) -> set[str]:
+    """Those that our own classes use, for what follows from a task's options and data."""
+    members = (each for base in kind.__mro__ if _is_ours(base) for each in vars(base).values())
+    functions = (getattr(each, "fget", each) for each in members)
+    codes = (code.code_objects(f.__code__) for f in functions if isinstance(f, FunctionType))
+    names = {name for each in codes for inner in each for name in inner.co_names}
+    return {name for name in names if name[0] == "_"} | {"_footprint", "_caches"}

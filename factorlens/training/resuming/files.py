@@ -1,0 +1,168 @@
+"""The files that a result depends on, by their contents."""
+
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from factorlens.training.resuming.code import LIBRARY_FOLDERS
+
+# Compiled libraries open these, which Python does not see.
+_READ_UNSEEN = (".safetensors", ".h5", ".h5ad", ".hdf5", ".parquet", ".arrow", ".feather", ".db")
+_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr", "/run", "~/.cache", "~/.config")
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "MPLCONFIGDIR", "FACTORLENS_CACHE_DIR")
+_SCRATCH = (".git", "wandb", "torchinductor_")
+_READERS_OF_CODE = ("importlib", "_frozen_importlib", "tokenize", "linecache", "zipimport")
+
+_exists = os.path.exists  # unlike Path's, it takes any text
+_watching: list["Inputs"] = []
+_inside = threading.local()
+
+
+def project_folder() -> Path:
+    """The repository that the running script or notebook is in, or else its own folder."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or sys.prefix).resolve()
+    is_own = not any(map(script.is_relative_to, (Path(sys.prefix).resolve(), *LIBRARY_FOLDERS)))
+    start = script.parent if is_own else Path.cwd()
+    marked = (each for each in (start, *start.parents) if any(map(_exists, _marks(each))))
+    return next(marked, start)
+
+
+def _marks(folder: Path) -> list[Path]:
+    return [folder / ".git", folder / "pyproject.toml"]
+
+
+def named_path(value: object) -> Path | None:
+    """The file or folder that a value names, if there is one."""
+    with suppress(RuntimeError):  # a text that only starts like a home folder
+        if isinstance(value, str | Path) and value and _exists(path := Path(value).expanduser()):
+            return path
+    return None
+
+
+def file_digest(path: Path, suffixes: tuple[str, ...] = ()) -> str | None:
+    """Of a file's bytes, or of the names in a folder that end so. `None` if it cannot be read."""
+    _inside.is_hashing = True
+    try:
+        if path.is_dir():
+            names = sorted(each.name for each in path.iterdir() if each.name.endswith(suffixes))
+            return hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
+        if not path.is_file():  # a pipe would never end
+            return None
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError:
+        return None
+    finally:
+        _inside.is_hashing = False
+
+
+class Inputs:
+    """The files that some work names or reads and does not write, outside its own folder."""
+
+    def __init__(self, folder: Path, named: Iterable[Path], project: Path) -> None:
+        self._folder, self._project = folder.resolve(), project
+        elsewhere = (*_SYSTEM, *filter(None, map(os.environ.get, _CACHE_VARIABLES)))
+        libraries = (*LIBRARY_FOLDERS, *(Path(each).expanduser().resolve() for each in elsewhere))
+        # A project may itself lie in one of those, as in a container's /usr/src/app.
+        self._ignored = [each for each in libraries if not Path.cwd().is_relative_to(each)]
+        self._read: dict[Path, str | None] = {}
+        self._notes_reads = True
+        self._written: set[Path] = set()
+        self._as_named: dict[Path, Path] = {}
+        for path in sorted(named):
+            if not path.is_dir():
+                self._add(path)
+            elif path.resolve() != Path.cwd():
+                with suppress(OSError):
+                    for file in path.iterdir():
+                        if file.suffix in _READ_UNSEEN:
+                            self._add(file)
+
+    @contextmanager
+    def watching(self, *, reads: bool = True) -> Iterator[None]:
+        """Note the files that Python opens meanwhile, and the folders that it lists."""
+        self._notes_reads = reads
+        _listen()
+        _watching.append(self)
+        try:
+            yield
+        finally:
+            _watching.remove(self)
+
+    def record(self) -> list[dict[str, Any]]:
+        """A listed folder counts by the kinds of file that were read from it."""
+        read = {path: each for path, each in [*self._read.items()] if path not in self._written}
+        entries = []
+        for path, digest in read.items():
+            entry: dict[str, Any] = self._places(path)
+            if path.is_dir():
+                suffixes = {each.suffix for each in read if each.parent == path}
+                if suffixes or not self._folder.is_relative_to(path):
+                    entry["suffixes"] = sorted(suffixes) or [""]
+                    entries.append(entry | {"digest": file_digest(path, (*entry["suffixes"],))})
+            elif digest and path.exists():
+                entries.append(entry | {"digest": digest})
+        return entries
+
+    def _places(self, path: Path) -> dict[str, Any]:
+        """How to find it again once the project or the folder has moved."""
+        named = self._as_named[path]
+        in_project = named.is_relative_to(self._project)
+        return {
+            "path": str(named.relative_to(self._project) if in_project else named),
+            "in_project": in_project,
+            "from_folder": os.path.relpath(
+                path, self._folder if path.drive == self._folder.drive else path
+            ),
+        }
+
+    def _add(self, named: Path, *, writes: bool = False) -> None:
+        path = named.resolve()
+        if writes:
+            self._written |= {path, path.parent}
+        elif self._notes_reads and not (
+            path in self._read
+            or path in self._written
+            or any(map(path.is_relative_to, (self._folder, *self._ignored)))
+            or any(part.startswith(_SCRATCH) for part in {*path.parts} - {*self._folder.parts})
+        ):
+            self._as_named[path], self._read[path] = named, file_digest(path)
+
+
+def changed_files(
+    saved: Iterable[Mapping[str, Any]], folder: Path, digest: Callable[..., Any] = file_digest
+) -> list[str]:
+    """In words, from a record of `Inputs`."""
+    changes, project = [], project_folder()
+    for each in saved:
+        named = (project if each["in_project"] else Path()) / each["path"]
+        places = [named, folder.resolve() / each["from_folder"]]
+        found = next((place.resolve() for place in places if place.exists()), None)
+        if not found or digest(found, tuple(each.get("suffixes", ()))) != each["digest"]:
+            changes.append(f"{found} has changed" if found else f"{each['path']} is gone")
+    return changes
+
+
+@cache
+def _listen() -> None:
+    sys.addaudithook(_note)  # it cannot be removed
+
+
+def _note(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _watching or event not in ("open", "os.listdir", "os.scandir", "os.rename"):
+        return
+    path = arguments[event == "os.rename"]
+    if getattr(_inside, "is_hashing", False) or not isinstance(path, str | bytes | os.PathLike):
+        return
+    if sys._getframe(1).f_globals.get("__name__", "").startswith(_READERS_OF_CODE):
+        return
+    writes = event == "os.rename" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    with suppress(OSError, ValueError, RuntimeError):  # the call itself will say what is wrong
+        for inputs in _watching:
+            inputs._add(Path(os.fsdecode(path)), writes=bool(writes))

@@ -1,0 +1,128 @@
+"""A folder's run is taken only by the call that made it."""
+
+from contextlib import suppress
+
+import pytest
+import torch
+from outsiders import Regressor
+
+import factorlens as fl
+from helpers import Shift, regression, tiny
+
+POINT = "blocks.0.hook_attn_out"
+
+
+def train(model, out, stop_at=None, **options):
+    def stop(progress):
+        if progress.step == stop_at:
+            raise KeyboardInterrupt
+
+    options = {"steps": 3, "batch_size": 4, "progress": False, "callbacks": [stop], **options}
+    return fl.train(model, model.task, out=out, checkpoint_every=1, **options).model.fingerprint()
+
+
+def with_loss(power):
+    class Mine(Shift):
+        def loss(self, predictions, episodes):
+            return (predictions - episodes.y_query).abs().pow(power).mean()
+
+    return tiny("implicit", Mine())
+
+
+def with_private_setting(weight):
+    class Mine(Shift):
+        def loss(self, predictions, episodes):
+            return super().loss(predictions, episodes) ** self._weight
+
+    task = Mine()
+    task._weight = weight
+    return tiny("implicit", task)
+
+
+def changed_by(change):
+    def make(n):
+        change(model := tiny("implicit"), n)
+        return model
+
+    return make
+
+
+def wrapped(n):
+    torch.manual_seed(0)
+    return fl.wrap(
+        Regressor(),
+        regression(dim=2),
+        to_tokens=lambda episodes: (episodes.x * n, episodes.y),
+        to_predictions=lambda outputs: outputs[:, ::2],
+    )
+
+
+MAKERS = {
+    "loss": with_loss,
+    "private setting": with_private_setting,
+    "to_tokens": wrapped,
+    "permanent hook": changed_by(lambda m, n: m.add_perma_hook(POINT, lambda x, hook: x * n)),
+    "hook or none": changed_by(lambda m, n: n > 1 or m.add_hook(POINT, lambda x, hook: x * 0)),
+    "place of a hook": changed_by(
+        lambda m, n: m.add_hook(f"blocks.{n - 1}.hook_attn_out", lambda x, hook: x * 0)
+    ),
+    "hook that reads the model": changed_by(
+        lambda m, n: m.add_hook(POINT, lambda x, hook: x * n + m.embed.W_E.mean())
+    ),
+    "backward hook": changed_by(lambda m, n: m.add_hook(POINT, lambda g, hook: g * n, dir="bwd")),
+    "torch hook": changed_by(lambda m, n: m.ln_final.register_forward_hook(lambda *a: a[2] * n)),
+    "hook on a weight": changed_by(lambda m, n: m.embed.W_E.register_hook(lambda g: g + n)),
+    "spliced part": changed_by(lambda m, n: setattr(m, "ln_final", torch.nn.LeakyReLU(n / 4))),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_only_the_same_code_gets_the_run(make, tmp_path):
+    with suppress(KeyboardInterrupt):
+        train(model := make(1), tmp_path, stop_at=2)
+    with pytest.raises(FileExistsError, match="accept_old=True"):
+        train(make(2), tmp_path)
+    own, other = train(make(1), None), train(make(2), None)
+    assert train(model, tmp_path, stop_at=1) == own != other
+    assert train(make(1), tmp_path, stop_at=3) == own
+    assert train(make(2), tmp_path, accept_old=True) == own
+    assert train(make(2), tmp_path, overwrite=True) == other
+
+
+def test_a_run_that_two_codes_trained_belongs_to_neither(tmp_path):
+    with suppress(KeyboardInterrupt):
+        train(with_loss(1), tmp_path, stop_at=2)
+    train(with_loss(2), tmp_path, accept_old=True)
+    for power in (1, 2):
+        with pytest.raises(FileExistsError, match="resumed with accept_old"):
+            train(with_loss(power), tmp_path)
+
+
+def test_other_settings_are_not_accepted(tmp_path):
+    train(tiny("implicit"), tmp_path)
+    with pytest.raises(FileExistsError, match="seed was 0"):
+        train(tiny("implicit"), tmp_path, seed=1, accept_old=True)
+
+
+def test_a_hook_may_keep_what_it_sees(tmp_path):
+    model, seen = tiny("implicit"), []
+    model.add_hook(POINT, lambda x, hook: seen.append(x.detach()))
+    with suppress(KeyboardInterrupt):
+        train(model, tmp_path, stop_at=2)
+    assert train(model, tmp_path, stop_at=1) == train(model, tmp_path, stop_at=3)
+
+
+def test_weights_that_were_edited_after_an_interruption_are_not_rolled_back(tmp_path):
+    with suppress(KeyboardInterrupt):
+        train(model := tiny("implicit"), tmp_path, stop_at=2)
+    model.embed.W_E.data += 1
+    with pytest.raises(FileExistsError, match="other weights"):
+        train(model, tmp_path)
+
+
+def test_given_episodes_count_with_their_latents(tmp_path):
+    episodes = regression().sample(8, seed=0)
+    train(tiny("explicit_mlp", auxiliary_weight=1.0), tmp_path, episodes=episodes)
+    episodes.latents["w"] += 1
+    with pytest.raises(FileExistsError, match="set of episodes"):
+        train(tiny("explicit_mlp", auxiliary_weight=1.0), tmp_path, episodes=episodes)
