@@ -16,6 +16,7 @@ from factorlens.core.task.registry import (
     TASK_TENSORS,
     TaskRecord,
     differences,
+    has_unchecked_files,
     rebuild_task,
     with_fitted,
 )
@@ -97,12 +98,19 @@ def _count_weights(kind: str, cfg: ModelConfig, task: Task) -> int:
     return cfg.n_layers * layer + predictor + n_embedded * d_model
 
 
-def load_model(path: storage.PathLike, task: Task | None = None) -> HookedModel:
-    return restore_model(path, *storage.load(path, "model"), task)
+def load_model(
+    path: storage.PathLike, task: Task | None = None, *, accept_old: bool = False
+) -> HookedModel:
+    return restore_model(path, *storage.load(path, "model"), task, accept_old=accept_old)
 
 
 def restore_model(
-    path: storage.PathLike, record: Mapping[str, Any], weights: storage.Tensors, task: Task | None
+    path: storage.PathLike,
+    record: Mapping[str, Any],
+    weights: storage.Tensors,
+    task: Task | None,
+    *,
+    accept_old: bool = False,
 ) -> HookedModel:
     """The model of `HookedModel._describe`, with these weights. `path` is for error messages."""
     if record.get("kind") == "wrapped":
@@ -123,10 +131,17 @@ def restore_model(
         raise ValueError(
             f"The model in {path} maps {x} to {y}, but {task} maps {task.x} to {task.y}."
         )
-    if changes:
+    if changes and not accept_old:
+        raise ValueError(
+            f"The model in {path} was saved with another task: {'; '.join(changes)}. Its inputs "
+            "may mean something else, and its test data may not be held out. Pass the task that it "
+            "was saved with, or accept_old=True to give it this one."
+        )
+    if has_unchecked_files(saved_task, task) and not accept_old:
         warnings.warn(
-            f"The model in {path} was saved with another task: {'; '.join(changes)}. Its test "
-            "data may not be held out any more.",
+            f"An earlier release saved the model in {path} without its task's data. If the task's "
+            "files have been edited since, its inputs are numbered wrongly. Save it again to keep "
+            "the data with it.",
             stacklevel=4,
         )
     task = with_fitted(task, weights)

@@ -128,6 +128,20 @@ def differences(record: TaskRecord, task: Task) -> list[str]:
     return changes
 
 
+def has_unchecked_files(record: TaskRecord, task: Task) -> bool:
+    """Whether the record names files and says nothing of their contents, as old ones may."""
+    if record.data or record.options.get("fingerprint") or not task._data_digest():
+        return False
+    return any(_names_files(record.options.get(name)) for name in task._data_options)
+
+
+def _names_files(value: object) -> bool:
+    listed = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    )
+    return any(isinstance(each, str) and Path(each).suffix for each in listed)
+
+
 def _has_moved(saved: object, now: object) -> bool:
     with suppress(OSError, ValueError):  # a text that can be no path
         if isinstance(saved, str) and isinstance(now, str | Path) and Path(now).is_file():
