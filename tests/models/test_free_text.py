@@ -19,7 +19,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module", params=["gpt2", "llama", "hooked_transformer"])
 def model(request, tmp_path_factory):
     own = language_model(request.param, tmp_path_factory.mktemp("model"))
-    own.tokenizer.pad_token = own.tokenizer.eos_token
+    # GPT-2 pads with its start token. In TransformerLens 2, `generate` fails with a pad of 0.
+    own.tokenizer.pad_token = own.tokenizer.bos_token if request.param == "gpt2" else "~"
+    own.cfg.tokenizer_prepends_bos = False
     return fl.wrap(own, relation(), untrained=False)
 
 

@@ -73,12 +73,13 @@ def test_the_accuracy_is_that_of_generate(reference_dir, name, lists, template, 
 @pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("metric", [None, "first_token"])
 @pytest.mark.parametrize("name", ["present-past", "capitalize"])
-def test_gpt2_has_function_vectors(gpt2, reference_dir, name):
+def test_gpt2_has_function_vectors(gpt2, reference_dir, name, metric):
     task = relations(reference_dir, "present-past", "capitalize")
-    vector = fl.function_vector(fl.wrap(gpt2, task), task, name)
+    vector = fl.function_vector(fl.wrap(gpt2, task), task, name, metric=metric)
     print(vector, vector.head_effects[:10], sep="\n")
-    assert vector.score >= 0.45
+    assert vector.score >= (0.45 if metric else 0.3)
     assert max(vector.controls[each] for each in ("random_heads", "other_vector")) < 0.15
     table = vector.head_effects.iloc[[0, 1, 70, -1]]
     heads = list(zip(table["layer"], table["head"], strict=True))
@@ -89,6 +90,25 @@ def test_gpt2_has_function_vectors(gpt2, reference_dir, name):
     ]
     print(f"The effects differ by at most {max(errors):.1e}")
     assert max(errors) < 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_gpt2s_vector_for_smallest_gets_no_credit_for_smaller(gpt2):
+    words = """small tall short long strong weak fast slow cold warm cool dark light bright deep
+    cheap clean clear hard soft high low old young new rich poor quick quiet sharp
+    smart smooth sweet thick tight tough wild calm bold broad dull fair firm fresh
+    full grand great harsh kind lean loud mild near neat odd plain proud rough sick
+    steep stiff strict swift vast blunt brief crisp damp faint fond meek moist plump
+    shrewd sleek slick sour stern stout""".split()  # noqa: SIM905
+    lists = {ending: [(word, word + ending) for word in words] for ending in ("er", "est")}
+    task = fl.make_task("text_relations", relations=lists)
+    model, options = fl.wrap(gpt2, task), {"sites": "blocks.5.hook_resid_post", "n_episodes": 64}
+    first = fl.task_vector(model, task, "est", metric="first_token", **options)
+    assert min(first.score, first.controls["other_vector"]) > 0.4
+    whole = fl.task_vector(model, task, "est", **options)
+    assert max(whole.score, whole.controls["other_vector"]) < 0.1 < whole.controls["ceiling"]
 
 
 @pytest.mark.long

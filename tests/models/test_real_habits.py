@@ -1,5 +1,7 @@
 """What real tokenizers, chat templates and checkpoints do, on tiny models that do the same."""
 
+import copy
+
 import pytest
 import torch
 from outsiders import (
@@ -48,15 +50,16 @@ def answering(*answers):
 
 @pytest.fixture(scope="module")
 def loaded(tmp_path_factory):
-    return language_model("llama", tmp_path_factory.mktemp("model"), vocab_size=320)
+    own = language_model("llama", tmp_path_factory.mktemp("model"), vocab_size=320)
+    return own, own.tokenizer
 
 
 @pytest.fixture
 def own(loaded):
-    loaded.tokenizer = make_tokenizer()
-    loaded.cfg.default_prepend_bos = True
-    loaded.original_model.generation_config.eos_token_id = 0
-    return loaded
+    own, tokenizer = loaded
+    own.tokenizer, own.cfg.default_prepend_bos = copy.deepcopy(tokenizer), True
+    own.original_model.generation_config.eos_token_id = 0
+    return own
 
 
 def accuracy_of_script(own, successors, answer, **options):
@@ -230,6 +233,17 @@ def test_attention_is_ablated_where_a_bridge_scales_it(tmp_path):
     assert not torch.allclose(model(episodes), expected, atol=1e-3)
     with model.ablate_attention():
         torch.testing.assert_close(model(episodes), expected)
+
+
+@needs_lens_4
+def test_attention_is_not_ablated_where_something_else_mixes_tokens(tmp_path):
+    sizes = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
+    own = language_model("falcon_h1", tmp_path, mamba_d_ssm=32, mamba_n_heads=4, **sizes)
+    with (
+        pytest.raises(ValueError, match="beside attention"),
+        fl.wrap(own, relation()).ablate_attention(),
+    ):
+        pass
 
 
 @needs_lens_4

@@ -12,6 +12,7 @@ from factorlens.models.nn.lens import HookPoint
 from factorlens.models.wrapped.foreign import attached, block_prefixes, named_points
 
 _OUTPUT = "hook_attn_out"
+_OTHER_MIXER = re.compile(r"blocks\.\d+\.(mamba|mixer|ssm|linear_attn)(?=\.)")
 _INSIDE = re.compile(r"(^|\.)(attn|ln1_post)\.")
 
 
@@ -25,6 +26,11 @@ def attention_outputs(model: nn.Module) -> dict[str, HookPoint]:
             f"Attention is ablated at each block's {_OUTPUT}, but this model has no "
             f"{''.join(missing[:1])}{_OUTPUT}. Pass whatever mixes tokens through a HookPoint of "
             "that name."
+        )
+    if mixer := next(filter(None, map(_OTHER_MIXER.search, points)), None):
+        raise ValueError(
+            f"{mixer[0]} mixes tokens beside attention, so ablating attention would not cut a "
+            "token off from its context. Run the analysis with no examples instead."
         )
     return found
 

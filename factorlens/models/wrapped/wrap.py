@@ -58,7 +58,7 @@ def wrap(
             tokenizer's chat template. The roles are found from it. Predictions are the log
             probabilities of the labels' first tokens, which must differ except in a `TextTask`.
         prefix: Text before the first example, such as an instruction. In a chat it is the system
-            message.
+            message or, if the chat template takes none, it opens the first turn.
         labels: For a template, the word for each class of y. By default `task.labels`.
         sites: What `sites=None` sweeps in an analysis. By default every `hook_resid_post`.
         untrained: From a seed to a new model of the same architecture with fresh weights. torch's
