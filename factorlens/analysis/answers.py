@@ -1,23 +1,25 @@
 """Answers to a task's queries as scored outcomes, and the best answer that ignores the context."""
 
 import warnings
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import Ridge
 from torch import Tensor
 
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.scoring import Outcome
+from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.batch import Answers as Answers
 from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.task.base import Counterfactuals, Task
-from factorlens.core.task.text import TextTask, own_prediction
+from factorlens.core.task.text import TextTask
 from factorlens.core.variables import Categorical, Distribution
 
 _N_EPISODES = 4096
@@ -27,6 +29,24 @@ _LEAF_SIZES = (2, 8, 32, 128)
 
 def has_own_metric(task: Task) -> bool:
     return task.metric not in (None, task.y.metric)
+
+
+def writes_text(model: Model, plan: Plan) -> bool:
+    """Whether the answers are free text, and not one of a set of labels."""
+    return isinstance(underlying(plan.task), TextTask) and model.prepare(plan.trial()).can_grade
+
+
+def units_of(task: Task, episodes: Episodes) -> Int[Tensor, " batch*n_query"]:
+    """What an interval resamples. A list has only so many texts, however often they are asked."""
+    if not hasattr(underlying(task), "texts"):
+        return torch.arange(len(episodes)).repeat_interleave(episodes.n_query)
+    queries = episodes.x_query.flatten(0, 1)
+    units: Tensor = queries.reshape(len(queries), -1).unique(dim=0, return_inverse=True)[1]
+    return units
+
+
+def underlying(task: Task) -> Task:
+    return task._task if isinstance(task, AlgorithmTask) else task
 
 
 def standard_score(
@@ -54,7 +74,7 @@ def outcome_of(
         answers.flatten(0, 1),
         right.flatten(0, 1),
         scores=standard_score(task, answers, episodes).flatten(),
-        groups=torch.arange(len(episodes)).repeat_interleave(episodes.n_query),
+        groups=units_of(task, episodes),
         unchanged=None
         if unchanged is None
         else standard_score(task, unchanged, episodes).flatten(),
@@ -77,33 +97,6 @@ def warn_if_nothing_changes(task: Task, drawn: Counterfactuals, latent: str) -> 
             "show whether the model uses it. Choose a latent or a split in which it matters.",
             stacklevel=4,
         )
-
-
-def response_outcomes(
-    task: Task, base: Episodes, target: Episodes, before: Answers, after: Answers
-) -> tuple[Outcome, Outcome]:
-    """What a change from base to target does for these answers, and for the right ones.
-
-    Distributions are compared by squared distance here, since the KL between two right answers is
-    infinite where one rules a token out.
-    """
-    variable, right = task._right_answers(target)
-    outcome, was = outcome_of(task, after, target, before), task._right_answers(base)[1]
-    if isinstance(task, TextTask):  # answers with one first token are the same answer here
-        was = was.where(own_prediction(after, base) != own_prediction(after, target), right)
-    if not isinstance(variable, Distribution):
-        return outcome, outcome_of(task, variable.encode(right), target, variable.encode(was))
-
-    def distance(probabilities: Answers) -> Float[Tensor, " n"]:
-        return (probabilities - right).square().sum(-1).flatten()
-
-    whole = distance(was) * answers_differ(task, base, target).repeat_interleave(base.n_query)
-    return (
-        replace(
-            outcome, scores=distance(after.softmax(-1)), unchanged=distance(before.softmax(-1))
-        ),
-        replace(outcome, scores=distance(right), unchanged=whole),
-    )
 
 
 class ContextFree:

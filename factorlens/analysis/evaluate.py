@@ -12,7 +12,7 @@ from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import borrowed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
-from factorlens.analysis.scoring import Estimate, Metric, Outcome, choose_metric, measure
+from factorlens.analysis.scoring import Estimate, Metric, Outcome
 from factorlens.core.checks import check_count, check_positive
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
@@ -91,12 +91,12 @@ def evaluate(
     return _evaluate(model, task, *options, metric, controls, seed)[0]
 
 
-def evaluate_with_gain(model: Model, plan: Plan) -> tuple[EvaluationResult, Estimate]:
-    """At one length, with the share of the way from the context-free score to a perfect one."""
+def evaluate_with_outcomes(
+    model: Model, plan: Plan, metric: str | None
+) -> tuple[EvaluationResult, dict[str, Outcome]]:
+    """At one length, with the outcome behind each row."""
     options = (plan.split, plan.n_context, (), plan.n_episodes, 1, 0.0)
-    result, outcomes = _evaluate(model, plan.task, *options, None, True, plan.seed)
-    outcome = replace(outcomes[MODEL_ROW], unchanged=outcomes["context_free"].scores)
-    return result, measure(choose_metric("das", plan.task.y), outcome)
+    return _evaluate(model, plan.task, *options, metric, True, plan.seed)
 
 
 def _evaluate(

@@ -1,14 +1,21 @@
 """Scoring a model's answers by one metric, as they are or under each of many interventions."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.answers import Answers, ContextFree, outcome_of, standard_score
+from factorlens.analysis.answers import (
+    Answers,
+    ContextFree,
+    outcome_of,
+    standard_score,
+    units_of,
+    writes_text,
+)
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.rerunning.changes import Change, ChangedRows, Name, gather
 from factorlens.analysis.scoring import (
@@ -20,12 +27,12 @@ from factorlens.analysis.scoring import (
     metric_name,
     point_score,
 )
-from factorlens.core.batch import Rows
+from factorlens.core.batch import Grades, Rows
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.task.base import Task
-from factorlens.core.task.text import TextTask, leads
+from factorlens.core.task.text import leads
 
 Scores = Float[Tensor, "batch n_query"]
 
@@ -52,7 +59,7 @@ class Judge:
     @classmethod
     def of(cls, model: Model, plan: Plan, metric: Metric | None) -> Self:
         task = plan.task
-        is_text = isinstance(task, TextTask) and model.prepare(plan.trial()).can_grade
+        is_text = writes_text(model, plan)
         if not is_text or callable(metric):
             return cls(task, choose_metric("evaluate", task.y, metric), is_text)
         check_name("metric for a language model's answers", metric or "accuracy", TEXT_METRICS)
@@ -129,18 +136,14 @@ class Judge:
         wanted = base if target is None else target
 
         def keep(rerun: ChangedRows) -> Tensor:
-            if self._is_graded:
-                grades = rerun.grades(wanted.y_query[rerun.rows, 0])
-                return (grades.is_right if self.metric == "accuracy" else grades.log_prob)[:, None]
             answers = rerun.answers()
+            if self._is_graded:
+                grades = Grades.of(answers)
+                return grades.is_right if self.metric == "accuracy" else grades.log_prob
             return self._scores(answers, wanted[rerun.rows]) if self._needs_only_scores else answers
 
-        if self._is_graded and base.n_query > 1:
-            queries = [(_one_query(base, n), _one_query(wanted, n)) for n in range(base.n_query)]
-            each = [self.under(model, own, changes, right) for own, right in queries]
-            kept = {name: torch.stack([own[name].scores for own in each], 1) for name in changes}
-        else:
-            kept = gather(model, self.task, base, changes, keep, to_grade=self._is_graded)
+        to_grade = wanted.y_query if self._is_graded else None
+        kept = gather(model, self.task, base, changes, keep, to_grade=to_grade)
         finish = self._of_scores if self._needs_only_scores else self._of_answers
         return {name: finish(each, wanted) for name, each in kept.items()}
 
@@ -163,27 +166,12 @@ class Judge:
         return standard_score(self.task, answers, episodes)
 
     def _of_answers(self, answers: Answers, episodes: Episodes) -> Outcome:
-        outcome = outcome_of(self.task, answers, episodes)
-        return replace(outcome, groups=self._groups(episodes))
+        return outcome_of(self.task, answers, episodes)
 
     def _of_scores(self, scores: Scores, episodes: Episodes) -> Outcome:
         nothing, targets = torch.empty(scores.numel(), 0), episodes.y_query.flatten(0, 1)
-        return Outcome(self.task.y, nothing, targets, scores.flatten(), self._groups(episodes))
-
-    def _groups(self, episodes: Episodes) -> Rows:
-        """A list has only so many held-out pairs, so it is they that are resampled."""
-        if self.is_text:
-            queries = episodes.x_query.flatten(0, 1)
-            groups: Rows = queries.reshape(len(queries), -1).unique(dim=0, return_inverse=True)[1]
-            return groups
-        return torch.arange(len(episodes)).repeat_interleave(episodes.n_query)
-
-
-def _one_query(episodes: Episodes, query: int) -> Episodes:
-    own = slice(query, query + 1)
-    return replace(
-        episodes, x_query=episodes.x_query[:, own], y_query=episodes.y_query[:, own], factors={}
-    )
+        groups = units_of(self.task, episodes)
+        return Outcome(self.task.y, nothing, targets, scores.flatten(), groups)
 
 
 def _distinct(bare: Episodes) -> tuple[Episodes, Rows]:

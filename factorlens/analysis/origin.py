@@ -8,6 +8,8 @@ import torch
 from factorlens import __version__
 from factorlens.core.protocol import Model
 
+FIRST_TOKENS = {"Answers": "by their first tokens"}
+
 _PACKAGES = ("torch", "transformer-lens", "pyvene", "scikit-learn", "numpy")
 
 

@@ -168,6 +168,7 @@ class Result:
         return (
             f"{self.analysis} of {self.target}: {metric_label(self.metric)} "
             f"{format_score(self.score, self.metric)} [{low}, {high}] on {self.split} data"
+            + (f", with answers {self.origin['Answers']}" if "Answers" in self.origin else "")
             + ("" if self.site is None else f", at {self.site}")
         )
 

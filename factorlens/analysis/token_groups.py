@@ -118,10 +118,6 @@ class TokenGroups:
         return [self.embedding, *self.layers] if self.embedding and is_shown else self.layers
 
     @property
-    def has_fixed_layout(self) -> bool:
-        return self._batch.has_fixed_layout
-
-    @property
     def embedded_examples(self) -> AnySite | None:
         growing = self.embedding.growing if self.embedding else ()
         return joined(plain_sites(growing)) if growing else None

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from jaxtyping import Float, Int
@@ -15,8 +15,10 @@ from factorlens.core.site import LAST_EXAMPLE, SEPARATOR, AnySite, Site
 
 NO_ITEM = -1
 FREE_TEXT = -2
+UNSETTLED = 0.5
 
 Rows = Int[Tensor, " batch"]
+Labels = Int[Tensor, "batch n_query"]
 Answers = Float[Tensor, "batch n_query d_out"]
 Found = tuple[Int[Tensor, "#batch k"], Int[Tensor, " k"]]
 """Some tokens' positions and items, as in `Location`."""
@@ -46,10 +48,23 @@ class Location(NamedTuple):
 
 
 class Grades(NamedTuple):
-    """Whether each episode's whole greedy answer is right, and the right one's log probability."""
+    """What a model makes of whole answers. Stacked on a last axis, they stand in for `Answers`.
 
-    is_right: Float[Tensor, " batch"]
-    log_prob: Float[Tensor, " batch"]
+    Attributes:
+        is_right: Whether greedy generation gives the wanted answer and ends it, or `UNSETTLED`.
+        log_prob: Of the wanted answer's tokens.
+        log_prob_ended: Of those and then an end.
+        rival_prob: Of the rival answer, up to the first token that tells it from the wanted one.
+    """
+
+    is_right: Float[Tensor, "batch n_query"]
+    log_prob: Float[Tensor, "batch n_query"]
+    log_prob_ended: Float[Tensor, "batch n_query"]
+    rival_prob: Float[Tensor, "batch n_query"]
+
+    @classmethod
+    def of(cls, answers: Answers) -> Self:
+        return cls(*answers.unbind(-1))
 
 
 class Shortcut(Protocol):
@@ -70,6 +85,13 @@ class Shortcut(Protocol):
 
     def resume(self, site: AnySite, rows: Int[Tensor, " batch"]) -> Answers:
         """The answers for recorded rows, under whatever hook is now at the site."""
+
+
+Splice = Callable[[Sequence[Site]], Answers | None]
+"""The answers when every token in these sites' roles has another episode's activation.
+
+It gives `None` where the sites' own tokens are all that there are.
+"""
 
 
 class Batch(ABC):
@@ -101,7 +123,7 @@ class Batch(ABC):
         rows: Sequence[Rows] = torch.arange(len(self.episodes)).split(most)
         return rows
 
-    def part(self, rows: Rows, *, to_grade: bool) -> "Batch | None":
+    def part(self, rows: Rows) -> "Batch | None":
         """Some of the episodes, if that is cheaper than preparing them anew."""
         return None
 
@@ -110,15 +132,13 @@ class Batch(ABC):
         """Whether the model writes its answers as free text."""
         return False
 
-    def grade(
-        self,
-        labels: Int[Tensor, " batch"],
-        under: Callable[[Rows], AbstractContextManager[None]],
-        shortcut: Shortcut | None = None,
-        site: AnySite | None = None,
-    ) -> Grades:
-        """For one query an episode. `under` is around each pass, and may hook only this site."""
+    def graded(self, wanted: Labels, rivals: Labels) -> "GradedBatch":
+        """If it can grade, the same episodes with these answers to score."""
         raise NotImplementedError
+
+    def splice(self, other: Self) -> Splice | None:
+        """If inputs or answers can have several tokens, a way to take those from other episodes."""
+        return None
 
     @abstractmethod
     def shortcut(self, sites: Sequence[Site]) -> Shortcut | None:
@@ -127,6 +147,33 @@ class Batch(ABC):
     @abstractmethod
     def locate(self, site: Site) -> Location:
         """A site's tokens."""
+
+
+class GradedBatch(Batch):
+    """Its passes, and its shortcut's, show the model the wanted answers and give their `Grades`."""
+
+    @property
+    @abstractmethod
+    def answer_length(self) -> int:
+        """How many of a query's tokens a pass predicts, at most."""
+
+    @abstractmethod
+    def answers(self, rows: Rows) -> Answers:
+        """One whole pass."""
+
+    @abstractmethod
+    def settled(
+        self,
+        answers: Answers,
+        rows: Rows,
+        under: Callable[[Rows], AbstractContextManager[None]],
+        shortcut: Shortcut | None,
+        site: AnySite | None,
+    ) -> Answers:
+        """Where the model left the wanted tokens and may still be right, let it go on.
+
+        `under` is around each pass. It gets indices into `rows`, and may hook only this site.
+        """
 
 
 class Roles(ABC):

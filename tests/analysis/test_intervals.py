@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import factorlens as fl
 from factorlens.analysis.samples import intervals
-from factorlens.analysis.scoring import Intervals, bootstrap, measure, summarise
+from factorlens.analysis.scoring import Intervals, Outcome, bootstrap, measure, summarise
 from helpers import noise_like
 
 
@@ -103,3 +103,13 @@ def test_scikit_learns_metrics_get_what_they_expect(metric, n_classes, form):
 def test_a_scorer_is_refused_with_the_fix():
     with pytest.raises(TypeError, match="Pass the metric itself"):
         measure(metrics.get_scorer("f1"), answered(30, 40))
+
+
+def test_a_gain_of_none_in_every_group_may_lie_on_either_side():
+    nothing, groups = torch.zeros(40), torch.arange(4).repeat(10)
+    outcome = Outcome(
+        fl.Categorical(2), torch.zeros(40, 2), nothing.long(), nothing, groups, nothing
+    )
+    score, low, high = measure("accuracy_gain", outcome)
+    bound = 1 - 0.05 ** (1 / 4)  # the largest share of which four draws may well hold none
+    assert (score, low, high) == pytest.approx((0, -bound, bound), abs=0.08)

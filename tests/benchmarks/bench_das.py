@@ -10,6 +10,7 @@ import factorlens as fl
 from factorlens.analysis.alignment.pairs import pairs_by_site
 from factorlens.analysis.alignment.search import Search
 from factorlens.analysis.passes import borrowed
+from factorlens.analysis.scorers import Scorer
 from harness import in_turn, print_ratios, timed
 from peers import hugging_face
 
@@ -62,7 +63,7 @@ def fit_ours(model, drawn, sites, steps):
     """What `fl.das` does to fit, which is all that `fit_das` does."""
     search = Search(fl.TrainingSettings(steps=steps, batch_size=BATCH, lr=LR), "adjusted_iia", 0)
     with borrowed(model):
-        by_site = pairs_by_site(model, model.task, drawn, sites)
+        by_site = pairs_by_site(model, Scorer(model.task), drawn, sites)
         return [search.fit(pairs, RANK) for pairs in by_site.values()]
 
 

@@ -15,7 +15,7 @@ import factorlens as fl
 from factorlens.analysis.evaluate import episodes_seed
 from factorlens.core import progress
 from factorlens.models.wrapped.language import prompt_feed
-from factorlens.models.wrapped.language.grading import Continued, grade
+from factorlens.models.wrapped.language.grading import grade
 from factorlens.models.wrapped.language.spelling import Spelling
 from factorlens.models.wrapped.language.template import Template
 from factorlens.models.wrapped.recording import Recording
@@ -154,9 +154,9 @@ def test_an_answer_counts_however_it_is_cut_into_tokens(template, said, is_right
                 (script + [1] * 9)[n] if draft[:n] == script[:n] else 2
                 for n in range(len(draft) + 1)
             ]
-            return Continued(torch.tensor([chosen]), torch.zeros(1, len(draft)))
+            return torch.tensor([chosen])
 
-        assert grade(spelling, [0], run, 1).is_right.item() == is_right
+        assert grade(spelling, [0], run, 1).item() == is_right
 
 
 @pytest.mark.parametrize(
@@ -336,19 +336,6 @@ def test_lists_that_the_model_was_not_wrapped_for_are_refused(model, analysis):
         analysis(model, TASK.replace(relations=as_many))
 
 
-@pytest.mark.filterwarnings("error:All the swept tokens")
-def test_trace_warns_if_earlier_tokens_of_the_answers_carry_the_change(bridge):
-    def traced(**answers):
-        lists = {name: [(x, y) for x in [*LETTERS, "zz"]] for name, y in answers.items()}
-        task = TASK.replace(relations=lists)
-        model = fl.wrap(bridge, task, template=TEMPLATE, untrained=False)
-        return fl.trace(model, task, "relation", sites="hook_embed", n_episodes=32).to_map()
-
-    assert traced(one="A", other="0")["y"].item() == pytest.approx(1, abs=1e-3)
-    with pytest.warns(UserWarning, match="effect of only 0.00 at the embedding"):
-        traced(one="A0", other="00")
-
-
 def test_only_a_task_with_the_same_texts_stands_in_for_the_wrapped_one(model):
     assert evaluated(model, 1, task=TASK.replace(n_context=2))[0].score > 0.7
     with pytest.raises(ValueError, match=r"Call fl\.wrap again"):
@@ -356,12 +343,12 @@ def test_only_a_task_with_the_same_texts_stands_in_for_the_wrapped_one(model):
 
 
 def test_the_audit_says_why_there_is_no_mechanism_and_when_the_task_is_failed(bridge):
-    def audit(relations):
+    def audit(relations, **options):
         task = TASK.replace(relations=relations)
         model = fl.wrap(bridge, task, template=TEMPLATE, untrained=False)
-        return fl.audit(model, task, n_episodes=64, steps=2, maps=False, progress=False).verdicts[
-            "relation"
-        ]
+        return fl.audit(
+            model, task, n_episodes=64, steps=2, maps=False, progress=False, **options
+        ).verdicts["relation"]
 
     alone = audit(LISTS["digit"])
     assert (alone.mechanism, alone.used) == (None, None)
@@ -372,9 +359,12 @@ def test_the_audit_says_why_there_is_no_mechanism_and_when_the_task_is_failed(br
     assert apart.mechanism is None
     assert "share no input" in apart.text
     assert "gives the relation away" in apart.text
-    alike = audit({"digit": LISTS["digit"], "more": [(x, y + "q") for x, y in LISTS["digit"]]})
+    longer = {"digit": LISTS["digit"], "more": [(x, y + "q") for x, y in LISTS["digit"]]}
+    alike = audit(longer, metric="first_token")
     assert alike.mechanism is None
     assert "first token" in alike.sentence
+    # It never says the longer answers, so only the changes towards the shorter can gain.
+    assert 0 < audit(longer).response[0] < 0.6
     many = [x + y for x in LETTERS for y in LETTERS]
     unknown = audit({name: [(x, name + x) for x in many] for name in "pq"})
     assert unknown.mechanism == "ignored"

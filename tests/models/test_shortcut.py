@@ -8,6 +8,7 @@ import torch
 import factorlens as fl
 from factorlens.analysis.alignment.pairs import pairs_by_site
 from factorlens.analysis.passes import borrowed
+from factorlens.analysis.scorers import Scorer
 from helpers import KINDS, classification, noise_like, regression, scrambled, tiny
 
 TASK = regression()
@@ -34,7 +35,7 @@ def every_site(model, episodes):
 def outputs_and_gradients(model, drawn, sites):
     found = {}
     with borrowed(model):
-        for site, pairs in pairs_by_site(model, model.task, drawn, sites).items():
+        for site, pairs in pairs_by_site(model, Scorer(model.task), drawn, sites).items():
             vectors = pairs.source[ROWS].requires_grad_()
             with torch.enable_grad():
                 outputs = pairs.run(vectors, ROWS)

@@ -11,6 +11,7 @@ from factorlens.analysis.alignment.given import DECODER_SPAN, Given, sites_of, s
 from factorlens.analysis.alignment.pairs import (
     FIT_TARGETS,
     Pairing,
+    scorer_and_metric,
 )
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Rank, Search, as_ranks
@@ -18,7 +19,7 @@ from factorlens.analysis.answers import ContextFree, warn_if_nothing_changes
 from factorlens.analysis.passes import borrowed, checked_sites, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, best_index, choose_controls
-from factorlens.analysis.scoring import Metric, choose_metric
+from factorlens.analysis.scoring import Metric
 from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.algorithms.task import AlgorithmTask
 from factorlens.core.checks import check_name
@@ -30,7 +31,7 @@ from factorlens.core.settings import TrainingSettings
 from factorlens.core.site import (
     Sites,
 )
-from factorlens.core.task.base import Task, check_task
+from factorlens.core.task.base import Task
 
 _CONTROLS = ("ceiling", "isolation", "null", "untrained", "random_subspace", "context_free")
 
@@ -96,7 +97,8 @@ def das(
         metric: `"error_removed"` (the default), `"mse"`, `"mae"` or `"r2"`; for classes,
             `"adjusted_iia"` (the default), `"iia"` or `"cross_entropy"`; or a function of
             `(predictions, targets)`. For a sequence, `"kl_removed"` (the default), `"kl"` or
-            `"cross_entropy"`.
+            `"cross_entropy"`. A language model's free answers count whole. `"first_token"` gives
+            the adjusted IIA of their first tokens, and a function gets those tokens' predictions.
         select_by: The metric by which the site and the rank are chosen, if not the default one. A
             function's higher values are better.
         controls: `False`, or some of `"ceiling"`, `"isolation"`, `"null"`, `"untrained"`,
@@ -110,10 +112,6 @@ def das(
     elif features is not None:
         raise ValueError("features= chooses among directions=. Pass both, or neither.")
     settings = TrainingSettings(steps=steps, batch_size=batch_size, lr=lr)
-    search = Search(
-        settings, choose_metric("das", check_task(task).y, metric), seed, select_by=select_by
-    )
-    choose_metric("das", task.y, select_by)
     wanted, plan = (
         choose_controls(controls, _CONTROLS),
         Plan.of(task, split, n_context, n_episodes, seed),
@@ -123,8 +121,10 @@ def das(
     if why_no_contexts(plan, latent, n_query):
         wanted = [name for name in wanted if name != "ceiling"]
     pairing = Pairing(latent, differ, same_query, n_query)
-    aligner = Aligner(model, pairing, plan.parts(), search, fit_to)
     with borrowed(model, task):
+        scorer, metric = scorer_and_metric(model, plan, metric, select_by)
+        search = Search(settings, metric, seed, select_by=select_by)
+        aligner = Aligner(model, scorer, pairing, plan.parts(), search, fit_to)
         listed = checked_sites(model, sites)
         aligner.check_room(listed)
         warn_if_nothing_changes(task, aligner.drawn.test, latent)
@@ -150,14 +150,14 @@ def das(
         for name in wanted:
             if name == "context_free":
                 baseline = ContextFree(task, plan.n_context, seed)
-                found[name] = pairs.test.outcome(baseline(aligner.drawn.test.target))
+                found[name] = contrasts.test.given(baseline(aligner.drawn.test.target))
             elif name not in ("untrained", "isolation"):
                 found[name] = search.control(name, pairs, best_rank)
         if isinstance(task, AlgorithmTask) and "isolation" in wanted and aligner.has_others:
             # Its sources differ in every variable already, so a refit would show nothing new.
             wanted[wanted.index("isolation")] = "all_variables"
             base, source, _ = aligner.drawn.test
-            found["all_variables"] = pairs.test.outcome(task.answers_with(source, base))
+            found["all_variables"] = contrasts.test.given(task.answers_with(source, base))
         del contrasts, by_site, pairs  # the other controls cache pairs of their own
         fresh = model.untrained(derive_seed(seed, "untrained")) if "untrained" in wanted else None
         if fresh is not None:

@@ -14,6 +14,7 @@ from factorlens.analysis.passes import borrowed, check_room, checked_sites, coll
 from factorlens.analysis.plan import Plan, ThreeWaySplit
 from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.result import best_index
+from factorlens.analysis.scorers import Scorer
 from factorlens.analysis.scoring import Outcome
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
@@ -31,6 +32,7 @@ class Aligner:
     """Searches one borrowed model for one latent."""
 
     model: Model
+    scorer: Scorer
     pairing: Pairing
     plans: ThreeWaySplit[Plan]
     search: Search
@@ -65,7 +67,7 @@ class Aligner:
         check_room(n_pairs, [*vectors] * 2 + [trial.x, trial.y] * 3)
 
     def contrasts(self, sites: Sequence[AnySite] = ()) -> ThreeWaySplit[Contrast]:
-        return self.drawn.map(lambda each: Contrast(self.model, self.task, each, sites))
+        return self.drawn.map(lambda each: Contrast(self.model, self.scorer, each, sites))
 
     def pairs(self, contrasts: ThreeWaySplit[Contrast], site: AnySite) -> ThreeWaySplit[Pairs]:
         return ThreeWaySplit(
@@ -78,7 +80,7 @@ class Aligner:
     def refitted(self, model: Model, site: AnySite, rank: int) -> Outcome:
         """A control's own fit at the chosen site and rank, so it needs no validation pairs."""
         with borrowed(model):
-            fit, _, test = self.drawn.map(lambda each: Contrast(model, self.task, each, [site]))
+            fit, _, test = self.drawn.map(lambda each: Contrast(model, self.scorer, each, [site]))
             found = self.search.fit(self._to_fit(fit, site), rank)
             return pairs_at(test, site).intervene(found)
 
@@ -102,7 +104,7 @@ class Aligner:
             tried,
             controls,
             subspaces,
-            origin_of(self.model, self.search.seed),
+            origin_of(self.model, self.search.seed) | self.scorer.origin,
             index,
         )
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from factorlens.analysis.alignment.search import Outputs, Pairs, Rows
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.rerunning.contrast import Contrast
-from factorlens.core.episodes import Episodes
+from factorlens.analysis.scorers import FIRST_TOKEN, FirstTokens, Scorer, WholeAnswers, scorer_for
+from factorlens.analysis.scoring import Metric, choose_metric
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.task.base import Counterfactuals
 from factorlens.core.transfer import sent
-from factorlens.core.variables import Categorical
 
 FIT_TARGETS = ("task", "model")
 
@@ -44,45 +44,49 @@ class Pairing:
         )
 
 
+def scorer_and_metric(
+    model: Model, plan: Plan, metric: Metric | None, select_by: Metric | None = None
+) -> tuple[Scorer, Metric]:
+    """From the options of `das`."""
+    choose_metric("das", plan.task.y, select_by)
+    if metric == FIRST_TOKEN:
+        return scorer_for(model, plan, FIRST_TOKEN), choose_metric("das", plan.task.y)
+    scorer = scorer_for(model, plan)
+    if isinstance(scorer, WholeAnswers) and callable(metric):
+        scorer = FirstTokens(plan.task)
+    elif isinstance(scorer, WholeAnswers) and callable(select_by):
+        raise ValueError(
+            "A function gets only the predictions of the answers' first tokens, and whole answers "
+            "are being scored. Give select_by a metric's name, or pass metric='first_token'."
+        )
+    return scorer, choose_metric("das", plan.task.y, metric)
+
+
 def pairs_by_site(
-    model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[AnySite], fit_to: str = "task"
+    model: Model, scorer: Scorer, drawn: Counterfactuals, sites: Sequence[AnySite]
 ) -> dict[AnySite, Pairs]:
-    contrast = Contrast(model, task, drawn, sites)
-    return {site: pairs_at(contrast, site, fit_to) for site in sites}
+    contrast = Contrast(model, scorer, drawn, sites)
+    return {site: pairs_at(contrast, site) for site in sites}
 
 
 def pairs_at(contrast: Contrast, site: AnySite, fit_to: str = "task") -> Pairs:
-    task, target = contrast.task, contrast.drawn.target
+    scorer, target = contrast.scorer, contrast.drawn.target
 
     def loss(outputs: Outputs, rows: Rows) -> Float[Tensor, ""]:
         device = outputs.device
         episodes = target[rows]._map(lambda v: sent(v, device) if isinstance(v, Tensor) else v)
         if fit_to == "model":
-            return _divergence(task, outputs, sent(contrast.wanted()[rows], device), episodes)
-        return task.loss(outputs, episodes)
+            return scorer.divergence(outputs, sent(contrast.wanted()[rows], device), episodes)
+        return scorer.loss(outputs, episodes)
 
     source = contrast.source(site)  # first, so that the base's shortcut sees what memory is left
     return Pairs(
         contrast.base.vectors(site),
         source,
-        run=partial(contrast.base.patched, site),
+        run=partial(contrast.base.patched, site, settle=False),
+        run_to_score=partial(contrast.base.patched, site),
         loss=loss,
         outcome=contrast.outcome,
         counterfactual=contrast.wanted,
         device=contrast.model.device,
     )
-
-
-def _divergence(
-    task: Task, outputs: Outputs, wanted: Outputs, episodes: Episodes
-) -> Float[Tensor, ""]:
-    y = task.y
-    if not isinstance(y, Categorical):
-        errors = (y.to_standard(outputs) - y.to_standard(wanted)).square()
-        if (scored := task.scored_outputs(episodes)) is None:
-            return errors.mean()
-        scored = scored[:, episodes.n_context :]  # as an index, it would make the host wait
-        return errors.where(scored, 0).sum() / scored.sum()
-    # A class that the model rules out altogether must not give infinity less infinity.
-    got, want = (y.unflatten(each).log_softmax(-1).clamp(min=-1e4) for each in (outputs, wanted))
-    return (want.exp() * (want - got)).sum(-1).mean()

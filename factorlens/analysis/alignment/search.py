@@ -47,6 +47,7 @@ class Pairs:
 
     Attributes:
         run: The outputs when these rows' activations are replaced, on the new activations' device.
+        run_to_score: The same, if `outcome` needs more of the outputs than `loss` does.
         loss: How far those outputs are from these rows' counterfactual answers.
         outcome: The outputs for all rows, scored.
         counterfactual: The model's outputs on true counterfactual inputs, if there are any.
@@ -61,6 +62,7 @@ class Pairs:
     outcome: Callable[[Outputs], Outcome]
     counterfactual: Callable[[], Outputs] | None = None
     target: Float[Tensor, "n ... d"] | None = None
+    run_to_score: Callable[[Float[Tensor, "batch ... d"], Rows], Outputs] | None = None
     device: torch.device = _CPU
 
     @cached_property
@@ -99,7 +101,7 @@ class Pairs:
     def loss_under(self, swap: Swap | None) -> float:
         """On the first rows only."""
         rows = self._first_rows
-        return float(self.loss(self._outputs(swap, rows), rows))
+        return float(self.loss(self.run(self._swapped(swap, rows), rows), rows))
 
     def ceiling(self) -> Outcome:
         assert self.counterfactual is not None
@@ -107,8 +109,8 @@ class Pairs:
 
     @torch.no_grad()
     def answers(self, swap: Swap | None) -> Outputs:
-        batches = torch.arange(len(self.base)).split(BATCH_SIZE)
-        return torch.cat([self._outputs(swap, rows) for rows in batches])
+        batches, run = torch.arange(len(self.base)).split(BATCH_SIZE), self.run_to_score or self.run
+        return torch.cat([run(self._swapped(swap, rows), rows) for rows in batches])
 
     def intervene(self, swap: Swap | None) -> Outcome:
         return self.outcome(self.answers(swap))
@@ -121,9 +123,8 @@ class Pairs:
     def _first_rows(self) -> Rows:
         return torch.arange(min(len(self.base), _ROWS_TO_JUDGE_BY))
 
-    def _outputs(self, swap: Swap | None, rows: Rows) -> Outputs:
-        base = self.base[rows]
-        return self.run(base if swap is None else swap(base, self.source[rows]), rows)
+    def _swapped(self, swap: Swap | None, rows: Rows) -> Float[Tensor, "batch ... d"]:
+        return self.base[rows] if swap is None else swap(self.base[rows], self.source[rows])
 
 
 def score_row(control: str, outcome: Outcome, metric: Metric) -> Row:

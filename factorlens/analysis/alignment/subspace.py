@@ -10,7 +10,7 @@ from jaxtyping import Float
 from scipy import linalg
 from torch import Tensor
 
-from factorlens.analysis.alignment.pairs import Pairing, pairs_by_site
+from factorlens.analysis.alignment.pairs import Pairing, pairs_at, scorer_and_metric
 from factorlens.analysis.alignment.search import Candidate, score_row
 from factorlens.analysis.alignment.swap import Swap
 from factorlens.analysis.answers import ContextFree
@@ -30,8 +30,9 @@ from factorlens.analysis.passes import (
     with_vectors,
 )
 from factorlens.analysis.plan import Plan, usual_length
+from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.result import Result
-from factorlens.analysis.scoring import Metric, choose_metric, metric_name
+from factorlens.analysis.scoring import Metric, metric_name
 from factorlens.core import storage
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
@@ -184,8 +185,7 @@ class Subspace(Fitted):
         allow_other_model: bool = False,
     ) -> Result:
         """Score the subspace on new pairs without refitting it. The options are `das`'s."""
-        metric = choose_metric("das", check_task(task).y, metric)
-        length = usual_length(task, self.n_context if n_context is None else n_context)
+        length = usual_length(check_task(task), self.n_context if n_context is None else n_context)
         plan = Plan(task, split, length, n_episodes, seed)
         if latent is None and self.target == Fitted.target and self.target not in task.latents:
             raise ValueError("This subspace was not fitted for a latent. Name one with latent=.")
@@ -194,13 +194,14 @@ class Subspace(Fitted):
         pairing = Pairing(latent, differ or self.differ, same_query, self.n_query)
         with borrowed(model, task):
             site = self._site_in(model, allow_other_model)
-            drawn = pairing.draw(plan.scoring())
-            pairs = pairs_by_site(model, task, drawn, [site])[site]
+            scorer, metric = scorer_and_metric(model, plan, metric)
+            contrast = Contrast(model, scorer, pairing.draw(plan.scoring()), [site])
+            pairs = pairs_at(contrast, site)
             self._check_width(pairs.base)
-            context_free = ContextFree(task, length, seed)(drawn.target)
+            context_free = ContextFree(task, length, seed)(contrast.drawn.target)
             rows = (
                 score_row(MODEL_ROW, pairs.intervene(self._swap), metric),
-                score_row("context_free", pairs.outcome(context_free), metric),
+                score_row("context_free", contrast.given(context_free), metric),
                 score_row("no_intervention", pairs.intervene(None), metric),
             )
         return Result(
@@ -208,7 +209,7 @@ class Subspace(Fitted):
             target=latent,
             split=split,
             metric=metric_name(metric),
-            origin=origin_of(model, seed),
+            origin=origin_of(model, seed) | scorer.origin,
             _rows=tuple(replace(row, site=site, rank=self.rank, n_context=length) for row in rows),
         )
 

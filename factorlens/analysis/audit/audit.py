@@ -14,17 +14,18 @@ from factorlens.analysis.alignment.driver import Aligner
 from factorlens.analysis.alignment.pairs import Pairing
 from factorlens.analysis.alignment.search import Search
 from factorlens.analysis.audit import sentences
-from factorlens.analysis.audit.budget import FEWEST_EPISODES, MORE_IF_OPEN, Budget
+from factorlens.analysis.audit.budget import FEWEST_EPISODES, Budget
+from factorlens.analysis.audit.competence import Competence, check_competence
 from factorlens.analysis.audit.maps import by_length
 from factorlens.analysis.audit.mechanism import Finding, Inquiry
 from factorlens.analysis.audit.reading import is_decodable, is_learned, probe_with_controls
 from factorlens.analysis.audit.result import MAP_COLUMNS, Audit
 from factorlens.analysis.audit.verdict import Verdict, is_isolated
-from factorlens.analysis.evaluate import EvaluationResult, evaluate_with_gain
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import borrowed, checked_sites
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.scorers import FIRST_TOKEN, scorer_for
 from factorlens.analysis.scoring import choose_metric
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.algorithms.algorithm import Algorithm
@@ -39,10 +40,7 @@ from factorlens.core.task.latents import find_part, leaves_others, parts_to_swap
 from factorlens.core.task.text import TextTask, why_no_counterfactuals
 from factorlens.core.variables import Variable
 
-LEAST_GAIN = 0.1  # of the way from the context-free baseline to a perfect score
-
 _SHORT_VECTOR = 8
-_ROUNDING = 1e-4  # a model that is the baseline may round better than it in every episode
 _OF_A_FINDING = ("response", "trace", "write", "das", "isolation")
 
 
@@ -58,6 +56,7 @@ def audit(
     n_context: int | None = None,
     n_episodes: int = 1024,
     steps: int = 120,
+    metric: str | None = None,
     maps: bool = True,
     progress: bool = True,
     seed: int = 0,
@@ -79,6 +78,7 @@ def audit(
         n_context: The context length. By default the middle of the task's range.
         n_episodes: Episodes to fit on. More make the intervals narrower, and fewer findings `None`.
         steps: Updates of each subspace's fit.
+        metric: A language model's free answers count whole, unless this is `"first_token"`.
         maps: Also measure every site at shorter contexts, for the report.
         progress: Show a progress bar.
         seed: Fixes the episodes, the fits and the controls.
@@ -99,17 +99,20 @@ def audit(
     }
     options |= {"steps": steps, "maps": maps, "seed": seed}
     options |= {} if algorithm is None else {"algorithm": algorithm}
+    options |= {} if metric is None else {"metric": metric}
     with (
         borrowed(model, task),
         silenced(not progress),
         tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar,
     ):
         listed = None if sites is None else checked_sites(model, sites)
-        origin = _origin(model, task, names, listed, options)
+        scorer = scorer_for(model, plan, metric)
+        origin = _origin(model, task, names, listed, options) | scorer.origin
         budget, groups = Budget.of(model, plan, steps), TokenGroups(model, plan, listed)
         if budget.is_large:
             origin["As a large model"] = str(budget)
-        evaluation, does_task = _evaluate(model, budget.plan)
+        competence = check_competence(model, budget.plan, metric)
+        evaluation, does_task, _ = competence
         if does_task is False:  # the mechanism is settled, and the search only fills in figures
             budget = budget._replace(plan=budget.plan.sized(budget.plan.n_episodes // 2))
         search = Search(budget.settings, choose_metric("das", task.y), seed)
@@ -118,7 +121,7 @@ def audit(
         for name in names:
             can_swap = not (why_no_counterfactuals(task) or why_no_contexts(plan, name))
             if can_swap and (swapped := _swapped_as(task, name, names)) not in found:
-                aligner = Aligner(model, Pairing(swapped), budget.pairs, search, "model")
+                aligner = Aligner(model, scorer, Pairing(swapped), budget.pairs, search, "model")
                 found[swapped] = Inquiry(aligner, budget, groups).run()
             bar.update()
         findings = (
@@ -127,30 +130,19 @@ def audit(
         readable = _readable(plan, names)
         probed = {n: _to_probe(groups, findings.get(n)) for n in names if readable[n] is None}
         probes = probe_with_controls(model, budget.fitting, probed, budget.n_untrained)
-        opening = sentences.of_the_task(evaluation, does_task)
+        opening = sentences.of_the_task(competence)
         if not does_task and _are_all_moot(task, findings.values()):
-            does_task, opening = None, sentences.of_an_idle_context(evaluation)
+            competence = Competence(evaluation, None, ignores_context=False)
+            opening = sentences.of_an_idle_context(evaluation)
         verdicts = {
             name: _verdict(
-                plan, name, opening, does_task, findings.get(name), readable[name] or probes[name]
+                plan, name, opening, competence, findings.get(name), readable[name] or probes[name]
             )
             for name in names
         }
-        rows = by_length(model, budget.fitting, verdicts, probed) if maps else []
+        rows = by_length(model, scorer, budget.fitting, verdicts, probed) if maps else []
         bar.update()
     return Audit(verdicts, evaluation, pd.DataFrame(rows, columns=list(MAP_COLUMNS)), origin)
-
-
-def _evaluate(model: Model, plan: Plan) -> tuple[EvaluationResult, bool | None]:
-    """And whether the model beats the context-free baseline."""
-    for each in (plan, plan.sized(MORE_IF_OPEN * plan.n_episodes)):
-        evaluation, gain = evaluate_with_gain(model, each)
-        # A list's answers can all be known, so a few lucky ones are not doing the task.
-        if isinstance(plan.task, TextTask) and gain.high < LEAST_GAIN:
-            return evaluation, False
-        if gain.low > _ROUNDING or gain.high < LEAST_GAIN:
-            return evaluation, gain.low > _ROUNDING
-    return evaluation, None if gain.score > _ROUNDING else False
 
 
 def _are_all_moot(task: Task, findings: Collection[Finding | None]) -> bool:
@@ -163,16 +155,17 @@ def _verdict(
     plan: Plan,
     name: str,
     opening: str,
-    does_task: bool | None,
+    competence: Competence,
     found: Finding | None,
     probe: ProbeResult | str,
 ) -> Verdict:
     """In place of a probe comes the reason why there is none."""
     task, mechanism = plan.task, found and found.mechanism
-    is_settled = does_task is False and not getattr(task, "why_no_counterfactuals", None)
+    evaluation, does_task, ignores_context = competence
+    is_settled = ignores_context and not getattr(task, "why_no_counterfactuals", None)
     if is_settled:
         mechanism = "ignored"
-    elif does_task is None and found and mechanism != "ignored":
+    elif not does_task and found and mechanism != "ignored":
         mechanism, found = None, found._replace(mechanism=None)
     used = mechanism and mechanism in ("summary", "evidence")
     isolated, text = None, [opening]
@@ -182,14 +175,16 @@ def _verdict(
         sentence = f"The use of {name} cannot be tested: {reason}."
     else:
         sentence = sentences.of_the_mechanism(name, found, isinstance(task, AlgorithmTask))
-        if isinstance(task, TextTask) and math.isnan(found.response.score):
+        if evaluation.metric == FIRST_TOKEN and math.isnan(found.response.score):
             sentence += " Only an answer's first token counts here."
         if used is False and leaves_others(parts, task.latents):
             isolated = False
         elif found.isolation:
             isolated = is_isolated(found.isolation) and used
     lacks_pairs = does_task is None and isinstance(task, TextTask)  # more episodes only repeat them
-    text += [sentence, *(sentences.of_what_is_open(found, lacks_pairs) if found else [])]
+    text.append(sentence)
+    if found and does_task is not False:
+        text += sentences.of_what_is_open(found, lacks_pairs)
     if found and len(parts) > 1:
         partners = " and ".join(part.name for part in parts if part.name != name)
         text.append(f"It is only ever swapped together with {partners}.")

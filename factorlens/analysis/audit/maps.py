@@ -12,6 +12,7 @@ from factorlens.analysis.audit.reading import SitesByLatent, probe_all
 from factorlens.analysis.audit.verdict import Verdict
 from factorlens.analysis.passes import collect
 from factorlens.analysis.plan import Plan
+from factorlens.analysis.scorers import Scorer
 from factorlens.analysis.scoring import point_score
 from factorlens.core.batch import NoSuchPositionError
 from factorlens.core.protocol import Model
@@ -24,7 +25,7 @@ MapRow = tuple[str, str, str, int, float]
 
 
 def by_length(
-    model: Model, plan: Plan, verdicts: Mapping[str, Verdict], probed: SitesByLatent
+    model: Model, scorer: Scorer, plan: Plan, verdicts: Mapping[str, Verdict], probed: SitesByLatent
 ) -> list[MapRow]:
     """Probes are fitted again at each length, and subspaces are only scored."""
     rows: list[MapRow] = []
@@ -41,7 +42,7 @@ def by_length(
             if probe := probes.get(name):
                 swept = (row for row in probe._rows if row.control == MODEL_ROW)
                 rows += [(name, "probe", str(row.site), length, row.score) for row in swept]
-            scores = _swap_scores(model, shorter, verdict.das) if verdict.das else {}
+            scores = _swap_scores(model, scorer, shorter, verdict.das) if verdict.das else {}
             rows += [(name, "das", str(site), length, each) for site, each in scores.items()]
     return sorted(rows, key=lambda row: list(verdicts).index(row[0]))
 
@@ -61,11 +62,13 @@ def _takes(model: Model, plan: Plan) -> bool:
     return True
 
 
-def _swap_scores(model: Model, plan: Plan, found: DASResult) -> dict[AnySite, float]:
+def _swap_scores(
+    model: Model, scorer: Scorer, plan: Plan, found: DASResult
+) -> dict[AnySite, float]:
     hooks = list(model.hook_dict)
     sites = _fitting(model, plan, list(found.subspaces))
     sites.sort(key=lambda site: hooks.index(site.hook) if site.hook in hooks else len(hooks))
-    by_site = pairs_by_site(model, plan.task, Pairing(found.target).draw(plan.scoring()), sites)
+    by_site = pairs_by_site(model, scorer, Pairing(found.target).draw(plan.scoring()), sites)
     return {
         site: point_score(found.metric, pairs.intervene(found.subspaces[site]._swap))
         for site, pairs in by_site.items()

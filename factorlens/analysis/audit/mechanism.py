@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 from factorlens.analysis.alignment.driver import Aligner
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Candidate
-from factorlens.analysis.answers import response_outcomes
 from factorlens.analysis.audit.budget import MORE_IF_OPEN, Budget
 from factorlens.analysis.audit.swaps import NO_LEAK, Leaks, SiteSwaps
 from factorlens.analysis.interventions.carriers import MOST, Carrier, Tracer, carriers, grows
@@ -95,12 +94,12 @@ class Inquiry:
     def run(self) -> Finding:
         usual = [layer.usual for layer in self.groups.layers]
         self.aligner.check_room(usual)
-        test = Contrast(self.aligner.model, self.plan.task, self.aligner.drawn.test, usual)
+        test = Contrast(self.aligner.model, self.aligner.scorer, self.aligner.drawn.test, usual)
         response = self._response(test)
         if clears(response[1:], LEAST_RESPONSE) is None:
             more = self.plan.apart("response").sized(MORE_IF_OPEN * self.plan.n_episodes)
             response = self._response(
-                Contrast(test.model, test.task, self.aligner.pairing.draw(more))
+                Contrast(test.model, test.scorer, self.aligner.pairing.draw(more))
             )
         if math.isnan(response.score):
             return Finding(response, None)
@@ -152,12 +151,11 @@ class Inquiry:
 
     def _trace(self, drawn: Counterfactuals, sites: Sequence[AnySite]) -> Tracer:
         most = self.budget.n_traced
-        return Tracer.of(self.aligner.model, self.plan.task, drawn, sites, most)
+        return Tracer.of(self.aligner.model, self.aligner.scorer, drawn, sites, most)
 
     def _response(self, test: Contrast) -> Estimate:
         """What a true change of the latent gains the model, as a share of what it gains g."""
-        task, (base, _, target) = self.plan.task, test.drawn
-        found, exact = response_outcomes(task, base, target, test.base.unchanged, test.wanted())
+        found, exact = test.scorer.response(test.drawn, test.base.unchanged, test.wanted())
         gain = bootstrap("accuracy_gain", found)
         return summarise(gain / bootstrap("accuracy_gain", exact, stream=1))
 
@@ -234,9 +232,8 @@ class Inquiry:
         drawn = ThreeWaySplit(
             *(Counterfactuals(*(each[:n] for each in pairs)) for pairs, n in sizes)
         )
-        return LatentWriter(
-            self.aligner.model, self.plan, self._latent, drawn, self.groups, cells, test
-        )
+        test = test or Contrast(self.aligner.model, self.aligner.scorer, drawn.test)
+        return LatentWriter(test, self.plan, self._latent, drawn, self.groups, cells)
 
     def _cells(self, sites: Sequence[AnySite], carrier: Carrier | None) -> list[Cell]:
         names = {s: name for layer in self.groups.layers for name, s in layer.groups.items()}

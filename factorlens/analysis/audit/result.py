@@ -135,7 +135,11 @@ class Audit:
 
     def _performance(self) -> str:
         found = self.evaluation
-        labels = {"reference": "the reference predictor", "context_free": "ignoring the context"}
+        labels = {
+            "reference": "the reference predictor",
+            "context_free": "ignoring the context",
+            "guessing": "guessing among the examples' answers",
+        }
         others = " and ".join(
             f"{format_score(score, found.metric)} for {labels[name]}"
             for name, score in found.controls.items()

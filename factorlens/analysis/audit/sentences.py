@@ -3,6 +3,7 @@
 import math
 
 from factorlens.analysis.alignment.result import DASResult
+from factorlens.analysis.audit.competence import GUESSING, Competence
 from factorlens.analysis.audit.mechanism import USED_EFFECT, Finding, clears
 from factorlens.analysis.audit.reading import is_decodable, is_learned, untrained_scores
 from factorlens.analysis.audit.verdict import ISOLATED_EFFECT
@@ -13,10 +14,14 @@ from factorlens.core.site import joined
 from factorlens.report.labels import format_score, metric_label
 
 
-def of_the_task(evaluation: EvaluationResult, does_task: bool | None) -> str:
+def of_the_task(competence: Competence) -> str:
+    evaluation, does_task, ignores_context = competence
+    why_not = "it does little or no better than guessing"
+    if ignores_context:
+        why_not = "it gains little or nothing from the context"
     opening = {
         True: "The model does the task",
-        False: "The model does not do the task, since it gains little or nothing from the context",
+        False: f"The model does not do the task, since {why_not}",
         None: "It is unclear whether the model does the task",
     }[does_task]
     return f"{opening}: {_against_no_context(evaluation, with_interval=does_task is None)}"
@@ -32,7 +37,11 @@ def _against_no_context(evaluation: EvaluationResult, with_interval: bool = Fals
         for each in (evaluation.score, evaluation.context_free, *evaluation.interval)
     )
     score += f" ({low} to {high})" if with_interval else ""
-    return f"{_metric(evaluation.metric)} {score}, against {baseline} without the context."
+    baseline += " without the context"
+    if (guessed := evaluation.controls.get(GUESSING)) is not None:
+        chance = format_score(guessed, evaluation.metric)
+        baseline += f" and {chance} for guessing among the examples' answers"
+    return f"{_metric(evaluation.metric)} {score}, against {baseline}."
 
 
 def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> str:

@@ -14,7 +14,7 @@ from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Candidate, Pairs
 from factorlens.analysis.alignment.swap import Frame, Swap
 from factorlens.analysis.answers import Answers
-from factorlens.analysis.passes import collect, predict
+from factorlens.analysis.passes import collect
 from factorlens.analysis.plan import Plan, ThreeWaySplit
 from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.scoring import Outcome, point_score
@@ -131,28 +131,30 @@ class SiteSwaps:
         own = SiteSwaps(aligner, contrasts, self.site)
         chosen = aligner.search.try_rank(own.pairs, self.ladder[1].swap.rank, self.site)
         # The source with the base's query answers as if all its latents had been taken.
-        copied = predict(aligner.model, aligner.task, own._asked(aligner.plans.test))
+        copied = contrasts.test.answers_to(own._asked(aligner.plans.test))
         return own._result([chosen], chosen, {COPY_CONTROL: own.pairs.test.outcome(copied)})
 
     def leaks(self) -> Leaks | None:
         """There are none where the site holds nothing of the query that the answer reads."""
         aligner, check, chosen = self.aligner, self.contrasts.validation, self.ladder[1]
         asked = self._asked(aligner.plans.validation)[:_PAIRS_FOR_A_LEAK]
-        drawn = Counterfactuals(asked, check.drawn.source[:_PAIRS_FOR_A_LEAK], asked)
-        same = Contrast(aligner.model, aligner.task, drawn, [self.site])
+        base, source, _ = (each[:_PAIRS_FOR_A_LEAK] for each in check.drawn)
+        # With the base's answers as the rivals, whole answers compare with the validation pairs'.
+        drawn = Counterfactuals(replace(asked, y_query=base.y_query), source, asked)
+        same = Contrast(aligner.model, aligner.scorer, drawn, [self.site])
         pairs = pairs_at(same, self.site)
 
         def leak(answers: Answers) -> float:
             moved = float(same.distances(answers, same.base.unchanged).mean())
             return moved / check.response() if check.response() else math.nan
 
-        whole = leak(same.base.with_vectors(self.site, pairs.source))
+        whole = leak(same.base.with_vectors(self.site, pairs.source, settle=False))
         if whole <= NO_LEAK:
             return None
         free = self.without_the_query
         with_context = self.pairs.validation.answers(free and free.swap)[:_PAIRS_FOR_A_LEAK]
         return Leaks(
-            query=leak(predict(aligner.model, aligner.task, drawn.source)),
+            query=leak(same.answers_to(source)),
             subspace=leak(pairs.answers(chosen.swap)),
             interaction=leak(with_context),
             readable=self._readable(),
@@ -161,7 +163,7 @@ class SiteSwaps:
     def _readable(self) -> float:
         y, sides = self.aligner.task.y, []
         for contrast in self.contrasts[:2]:
-            answers = contrast.base.unchanged.double().nan_to_num(neginf=-1e4)
+            answers = contrast.predictions().double().nan_to_num(neginf=-1e4)
             if isinstance(y, Categorical):
                 answers = y.unflatten(answers) - y.unflatten(answers).mean(-1, keepdim=True)
             sides.append((contrast.base.vectors(self.site).flatten(1).double(), answers.flatten(1)))

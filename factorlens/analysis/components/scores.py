@@ -1,22 +1,21 @@
 """Fu et al.'s three scores: two components of the representation, and what they achieve."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from factorlens.analysis.answers import Answers, outcome_of
 from factorlens.analysis.evaluate import episodes_seed
+from factorlens.analysis.judge import Judge
 from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import borrowed, predict
-from factorlens.analysis.plan import usual_length
+from factorlens.analysis.passes import borrowed
+from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ALL_FACTORS, Target
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
-from factorlens.analysis.scoring import measure
+from factorlens.analysis.scorers import scorer_for
+from factorlens.analysis.scoring import Outcome, measure
 from factorlens.core.checks import check_name
 from factorlens.core.defaults import usual_defaults
-from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES, Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.task.base import Task, check_task
@@ -72,6 +71,7 @@ def icl_score(
     split: str = "test",
     n_context: int | None = None,
     n_episodes: int = 2048,
+    metric: str | None = None,
     controls: Controls = True,
     seed: int = 0,
 ) -> Result:
@@ -86,39 +86,44 @@ def icl_score(
         split: The episodes to score on.
         n_context: The context length. By default the middle of the task's range.
         n_episodes: The number of episodes.
+        metric: A language model's free answers count whole, unless this is `"first_token"`.
         controls: `False`, or some of `"reference"` and `"untrained"`.
         seed: Fixes the episodes, which are those of `evaluate`.
     """
-    length = usual_length(check_task(task), n_context)
-    chosen = choose_controls(controls, ("reference", "untrained"))
-    episodes = task.sample(
-        n_episodes, n_context=length, split=split, seed=episodes_seed(seed, length)
-    )
-    metric = "accuracy_gain" if task.y.metric == "accuracy" else f"{task.y.metric}_drop"
+    plan = Plan.of(task, split, n_context, n_episodes, seed)
+    chosen, length = choose_controls(controls, ("reference", "untrained")), plan.n_context
+    episodes = replace(plan, seed=episodes_seed(seed, length)).sample()
+    gain = "accuracy_gain" if task.y.metric == "accuracy" else f"{task.y.metric}_drop"
 
-    def row(name: str, answer: Callable[[Episodes], Answers | None]) -> Row | None:
-        without = answer(episodes.without_context())
-        if without is None or (answers := answer(episodes)) is None:
+    def row(name: str, outcome: Outcome | None, without: Outcome | None) -> Row | None:
+        if outcome is None or without is None:
             return None
-        outcome = outcome_of(task, answers, episodes, unchanged=without)
-        raw = float(outcome.scores.mean())
-        return Row(name, *measure(metric, outcome), n_context=length, raw=raw)
+        estimate = measure(gain, replace(outcome, unchanged=without.scores))
+        return Row(name, *estimate, n_context=length, raw=float(outcome.scores.mean()))
+
+    def row_of(name: str, own: Model) -> Row | None:
+        without = judge.without_context(own, episodes, {None: None})[None]
+        return row(name, judge.unchanged(own, episodes), without)
 
     with borrowed(model, task):
-        rows = [row(MODEL_ROW, lambda each: predict(model, task, each))]
-        if "reference" in chosen and (best := row("reference", task.reference)):
-            rows.append(replace(best, label=task.reference_name))
+        origin = origin_of(model, seed) | scorer_for(model, plan, metric).origin
+        judge = Judge.of(model, plan, metric)
+        rows = [row_of(MODEL_ROW, model)]
+        if "reference" in chosen:
+            sides = (judge.given(task.reference, e) for e in (episodes, episodes.without_context()))
+            if best := row("reference", *sides):
+                rows.append(replace(best, label=task.reference_name))
         fresh = model.untrained(derive_seed(seed, "untrained")) if "untrained" in chosen else None
         if fresh is not None:
             with borrowed(fresh):
-                rows.append(row("untrained", lambda each: predict(fresh, task, each)))
+                rows.append(row_of("untrained", fresh))
     found = tuple(each for each in rows if each is not None)
     return Result(
         analysis="icl_score",
         target="y",
         split=split,
-        metric=metric,
-        origin=origin_of(model, seed),
+        metric=gain,
+        origin=origin,
         _rows=found,
     )
 

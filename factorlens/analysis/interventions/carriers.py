@@ -9,14 +9,15 @@ from typing import NamedTuple, Self
 import torch
 
 from factorlens.analysis.answers import Answers, answers_differ
-from factorlens.analysis.passes import predict
+from factorlens.analysis.passes import Vectors
 from factorlens.analysis.rerunning.contrast import Contrast
+from factorlens.analysis.scorers import Scorer
 from factorlens.analysis.scoring import Outcome
 from factorlens.analysis.token_groups import Layer, TokenGroups, most_few, spliced
-from factorlens.core.batch import NO_ITEM
+from factorlens.core.batch import NO_ITEM, Splice
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, joined, members
-from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.task.base import Counterfactuals
 from factorlens.core.variables import Continuous
 
 ENOUGH = 0.85
@@ -32,15 +33,21 @@ class Tracer:
 
     def __init__(self, contrast: Contrast) -> None:
         self.contrast, self._answers = contrast, dict[AnySite, Answers]()
+        self._splice = contrast.splice(contrast.drawn.target)
 
     @classmethod
     def of(
-        cls, model: Model, task: Task, drawn: Counterfactuals, sites: Sequence[AnySite], most: int
+        cls,
+        model: Model,
+        scorer: Scorer,
+        drawn: Counterfactuals,
+        sites: Sequence[AnySite],
+        most: int,
     ) -> Self:
         """On at most so many of the pairs whose right answers differ, since only those tell."""
-        differs = answers_differ(task, drawn.base, drawn.target)
+        differs = answers_differ(scorer.task, drawn.base, drawn.target)
         rows = differs.nonzero()[:most, 0] if differs.any() else torch.arange(len(differs))[:most]
-        return cls(Contrast(model, task, drawn, sites).of_rows(rows))
+        return cls(Contrast(model, scorer, drawn, sites).of_rows(rows))
 
     def at(self, sites: Sequence[AnySite]) -> Self:
         """The same pairs, for other sites."""
@@ -50,8 +57,20 @@ class Tracer:
 
     def answers(self, site: AnySite) -> Answers:
         if site not in self._answers:
-            self._answers[site] = self.contrast.base.with_vectors(site, self.contrast.target(site))
+            self._answers[site] = self._patched(site, self._splice, self.contrast.target(site))
         return self._answers[site]
+
+    def answers_from_strangers(self, site: AnySite) -> Answers:
+        """With the value from another pair's counterfactual."""
+        contrast = self.contrast
+        others = torch.arange(len(contrast.drawn.target)).roll(1)
+        splice = contrast.splice(contrast.drawn.target[others])
+        return self._patched(site, splice, contrast.target(site)[others])
+
+    def _patched(self, site: AnySite, splice: Splice | None, vectors: Vectors) -> Answers:
+        if splice and (answers := splice(members(site))) is not None:
+            return answers
+        return self.contrast.base.with_vectors(site, vectors, settle=False)
 
     def outcome(self, answers: Answers) -> Outcome:
         """Distances from the model's own counterfactual answers, for `"error_removed"`."""
@@ -131,7 +150,7 @@ def _effect_beyond_inputs(tracer: Tracer, groups: TokenGroups, sites: Sequence[S
     if not examples or not effect >= MOST:
         return effect
     episodes = spliced(contrast.drawn.base, contrast.drawn.target, sorted(examples))
-    raw = max(0.0, tracer.effect_of(predict(contrast.model, contrast.task, episodes)))
+    raw = max(0.0, tracer.effect_of(contrast.answers_to(episodes)))
     return (effect - raw) / max(1 - raw, 1 - MOST)
 
 

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.plan import Plan
+from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.result import Result, Row
 from factorlens.analysis.scoring import Estimate
-from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, members
 from factorlens.report.findings import plot_site_map
 from factorlens.report.html import table_html
@@ -64,7 +64,7 @@ class EffectMap(Result):
     def _of(
         cls,
         analysis: str,
-        model: Model,
+        contrast: Contrast,
         plan: Plan,
         latent: str,
         cells: Sequence[tuple[Cell, Estimate]],
@@ -82,7 +82,7 @@ class EffectMap(Result):
             target=latent,
             split=plan.split,
             metric="effect",
-            origin=origin_of(model, plan.seed),
+            origin=origin_of(contrast.model, plan.seed) | contrast.scorer.origin,
             _rows=tuple(replace(row, n_context=plan.n_context) for row in rows),
         )
 

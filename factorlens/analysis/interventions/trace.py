@@ -1,7 +1,6 @@
 """Where does the answer's dependence on a latent flow?"""
 
 import math
-import warnings
 
 from factorlens.analysis.algorithms.variables import check_contexts, seen_by
 from factorlens.analysis.alignment.pairs import Pairing
@@ -11,6 +10,7 @@ from factorlens.analysis.interventions.effect_map import Cell, EffectMap
 from factorlens.analysis.passes import borrowed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, choose_controls
+from factorlens.analysis.scorers import scorer_for
 from factorlens.analysis.scoring import measure
 from factorlens.analysis.token_groups import TokenGroups, token_name
 from factorlens.core.algorithms.algorithm import Algorithm
@@ -19,7 +19,6 @@ from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Sites
 from factorlens.core.task.base import Task
-from factorlens.report.labels import MODEL_ROW
 
 
 @usual_defaults()
@@ -33,6 +32,7 @@ def trace(
     split: str = "test",
     n_context: int | None = None,
     n_episodes: int = 256,
+    metric: str | None = None,
     controls: Controls = True,
     seed: int = 0,
 ) -> EffectMap:
@@ -54,6 +54,7 @@ def trace(
         n_context: The context length. By default the middle of the task's range.
         n_episodes: Pairs to score on, less those whose right answers do not differ. Half as many
             choose the site.
+        metric: A language model's free answers count whole, unless this is `"first_token"`.
         controls: `False`, or `"null"`, which takes the value from another pair's counterfactual.
         seed: Fixes the pairs.
     """
@@ -65,29 +66,11 @@ def trace(
     validation, test = pairing.draw(plan.parts().validation), pairing.draw(plan.scoring())
     warn_if_nothing_changes(task, test, latent)
     with borrowed(model, task):
-        groups = TokenGroups(model, plan, sites)
+        groups, scorer = TokenGroups(model, plan, sites), scorer_for(model, plan, metric)
         swept = [site for layer in groups.layers for site in layer.sites]
-        chosen = choose_traced(Tracer.of(model, task, validation, swept, n_episodes), groups)
-        tracer = Tracer.of(model, task, test, [], n_episodes)
-        result = trace_map(tracer, groups, plan, latent, chosen, has_null=has_null)
-    _warn_of_missed_tokens(result, groups)
-    return result
-
-
-def _warn_of_missed_tokens(result: EffectMap, groups: TokenGroups) -> None:
-    """Patching every token at the embedding is the counterfactual itself, with an effect of 1."""
-    if groups.has_fixed_layout or groups.embedding not in groups.mapped():
-        return
-    rows = [row for row in result._rows if row.control == MODEL_ROW]
-    best = max(row.score for row in rows if row.site and groups.is_embedding(row.site))
-    if best < ENOUGH:
-        warnings.warn(
-            f"All the swept tokens together have an effect of only {best:z.2f} at the embedding, "
-            "so others carry part of the change, and the examples' effects are too low. In prompts "
-            "of unequal length only the last token of each input and answer can be patched. For a "
-            "whole map, keep the pairs whose answers are one token.",
-            stacklevel=4,
-        )
+        chosen = choose_traced(Tracer.of(model, scorer, validation, swept, n_episodes), groups)
+        tracer = Tracer.of(model, scorer, test, [], n_episodes)
+        return trace_map(tracer, groups, plan, latent, chosen, has_null=has_null)
 
 
 def choose_traced(tracer: Tracer, groups: TokenGroups) -> AnySite:
@@ -122,6 +105,6 @@ def trace_map(
     ]
     controls, contrast = {}, tracer.contrast
     if has_null:
-        strangers = contrast.base.with_vectors(chosen, contrast.target(chosen).roll(1, 0))
+        strangers = tracer.answers_from_strangers(chosen)
         controls["null"] = measure("error_removed", tracer.outcome(strangers))
-    return EffectMap._of("trace", contrast.model, plan, latent, scored, chosen, controls)
+    return EffectMap._of("trace", contrast, plan, latent, scored, chosen, controls)

@@ -19,6 +19,7 @@ from factorlens.analysis.plan import Plan, ThreeWaySplit
 from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.samples.intervals import Scores
+from factorlens.analysis.scorers import scorer_for
 from factorlens.analysis.scoring import Outcome, bootstrap, choose_metric, point_score, summarise
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.algorithms.algorithm import Algorithm
@@ -53,6 +54,7 @@ def write(
     split: str = "test",
     n_context: int | None = None,
     n_episodes: int = 512,
+    metric: str | None = None,
     controls: Controls = True,
     seed: int = 0,
 ) -> EffectMap:
@@ -74,6 +76,7 @@ def write(
         split: The pairs to score on.
         n_context: The context length. By default the middle of the task's range.
         n_episodes: Pairs to estimate the means on; validation and test take half as many each.
+        metric: A language model's free answers count whole, unless this is `"first_token"`.
         controls: `False`, or some of `"null"`, which writes an unrelated value, and
             `"embedding"`, which writes to the examples' tokens before any block.
         seed: Fixes the pairs.
@@ -90,7 +93,8 @@ def write(
     with borrowed(model, task):
         groups = TokenGroups(model, plan, sites)
         cells = [cell for layer in groups.mapped() for cell in layer.groups.items()]
-        writer = LatentWriter(model, plan, latent, drawn, groups, cells)
+        test = Contrast(model, scorer_for(model, plan, metric), drawn.test)
+        writer = LatentWriter(test, plan, latent, drawn, groups, cells)
         bottlenecks = [layer.usual for layer in groups.layers if layer.is_bottleneck]
         return writer.map(writer.choose([*bottlenecks, *(site for _, site in cells)]), wanted)
 
@@ -100,15 +104,14 @@ class LatentWriter:
 
     def __init__(
         self,
-        model: Model,
+        test: Contrast,
         plan: Plan,
         latent: str,
         drawn: ThreeWaySplit[Counterfactuals],
         groups: TokenGroups,
         cells: Sequence[Cell],
-        test: Contrast | None = None,
     ) -> None:
-        self._model, self._plan, self._latent, self._groups = model, plan, latent, groups
+        self._model, self._plan, self._latent, self._groups = test.model, plan, latent, groups
         self._drawn, self._cells, self._metric = (
             drawn,
             cells,
@@ -117,12 +120,12 @@ class LatentWriter:
         self._growing = {s for _, s in cells if any(grows(s, each) for each in groups.mapped())}
         self._embedding = groups.embedded_examples if self._growing else None
         self._sites = [site for _, site in cells] + ([self._embedding] if self._embedding else [])
-        self._test = (test or Contrast(model, plan.task, drawn.test)).at(self._sites)
+        self._test = test.at(self._sites)
         self._code = _Code(plan, drawn.fit)
 
     def choose(self, sites: Sequence[AnySite]) -> AnySite:
         """The first that does nearly as well as the best, on validation pairs."""
-        contrast = Contrast(self._model, self._plan.task, self._drawn.validation, self._sites)
+        contrast = Contrast(self._model, self._test.scorer, self._drawn.validation, self._sites)
         ceiling = point_score(self._metric, contrast.outcome(contrast.wanted()))
 
         def both(answers: Answers | None) -> Float[Tensor, " 2"]:
@@ -143,9 +146,12 @@ class LatentWriter:
 
     def map(self, chosen: AnySite, controls: Sequence[str] = CONTROLS) -> EffectMap:
         test, task = self._test, self._plan.task
-        ceiling = bootstrap(self._metric, test.outcome(test.wanted()), stream=1)
-        # A share of a gain that may be none means nothing.
-        ceiling = ceiling if summarise(ceiling).low > 0 else ceiling * torch.nan
+        true_change = test.outcome(test.wanted())
+        ceiling = bootstrap(self._metric, true_change, stream=1).clamp(min=_ROUNDING)
+        # A share of a gain that may be none means nothing. Few inputs only widen the interval.
+        by_episode = replace(true_change, groups=torch.arange(len(true_change.groups)))
+        if not summarise(bootstrap(self._metric, by_episode, stream=1)).low > 0:
+            ceiling = ceiling * torch.nan
 
         def effect(answers: Answers | None) -> Scores:
             if answers is None:
@@ -172,9 +178,7 @@ class LatentWriter:
                 found[HALFWAY] = _beyond(halfway(written[chosen]), halfway(raw))
         scored = [(cell, summarise(effects[cell[1]])) for cell in self._cells]
         estimates = {name: summarise(each) for name, each in found.items()}
-        return EffectMap._of(
-            "write", self._model, self._plan, self._latent, scored, chosen, estimates
-        )
+        return EffectMap._of("write", test, self._plan, self._latent, scored, chosen, estimates)
 
     def _written(
         self, contrast: Contrast, site: AnySite, latents: Latents | None = None, raw: bool = False

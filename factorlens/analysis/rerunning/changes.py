@@ -1,15 +1,14 @@
 """Running episodes under each of many interventions, a part of the episodes at a time."""
 
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
 from typing import NamedTuple, Self, TypeVar
 
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.passes import Gathered, Hook
 from factorlens.analysis.rerunning.reruns import Reruns
-from factorlens.core.batch import Answers, Batch, Grades, Rows
+from factorlens.core.batch import Answers, Labels, Rows
 from factorlens.core.episodes import Episodes
 from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
@@ -37,23 +36,13 @@ class ChangedRows(NamedTuple):
 
     rows: Rows
     change: Change | None
-    batch: Batch
-    reruns: Reruns | None
+    reruns: Reruns
 
     def answers(self) -> Answers:
-        rows, change, _, reruns = self
-        assert reruns is not None
+        rows, change, reruns = self
         if change is None:
             return reruns.unchanged
         return reruns.under(change.site, lambda some: change.hook_for(rows[some]))
-
-    def grades(self, labels: Int[Tensor, " batch"]) -> Grades:
-        rows, change, batch, reruns = self
-        if reruns is None:
-            return batch.grade(labels, lambda some: nullcontext())
-        if change is None:
-            return reruns.grades(labels, None, lambda some: [])
-        return reruns.grades(labels, change.site, lambda some: [change.hook_for(rows[some])])
 
 
 def gather(
@@ -63,18 +52,22 @@ def gather(
     changes: Mapping[Name, Change | None],
     keep: Callable[[ChangedRows], Float[Tensor, "row ..."]],
     *,
-    to_grade: bool = False,
+    to_grade: Labels | None = None,
 ) -> dict[Name, Float[Tensor, "batch ..."]]:
-    """What `keep` gives for each change. Nothing else of an earlier part stays in memory."""
+    """What `keep` gives for each change. Nothing else of an earlier part stays in memory.
+
+    With whole answers to grade, the answers that `keep` gets are their `Grades`.
+    """
     prepared, sites = model.prepare(episodes), [each.site for each in changes.values() if each]
+    if to_grade is not None:
+        prepared = prepared.graded(to_grade, to_grade)
     kept = {name: Gathered(len(episodes)) for name in changes}
     with progress_bar("Scoring", len(episodes) * len(changes), "answer") as advance:
         for rows in prepared.recordings(_MOST_RECORDED):
-            part = prepared.part(rows, to_grade=to_grade) or model.prepare(episodes[rows])
+            part = prepared.part(rows) or model.prepare(episodes[rows])
             reruns = None  # which frees the last part's
-            if sites or not to_grade:  # grading makes passes of its own
-                reruns = Reruns(model, task, part.episodes, sites, prepared=part)
+            reruns = Reruns(model, task, part.episodes, sites, prepared=part)
             for name, change in changes.items():
-                kept[name].put(rows, keep(ChangedRows(rows, change, part, reruns)))
+                kept[name].put(rows, keep(ChangedRows(rows, change, reruns)))
                 advance(len(rows))
     return {name: each.values for name, each in kept.items()}

@@ -1,11 +1,10 @@
 """Running the same episodes many times, under a hook at one site or another."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
-from jaxtyping import Int
-from torch import Tensor
 
 from factorlens.analysis.answers import Answers
 from factorlens.analysis.passes import (
@@ -23,7 +22,7 @@ from factorlens.analysis.passes import (
     unjoin,
     with_vectors,
 )
-from factorlens.core.batch import Batch, Grades, Rows
+from factorlens.core.batch import Batch, GradedBatch, Rows
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
@@ -34,11 +33,14 @@ from factorlens.core.site import (
 )
 from factorlens.core.task.base import Task
 
+Part = slice | Rows
+
 
 class Reruns:
     """One pass now, after which a model with a shortcut starts again at the site.
 
-    It holds while the model's weights, hooks and ablation stay as they are.
+    It holds while the model's weights, hooks and ablation stay as they are. If it is given a
+    `GradedBatch`, all its answers are `Grades`.
 
     Attributes:
         unchanged: The answers with no intervention.
@@ -57,6 +59,7 @@ class Reruns:
     ) -> None:
         self.model, self._task, self._episodes = model, task, episodes
         self._prepared = prepared = prepared or model.prepare(episodes)
+        self._graded = prepared if isinstance(prepared, GradedBatch) else None
         plain = plain_sites(sites)
         self._per_pass = prepared.episodes_per_pass(BATCH_SIZE)
         self._shortcut = shortcut = prepared.shortcut(plain) if plain and resumable else None
@@ -67,18 +70,21 @@ class Reruns:
         with in_passes(prepared) as passes:
             for rows, batch in passes:
                 with reader.reading(rows):
-                    own = model.predict(batch) if shortcut is None else shortcut.record(batch, rows)
+                    own = shortcut.record(batch, rows) if shortcut else self._whole_pass(rows)
                 answers.put(rows, own)
         self._vectors = reader.vectors
-        self.unchanged = check_answers(task, answers.values)
+        self.unchanged = self._checked(answers.values)
         if shortcut is not None:
             shortcut.verify(self.unchanged[:2])
+        self.unchanged = self._settled(self.unchanged, None, self._all_rows, None)
 
     def vectors(self, site: AnySite) -> Vectors:
         """With `read`, those of a site, or of any joint of the sites."""
         return join([self._vectors[each] for each in members(site)])
 
-    def patched(self, site: AnySite, vectors: Vectors, rows: Rows) -> Answers:
+    def patched(
+        self, site: AnySite, vectors: Vectors, rows: Rows, *, settle: bool = True
+    ) -> Answers:
         """With `read`, some rows' answers when their vectors at the site are these, beside them."""
         sites = members(site)
         parts = unjoin(vectors, [self._vectors[each] for each in sites])
@@ -86,47 +92,68 @@ class Reruns:
         def patch(at: Site, new: Vectors, activation: Activation, hook: object) -> Activation:
             return with_vectors(self.model, at, activation, new)
 
-        def hook_for(part: slice) -> Hook:
+        def hook_for(part: Part) -> Hook:
             pairs = zip(sites, parts, strict=True)
             return together([(at.hook, partial(patch, at, new[part])) for at, new in pairs])
 
-        return self.run(site, rows, hook_for).to(vectors.device)
+        return self.run(site, rows, hook_for, settle=settle).to(vectors.device)
 
-    def with_vectors(self, site: AnySite, vectors: Vectors) -> Answers:
+    def with_vectors(self, site: AnySite, vectors: Vectors, *, settle: bool = True) -> Answers:
         """`patched`, for every episode."""
-        return check_answers(self._task, self.patched(site, vectors, torch.arange(len(vectors))))
+        return self._checked(self.patched(site, vectors, self._all_rows, settle=settle))
 
-    def run(self, site: AnySite, rows: Rows, hook_for: Callable[[slice], Hook]) -> Answers:
+    def run(
+        self, site: AnySite, rows: Rows, hook_for: Callable[[Part], Hook], *, settle: bool = True
+    ) -> Answers:
         """Some rows' answers, on the device. `hook_for` gets a pass's part of `rows`.
 
-        The hook must be at this site, and find its tokens with `read` and `write`.
+        The hook must be at this site, and find its tokens with `read` and `write`. Whoever needs
+        only the probabilities of whole answers saves some passes with `settle=False`.
         """
-        shortcut = self._shortcut
+        shortcut, size = self._shortcut, self._per_pass
         if shortcut and not all(each in shortcut.sites for each in members(site)):
             shortcut = None
-        size = BATCH_SIZE if shortcut and shortcut.skips_context(site) else self._per_pass
+        if shortcut and shortcut.skips_context(site):
+            size = max(1, BATCH_SIZE // (self._graded.answer_length if self._graded else 1))
         parts = []
         for part in (slice(start, start + size) for start in range(0, len(rows), size)):
             with hooked(self.model, [hook_for(part)]):
-                if shortcut:
-                    parts.append(shortcut.resume(site, rows[part]))
-                else:
-                    parts.append(self.model.predict(self._episodes[rows[part]]))
-        return torch.cat(parts).float()
+                own = rows[part]
+                parts.append(shortcut.resume(site, own) if shortcut else self._whole_pass(own))
+        answers = torch.cat(parts).float()
+        return self._settled(answers, site, rows, hook_for) if settle else answers
 
-    def grades(
-        self,
-        labels: Int[Tensor, " batch"],
-        site: AnySite | None,
-        hooks_for: Callable[[Rows], Sequence[Hook]],
-    ) -> Grades:
-        """Of every episode's whole answer, under hooks at this site."""
-        return self._prepared.grade(
-            labels, lambda rows: hooked(self.model, hooks_for(rows)), self._shortcut, site
-        )
-
-    def under(self, site: AnySite, hook_for: Callable[[slice], Hook]) -> Answers:
+    def under(self, site: AnySite, hook_for: Callable[[Part], Hook]) -> Answers:
         """Every episode's answers."""
-        return check_answers(
-            self._task, self.run(site, torch.arange(len(self._episodes)), hook_for).cpu()
-        )
+        return self._checked(self.run(site, self._all_rows, hook_for).cpu())
+
+    @property
+    def _all_rows(self) -> Rows:
+        return torch.arange(len(self._episodes))
+
+    def _whole_pass(self, rows: Rows) -> Answers:
+        if self._graded:
+            return self._graded.answers(rows)
+        return self.model.predict(self._episodes[rows])
+
+    def _settled(
+        self,
+        answers: Answers,
+        site: AnySite | None,
+        rows: Rows,
+        hook_for: Callable[[Part], Hook] | None,
+    ) -> Answers:
+        if self._graded is None:
+            return answers
+
+        def under(part: Rows) -> AbstractContextManager[None]:
+            return hooked(self.model, [hook_for(part)] if hook_for else [])
+
+        return self._graded.settled(answers, rows, under, self._shortcut, site)
+
+    def _checked(self, answers: Answers) -> Answers:
+        if self._graded and not answers.isnan().any():
+            return answers
+        if self._graded:
+            raise ValueError("The model predicts NaN. Check its weights and any hooks on it.")
+        return check_answers(self._task, answers)

@@ -99,7 +99,11 @@ def resample(statistics: Sequence[Statistic], stream: int = 0) -> list[Scores]:
     resampled = []
     for statistic, (lowered, raised) in zip(statistics, torch.cat(blocks, dim=-1), strict=True):
         leaning, score = lowered + raised, lowered.new_tensor([statistic.score])
-        scores = lowered.where(leaning <= leaning.nanmedian(), raised)
+        # Where no group differs from another, no resample leans, and they take turns.
+        middle, is_even = leaning.nanmedian(), torch.arange(len(leaning)) % 2 == 0
+        is_level = (leaning == middle).sum() > 1
+        is_low = (leaning < middle) | ((leaning == middle) & (is_even | ~is_level))
+        scores = lowered.where(is_low, raised)
         if n_groups == 1 or not score.isfinite():
             scores.fill_(torch.nan)
         resampled.append(torch.cat([score, scores]))

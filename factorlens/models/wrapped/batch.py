@@ -3,17 +3,28 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-from jaxtyping import Int
-from torch import Tensor
+import torch
 
-from factorlens.core.batch import Batch, Grades, Location, Rows, Shortcut
+from factorlens.core.batch import (
+    UNSETTLED,
+    Answers,
+    Batch,
+    GradedBatch,
+    Grades,
+    Labels,
+    Location,
+    Rows,
+    Shortcut,
+)
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite, Site
 from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.language.grading import Continued, Drafts, grade
+from factorlens.models.wrapped.language.answered_feed import AnsweredFeed
+from factorlens.models.wrapped.language.grading import Chosen, Drafts, grade
 from factorlens.models.wrapped.language.prompt_feed import PromptFeed
+from factorlens.models.wrapped.language.splicing import PromptSplice
 from factorlens.models.wrapped.runner import Runner
 from factorlens.models.wrapped.shortcut import Trials, WrappedShortcut
 
@@ -23,7 +34,7 @@ _PASSES_A_RECORDING = 3
 class WrappedBatch(Batch):
     def __init__(self, model: Runner, episodes: Episodes) -> None:
         super().__init__(episodes)
-        self._model, self._to_grade = model, False
+        self._model = model
 
     @cached_property
     def _feed(self) -> Feed:
@@ -56,37 +67,69 @@ class WrappedBatch(Batch):
             return self._feed.groups(most, _PASSES_A_RECORDING)
         return super().recordings(most)
 
-    def part(self, rows: Rows, *, to_grade: bool) -> "WrappedBatch":
-        part = WrappedBatch(self._model, self.episodes[rows])
-        part._feed, part._trials, part._to_grade = self._feed.select(rows), self._trials, to_grade
+    def part(self, rows: Rows) -> Self:
+        part = type(self)(self._model, self.episodes[rows])
+        part._feed, part._trials = self._feed.select(rows), self._trials
         return part
 
     def shortcut(self, sites: Sequence[Site]) -> WrappedShortcut | None:
         if self._model._ablation is not None:  # each pass checks that every block was ablated
             return None
-        return self._trials.shortcut(self._feed, sites, self._to_grade)
+        return self._trials.shortcut(self._feed, sites)
 
     @property
     def can_grade(self) -> bool:
         return isinstance(self._feed, PromptFeed) and self._feed.spelling is not None
 
-    def grade(
+    def splice(self, other: Self) -> PromptSplice | None:
+        if isinstance(self._feed, PromptFeed) and isinstance(other._feed, PromptFeed):
+            return PromptSplice(self._model, self._feed, other._feed)
+        return None
+
+    def graded(self, wanted: Labels, rivals: Labels) -> "_GradedBatch":
+        assert isinstance(self._feed, PromptFeed)
+        batch = _GradedBatch(self._model, self.episodes)
+        batch._feed = AnsweredFeed(self._feed, wanted, rivals)
+        return batch
+
+
+class _GradedBatch(WrappedBatch, GradedBatch):
+    _feed: AnsweredFeed
+
+    @property
+    def answer_length(self) -> int:
+        return 1 + self._feed.n_drafted
+
+    def answers(self, rows: Rows) -> Answers:
+        return self._model._answers(self._feed.select(rows))
+
+    def settled(
         self,
-        labels: Int[Tensor, " batch"],
+        answers: Answers,
+        rows: Rows,
         under: Callable[[Rows], AbstractContextManager[None]],
-        shortcut: Shortcut | None = None,
-        site: AnySite | None = None,
-    ) -> Grades:
-        feed, model = self._feed, self._model
-        assert isinstance(feed, PromptFeed)
+        shortcut: Shortcut | None,
+        site: AnySite | None,
+    ) -> Answers:
+        feed, grades = self._feed, Grades.of(answers)
         assert feed.spelling is not None
+        episodes, queries = (grades.is_right == UNSETTLED).nonzero().cpu().T
         short = shortcut.continuation(site) if isinstance(shortcut, WrappedShortcut) else None
 
-        def run(rows: Rows, drafts: Drafts) -> Continued:
-            with under(rows):
+        def run(some: Rows, drafts: Drafts) -> Chosen:
+            """Hooks see whole episodes, so their other prompts run too, with nothing drafted."""
+            own, places = episodes[some].unique(return_inverse=True)
+            prompts = (places * feed.n_query + queries[some]).tolist()
+            by_prompt = dict(zip(prompts, drafts, strict=True))
+            padded = [by_prompt.get(n, ()) for n in range(len(own) * feed.n_query)]
+            with under(own):
                 if short is not None:
-                    return short(rows, drafts)
-                return model._continued(feed.select(rows).with_drafts(drafts))
+                    return short(rows[own], padded).argmax(-1)[prompts]
+                drafted = feed.bare.select(rows[own]).with_drafts(padded)
+                return self._model._continued(drafted).argmax(-1)[prompts]
 
+        labels = feed.wanted[rows[episodes], queries].tolist()
         most = feed.episodes_per_pass() if short is None else len(labels)
-        return grade(feed.spelling, labels.tolist(), run, most)
+        is_right = grades.is_right.clone()
+        is_right[episodes, queries] = grade(feed.spelling, labels, run, most).to(is_right)
+        return torch.stack(grades._replace(is_right=is_right), -1)

@@ -13,7 +13,8 @@ from factorlens.core.batch import Answers, Rows
 from factorlens.models.wrapped.blocks import IrregularPassError, Stream, Survey, skipped, stream_of
 from factorlens.models.wrapped.caches import Heads, Replay, Tap
 from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.language.grading import Continued, Drafts
+from factorlens.models.wrapped.language.answered_feed import AnsweredFeed
+from factorlens.models.wrapped.language.grading import Drafts
 from factorlens.models.wrapped.language.prompt_feed import PromptFeed
 from factorlens.models.wrapped.runner import Runner
 
@@ -33,7 +34,8 @@ def joint_entry(entries: Iterable[Entry]) -> Entry:
 class Recording:
     """The streams, keys and values that these entries need, alone or in any joint.
 
-    Prompts are kept padded on the left, so that their last tokens line up.
+    Prompts are kept padded on the left, so that their last tokens line up. After those, the streams
+    go on over any answers that the feed shows.
 
     Attributes:
         is_whole: Whether every pass so far gave all that was to be kept.
@@ -64,23 +66,25 @@ class Recording:
         feed, lengths = self._feed.select(rows), self._lengths[rows]
         seen: list[Hashable] = []
 
-        def keep(key: Hashable, width: int, value: Float[Tensor, "batch pos ..."]) -> None:
+        def keep(key: Hashable, span: range, value: Float[Tensor, "batch pos ..."]) -> None:
+            """`span` counts from each prompt's end."""
             seen.append(key)
-            if value.shape[:2] != (len(rows), int(lengths.max())):
+            if value.shape[:2] != (len(rows), int(lengths.max()) + _n_drafted(feed)):
                 self.is_whole = False
                 return
             if key not in self._kept:
-                self._kept[key] = value.new_empty(len(self._lengths), width, *value.shape[2:])
-            positions = (lengths[:, None] + torch.arange(-width, 0)).clamp(min=0)
+                self._kept[key] = value.new_empty(len(self._lengths), len(span), *value.shape[2:])
+            positions = (lengths[:, None] + torch.tensor(span)).clamp(0, value.shape[1] - 1)
             self._kept[key][rows] = value.detach()[torch.arange(len(rows))[:, None], positions]
 
         def keep_stream(block: int, module: object, inputs: object, output: object) -> None:
-            keep(block, self.stream_widths[block], stream_of(output))
+            span = range(-self.stream_widths[block], _n_drafted(self._feed))
+            keep(block, span, stream_of(output))
 
         def keep_past(block: int, keys: Heads, values: Heads) -> None:
             if block in self.blocks_with_past:
-                keep(("k", block), self._width, keys.transpose(1, 2))
-                keep(("v", block), self._width, values.transpose(1, 2))
+                keep(("k", block), range(-self._width, 0), keys.transpose(1, 2))
+                keep(("v", block), range(-self._width, 0), values.transpose(1, 2))
 
         if self.blocks_with_past:
             assert isinstance(feed, PromptFeed)
@@ -102,31 +106,38 @@ class Recording:
         if entry.n_last:
             assert isinstance(feed, PromptFeed)
             feed = self._with_past(feed, rows, entry.n_last)
-        with skipped(blocks, self._stream(entry, rows)) if blocks else nullcontext():
+        with skipped(blocks, self._stream(entry, rows, feed)) if blocks else nullcontext():
             return self._model._answers(feed)
 
-    def continued(self, n_last: int, rows: Rows, drafts: Drafts) -> Continued:
-        """From the first block, since no stream was kept for the drafts' tokens."""
-        feed = self._feed.select(rows)
-        assert isinstance(feed, PromptFeed)
-        return self._model._continued(self._with_past(feed.with_drafts(drafts), rows, n_last))
+    def continued(
+        self, n_last: int, rows: Rows, drafts: Drafts
+    ) -> Float[Tensor, "row 1+draft vocabulary"]:
+        """From the first block, since no stream was kept for these drafts' tokens."""
+        assert isinstance(self._feed, AnsweredFeed)
+        feed = self._feed.bare.select(rows).with_drafts(drafts)
+        return self._model._continued(self._with_past(feed, rows, n_last))
 
     def _with_past(self, feed: PromptFeed, rows: Rows, n_last: int) -> PromptFeed:
         n_past = int(self._lengths[rows].max()) - n_last
         past_of = partial(self._past, rows, slice(-n_last - n_past, -n_last))
         return feed.with_cache(Replay(past_of, len(self._blocks), n_past), n_last)
 
-    def _stream(self, entry: Entry, rows: Rows) -> Stream:
+    def _stream(self, entry: Entry, rows: Rows, feed: Feed) -> Stream:
         kept, lengths = self._kept[entry.block], self._lengths[rows]
+        end, n_drafted = self.stream_widths[entry.block], _n_drafted(feed)
         if entry.n_last:
-            return kept[:, -entry.n_last :][rows]
+            return kept[:, end - entry.n_last : end + n_drafted][rows]
         # Padding repeats the last token. No token attends to it.
-        from_end = (torch.arange(int(lengths.max())) - lengths[:, None]).clamp(max=-1)
-        return kept[rows[:, None], from_end]
+        from_end = torch.arange(int(lengths.max()) + n_drafted) - lengths[:, None]
+        return kept[rows[:, None], end + from_end.clamp(max=n_drafted - 1)]
 
     def _past(self, rows: Rows, tokens: slice, block: int) -> tuple[Heads, Heads]:
         keys, values = (self._kept[name, block][:, tokens][rows].transpose(1, 2) for name in "kv")
         return keys, values
+
+
+def _n_drafted(feed: Feed) -> int:
+    return feed.n_drafted if isinstance(feed, PromptFeed) else 0
 
 
 def lengths_of(feed: Feed, survey: Survey) -> Int[Tensor, " batch"]:

@@ -17,7 +17,6 @@ from factorlens.models.nn.lens import HookPoint
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.ablation import ablated, is_inside_attention
 from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.language.grading import Continued
 from factorlens.models.wrapped.language.prompt_feed import PromptFeed
 
 Predictions = Float[Tensor, "batch prediction d_out"]
@@ -65,9 +64,9 @@ class Runner:
         with self._pass_of(feed):
             return feed.run(self.model, self.device)
 
-    def _continued(self, feed: PromptFeed) -> Continued:
+    def _continued(self, feed: PromptFeed) -> Float[Tensor, "row 1+draft vocabulary"]:
         with self._pass_of(feed):
-            return feed.continued(self.model, self.device)
+            return feed.log_probs(self.model, self.device)
 
     @contextmanager
     def _pass_of(self, feed: Feed) -> Iterator[None]:

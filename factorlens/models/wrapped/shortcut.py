@@ -15,7 +15,8 @@ from factorlens.core.site import AnySite, Site, members
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.blocks import IrregularPassError, Survey, survey
 from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.language.grading import Continued, Drafts
+from factorlens.models.wrapped.language.answered_feed import AnsweredFeed
+from factorlens.models.wrapped.language.grading import Drafts
 from factorlens.models.wrapped.language.prompt_feed import PromptFeed
 from factorlens.models.wrapped.recording import Entry, Recording, joint_entry, lengths_of
 from factorlens.models.wrapped.runner import Runner
@@ -63,7 +64,7 @@ class WrappedShortcut:
             return self.recording.resume(self._entry(site), rows)
         return self._model._answers(self._feed.select(rows))
 
-    def continuation(self, site: AnySite | None) -> Callable[[Rows, Drafts], Continued] | None:
+    def continuation(self, site: AnySite | None) -> Callable[[Rows, Drafts], Tensor] | None:
         """A way to go on past the prompts under a hook at this site, or under none."""
         if not (self._can_continue and self.sites):
             return None
@@ -83,7 +84,7 @@ class Trials:
         self._model, self._feed = model, feed
         self._by_sites: dict[tuple[Site, ...], _Trial | None] = {}
 
-    def shortcut(self, part: Feed, sites: Sequence[Site], to_grade: bool) -> WrappedShortcut | None:
+    def shortcut(self, part: Feed, sites: Sequence[Site]) -> WrappedShortcut | None:
         if (key := tuple(sites)) not in self._by_sites:
             self._by_sites[key] = None
             with suppress(Exception):  # if the fault is not the trial's own, passes raise it again
@@ -91,9 +92,7 @@ class Trials:
                     self._by_sites[key] = _Trial(self._model, self._feed, sites)
         if (trial := self._by_sites[key]) is None:
             return None
-        return trial.shortcut(part, with_past=True, to_grade=to_grade) or trial.shortcut(
-            part, with_past=False, to_grade=False
-        )
+        return trial.shortcut(part, with_past=True) or trial.shortcut(part, with_past=False)
 
 
 class _Sound(NamedTuple):
@@ -116,18 +115,19 @@ class _Trial:
         self._seen = seen = survey(model.model, lambda: model._answers(sample), watched)
         self._limit = min(map(seen.before_observer, observed), default=len(seen.blocks))
         self._can_cut = foreign.is_bridge(model.model) and not observed
-        self._found: dict[tuple[bool, bool], _Sound | None] = {}
+        self._found: dict[bool, _Sound | None] = {}
 
-    def shortcut(self, part: Feed, *, with_past: bool, to_grade: bool) -> WrappedShortcut | None:
-        if (key := (with_past, to_grade)) not in self._found:
-            self._found[key] = self._try(*key)
-        if (sound := self._found[key]) is None:
+    def shortcut(self, part: Feed, *, with_past: bool) -> WrappedShortcut | None:
+        if with_past not in self._found:
+            self._found[with_past] = self._try(with_past)
+        if (sound := self._found[with_past]) is None:
             return None
         shortcut = WrappedShortcut(self._model, part, self._seen, sound.sites, sound.can_continue)
         return shortcut if self._fits(part, shortcut.recording, sound.tried) else None
 
-    def _try(self, with_past: bool, to_grade: bool) -> _Sound | None:
+    def _try(self, with_past: bool) -> _Sound | None:
         model, seen = self._model, self._seen
+        to_grade = with_past and isinstance(self._sample, AnsweredFeed)
         wanted = {
             site: Entry(
                 min(seen.before_point(point), self._limit),
@@ -150,12 +150,14 @@ class _Trial:
         return _Sound(sound, to_grade and self._continues(tried), tried)
 
     def _continues(self, tried: Recording) -> bool:
-        assert isinstance(self._sample, PromptFeed)
+        assert isinstance(self._sample, AnsweredFeed)
         drafts = [[1, 2], [3, 4], [5, 6]]
         with suppress(Exception):
-            whole = self._model._continued(self._sample.with_drafts(drafts))
+            whole = self._model._continued(self._sample.bare.with_drafts(drafts))
             short = tried.continued(1, torch.arange(_N_TRIED), drafts)
-            return _agree(short.log_probs, whole.log_probs, self._seen.stream.dtype)
+            likeliest = whole.argmax(-1, keepdim=True)
+            short, whole = (each.gather(-1, likeliest) for each in (short, whole))
+            return _agree(short, whole, self._seen.stream.dtype)
         return False
 
     def _n_last(self, site: Site) -> int | None:

@@ -21,7 +21,7 @@ from factorlens.core.site import SEPARATOR, Site
 from factorlens.models.nn.observers import is_observed
 from factorlens.models.wrapped.feeds import Feed
 from factorlens.models.wrapped.foreign import all_modules, has_token_axis, hook_points, is_bridge
-from factorlens.models.wrapped.language.grading import Continued, Drafts
+from factorlens.models.wrapped.language.grading import Drafts
 from factorlens.models.wrapped.language.kernels import faster_kernels
 from factorlens.models.wrapped.language.prompts import Prompt, Prompter
 from factorlens.models.wrapped.language.spelling import Spelling
@@ -41,8 +41,8 @@ class PromptFeed(Feed):
         padding: int,
         n_ctx: int | None,
     ) -> None:
-        self._prompts, self._prompter, self._padding = prompts, prompter, padding
-        self._n_ctx, self._n_drafted = n_ctx, 0
+        self.prompts, self._prompter, self._padding = prompts, prompter, padding
+        self._n_ctx, self.n_drafted = n_ctx, 0
         self.n_query, self._n_context = n_query, len(prompts[0].y_ends)
         self._label_tokens, self.n_episodes = prompter.label_tokens, len(prompts) // n_query
         self.lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
@@ -78,11 +78,14 @@ class PromptFeed(Feed):
 
     def select(self, rows: Int[Tensor, " batch"]) -> "PromptFeed":
         n = self.n_query
-        prompts = [self._prompts[row * n + query] for row in rows.tolist() for query in range(n)]
-        return PromptFeed(prompts, n, self._prompter, self._padding, self._n_ctx)
+        prompts = [self.prompts[row * n + query] for row in rows.tolist() for query in range(n)]
+        return self.with_prompts(prompts)
+
+    def with_prompts(self, prompts: Sequence[Prompt]) -> "PromptFeed":
+        return PromptFeed(prompts, self.n_query, self._prompter, self._padding, self._n_ctx)
 
     def with_drafts(self, drafts: Drafts) -> "PromptFeed":
-        """For one query an episode. The roles stay with the prompts' own tokens."""
+        """A draft for each prompt. The roles stay with the prompts' own tokens."""
         feed, longest = copy.copy(self), max(map(len, drafts))
         if self._n_ctx is not None and self._width + longest > self._n_ctx:
             raise ValueError(
@@ -90,11 +93,15 @@ class PromptFeed(Feed):
                 f"takes at most {self._n_ctx}. Lower n_context, or shorten the texts."
             )
         padded = torch.tensor(
-            [[*each, *[self._padding] * (longest - len(each))] for each in drafts]
+            [[*each, *[self._padding] * (longest - len(each))] for each in drafts], dtype=torch.long
         )
         rows = F.pad(self._rows, (0, longest), value=self._padding)
         feed._rows = rows.scatter(1, self.lengths[:, None] + torch.arange(longest), padded)
-        feed._n_drafted = longest
+        feed._roles = {
+            role: (positions + positions // self._width * longest, items)
+            for role, (positions, items) in self._roles.items()
+        }
+        feed.n_drafted = longest
         return feed
 
     def with_cache(self, cache: object, n_last: int | None = None) -> "PromptFeed":
@@ -106,7 +113,7 @@ class PromptFeed(Feed):
         feed = copy.copy(self)
         feed._cache_arguments = {"past_key_values": cache, "use_cache": True}
         if n_last is not None:
-            positions = self.lengths[:, None] + torch.arange(-self._width, self._n_drafted)
+            positions = self.lengths[:, None] + torch.arange(-self._width, self.n_drafted)
             running = positions[:, self._width - n_last :]
             feed._rows = self._rows.gather(1, running)
             feed._n_left_out = self.lengths - n_last
@@ -136,10 +143,10 @@ class PromptFeed(Feed):
         return positions, torch.full((self.n_query,), NO_ITEM)
 
     def tokens(self, device: torch.device) -> Int[Tensor, "batch pos"]:
-        return self._rows.reshape(-1, self.n_query * self._width).to(device)
+        return self._rows.reshape(self.n_episodes, -1).to(device)
 
     def texts(self) -> list[str]:
-        return [self._prompter.decode(prompt.tokens) for prompt in self._prompts]
+        return [self._prompter.decode(prompt.tokens) for prompt in self.prompts]
 
     def episodes_per_pass(self) -> int:
         return max(1, _TOKENS_PER_PASS // (self.n_query * self._width))
@@ -159,25 +166,17 @@ class PromptFeed(Feed):
 
     def run(self, model: nn.Module, device: torch.device) -> Float[Tensor, "batch n_query labels"]:
         """The log probability of each label's first token. Free answers add the best other's."""
-        log_probs, tokens = self._log_probs(model, device)[:, 0], self._label_tokens.to(device)
+        log_probs, tokens = self.log_probs(model, device)[:, 0], self._label_tokens.to(device)
         chosen = log_probs.index_select(1, tokens)
         if self.spelling:
             other = log_probs.index_fill(1, tokens, torch.finfo(log_probs.dtype).min).amax(1, True)
             chosen = torch.cat([chosen, other], dim=1)
         return chosen.reshape(self.n_episodes, self.n_query, -1)
 
-    def continued(self, model: nn.Module, device: torch.device) -> Continued:
-        """After `with_drafts`."""
-        log_probs = self._log_probs(model, device)
-        if log_probs.isnan().any():
-            raise ValueError("The model predicts NaN. Check its weights and any hooks on it.")
-        drafted = self._rows.gather(1, self._read_positions()[:, 1:]).to(device)
-        of_drafts = log_probs[:, :-1].gather(2, drafted[..., None])[..., 0]
-        return Continued(log_probs.argmax(-1).cpu(), of_drafts.cpu())
-
-    def _log_probs(
+    def log_probs(
         self, model: nn.Module, device: torch.device
     ) -> Float[Tensor, "row 1+draft vocabulary"]:
+        _check_one_rope(model, int(self.lengths.min()), self._width + self.n_drafted)
         with ExitStack() as stack:
             unembed = getattr(model, "unembed", None)
             if isinstance(unembed, nn.Module) and not is_observed(*unembed.modules()):
@@ -190,12 +189,12 @@ class PromptFeed(Feed):
                 options[name] = value.to(device) if isinstance(value, Tensor) else value
             with faster_kernels(all_modules(model) if device.type == "cpu" else ()):
                 logits: Tensor = model(self._rows.to(device), **options)
-        if logits.shape[1] > 1 + self._n_drafted:
+        if logits.shape[1] > 1 + self.n_drafted:
             logits = self._at_readout(logits)
         return (_without_ties(logits) if logits.element_size() < 4 else logits).log_softmax(-1)
 
     def _read_positions(self) -> Int[Tensor, "row 1+draft"]:
-        return (self.lengths - self._n_left_out - 1)[:, None] + torch.arange(1 + self._n_drafted)
+        return (self.lengths - self._n_left_out - 1)[:, None] + torch.arange(1 + self.n_drafted)
 
     def _at_readout(self, values: Float[Tensor, "row pos d"]) -> Float[Tensor, "row 1+draft d"]:
         rows = torch.arange(len(values), device=values.device)[:, None]
@@ -218,7 +217,8 @@ class PromptFeed(Feed):
 
     def _end_to_end(self, positions: Int[Tensor, "row k"]) -> Int[Tensor, "batch n_query*k"]:
         by_query: Tensor = positions.unflatten(0, (-1, self.n_query))
-        return (by_query + self._width * torch.arange(self.n_query)[:, None]).flatten(1)
+        starts = (self._width + self.n_drafted) * torch.arange(self.n_query)
+        return (by_query + starts[:, None]).flatten(1)
 
     @contextmanager
     def _shown_by_episode(self, point: nn.Module) -> Iterator[None]:
@@ -242,6 +242,21 @@ class PromptFeed(Feed):
 
         with point.register_forward_hook(join, prepend=True), point.register_forward_hook(part):
             yield
+
+
+def _check_one_rope(model: nn.Module, shortest: int, longest: int) -> None:
+    """LongRoPE takes other frequencies for a whole pass once any of its rows is long."""
+    config = getattr(getattr(model, "original_model", None), "config", None)
+    rope = getattr(config, "rope_scaling", None) or {}
+    if rope.get("rope_type", rope.get("type")) != "longrope":
+        return
+    name = "original_max_position_embeddings"
+    if shortest <= (switch := rope.get(name) or getattr(config, name, longest)) < longest:
+        raise ValueError(
+            f"This model changes its rotary frequencies (rope) above {switch} tokens, and these "
+            f"prompts and answers have {shortest} to {longest}, so the longer would change the "
+            "shorter ones' results. Choose an n_context that keeps them all on one side."
+        )
 
 
 def _without_ties(logits: Float[Tensor, "*lead vocabulary"]) -> Float[Tensor, "*lead vocabulary"]:

@@ -1,0 +1,89 @@
+"""Does the model do the task at all?"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from factorlens.analysis.answers import underlying, writes_text
+from factorlens.analysis.audit.budget import MORE_IF_OPEN
+from factorlens.analysis.evaluate import EvaluationResult, episodes_seed, evaluate_with_outcomes
+from factorlens.analysis.plan import Plan
+from factorlens.analysis.result import Row
+from factorlens.analysis.scoring import Estimate, choose_metric, measure
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.task.text import TextTask
+from factorlens.report.labels import MODEL_ROW
+
+LEAST_GAIN = 0.1  # of the way from a baseline to a perfect score
+GUESSING = "guessing"
+
+_ROUNDING = 1e-4  # a model that is the baseline may round better than it in every episode
+
+
+class Competence(NamedTuple):
+    """How the model does against baselines that infer nothing.
+
+    Attributes:
+        ignores_context: Whether it is shown to do no better than with no context. A model that
+            only guesses among the examples' answers fails the task, but its answers follow them.
+    """
+
+    evaluation: EvaluationResult
+    does_task: bool | None
+    ignores_context: bool
+
+
+def check_competence(model: Model, plan: Plan, metric: str | None) -> Competence:
+    is_text = isinstance(underlying(plan.task), TextTask)
+    for each in (plan, plan.sized(MORE_IF_OPEN * plan.n_episodes)):
+        evaluation, gains = _gains(model, each, metric)
+        beats = [_is_clear(gain, is_text) for gain in gains]
+        if False in beats or None not in beats:
+            break
+    else:
+        beats = [b if g.score > _ROUNDING else False for b, g in zip(beats, gains, strict=True)]
+    return Competence(evaluation, False not in beats and (all(beats) or None), beats[0] is False)
+
+
+def _is_clear(gain: Estimate, is_text: bool) -> bool | None:
+    # A list's answers can all be known, so a few lucky ones are not doing the task.
+    if is_text and gain.high < LEAST_GAIN:
+        return False
+    return True if gain.low > _ROUNDING else False if gain.high < LEAST_GAIN else None
+
+
+def _gains(model: Model, plan: Plan, metric: str | None) -> tuple[EvaluationResult, list[Estimate]]:
+    """The share of the way to a perfect score: from no context, and for free text from guessing."""
+    evaluation, outcomes = evaluate_with_outcomes(model, plan, metric)
+    own, baselines = outcomes[MODEL_ROW], [outcomes["context_free"].scores]
+    if writes_text(model, plan):
+        guessed = _best_guesses(
+            replace(plan, seed=episodes_seed(plan.seed, plan.n_context)).sample()
+        )
+        best = outcomes["reference"].scores.mean() if "reference" in outcomes else 1
+        # Where an example's answer is the query's too, to copy it is to do the task.
+        if 0 < guessed.mean() < best - LEAST_GAIN:
+            baselines.append(guessed)
+            estimate = measure("accuracy", replace(own, scores=guessed))
+            row = Row(GUESSING, *estimate, n_context=plan.n_context)
+            evaluation = replace(evaluation, _rows=(*evaluation._rows, row))
+    gain = choose_metric("das", plan.task.y)
+    return evaluation, [measure(gain, replace(own, unchanged=each)) for each in baselines]
+
+
+def _best_guesses(episodes: Episodes) -> Float[Tensor, " batch"]:
+    """The chance of being right, for the best of some ways to pick an example's answer unasked."""
+    shown = episodes.y_context
+    in_context = (shown[:, :, None] == shown[:, None]).sum(-1)
+    overall = shown.flatten().bincount()[shown]
+    ways = [
+        torch.ones(shown.shape),
+        1 / in_context,
+        *((counts == counts.amax(1, keepdim=True)).float() for counts in (in_context, overall)),
+    ]
+    chances = [(odds * (shown == episodes.y_query)).sum(1) / odds.sum(1) for odds in ways]
+    return max(chances, key=lambda each: float(each.mean()))
