@@ -113,14 +113,13 @@ def prompt_positions(site: Site, n_rows: int, width: int) -> Int[Tensor, "#batch
 
 
 def _unpadded(tokens: Int[Tensor, "batch pos"], tokenizer: Any) -> Bool[Tensor, "batch pos"]:
-    """Padding is a run of pad tokens at either end, but for a start token that is also the pad."""
+    """Padding is a run of pad tokens at either end. A start token may be the pad token too."""
     is_text = tokens != (-1 if tokenizer.pad_token_id is None else tokenizer.pad_token_id)
-    is_begun, is_unfinished = is_text.cumsum(1) > 0, is_text.flip(1).cumsum(1).flip(1) > 0
-    if tokenizer.pad_token_id == tokenizer.bos_token_id:
-        is_begun[:, :-1] = is_begun[:, 1:].clone()
-    own = is_begun & is_unfinished
-    own[:, 0] |= ~own.any(1)  # a start token alone
-    return own
+    n_before, n_after = ((each.cumsum(1) == 0).sum(1, True) for each in (is_text, is_text.flip(1)))
+    n_start, columns = n_before.min(), torch.arange(tokens.shape[1], device="cpu")
+    if n_after.any():
+        return columns < (len(columns) - n_after).clamp(min=n_start)
+    return columns >= n_before - n_start
 
 
 def _matrix(variables: dict[str, Any], *names: str) -> Int[Tensor, "batch pos"] | None:

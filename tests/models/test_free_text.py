@@ -21,7 +21,8 @@ def model(request, tmp_path_factory):
     own = language_model(request.param, tmp_path_factory.mktemp("model"))
     # GPT-2 pads with its start token. In TransformerLens 2, `generate` fails with a pad of 0.
     own.tokenizer.pad_token = own.tokenizer.bos_token if request.param == "gpt2" else "~"
-    own.cfg.tokenizer_prepends_bos = False
+    if request.param == "hooked_transformer":
+        own.cfg.tokenizer_prepends_bos = False
     return fl.wrap(own, relation(), untrained=False)
 
 
@@ -117,6 +118,12 @@ def test_a_batch_is_generated_as_its_texts_are_alone(model, vector, has_cache):
     ):
         with own.hooks([hook]):
             torch.testing.assert_close(streams(own, run), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_start_tokens_that_are_also_the_pad_token_count_as_text(model, vector):
+    own, tokens = model.model, torch.tensor([[0, 0, 5, 6], [0, 0, 7, 8]])
+    found = own.run_with_hooks(tokens, fwd_hooks=[vector.hook(site=fl.Site(HOOK, 2), scale=SCALE)])
+    torch.testing.assert_close(found, own.run_with_hooks(tokens, fwd_hooks=[at_column(vector, 2)]))
 
 
 def test_every_kind_of_hook_leaves_generated_tokens_alone(model):
