@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from numbers import Integral
 from typing import Self
 
 from jaxtyping import Float, Shaped
@@ -28,7 +29,7 @@ class Algorithm:
         answer: Takes the variables, `x_query` and the settings, by keyword, to answers in the form
             of a model's predictions: `[batch, n_query, d_out]`, with logits for class labels.
         settings: Positive numbers that a model may have chosen otherwise, such as a penalty or a
-            step size. `compare` tunes them.
+            step size. `compare` tunes them. An `int` stays one, so write `1.0` for a real number.
     """
 
     name: str
@@ -47,13 +48,18 @@ class Algorithm:
             raise TypeError(
                 f"settings must be a dict such as {{'penalty': 0.1}}, got {self.settings!r}."
             )
-        checked = {n: check_positive(f"The setting {n!r}", v) for n, v in self.settings.items()}
+        checked = {}
+        for name, value in self.settings.items():
+            real = check_positive(f"The setting {name!r}", value)
+            checked[name] = int(value) if isinstance(value, Integral) else real
         object.__setattr__(self, "settings", checked)
 
     def with_settings(self, **settings: float) -> Self:
         """The same algorithm with some settings changed."""
-        for name in settings:
+        for name, value in settings.items():
             check_name(f"setting of {self.name}", name, self.settings)
+            if isinstance(self.settings[name], float):
+                settings[name] = check_positive(f"The setting {name!r}", value)
         return replace(self, settings={**self.settings, **settings})
 
     def __call__(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:

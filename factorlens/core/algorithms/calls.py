@@ -19,7 +19,8 @@ _TRIAL_EPISODES = 16
 
 def variables_of(algorithm: Algorithm, episodes: Episodes) -> Variables:
     # A copy, so that a function that works in place spoils nothing that the model will see.
-    with _noting(algorithm, episodes.n_context):
+    # Analyses turn autograd off, and an algorithm such as gradient descent may need it.
+    with _noting(algorithm, episodes.n_context), torch.inference_mode(False), torch.enable_grad():
         variables = algorithm.summarise(episodes[:])
     if not isinstance(variables, Mapping):
         raise TypeError(
@@ -33,14 +34,17 @@ def variables_of(algorithm: Algorithm, episodes: Episodes) -> Variables:
                 f"The variable {name!r} of {algorithm.name!r} must be a tensor with a row for each "
                 f"of the {len(episodes)} episodes, got {found}."
             )
-    return variables
+    if episodes.x_context.requires_grad or episodes.y_context.requires_grad:
+        return variables
+    return {name: values.detach() for name, values in variables.items()}
 
 
 def answers_of(
     algorithm: Algorithm, variables: Variables, x_query: Shaped[Tensor, "..."], y: Variable
 ) -> Answers:
-    own = {name: values.clone() for name, values in variables.items()}
-    answers = algorithm.answer(own, x_query.clone(), **algorithm.settings)
+    with torch.inference_mode(False), torch.enable_grad():
+        own = {name: values.detach().clone() for name, values in variables.items()}
+        answers = algorithm.answer(own, x_query.clone(), **algorithm.settings)
     lead = tuple(x_query.shape[:2])
     flat = (*lead, y.width)
     shapes = [
