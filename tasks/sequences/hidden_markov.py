@@ -17,6 +17,7 @@ Transitions = Float[Tensor, "token from to"]
 
 _MOST_ENTRIES = 2**20
 _ROUNDING = 1e-4
+_LEAST_LOG = -700  # whose exponential float64 still holds
 _DOUBLINGS = 64  # of the number of steps, on the way to the long run
 
 
@@ -46,8 +47,7 @@ class HiddenMarkov(fl.BeliefTask):
         return self._table.clone()
 
     def update(self, belief: Belief, token: Int[Tensor, " batch"]) -> Belief:
-        by_token = torch.einsum("bf,kft->bkt", belief, self._table_like(belief))
-        joint = by_token.take_along_dim(token[:, None, None], dim=1)[:, 0]
+        joint = _moved(belief, token, self._table_like(belief))
         return joint / joint.sum(-1, keepdim=True)
 
     def next_token(self, belief: Belief) -> Float[Tensor, "batch token"]:
@@ -57,8 +57,14 @@ class HiddenMarkov(fl.BeliefTask):
         """In logarithms, so that a state can come back from any number of tokens against it."""
         table, logs = self._table.log(), self._initial.log().expand(len(tokens), -1)
         found = torch.empty(*tokens.shape, logs.shape[1], dtype=self.prior.dtype, device="cpu")
+        least = _LEAST_LOG - table.nan_to_num(neginf=0).min()
         for place, token in enumerate(tokens.cpu().T):
-            logs = (logs[:, :, None] + table[token]).logsumexp(1).log_softmax(-1)
+            joint = _moved(logs.exp(), token, self._table).log()
+            # Only a belief that would underflow takes the slow way, with a matrix of its own.
+            faint = (logs.nan_to_num(neginf=0) < least).any(1).nonzero()[:, 0]
+            for rows in faint.split(_MOST_ENTRIES // table[0].numel()):
+                joint[rows] = (logs[rows, :, None] + table[token[rows]]).logsumexp(1)
+            logs = joint.log_softmax(-1)
             found[:, place] = logs.exp()
         return found.to(tokens.device)
 
@@ -114,7 +120,17 @@ class RRXOR(HiddenMarkov):
         super().__init__(transitions=transitions, n_context=n_context)
 
 
+def _moved(belief: Belief, token: Int[Tensor, " batch"], table: Transitions) -> Belief:
+    """The chance of the token and each next state, by whichever way takes less memory."""
+    if len(table) > table.shape[1]:
+        return (belief[:, None] @ table[token])[:, 0]
+    by_token = torch.einsum("bf,kft->bkt", belief, table)
+    return by_token.take_along_dim(token[:, None, None], dim=1)[:, 0]
+
+
 def _as_probabilities(name: str, given: Any) -> Float[Tensor, "..."]:
+    if isinstance(given, range):  # which numpy would list
+        raise ValueError(f"{name} must hold probabilities, got {given}.")
     try:
         listed = given.detach().cpu().double() if isinstance(given, Tensor) else given
         values = torch.tensor(np.asarray(listed, dtype=np.float64), device="cpu")

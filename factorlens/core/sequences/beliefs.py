@@ -1,7 +1,7 @@
 """Processes that are given by their Bayesian filter. Sequences and counterfactuals follow."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import ContextLength, length_range
+from factorlens.core.memory import check_memory
 from factorlens.core.randomness import Draw
 from factorlens.core.sequences.task import BELIEF, Probabilities, SequenceTask, Symbols
 from factorlens.core.task.counterfactuals import Counterfactuals
@@ -21,7 +22,7 @@ Belief = Float[Tensor, "batch ..."]
 
 _MOST_CANDIDATES, _CANDIDATE_TOKENS = 2048, 2**18
 _MOST_REDRAWS = 200
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 256, 2**24
 _ROUNDING = 1e-5
 
 
@@ -72,21 +73,17 @@ class BeliefTask(SequenceTask):
 
     def beliefs(self, tokens: Symbols) -> Float[Tensor, "batch pos ..."]:
         """After each token of a sequence, the exact posterior. It is the target `"belief"`."""
-        if not isinstance(tokens, Tensor) or tokens.ndim != 2:
-            got = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
-            raise ValueError(f"tokens must be a tensor of shape [batch, pos], got {got}.")
-        self.x.check_values("tokens", tokens)
-        beliefs = self.filter(tokens.long())
-        if (is_impossible := beliefs.isnan()).any():
-            row, place = is_impossible.nonzero()[0, :2].tolist()
-            raise ValueError(
-                f"{type(self).__name__} cannot give token {place} of sequence {row} after those "
-                "before it, so there is no belief. Use sequences that the task draws."
-            )
-        return beliefs
+        self._check_tokens(tokens)
+        check_memory(
+            f"Keeping {tokens.numel():,} beliefs of {self.prior.numel():,} numbers",
+            tokens.numel() * self.prior.nbytes,
+            "Pass fewer sequences, or shorter ones.",
+            tokens.device,
+        )
+        return self._filtered(tokens, 0)
 
     def predictive(self, tokens: Symbols) -> Probabilities:
-        return self._after(self.beliefs(tokens))
+        return torch.cat([self._after(each) for each in self._in_parts(tokens)])
 
     def probabilities(self, tokens: Symbols, latents: Latents) -> Probabilities:
         return self._after(self._follow(latents[BELIEF], tokens)[0])
@@ -126,7 +123,29 @@ class BeliefTask(SequenceTask):
     def _believed(self, prefix: Symbols) -> Belief:
         if not prefix.shape[1]:
             return self._start(len(prefix), prefix.device)
-        return self.beliefs(prefix)[:, -1]
+        return torch.cat([each[:, -1].clone() for each in self._in_parts(prefix)])
+
+    def _check_tokens(self, tokens: Symbols) -> None:
+        if not isinstance(tokens, Tensor) or tokens.ndim != 2:
+            got = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
+            raise ValueError(f"tokens must be a tensor of shape [batch, pos], got {got}.")
+        self.x.check_values("tokens", tokens)
+
+    def _in_parts(self, tokens: Symbols) -> Iterator[Float[Tensor, "rows pos ..."]]:
+        """The beliefs of a few sequences at a time, for those who keep only a little of them."""
+        self._check_tokens(tokens)
+        size = max(1, _NUMBERS_AT_ONCE // max(1, tokens.shape[1] * self.prior.numel()))
+        return (self._filtered(part, size * n) for n, part in enumerate(tokens.split(size)))
+
+    def _filtered(self, tokens: Symbols, first_row: int) -> Float[Tensor, "batch pos ..."]:
+        beliefs = self.filter(tokens.long())
+        if (is_impossible := beliefs.isnan()).any():
+            row, place = is_impossible.nonzero()[0, :2].tolist()
+            raise ValueError(
+                f"{type(self).__name__} cannot give token {place} of sequence {first_row + row} "
+                "after those before it, so there is no belief. Use sequences that the task draws."
+            )
+        return beliefs
 
     def _after(self, beliefs: Float[Tensor, "batch pos ..."]) -> Probabilities:
         return self.next_token(beliefs.flatten(0, 1)).reshape(*beliefs.shape[:2], self.n_tokens)
@@ -237,10 +256,15 @@ def _closest(
 ) -> Int[Tensor, " batch"]:
     """Ties are common, and each row breaks them by a lot of its own."""
     flat, rows = offered.reshape(len(offered), -1), []
-    parts = (wanted.reshape(len(wanted), -1), is_allowed, draw.uniform(len(wanted), 1))
+    units = flat.abs().mean(0)  # a belief's components may each have any
+    flat, wanted = (
+        (each / units).where(units > 0, 0) for each in (flat, wanted.reshape(len(wanted), -1))
+    )
+    parts = (wanted, is_allowed, draw.uniform(len(wanted), 1))
     for own, allowed, lots in zip(*(each.split(_ROWS_AT_ONCE) for each in parts), strict=True):
         distances = torch.cdist(own, flat, p=1)
         distances += (distances.max() + 1) * ~allowed
-        ranks = (distances <= distances.amin(1, keepdim=True) + _ROUNDING).cumsum(1)
+        rounding = _ROUNDING * own.abs().mean(1, keepdim=True)
+        ranks = (distances <= distances.amin(1, keepdim=True) + rounding).cumsum(1)
         rows.append((ranks < (1 - lots) * ranks[:, -1:]).sum(1))
     return torch.cat(rows)
