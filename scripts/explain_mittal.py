@@ -5,7 +5,6 @@ python scripts/explain_mittal.py alchemy MODEL [MODEL ...]
 """
 
 import argparse
-import warnings
 from typing import Any
 
 import pandas as pd
@@ -16,40 +15,26 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 import factorlens as fl
+from factorlens.experiments.studies.mittal_presets import PRESETS
 from factorlens_tasks.alchemy.rules import derive_chemistry
 from factorlens_tasks.alchemy.task import Alchemy
 from factorlens_tasks.raven.rules import RULES
-from factorlens_tasks.raven.task import Raven
 
 LOGITS = "predictor.head.hook_latents"
-STEPS = 2500
 N_FITTED, N_SCORED = 8000, 2000
 
 
-def known_decoder(by_likelihood: bool, seed: int) -> dict[str, float]:
-    """The `cpu` preset's model, trained on the error of its mean cell or the true cell's chance."""
-    kept = []
-
-    class Likelihood(Raven):
-        def loss(self, predictions: Tensor, episodes: fl.Episodes) -> Tensor:
-            chances = kept.pop().reshape(len(episodes), 4, len(RULES)).softmax(-1)
-            cells = [
-                self.decode(episodes.x_query, {"rules": rule.expand_as(chances)})
-                for rule in torch.eye(len(RULES))
-            ]
-            is_right = torch.stack(cells, -1) == episodes.y_query[..., None]
-            return -(is_right * chances[:, None]).sum(-1).log().mean()
-
-    task = Raven(distractors="authors")
+def known_decoder(distractors: str, seed: int) -> dict[str, float]:
+    """The `cpu` preset's model, and the chance that it gives each rule where that is true."""
+    setting = PRESETS["cpu"]["raven_authors" if distractors == "authors" else "raven"]
+    task = fl.make_task("raven", distractors=distractors)
     model = fl.make_model("known_decoder", task, seed=seed)
-    hooks = [(LOGITS, lambda logits, hook: kept.append(logits))] if by_likelihood else []
-    with model.hooks(fwd_hooks=hooks), warnings.catch_warnings(action="ignore"):
-        trained_on = Likelihood(**task.options) if by_likelihood else task
-        fl.train(model, trained_on, steps=STEPS, batch_size=128, seed=seed, progress=False)
+    fl.train(model, task, seed=seed, progress=False, **setting.training)
     episodes = task.sample(N_SCORED, split="ood", seed=seed)
     logits = model.run_with_cache(episodes)[1][LOGITS]
     chances, rules = logits.reshape(N_SCORED, 4, -1).softmax(-1), episodes.latents["rules"]
-    result = fl.evaluate(model, task, split="ood", context_lengths=[], controls=False, seed=seed)
+    options = {"context_lengths": [], "controls": False, **setting.analyses["evaluate"]}
+    result = fl.evaluate(model, task, split="ood", seed=seed, **options)
     on_truth = {name: float(chances[rules == n][:, n].mean()) for n, name in enumerate(RULES)}
     return {"accuracy": result.score, **on_truth}
 
@@ -112,11 +97,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.question == "raven":
         rows = [
-            {"by_likelihood": each, **known_decoder(each, seed)}
-            for each in (True, False)
+            {"distractors": each, **known_decoder(each, seed)}
+            for each in ("authors", "paired")
             for seed in range(3)
         ]
-        keys = ["by_likelihood"]
+        keys = ["distractors"]
     else:
         with torch.no_grad():
             rows = [row for name in arguments.models for row in alchemy(name)]

@@ -11,12 +11,13 @@ from factorlens.analysis.judge import Judge
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import borrowed
 from factorlens.analysis.plan import Plan
+from factorlens.analysis.probing.drawn_inputs import with_drawn_inputs
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
 from factorlens.analysis.scoring import Estimate, Metric, Outcome
-from factorlens.core.checks import check_count, check_positive
+from factorlens.core.checks import check_positive
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import length_range
+from factorlens.core.lengths import curve_lengths
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator
 from factorlens.core.task.base import Task, check_task
@@ -34,7 +35,10 @@ class EvaluationResult(Result):
 
     @property
     def reference(self) -> float | None:
-        """The score of the task's reference predictor on the same episodes, if it has one."""
+        """The score of the task's reference predictor on the same episodes, if it has one.
+
+        On the latents of a pool, it is that of the posterior over the pool.
+        """
         return self.controls.get("reference")
 
     @property
@@ -116,10 +120,7 @@ def _evaluate(
     by_task = has_own_metric(check_task(task)) and metric in (None, task.metric)
     plan = Plan.of(task, split, n_context, n_episodes, seed)
     headline = plan.n_context
-    if context_lengths is None:
-        longest = length_range(task.n_context if n_context is None else n_context).longest
-        context_lengths = [longest, *(2**power for power in range(longest.bit_length()))]
-    lengths = {check_count("A context length", n, at_least=0) for n in context_lengths}
+    lengths = curve_lengths(context_lengths, task.n_context if n_context is None else n_context)
     offered = ["context_free"] if _check_flipping(task, flip_labels) else _CONTROLS
     chosen, baseline = choose_controls(controls, offered), ContextFree(task, headline, seed)
 
@@ -132,19 +133,14 @@ def _evaluate(
     rows = []
     with borrowed(model, task):
         judge = replace(Judge.of(model, plan, None if by_task else metric), keeps_answers=by_task)
-        labels = {"reference": task.reference_name, **judge.labels}
         for length in sorted(lengths | {headline}):
-            episodes = task.sample(
-                n_episodes,
-                n_context=length,
-                n_query=n_query,
-                split=split,
-                seed=episodes_seed(seed, length),
-            )
+            drawn = replace(plan, n_context=length, seed=episodes_seed(seed, length))
+            episodes = with_drawn_inputs(drawn, drawn.sample(n_query))
+            labels = {"reference": task._reference_name(episodes), **judge.labels}
             if flip_labels:
                 episodes = _flipped(task, episodes, flip_labels, seed)
             outcomes = {MODEL_ROW: judge.unchanged(model, episodes)}
-            if "reference" in chosen and (best := judge.given(task.reference, episodes)):
+            if "reference" in chosen and (best := judge.given(task._reference, episodes)):
                 outcomes["reference"] = best
             if "context_free" in chosen:
                 outcomes["context_free"] = judge.context_free(model, episodes, baseline)

@@ -1,14 +1,15 @@
 """Context lengths, which are a number or a range."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from factorlens.core.checks import check_count
+from factorlens.core.checks import check_count, listed
 
 ContextLength = int | range | Sequence[int]
 Curriculum = Callable[[int], ContextLength]
 
 MOST_EXAMPLES = 2**15  # of each kind in an episode; attention costs their square
+_MOST_LENGTHS = 2**12
 
 
 class LengthRange(NamedTuple):
@@ -39,3 +40,14 @@ def length_range(n_context: ContextLength) -> LengthRange:
             f"n_context must be a number or a (shortest, longest) pair, got {n_context!r}."
         )
     return LengthRange(*ends)
+
+
+def curve_lengths(given: Iterable[int] | None, n_context: ContextLength) -> set[int]:
+    """A user's `context_lengths`. By default, the longest context and powers of two below it."""
+    if given is None:
+        longest = length_range(n_context).longest
+        return {longest, *(2**power for power in range(longest.bit_length()))}
+    return {
+        check_count("A context length", each, at_least=0, at_most=MOST_EXAMPLES)
+        for each in listed("context_lengths", given, at_most=_MOST_LENGTHS)
+    }

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any
 
-from factorlens.core.checks import check_count, check_name
+from factorlens.core.checks import check_count, check_name, listed
 
 ROLES = ("query", "readout", "x", "y")
 LAST_EXAMPLE, SEPARATOR, ALL_TOKENS = "last_example", "separator", "all"
 
 _MOST_INDICES_SHOWN = 4
+_MOST_POSITIONS = 2**20
 
 Position = int | str | tuple[int, ...] | None
 
@@ -40,7 +41,11 @@ class Site:
         if isinstance(self.position, numbers.Integral):
             object.__setattr__(self, "position", int(self.position))
         elif isinstance(self.position, tuple | list | range):
-            object.__setattr__(self, "position", _as_indices(self.position))
+            object.__setattr__(
+                self,
+                "position",
+                _as_indices(listed("position", self.position, at_most=_MOST_POSITIONS)),
+            )
         elif self.position is not None:
             check_name("role", self.position, (*ROLES, LAST_EXAMPLE, SEPARATOR, ALL_TOKENS))
         if self.head is not None:
@@ -78,7 +83,7 @@ class Joint:
     def __init__(self, sites: Iterable["str | Site | Joint"]) -> None:
         if isinstance(sites, str) or not isinstance(sites, Iterable):
             raise TypeError(f"Joint takes a list of sites or hook names, got {sites!r}.")
-        found = plain_sites(map(as_site, sites))
+        found = plain_sites(map(as_site, listed("A Joint", sites)))
         if not found:
             raise ValueError("A Joint needs at least one site.")
         object.__setattr__(self, "sites", tuple(found))
@@ -107,10 +112,10 @@ def as_site(site: str | AnySite) -> AnySite:
 
 
 def list_sites(sites: str | AnySite | Iterable[str | AnySite]) -> list[AnySite]:
-    listed = [sites] if isinstance(sites, str | Site | Joint) else list(sites)
-    if not listed:
+    given = [sites] if isinstance(sites, str | Site | Joint) else listed("sites", sites)
+    if not given:
         raise ValueError("sites is empty. Name at least one, or pass None for every layer.")
-    return [as_site(site) for site in listed]
+    return [as_site(site) for site in given]
 
 
 def members(site: AnySite) -> tuple[Site, ...]:

@@ -24,6 +24,7 @@ Candidates = Int[Tensor, "batch n_query candidate attribute"]
 
 _N_CANDIDATES = 8
 _N_PROPOSALS = 24
+_LEAST_CHANCE = 1e-30
 
 
 class Raven(fl.Task):
@@ -84,8 +85,13 @@ class Raven(fl.Task):
 
     def decode(self, x: Starts, latents: fl.Latents) -> Cells:
         """The expected third cell."""
-        cells = third_cells(x[:, :, 0], x[:, :, 1])[: len(RULES)].clamp(LOWEST, HIGHEST)
-        return torch.einsum("rbna,bar->bna", cells, latents["rules"])
+        return torch.einsum("rbna,bar->bna", _cells_by_rule(x), latents["rules"])
+
+    def decoder_loss(self, latents: fl.Latents, episodes: fl.Episodes) -> Float[Tensor, ""]:
+        """The negative log-likelihood of the true cell. A mix of wrong rules can have its mean."""
+        is_right = _cells_by_rule(episodes.x_query) == episodes.y_query
+        chances = (is_right.permute(1, 2, 3, 0) * latents["rules"][:, None]).sum(-1)
+        return -chances.clamp(min=_LEAST_CHANCE).log().mean()
 
     def extras(self, x: Rows, n_query: int, latents: fl.Latents, draw: fl.Draw) -> dict[str, Any]:
         queries = x[:, -n_query:]
@@ -164,6 +170,10 @@ def _holds_out(split: str) -> bool:
 
 def _rules(device: torch.device) -> Rules:
     return on_device(derive_rules, device)
+
+
+def _cells_by_rule(x: Starts) -> Float[Tensor, "rule batch n attribute"]:
+    return third_cells(x[:, :, 0], x[:, :, 1])[: len(RULES)].clamp(LOWEST, HIGHEST)
 
 
 def _sample_rows(

@@ -127,7 +127,7 @@ class GaussianProcess(Regression):
 
 
 def _as_bounds(name: str, value: float | Sequence[float]) -> Bounds:
-    ends = list(value) if isinstance(value, Sequence) else [value, value]
+    ends = list(value[:3]) if isinstance(value, Sequence) else [value, value]
     if len(ends) != 2 or ends[0] > ends[1]:
         raise ValueError(f"{name} must be a number or a pair (lowest, highest), got {value}.")
     return check_positive(name, ends[0]), check_positive(name, ends[1])

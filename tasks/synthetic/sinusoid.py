@@ -1,6 +1,7 @@
 """Regression on a sum of sines, from Mittal et al."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -45,6 +46,7 @@ class Sinusoid(Regression):
         self._radians = 1.0 if angular else 2 * math.pi
         self._fixed: list[float] = []
         if isinstance(frequencies, Sequence):
+            check_width("The number of frequencies", len(frequencies[: sys.maxsize]))
             self._fixed = [check_positive("Each of frequencies", each) for each in frequencies]
             frequencies = len(frequencies)
         self._n_terms = check_width("The number of frequencies", frequencies)

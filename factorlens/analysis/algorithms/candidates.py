@@ -4,17 +4,20 @@ from collections.abc import Iterable
 from typing import cast
 
 from factorlens.analysis.algorithms.distances import ROUNDING, distances, nearest_constant
-from factorlens.analysis.algorithms.pool import POOL_POSTERIOR, pool_algorithm
 from factorlens.analysis.answers import Answers
 from factorlens.analysis.plan import Plan
-from factorlens.core.algorithms.algorithm import Algorithm
+from factorlens.core.algorithms.algorithm import Algorithm, Variables
 from factorlens.core.algorithms.calls import answers_of, variables_of
-from factorlens.core.checks import check_name
+from factorlens.core.checks import check_name, listed
+from factorlens.core.episodes import Episodes
+from factorlens.core.memory import check_memory
 from factorlens.core.task.base import Task
+from factorlens.core.task.pool_posterior import POOL_POSTERIOR, PoolPosterior
 
 Candidates = Algorithm | str | Iterable[Algorithm | str] | None
 
 _TRIAL_EPISODES = 16
+_MOST_CANDIDATES = 1024
 
 
 def candidates_of(task: Task, wanted: Candidates) -> tuple[list[Algorithm], dict[str, str]]:
@@ -24,8 +27,14 @@ def candidates_of(task: Task, wanted: Candidates) -> tuple[list[Algorithm], dict
         found = [each for each in offered.values() if isinstance(each, Algorithm)]
         left_out = {name: each for name, each in offered.items() if isinstance(each, str)}
     else:
-        listed = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
-        found, left_out = [find_algorithm(task, each) for each in listed], {}
+        given = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
+        found, left_out = (
+            [
+                find_algorithm(task, each)
+                for each in listed("algorithms", given, at_most=_MOST_CANDIDATES)
+            ],
+            {},
+        )
     if not found:
         raise ValueError(
             "There is no algorithm to compare with. Pass algorithms=[fl.Algorithm(...)], or give "
@@ -67,8 +76,24 @@ def _offered(task: Task) -> dict[str, Algorithm | str]:
             answer=lambda variables, x_query: variables["answer"],
         )
     if task._pool is not None and POOL_POSTERIOR not in offered:
-        offered[POOL_POSTERIOR] = pool_algorithm(task)
+        offered[POOL_POSTERIOR] = _pool_algorithm(PoolPosterior.of(task))
     return offered
+
+
+def _pool_algorithm(posterior: PoolPosterior) -> Algorithm | str:
+    """Or the reason why it cannot be computed. Its variable `posterior` has a weight a latent."""
+
+    def summarise(episodes: Episodes) -> Variables:
+        what = f"Weighing {posterior.pool.size:,} latents in {len(episodes):,} episodes"
+        check_memory(what, 24 * len(episodes) * posterior.pool.size, "Lower n_episodes.")
+        fit = posterior.log_likelihoods(episodes.x_context, episodes.y_context)
+        return {"posterior": fit.softmax(-1)}
+
+    return posterior.why_no_algorithm or Algorithm(
+        POOL_POSTERIOR,
+        summarise=summarise,
+        answer=lambda variables, x_query: posterior.mix(variables["posterior"], x_query),
+    )
 
 
 def _has_other_reference(task: Task) -> bool:

@@ -27,7 +27,7 @@ from factorlens.core.algorithms.calls import (
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import length_range
+from factorlens.core.lengths import curve_lengths
 from factorlens.core.protocol import Model
 from factorlens.core.task.base import Task
 from factorlens.core.task.text import TextTask
@@ -68,11 +68,9 @@ def compare(
     plan = Plan.of(task, split, n_context, n_episodes, seed)
     check_count("n_episodes", n_episodes, at_least=FEWEST_GROUPS)
     snapshots = _snapshots(model)
-    if context_lengths is None:
-        longest = length_range(task.n_context if n_context is None else n_context).longest
-        powers = [2**power for power in range(longest.bit_length())] + [longest]
-        context_lengths = powers if None in snapshots else []
-    lengths = {check_count("A context length", n, at_least=0) for n in context_lengths}
+    if context_lengths is None and None not in snapshots:
+        context_lengths = []
+    lengths = curve_lengths(context_lengths, task.n_context if n_context is None else n_context)
     candidates, left_out = candidates_of(task, algorithms)
     trial = replace(plan, n_episodes=FEWEST_GROUPS).scoring().sample()
     for each in candidates:

@@ -10,7 +10,7 @@ from factorlens.analysis.plan import Plan, usual_length
 from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.algorithms.calls import variables_of
 from factorlens.core.algorithms.task import AlgorithmTask
-from factorlens.core.checks import check_count
+from factorlens.core.checks import check_count, listed
 from factorlens.core.episodes import Episodes
 from factorlens.core.task.base import Task, check_task
 from factorlens.core.variables import Variable
@@ -48,10 +48,10 @@ def audited_variables(
         fixed = [name for name, each in task.latents.items() if isinstance(each, Variable)]
         # With none, the errors below say what is wrong with them.
         names = [name for name in fixed if task.matters(name, length)] or task.latents
-    listed = [names] if isinstance(names, str) else list(names)
-    for name in listed:
+    chosen = [names] if isinstance(names, str) else listed("latents", names)
+    for name in chosen:
         task.why_no_contexts(name, length)
-    return listed
+    return chosen
 
 
 def as_target(

@@ -1,33 +1,21 @@
 """Episodes' inputs as they were drawn, before `render` made them what a model sees."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from factorlens.analysis.plan import Plan
 from factorlens.core.episodes import Episodes
-from factorlens.core.randomness import Draw
-from factorlens.core.task import sampling
-from factorlens.core.task.base import Task
-from factorlens.core.task.latents import Latents
-from factorlens.core.task.sampling import Values
-
-
-def draw_examples(
-    plan: Plan, change: Callable[[Latents], Latents] | None = None
-) -> tuple[Values, Values, Draw]:
-    """The inputs and outputs of `plan.sample()`, or what its stream gives for other latents."""
-    task = plan.task
-    draw, sizes = sampling.begin(task, plan.n_episodes, plan.n_context, 1, plan.split, plan.seed)
-    latents = sampling.draw_latents(task, plan.n_episodes, draw)
-    return *task.sample_examples(*sizes, change(latents) if change else latents, draw), draw
+from factorlens.core.task.pool_posterior import DRAWN_INPUTS, is_rendered
+from factorlens.core.task.sampling import Values, draw_examples
 
 
 def redraw(plan: Plan, episodes: Episodes) -> Values:
     """The drawn inputs of the episodes that `plan.sample()` gave."""
-    if type(plan.task).render is Task.render:
+    if not is_rendered(plan.task):
         return episodes.x
-    x, y, _ = draw_examples(plan)
+    sizes = (plan.n_episodes, plan.n_context, episodes.n_query)
+    x, y, _, _ = draw_examples(plan.task, *sizes, plan.split, plan.seed)
     if not torch.equal(y, episodes.y):
         raise ValueError(
             f"{type(plan.task).__name__} gives other episodes than its sample_examples does, so "
@@ -36,11 +24,18 @@ def redraw(plan: Plan, episodes: Episodes) -> Values:
     return x
 
 
+def with_drawn_inputs(plan: Plan, episodes: Episodes) -> Episodes:
+    """The episodes that `plan.sample()` gave, with what a pool's posterior needs of them."""
+    if not (is_rendered(plan.task) and plan.task._are_of_pool(episodes)):
+        return episodes
+    return replace(episodes, extras={**episodes.extras, DRAWN_INPUTS: redraw(plan, episodes)})
+
+
 def has_noisy_rendering(plan: Plan) -> bool:
     """Whether `render` takes random numbers, so that one item can have many looks."""
-    if type(plan.task).render is Task.render:
+    if not is_rendered(plan.task):
         return False
-    x, _, draw = draw_examples(plan.sized(2))
+    x, _, _, draw = draw_examples(plan.task, 2, plan.n_context, 1, plan.split, plan.seed)
     before = draw.generator.get_state()
     plan.task.render(x, draw)
     return not torch.equal(before, draw.generator.get_state())

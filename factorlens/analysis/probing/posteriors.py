@@ -8,19 +8,23 @@ from torch import Tensor
 
 from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.plan import Plan
-from factorlens.analysis.probing.pool_posterior import is_unbeatable, pool_posterior
+from factorlens.analysis.probing.drawn_inputs import redraw
 from factorlens.core.episodes import Episodes
 from factorlens.core.task.base import Task
 from factorlens.core.task.latents import LatentPart, Latents
+from factorlens.core.task.pool_posterior import PoolPosterior
 from factorlens.core.variables import Categorical, Variable
 
 Output = Float[Tensor, "batch width"]
+
+_NEARLY_PERFECT = 0.005  # the share of the variance that may be left
+_ROUNDING = 1e-5  # of the values' size
 
 
 def posteriors(plan: Plan, episodes: Episodes, parts: Sequence[LatentPart]) -> list[Output | None]:
     """For `plan.sample()`'s episodes, in the form of a probe's output, where they are known."""
     means = _of_task(plan.task, episodes, parts)
-    if plan.task._pool is not None and plan.split == "train":
+    if plan.task._are_of_pool(episodes):
         # The task's posterior takes every latent to be possible, so a probe can beat it here.
         means = [_of_pool(plan, episodes, *each) for each in zip(parts, means, strict=True)]
     return [
@@ -38,9 +42,19 @@ def _of_pool(
 
     if of_task is None:
         return None
-    if (means := pool_posterior(plan, episodes, encode)) is not None:
-        return means
-    return of_task if is_unbeatable(of_task, encode(episodes.latents)) else None
+    posterior, truth = PoolPosterior.of(plan.task), encode(episodes.latents)
+    if posterior.is_affordable(episodes):
+        x = redraw(plan, episodes)[:, : plan.n_context]
+        means = posterior.mean_of(encode(posterior.pool.latents), x, episodes.y_context)
+        if not posterior.doubt or _is_unbeatable(means, truth):
+            return means
+    return of_task if _is_unbeatable(of_task, truth) else None
+
+
+def _is_unbeatable(means: Output, truth: Output) -> bool:
+    """Then they are a ceiling, whatever the likelihood."""
+    errors, rounding = (means - truth).square().mean(0), _ROUNDING**2 * truth.square().mean(0)
+    return bool((errors <= _NEARLY_PERFECT * truth.var(0) + rounding + _ROUNDING**4).all())
 
 
 def _of_task(task: Task, episodes: Episodes, parts: Sequence[LatentPart]) -> list[Output | None]:

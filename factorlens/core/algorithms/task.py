@@ -113,6 +113,15 @@ class AlgorithmTask(Task):
     def __repr__(self) -> str:
         return f"{self._task!r}, with the variables of {self._algorithm!r}"
 
+    def _are_of_pool(self, episodes: Episodes) -> bool:
+        return self._task._are_of_pool(episodes)
+
+    def _reference(self, episodes: Episodes) -> Answers | None:
+        return self._task._reference(episodes)
+
+    def _context_free(self, episodes: Episodes) -> Answers | None:
+        return self._task._context_free(episodes)
+
     def _right_answers(self, episodes: Episodes) -> tuple[Variable, Outputs]:
         return self._task._right_answers(episodes)
 

@@ -109,7 +109,7 @@ class SequenceTask(Task):
     def loss(self, predictions: Probabilities, episodes: Episodes) -> Float[Tensor, ""]:
         """The cross-entropy of the tokens that were drawn or, for counterfactuals, the KL."""
         if self.ANSWERS in episodes.extras:
-            return self.score(predictions[:, -episodes.n_query :], episodes).mean()
+            return self.score(predictions, episodes).mean()
         return super().loss(predictions, episodes)
 
     def score(
@@ -141,6 +141,9 @@ class SequenceTask(Task):
 
     def _right_answers(self, episodes: Episodes) -> tuple[Variable, Probabilities]:
         given = episodes.extras.get(self.ANSWERS)
+        if given is None and self._are_of_pool(episodes):
+            # `predictive` allows for every latent, so knowing the pool would count as an error.
+            given = self.probabilities(episodes.x, episodes.latents)[:, episodes.n_context :]
         exact = self._predictive_at_queries(episodes) if given is None else given
         return Distribution((self.n_tokens,)), exact
 

@@ -18,6 +18,7 @@ from factorlens.core.task.counterfactuals import Counterfactuals as Counterfactu
 from factorlens.core.task.counterfactuals import draw_counterfactuals, with_exact_answers
 from factorlens.core.task.latents import LatentPart, Latents, parts_to_swap
 from factorlens.core.task.mistakes import check_declaration
+from factorlens.core.task.pool_posterior import POOL_POSTERIOR, pool_answers
 from factorlens.core.variables import Variable
 
 if TYPE_CHECKING:
@@ -124,6 +125,7 @@ class Task(TaskDefinition):
 
         Evaluating on `"train"` then gives fresh examples of seen latents. The other splits never
         have a latent of the pool. Latents are drawn independently, so discrete ones may repeat.
+        On seen latents, analyses report the posterior over the pool in place of `reference`.
         """
         if reason := self.why_no_g or self.why_no_latents:
             raise ValueError(f"{type(self).__name__} can have no latent pool: {reason}.")
@@ -155,9 +157,25 @@ class Task(TaskDefinition):
         """What the answers to the queries are scored against."""
         return self.y, episodes.y_query
 
-    def _encoded_answers(self, x: Items, latents: Latents) -> Float[Tensor, "batch n d_out"]:
-        """The right answer to each input, were it the only query."""
-        return self.y.encode(self.g(x, latents))
+    def _are_of_pool(self, episodes: Episodes) -> bool:
+        return self._pool is not None and self._pool.holds(episodes.latents)
+
+    def _reference(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"] | None:
+        """What analyses report. On a pool's latents, a model could beat `reference`."""
+        return (
+            pool_answers(self, episodes)
+            if self._are_of_pool(episodes)
+            else self.reference(episodes)
+        )
+
+    def _reference_name(self, episodes: Episodes) -> str:
+        return POOL_POSTERIOR if self._are_of_pool(episodes) else self.reference_name
+
+    def _context_free(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"] | None:
+        """What analyses report. A model can know a pool's mean answer without any context."""
+        of_pool = self._are_of_pool(episodes)
+        answers = pool_answers(self, episodes.without_context()) if of_pool else None
+        return self.context_free(episodes) if answers is None else answers
 
     def _with_exact_answers(
         self, sizes: sampling.Sizes, latents: Latents, draw: Draw, queries: Items

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
@@ -32,6 +33,17 @@ class Footprint(NamedTuple):
     per_episode: int
 
 
+def _for_queries(score: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(score)
+    def of_queries(
+        self: Any, predictions: Tensor, episodes: Episodes, *more: Any, **named: Any
+    ) -> Tensor:
+        return score(self, predictions[:, -episodes.n_query :], episodes, *more, **named)
+
+    vars(of_queries)["_takes_queries"] = True
+    return of_queries
+
+
 class TaskDefinition(Configured):
     """The half of `Task` that a subclass fills in, and that the sampling steps call."""
 
@@ -53,6 +65,11 @@ class TaskDefinition(Configured):
 
     _footprint: Footprint | None = None  # known once trial draws have been checked
     _pool: LatentPool | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not hasattr(cls.score, "_takes_queries"):
+            cls.score = _for_queries(cls.score)  # type: ignore[method-assign]
 
     # What a subclass writes
 
@@ -119,6 +136,14 @@ class TaskDefinition(Configured):
             raise NotImplementedError(f"{type(self).__name__} does not define decode(x, latents)")
         return self.y.encode(self.g(x, latents))
 
+    def decoder_loss(self, latents: Latents, episodes: Episodes) -> Float[Tensor, ""] | None:
+        """What `known_decoder` trains on, if not `loss`. It gets the latents as `decode` does.
+
+        Write it where `decode` averages values over classes, since wrong classes can have the
+        right mean.
+        """
+        return None
+
     def scored_outputs(self, episodes: Episodes) -> Bool[Tensor, "batch n_items d_out"] | None:
         """If only some components of a continuous y count in losses and scores, which ones."""
         return None
@@ -162,13 +187,20 @@ class TaskDefinition(Configured):
     def score(
         self, predictions: Float[Tensor, "batch n_query d_out"], episodes: Episodes
     ) -> Float[Tensor, "batch n_query"]:
-        """For each query, the squared error or whether the class is right. See `metric`."""
+        """For each query, the squared error or whether the class is right. See `metric`.
+
+        A causal model's answers to the examples are dropped, also before an override gets them.
+        """
         return self._over_scored(self.y.score, predictions, episodes)
 
     @property
     def allows_bf16(self) -> bool:
         """Whether training may use bfloat16, whose three digits are too few for a regression."""
         return isinstance(self.y, Categorical)
+
+    def _encoded_answers(self, x: Items, latents: Latents) -> Float[Tensor, "batch n d_out"]:
+        """The right answer to each input, were it the only query."""
+        return self.y.encode(self.g(x, latents))
 
     def _over_scored(
         self,

@@ -1,6 +1,7 @@
 """A finite set of training latents."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -18,6 +19,7 @@ class LatentPool:
     size: int
     seed: int
     _by_device: dict[torch.device, Latents] = field(default_factory=dict)
+    posteriors: list[Any] = field(default_factory=list)  # keeps the one that a trial has settled
 
     def sample(self, batch: int, draw: Draw) -> Latents:
         if draw.device not in self._by_device:
@@ -25,6 +27,14 @@ class LatentPool:
             self._by_device[draw.device] = moved
         rows = draw.integers(self.size, batch)
         return {name: values[rows] for name, values in self._by_device[draw.device].items()}
+
+    def holds(self, latents: Latents) -> bool:
+        """Whether all of these episodes have latents, and those of the pool."""
+        is_alike = all(
+            name in latents and latents[name].shape[1:] == own.shape[1:]
+            for name, own in self.latents.items()
+        )
+        return is_alike and not self.lacks(latents).any()
 
     def lacks(self, latents: Latents) -> Bool[Tensor, " batch"]:
         """Which of these episodes' latents are not in the pool."""

@@ -1,7 +1,7 @@
 """The steps by which a task's own methods become checked episodes."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from jaxtyping import Bool, Shaped
@@ -106,14 +106,30 @@ def draw_episodes(task: TaskDefinition, sizes: Sizes, latents: Latents, draw: Dr
     return assemble(task, sizes, latents, *task.sample_examples(*sizes, latents, draw), draw)
 
 
+def draw_examples(
+    task: TaskDefinition,
+    batch: int,
+    n_context: int,
+    n_query: int,
+    split: str,
+    seed: int,
+    change: Callable[[Latents], Latents] | None = None,
+) -> tuple[Values, Values, Latents, Draw]:
+    """What `sample` draws before it renders, or what its stream gives for changed latents."""
+    with defaults_for(type(task)):
+        draw, sizes = begin(task, batch, n_context, n_query, split, seed)
+        latents = draw_latents(task, batch, draw)
+        latents = change(latents) if change else latents
+        return *task.sample_examples(*sizes, latents, draw), latents, draw
+
+
 def sample_with_answers(
     task: TaskDefinition, batch: int, n_context: int, n_query: int, split: str, seed: int
 ) -> tuple[Episodes, Values]:
     """Episodes, and `g` at their queries, which needs the inputs as they were drawn."""
+    x, y, latents, draw = draw_examples(task, batch, n_context, n_query, split, seed)
     with defaults_for(type(task)):
-        draw, sizes = begin(task, batch, n_context, n_query, split, seed)
-        latents = draw_latents(task, batch, draw)
-        x, y = task.sample_examples(*sizes, latents, draw)
+        sizes = (batch, n_context, n_query)
         return assemble(task, sizes, latents, x, y, draw), task.g(x[:, n_context:], latents)
 
 

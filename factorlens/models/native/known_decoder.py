@@ -7,8 +7,10 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
+from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.task.base import Task
+from factorlens.core.task.latents import Latents
 from factorlens.core.variables import Categorical, Variable
 from factorlens.models.native.explicit import (
     PAPER_ENCODER,
@@ -34,12 +36,20 @@ class KnownDecoder(nn.Module):
         super().__init__()
         self.head = LatentHead(d_model, declared_latents(task, "known_decoder"), generator)
 
-    def forward(self, bottleneck: Bottleneck, queries: Queries, task: Task) -> Predictions:
+    def forward(
+        self,
+        bottleneck: Bottleneck,
+        queries: Queries,
+        task: Task,
+        kept: list[Latents] | None = None,
+    ) -> Predictions:
         latents = {}
         for name, prediction in self.head.read(bottleneck).items():
             variable = self.head.latents[name]
             values = variable.unflatten(prediction)
             latents[name] = values.softmax(-1) if isinstance(variable, Categorical) else values
+        if kept is not None:
+            kept.append(latents)
         with torch.autocast(queries.device.type, enabled=False):
             predictions = task.decode(_values(task.x, queries[:, 1:].mT), latents)
         return task.y.to_standard(predictions)
@@ -49,6 +59,7 @@ class KnownDecoderModel(ExplicitModel):
     kind = "known_decoder"
     _config_class = BottleneckConfig
     _sizes: ClassVar[dict[str, dict[str, Any]]] = {"small": SMALL_ENCODER, "paper": PAPER_ENCODER}
+    _kept_latents: list[Latents] | None = None  # for the task's `decoder_loss`
 
     def _make_predictor(self, x: Variable, d_out: int, generator: torch.Generator) -> nn.Module:
         decoder = KnownDecoder(self.cfg.d_model, self.task, generator)
@@ -57,8 +68,22 @@ class KnownDecoderModel(ExplicitModel):
 
     def _predict(self, bottleneck: Bottleneck, queries: Queries) -> Predictions:
         # Not a task of the predictor's own, because training may give the model another.
-        predictions: Predictions = self.predictor(bottleneck, queries, self.task)
+        predictions: Predictions = self.predictor(
+            bottleneck, queries, self.task, self._kept_latents
+        )
         return predictions
+
+    def _training_pass(self, episodes: Episodes) -> tuple[Predictions, Float[Tensor, ""] | float]:
+        kept: list[Latents] = []
+        self._kept_latents = kept
+        try:
+            predictions, auxiliary = super()._training_pass(episodes)
+        finally:
+            self._kept_latents = None
+        if (own := self.task.decoder_loss(kept[-1], episodes)) is None:
+            return predictions, auxiliary
+        predictions = predictions.detach()  # training adds their loss, which this one replaces
+        return predictions, auxiliary + own - self.task.loss(predictions, episodes)
 
     def _position_axis(self, hook: str, layout: Layout) -> RolesAndItems:
         is_latents = hook.startswith("predictor.")
