@@ -113,26 +113,32 @@ def test_held_out_prefixes_expose_a_model_that_only_tells_them_apart():
     options = {"sites": "hook_embed", "controls": False, "n_episodes": 512}
     with model.model.hooks([("hook_embed", hashed)]):
         options["estimator"] = KNeighborsRegressor(1)
-        with pytest.warns(UserWarning, match=r"9\d.*% of the scored.*hold_out_prefixes") as seen:
-            assert fl.probe(model, RRXOR, "belief", **options).score > 0.9
-        assert seen[0].filename == __file__
-        with warnings.catch_warnings(action="error"):
-            held_out = fl.probe(model, RRXOR, "belief", hold_out_prefixes=True, **options)
+        assert fl.probe(model, RRXOR, "belief", hold_out_prefixes=False, **options).score > 0.9
+        held_out = fl.probe(model, RRXOR, "belief", **options)
         assert held_out.score < 0
         assert held_out.probe.score(model, RRXOR, n_episodes=256, seed=1).score < 0
-    real = fl.probe(observer(RRXOR, "filter"), RRXOR, "belief", sites=FIRST, hold_out_prefixes=True)
+    real = fl.probe(observer(RRXOR, "filter"), RRXOR, "belief", sites=FIRST)
     assert real.score > 0.999
+    with pytest.raises(ValueError, match="of these prefixes are held out"):
+        real.probe.score(observer(RRXOR, "filter"), RRXOR, n_context=2)
+
+
+def test_copies_of_a_prefix_do_not_narrow_the_interval():
+    model, options = tiny("next_token", RRXOR), {"sites": FIRST, "controls": False}
+    few, many = (
+        fl.probe(model, RRXOR, "belief", n_episodes=n, **options).interval for n in (512, 8192)
+    )
+    assert many[1] - many[0] > (few[1] - few[0]) / 2
 
 
 def test_prefixes_are_no_concern_where_none_repeats():
     task = fl.make_task("markov_chain", concentration=5, n_context=32)
     model, options = tiny("next_token", task), {"n_episodes": 64, "controls": "bayes"}
-    with warnings.catch_warnings(action="error"):
-        usual = fl.probe(model, task, "transitions", **options)
-    held_out = fl.probe(model, task, "transitions", hold_out_prefixes=True, **options)
+    usual = fl.probe(model, task, "transitions", hold_out_prefixes=False, **options)
+    held_out = fl.probe(model, task, "transitions", **options)
     assert (held_out.score, held_out.controls) == (usual.score, usual.controls)
     with pytest.raises(ValueError, match="distinct prefixes"):
-        fl.probe(model, task, "belief", n_context=1, hold_out_prefixes=True, **options)
+        fl.probe(model, task, "belief", n_context=1, **options)
     with pytest.raises(ValueError, match="no sequence task"):
         fl.probe(tiny("gpt2"), regression(), "w", hold_out_prefixes=True)
 
@@ -238,10 +244,15 @@ def test_the_known_rrxor_scores_that_hang_on_a_seed_are_among_ours(reference_dir
     assert min(held_out) - 0.02 < 0.48 < max(held_out) + 0.02
 
 
-def test_erase_does_not_ask_for_an_option_that_only_probe_has():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*hold_out_prefixes")
-        erased = fl.erase(tiny("next_token", MESS3), MESS3, "belief", sites=FIRST, n_episodes=256)
+def test_erase_holds_prefixes_out_as_probe_does():
+    model = fl.make_model("next_token", RRXOR)
+    erase = partial(fl.erase, model, RRXOR, "belief", sites=LAYERS[1], n_context=4, n_episodes=256)
+    held_out, memorised = (
+        erase(controls=False, **each).probe_after.controls["no_intervention"]
+        for each in ({}, {"hold_out_prefixes": False})
+    )
+    assert held_out < 0.7 < 0.9 < memorised
+    erased = fl.erase(tiny("next_token", MESS3), MESS3, "belief", sites=FIRST, n_episodes=256)
     assert erased.probe_after.score < 0.1 < erased.probe_after.controls["no_intervention"]
 
 

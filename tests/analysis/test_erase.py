@@ -133,6 +133,13 @@ def test_too_few_episodes_for_the_width_get_a_warning():
         fl.erase(model, model.task, "w", n_episodes=40, controls=False)
 
 
+def test_by_default_a_wide_site_gets_as_many_episodes_as_it_needs(monkeypatch):
+    monkeypatch.setattr("factorlens.analysis.interventions.erase._USUAL_EPISODES", 20)
+    model, options = tiny("explicit_mlp"), {"sites": "hook_bottleneck", "controls": False}
+    by_default = fl.erase(model, model.task, "w", **options)
+    assert by_default.score == fl.erase(model, model.task, "w", n_episodes=4 * 16, **options).score
+
+
 def test_a_joint_over_layers_leaves_nothing_at_any_of_them():
     model = fl.load("linear-regression-explicit")
     hooks = [f"blocks.{layer}.hook_resid_post" for layer in range(2)]

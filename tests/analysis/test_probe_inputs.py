@@ -131,3 +131,15 @@ def test_dropout_in_train_mode_is_off_while_probing_and_erasing():
     result = fl.erase(model.train(), model.task, "a", **QUICK)
     assert result.probe_after.controls["no_intervention"] > 0.999
     assert dropout.training
+
+
+def test_on_a_short_list_the_interval_resamples_the_queries_inputs():
+    words = [f"word {number}" for number in range(20)]
+    lists = {name: [(word, f"{name} {word}") for word in words] for name in ("a", "b")}
+    task = fl.make_task("text_relations", relations=lists, n_context=2)
+    model, options = tiny("gpt2", task), {"sites": "hook_embed", "controls": False}
+    few, many = (
+        fl.probe(model, task, lambda each: each.x_query[:, 0] % 2, n_episodes=n, **options).interval
+        for n in (128, 2048)
+    )
+    assert min(few[1] - few[0], many[1] - many[0]) > 0.4

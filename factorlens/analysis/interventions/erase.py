@@ -25,12 +25,14 @@ from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ProbeData, Target, check_per_position, find_target
 from factorlens.analysis.probing.probe import probe, sites_to_sweep
 from factorlens.analysis.probing.result import target_name
+from factorlens.analysis.probing.sequences import holds_out_prefixes
 from factorlens.analysis.readouts.readout import check_estimator
 from factorlens.analysis.rerunning.changes import Change
 from factorlens.analysis.result import Controls, Result, choose_controls
 from factorlens.analysis.samples.class_ids import variable_of
 from factorlens.analysis.scoring import Metric
 from factorlens.core import storage
+from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -47,6 +49,7 @@ from factorlens.core.variables import Variable
 from factorlens.report.labels import MODEL_ROW
 
 _CONTROLS = ("shuffled_labels", "random_subspace", "context_free")
+_USUAL_EPISODES = 2048
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -95,11 +98,12 @@ def erase(
     estimator: Any = None,
     split: str = "test",
     n_context: int | None = None,
-    n_episodes: int = 2048,
+    n_episodes: int | None = None,
     metric: Metric | None = None,
     select_by: Metric | None = None,
     controls: Controls = True,
     seed: int = 0,
+    hold_out_prefixes: bool | None = None,
 ) -> ErasureResult:
     """Erase a variable with LEACE at each site in turn, and score the model's answers.
 
@@ -117,17 +121,24 @@ def erase(
         split: The episodes to score on.
         n_context: The context length. By default the middle of the task's range.
         n_episodes: Episodes to fit the eraser on, and likewise the probe; validation and test take
-            half as many each. It should be many times the site's width.
+            half as many each. By default 2,048, or more if it takes more to have four samples for
+            each of a site's dimensions.
         metric: For the model's answers, as in `evaluate`.
         select_by: The metric by which the site is chosen. A function's higher values are better.
         controls: `False`, or some of `"shuffled_labels"`, `"random_subspace"` and
             `"context_free"`. `"no_intervention"` is always reported.
         seed: Fixes the episodes and the controls.
+        hold_out_prefixes: The probe's, as in `probe`.
     """
-    plan, part = Plan.of(task, split, n_context, n_episodes, seed), find_target(task, target)
+    plan, part = Plan.of(task, split, n_context, _USUAL_EPISODES, seed), find_target(task, target)
     chosen = choose_controls(controls, _CONTROLS)
-    plans, length = plan.parts(), plan.n_context
     check_per_position(per_position, [part])
+    hold_out_prefixes = holds_out_prefixes(task, hold_out_prefixes)
+    with borrowed(model, task):
+        trial = ProbeData.of(task, target, plan.trial(), per_position)
+        swept = sites_to_sweep(model, sites, trial)
+        plan = plan.sized(n_episodes := _enough_episodes(model, trial, swept, n_episodes))
+    plans, length = plan.parts(), plan.n_context
     fit = ProbeData.draw(plans.fit, target, per_position)
     validation, test = map(Plan.sample, plans[1:])
     variable = part.variable if part else variable_of("The target", fit.values)
@@ -135,7 +146,6 @@ def erase(
     check_estimator(estimator, variable)
     with borrowed(model, task):
         sweep = SiteSweep.of(model, plan, metric, select_by, worst=True)
-        swept = sites_to_sweep(model, sites, fit)
         earlier = _erased_before(model, swept, fit.episodes)
         vectors: dict[AnySite, Vectors] = {}
         projections: dict[Site, Projection] = {}
@@ -150,7 +160,6 @@ def erase(
             with hooked(model, [changing(model, each, projections[each].apply) for each in before]):
                 vectors |= fit.activations(model, own, None)
             projections |= {site: eraser(fit, site) for site in own}
-        _warn_of_few_samples(vectors)
 
         def applied(site: AnySite, projection_at: Callable[[Site], Projection]) -> list[Hook]:
             return [changing(model, each, projection_at(each).apply) for each in members(site)]
@@ -194,7 +203,7 @@ def erase(
                     target,
                     sites=site,
                     per_position=per_position,
-                    hold_out_prefixes=False,  # repeats can only reveal more of what is left
+                    hold_out_prefixes=hold_out_prefixes,
                     estimator=estimator,
                     split=split,
                     n_context=length,
@@ -253,14 +262,21 @@ def _erased_before(
     return found
 
 
-def _warn_of_few_samples(vectors: Mapping[AnySite, Vectors]) -> None:
-    for site, each in vectors.items():
-        n_episodes, n_positions, width = each.shape
-        if n_episodes * n_positions < SAMPLES_PER_DIMENSION * width:
-            warnings.warn(
-                f"The eraser has {n_episodes * n_positions} samples for the {width} dimensions of "
-                f"{site}, so the target may survive in new episodes. Raise n_episodes, and look at "
-                ".probe_after.",
-                stacklevel=4,
-            )
-            return
+def _enough_episodes(
+    model: Model, trial: ProbeData, swept: Sequence[AnySite], asked: int | None
+) -> int:
+    """With fewer, the target survives in new episodes, and the model seems not to need it."""
+    vectors = trial.activations(model, list({s: 0 for each in swept for s in members(each)}), None)
+    site = max(vectors, key=lambda each: vectors[each].shape[2] / vectors[each].shape[1])
+    n_positions, width = vectors[site].shape[1:]
+    needed = -(-SAMPLES_PER_DIMENSION * width // n_positions)
+    if asked is None:
+        return max(_USUAL_EPISODES, needed)
+    if check_count("n_episodes", asked) < needed:
+        warnings.warn(
+            f"The eraser has {asked * n_positions} samples for the {width} dimensions of {site}, "
+            "so the target may survive in new episodes. Leave n_episodes out, or look at "
+            ".probe_after.",
+            stacklevel=4,
+        )
+    return asked

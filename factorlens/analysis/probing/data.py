@@ -188,7 +188,13 @@ class ProbeData:
         return self.labels.repeat_interleave(len(items), dim=0)
 
     def sample_groups(self, items: Int[Tensor, " k"]) -> Int[Tensor, " n"]:
-        """Each sample's episode or, for an item factor, its item."""
+        """Each sample's episode or, for an item factor, its item. A list has only so many inputs,
+        so on text all episodes that have the same one at the site's last token go together.
+        """
+        if not self.is_item_factor and hasattr(self.task, "texts"):
+            last = self.episodes.n_context if (items == NO_ITEM).any() else int(items.max())
+            inputs = self.episodes.x[:, last].reshape(len(self.episodes), -1)
+            return item_ids(inputs).repeat_interleave(len(items))
         if not self.is_item_factor:
             return torch.arange(len(self.episodes)).repeat_interleave(len(items))
         if self.plan is not None and has_noisy_rendering(self.plan):

@@ -22,7 +22,7 @@ from factorlens.analysis.probing.data import (
 )
 from factorlens.analysis.probing.fitting import Prober, Question
 from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
-from factorlens.analysis.probing.sequences import check_holding_out
+from factorlens.analysis.probing.sequences import holds_out_prefixes
 from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.readouts.principal_axes import MatrixView
 from factorlens.analysis.readouts.readout import check_estimator
@@ -32,7 +32,7 @@ from factorlens.analysis.samples.splitting import as_labels, as_tensor, number_g
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
 from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.batch import NoSuchRoleError
-from factorlens.core.checks import check_count, check_finite
+from factorlens.core.checks import check_count, check_finite, listed
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
@@ -148,21 +148,22 @@ def probe(
             `"shuffled_labels"` and `"constant"` and, for a belief, `"next_token"`, which is a probe
             of the exact next-token probabilities.
         seed: Fixes the episodes and the controls.
-        hold_out_prefixes: For a sequence task, whether to score only on prefixes that the probe was
-            neither fitted nor chosen on. By default they are not held out, and it warns of any.
+        hold_out_prefixes: On a sequence task, the probe is scored only on prefixes that it was
+            neither fitted nor chosen on. `False` scores on all, as Shai et al. do, and so rewards
+            a probe that memorises them.
     """
     if isinstance(target, Sequence) and not isinstance(target, str):
-        targets, is_several = _by_name(target), True
+        targets, is_several = _by_name(listed("target", target)), True
     else:
         targets, is_several = {target_name(target): target}, False
     if algorithm is not None:
         targets = {n: as_target(algorithm, task, each, n_context) for n, each in targets.items()}
     with borrowed(model):
-        listed = None if sites is None else checked_sites(model, sites)
+        chosen = None if sites is None else checked_sites(model, sites)
     results = probe_each(
         model,
         Plan.of(task, split, n_context, _MOST_EPISODES if n_episodes is None else n_episodes, seed),
-        {name: (each, listed) for name, each in targets.items()},
+        {name: (each, chosen) for name, each in targets.items()},
         fewer_for_many_positions=n_episodes is None,
         per_position=per_position,
         ablate_attention=ablate_attention,
@@ -193,7 +194,7 @@ def probe_each(
     task, ablation = plan.task, ablation_mode(ablate_attention)
     parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
     check_per_position(per_position, list(parts.values()))
-    check_holding_out(task, hold_out_prefixes)
+    hold_out_prefixes = holds_out_prefixes(task, hold_out_prefixes)
     chosen, prober = (
         choose_controls(controls, _CONTROLS),
         Prober(estimator, metric, plan.seed, select_by=select_by),
@@ -319,18 +320,18 @@ def _by_name(targets: Sequence[Target]) -> dict[str, Target]:
 
 
 def sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[AnySite]:
-    listed = checked_sites(model, sites)
+    given = checked_sites(model, sites)
     if trial.per_item:
         role = "x" if trial.episodes.n_context else "query"
         if trial.is_belief:
             with suppress(NoSuchRoleError):  # a model of examples has tokens of other kinds too
-                placed(model, [at_position(listed[0], ALL_TOKENS)], trial.episodes)
+                placed(model, [at_position(given[0], ALL_TOKENS)], trial.episodes)
                 role = ALL_TOKENS
-        listed = [at_position(s, role) for s in listed]
+        given = [at_position(s, role) for s in given]
     if sites is not None:
-        return placed(model, listed, trial.episodes)
+        return placed(model, given, trial.episodes)
     swept = []
-    for site in listed:
+    for site in given:
         with suppress(NoSuchRoleError):  # a bottleneck has no item's token
             swept += placed(model, [site], trial.episodes)
-    return swept or placed(model, listed, trial.episodes)
+    return swept or placed(model, given, trial.episodes)

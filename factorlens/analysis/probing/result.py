@@ -156,8 +156,8 @@ class Probe(Fitted):
     ) -> Result:
         """Score the probe on new episodes without refitting it. The options are `probe`'s.
 
-        Items that it was fitted or selected on are left out, and so are such prefixes if it was
-        fitted with `hold_out_prefixes`.
+        Items and prefixes that it was fitted or selected on are left out, unless it was fitted
+        with `hold_out_prefixes=False`.
         """
         if target is None and self._target_is_function:
             raise ValueError(f"This probe's target was a function. Pass {self.target} as target=.")

@@ -1,8 +1,5 @@
 """What probes of token sequences need: beliefs as labels, and telling prefixes apart."""
 
-import warnings
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from jaxtyping import Float, Int
@@ -23,6 +20,10 @@ from factorlens.core.variables import Continuous
 Ids = Int[Tensor, " n"]
 
 _MOST_NUMBERS_DRAWN = 2**15
+
+
+class TooFewPrefixesError(ValueError):
+    """The sequences are so short, or so alike, that a probe has no new prefixes to be scored on."""
 
 
 def beliefs_of(task: Task, episodes: Episodes) -> Float[Tensor, "batch pos ..."] | None:
@@ -56,7 +57,7 @@ def belief_picture(
     ].clone()
 
 
-def check_holding_out(task: Task, hold_out_prefixes: bool | None) -> None:
+def holds_out_prefixes(task: Task, hold_out_prefixes: bool | None) -> bool:
     if not isinstance(hold_out_prefixes, bool | None):
         raise TypeError(
             f"hold_out_prefixes must be True, False or None, got {hold_out_prefixes!r}."
@@ -66,6 +67,7 @@ def check_holding_out(task: Task, hold_out_prefixes: bool | None) -> None:
             f"{type(task).__name__} is no sequence task, so it has no prefixes. Leave "
             "hold_out_prefixes out."
         )
+    return isinstance(task, SequenceTask) and hold_out_prefixes is not False
 
 
 def prefix_ids(episodes: Episodes, items: Int[Tensor, " k"]) -> Ids:
@@ -76,33 +78,15 @@ def prefix_ids(episodes: Episodes, items: Int[Tensor, " k"]) -> Ids:
     return hashes[:, items.where(items != NO_ITEM, tokens.shape[1] - 1)].flatten()
 
 
-def warn_of_shared_prefixes(
-    episodes: ThreeWaySplit[Episodes], items_of_sites: Iterable[Int[Tensor, " k"]]
-) -> None:
-    share = max(
-        float(
-            torch.isin(*(prefix_ids(e, items) for e in (episodes.test, episodes.fit)))
-            .double()
-            .mean()
-        )
-        for items in items_of_sites
-    )
-    if share:
-        warnings.warn(
-            f"{100 * share:.3g}% of the scored samples have a prefix that the probe was fitted "
-            "on, and so the very same activations, which it may have memorised. Pass "
-            "hold_out_prefixes=True to score on other prefixes only, or False to accept this.",
-            stacklevel=6,
-        )
-
-
 def unseen_prefixes(
     ids: ThreeWaySplit[Ids], episodes: ThreeWaySplit[Ids], seed: int
 ) -> tuple[ThreeWaySplit[Int[Tensor, " kept"]], ThreeWaySplit[Ids]]:
     """The rows to keep, so that no prefix is in two parts, and those rows' groups."""
-    too_few = ValueError(
+    too_few = TooFewPrefixesError(
         f"There are only {len(torch.cat(ids).unique())} distinct prefixes at these positions, too "
-        "few to hold some out. Raise n_context, or pass hold_out_prefixes=False."
+        f"few to hold out {FEWEST_GROUPS} for the score. Raise n_context or n_episodes, or choose "
+        "later positions. With hold_out_prefixes=False, probe scores prefixes that it was fitted "
+        "on, which it can memorise."
     )
     try:
         kept = hold_out_items(ids, seed).map(lambda each: each.nonzero()[:, 0])
@@ -118,8 +102,11 @@ def take_unseen(samples: Samples, ids: Ids, seen: Ids, seed: int) -> Samples:
     if share_items(ids, seen):
         is_kept = ~torch.isin(ids, seen) & is_test_item(ids, seed)
         samples, ids = samples.take(is_kept), ids[is_kept]
-    if not len(ids):
-        raise ValueError("The probe has seen all of these prefixes. Raise n_context.")
+    if (count := len(ids.unique())) < FEWEST_GROUPS:
+        raise TooFewPrefixesError(
+            f"Only {count} of these prefixes are held out from the probe, and a score needs "
+            f"{FEWEST_GROUPS}. Raise n_context or n_episodes."
+        )
     return samples._replace(groups=_groups(ids, samples.groups))
 
 

@@ -21,7 +21,6 @@ from factorlens.analysis.probing.sequences import (
     next_token_features,
     prefix_ids,
     unseen_prefixes,
-    warn_of_shared_prefixes,
 )
 from factorlens.analysis.readouts.principal_axes import MatrixView
 from factorlens.analysis.result import Row, best_index, mark_selected
@@ -32,7 +31,6 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
-from factorlens.core.sequences.task import SequenceTask
 from factorlens.core.site import (
     AnySite,
 )
@@ -99,7 +97,7 @@ class ProbeSweep:
     ablation: str | None
     controls: Sequence[str]
     prober: Prober
-    hold_out_prefixes: bool | None = False
+    hold_out_prefixes: bool
 
     def check_room(self) -> None:
         """Refuse what cannot fit, judging by the trial episodes."""
@@ -133,9 +131,6 @@ class ProbeSweep:
         self._pictures: dict[Aim, Tensor] = {}
 
         decoded, selected = self._sweep(episodes)
-        if self.hold_out_prefixes is None and isinstance(self.plans.test.task, SequenceTask):
-            scored = [self._sampling(aim, site).items for aim, site in selected.items()]
-            warn_of_shared_prefixes(episodes, scored)
         if "untrained" in self.controls:
             self._untrained(episodes, selected)
         if "raw_input" in self.controls:
