@@ -1,10 +1,11 @@
-"""How release 0.1.0 read labels and columns. Only a fingerprint that it saved leads here."""
+"""How earlier releases read labels and columns. Only a saved fingerprint leads here."""
 
 import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from enum import Enum
 from typing import TypeVar
 
 Data = TypeVar("Data")
@@ -18,31 +19,40 @@ _CONTROLS = r"ctrl|control|ntc|non[-_ ]?targeting|negctrl\d*"
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "none", "null")
 
 
+class Rules(Enum):
+    NEW = "new"
+    SAVED = "saved"  # guess where a new task would refuse, since the fingerprint checks the guess
+    FIRST = "0.1.0"
+
+
 def read_as_saved(
-    read: Callable[[bool], tuple[Data, str | None]], fingerprint: str | None, changed: str
+    read: Callable[[Rules], tuple[Data, str | None]], fingerprint: str | None, changed: str
 ) -> Data:
-    """The data with that fingerprint. `read` is told whether to follow the first rules."""
+    """The data with that fingerprint."""
+    if fingerprint is None:
+        return read(Rules.NEW)[0]
     failure = ValueError(changed)
     try:
-        data, found = read(False)
-        if fingerprint in (None, found):
+        data, found = read(Rules.SAVED)
+        if found == fingerprint:
             return data
     except ValueError as error:
-        if fingerprint is None:
-            raise
         failure = error
     found = None
     with suppress(ValueError):
-        data, found = read(True)
+        data, found = read(Rules.FIRST)
     if found != fingerprint:
         raise failure
+    return data
+
+
+def warn_of_misreading() -> None:
     warnings.warn(
         "Release 0.1.0 misread this task's table: it counted two spellings of one label apart, or "
         "took a column for a gene that may be none. The task is restored as it was saved, so its "
         "test split may not be held out. Make a new task, and train again.",
-        stacklevel=2,
+        stacklevel=3,
     )
-    return data
 
 
 def targets(labels: Collection[str], control: str | None) -> dict[str, tuple[str, ...] | None]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -81,37 +80,37 @@ class MappedLabels(fl.Task):
 
     def posterior(self, episodes: fl.Episodes) -> fl.Latents:
         """The exact probabilities of the factor, and of each value's label."""
-        factor, mapping_given_factor = self._infer(episodes)
-        mapping = torch.einsum("bf,bfvl->bvl", factor, mapping_given_factor)
+        values = torch.arange(self.n_labels, device=episodes.device)
+        factor, mapping = self._infer(episodes, values.expand(len(episodes), len(self.factors), -1))
         return self._declared(factor=factor, mapping=mapping)
 
     def reference(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels"]:
         """The log of the exact posterior predictive, for a learner who knows the item factors."""
-        factor, mapping_given_factor = self._infer(episodes)
-        queries = self._value_one_hots(episodes)[:, episodes.n_context :]
-        return torch.einsum("bf,bqfv,bfvl->bql", factor, queries, mapping_given_factor).log()
+        return self._infer(episodes, self._values(episodes)[..., episodes.n_context :])[1].log()
 
     def context_free(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels"]:
         return self.reference(episodes.without_context())
 
     def _infer(
-        self, episodes: fl.Episodes
-    ) -> tuple[Float[Tensor, "batch n_factors"], Float[Tensor, "batch n_factors value label"]]:
-        """P(factor | context), and P(a value's label | factor, context)."""
+        self, episodes: fl.Episodes, asked: Int[Tensor, "batch n_factors n"]
+    ) -> tuple[Float[Tensor, "batch n_factors"], Float[Tensor, "batch n label"]]:
+        """P(factor | context), and P(label | context) for items that have these values."""
         sizes = self._sizes(episodes.device)
-        identity = torch.eye(self.n_labels, dtype=torch.float32, device=episodes.device)
-        values = self._value_one_hots(episodes)[:, : episodes.n_context]
-        seen = torch.einsum("bnfv,bnl->bfvl", values, identity[episodes.y_context]).clamp(max=1)
-        exists = (torch.arange(self.n_labels, device=episodes.device) < sizes[:, None]).float()
-        free_values, free_labels = exists - seen.sum(-1), exists - seen.sum(-2)
-        # Negative where a value has two labels, a label two values, or a label is out of range.
-        fits_random = (free_values >= 0).all(-1) & (free_labels >= 0).all(-1)
-        fits_fixed = (seen <= identity).flatten(-2).all(-1)
-        n_free = free_values.clamp(min=0).sum(-1)
+        every = torch.arange(self.n_labels, device=episodes.device)
+        values = self._values(episodes)[..., : episodes.n_context]
+        labels = episodes.y_context[:, None].expand_as(values)
+        unseen = values.new_full((*values.shape[:2], self.n_labels), -1)
+        label_of, value_of = unseen.scatter(-1, values, labels), unseen.scatter(-1, labels, values)
+        # It fails where a value has two labels, a label two values, or a label is out of range.
+        agrees = (label_of.gather(-1, values) == labels) & (value_of.gather(-1, labels) == values)
+        fits_random = (agrees & (labels < sizes[:, None])).all(-1)
+        fits_fixed = (values == labels).all(-1)
+        is_free = (value_of < 0) & (every < sizes[:, None])
+        n_free = is_free.sum(-1).float()
 
         share = episodes.extras.get("fixed_fraction")
         if share is None:
-            share = identity.new_full((len(episodes),), self.test_fixed_fraction)
+            share = n_free.new_full((len(episodes),), self.test_fixed_fraction)
         # n_free! of a factor's size! permutations agree with the context.
         agreeing = torch.lgamma(n_free + 1) - torch.lgamma(sizes.float() + 1)
         log_random = (1 - share[:, None]).log() + agreeing + fits_random.float().log()
@@ -120,15 +119,20 @@ class MappedLabels(fl.Task):
         if log_factor.isneginf().all(-1).any():
             raise ValueError("No factor and mapping explain some of these contexts' labels.")
 
-        undecided = free_values[..., None] * free_labels[..., None, :]
-        if_random = seen + undecided / n_free.clamp(min=1)[..., None, None]
-        if_random = if_random + identity * (1 - exists)[:, :, None]
-        is_fixed = (log_fixed - log_factor).exp().nan_to_num(0.0)[..., None, None]
-        return log_factor.softmax(-1), is_fixed * identity + (1 - is_fixed) * if_random
+        factor = log_factor.softmax(-1)
+        is_fixed = (log_fixed - log_factor).exp().nan_to_num(0.0)
+        if_fixed, if_random = (factor * is_fixed)[..., None], (factor * (1 - is_fixed))[..., None]
+        # Each factor's weight goes to the value itself, to its known label, or to the free labels.
+        known = label_of.gather(-1, asked).where(asked < sizes[:, None], asked)
+        undecided = if_random * (known < 0) / n_free.clamp(min=1)[..., None]
+        answers = undecided.mT @ is_free.float()
+        answers.scatter_add_(-1, asked.mT, if_fixed.expand_as(asked).mT)
+        return factor, answers.scatter_add_(
+            -1, known.clamp(min=0).mT, (if_random * (known >= 0)).mT
+        )
 
-    def _value_one_hots(self, episodes: fl.Episodes) -> Float[Tensor, "batch n n_factors value"]:
-        values = torch.stack([episodes.factors[name] for name in self.factors], dim=-1)
-        return F.one_hot(values, self.n_labels).float()
+    def _values(self, episodes: fl.Episodes) -> Int[Tensor, "batch n_factors n"]:
+        return torch.stack([episodes.factors[name] for name in self.factors], dim=1)
 
     def _fixed_share(self, draw: fl.Draw) -> float:
         if draw.split != "train":

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 _WIDEST = 2**13  # tables and reference predictors hold a width's square
 
@@ -21,6 +21,12 @@ def check_width(name: str, value: int, *, at_least: int = 1) -> int:
             f"{name} is {value:,}, and the limit is {_WIDEST:,}. Choose a smaller number."
         )
     return int(value)
+
+
+def longest_context(n_context: int | Sequence[int]) -> int:
+    """From the ends alone, since a range may be too long to go through."""
+    ends = [*n_context[:1], *n_context[-1:]] if isinstance(n_context, Sequence) else [n_context]
+    return max((check_count("n_context", each, at_least=0) for each in ends), default=0)
 
 
 def check_positive(name: str, value: float) -> float:

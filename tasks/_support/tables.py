@@ -2,34 +2,29 @@
 
 import csv
 import gzip
+import io
 import itertools
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 from .spelling import plain
 
-Lines = Mapping[int, str]
-"""By their numbers in the file."""
-
-# A few accents cannot tell the other code pages apart, and a wrong one changes names.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 _FIRST_LINES = 100
-_SAMPLE_CHARACTERS = 100_000  # detecting a separator takes seconds for a million
-_BLANK = ' \t\r\n,;|"'
-_SWAP_MARKS = str.maketrans(".,", ",.")
-_GROUPED = {
-    ".": re.compile(r"[-+]?[1-9]\d{0,2}([,' ])\d{3}(\1\d{3})*(\.\d*)?"),
-    ",": re.compile(r"[-+]?[1-9]\d{0,2}([.' ])\d{3}(\1\d{3})*(,\d*)?"),
-}
+_BLANK = " \t\r\n,;|"
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_FENCE = re.compile(r"\A```\w*(?=[\r\n])|(?<=[\r\n])```\s*\Z")  # of Markdown
+_RULE = re.compile(r"(:?(-{3,}|={3,}):?)?")
+_QUOTED = r' *+"(?:[^"]|"")*+" *'
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    text: str
 
     @property
     def width(self) -> int:
@@ -40,138 +35,201 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     """Each of `rows` has a cell for each of the header's. An index column is called `""`."""
 
+    titles: list[Row]
     header: Row
     rows: Iterator[Row]
 
 
-@contextmanager
-def open_table(
-    path: Path,
-    separators: str,
-    find_header: Callable[[Lines], int],
-    n_lines: int = _FIRST_LINES,
-    *,
-    fill_short_rows: bool = False,
-) -> Iterator[Table]:
-    """The rows are read as they are asked for, inside the block.
-
-    `find_header` gets the first `n_lines` that are not blank, and returns the header's number.
-    A row that ends early is refused, unless `fill_short_rows` gives it empty cells.
-    """
-    with open_text(path) as file:
-        filled = (
-            (number, line) for number, line in enumerate(file, 1) if line.strip(_BLANK).strip()
-        )
-        if not (lines := dict(itertools.islice(filled, n_lines))):
-            raise ValueError(f"{path} is empty.")
-        start = find_header(lines)
-        separator = _separator([line for n, line in lines.items() if n >= start], separators)
-        file.seek(0)
-        yield _table(_rows(file, start, separator), path, fill_short_rows)
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """A plain or gzipped file, in any encoding that Excel or an editor gives a table."""
-    try:
-        with _open(path, "rt", encoding=_encoding(path), newline="") as file:
-            yield file
-    except UnicodeError as error:
-        raise ValueError(
-            f"{path} is no text in UTF-8, UTF-16 or Windows-1252. Save the table as CSV in UTF-8, "
-            "plain or as .gz. A workbook or an archive cannot be read as it is."
-        ) from error
-    except (EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
-        raise ValueError(
-            f"{path} is damaged or cut short, or leaves a quote open: {error}."
-        ) from error
-
-
-def with_point(text: str, decimal: str) -> str:
-    """A number as Python writes it. It may have had its thousands set apart."""
-    text = plain(text)
-    if grouped := _GROUPED[decimal].fullmatch(text):
-        text = text.replace(grouped[1], "")
-    return text if decimal == "." else text.translate(_SWAP_MARKS)  # a stray point spoils it
-
-
-def read_number(text: str, decimal: str) -> float | None:
-    try:
-        return float(with_point(text, decimal))
-    except ValueError:
-        return None
-
-
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark under which more cells are numbers. `None` if `1,234` or `1.234` may be either."""
-    distinct = set(cells)
-    with_comma = {cell for cell in distinct if "," in cell}
-    if not with_comma:
-        dotted = [cell for cell in distinct if "." in cell]
-        may_be_thousands = dotted and all(map(_GROUPED[","].fullmatch, dotted))
-        has_hundreds = any(len(cell) == 3 and cell.isdigit() for cell in distinct)
-        return None if may_be_thousands and has_hundreds else "."
-    point, comma = (sum(read_number(c, mark) is not None for c in distinct) for mark in ".,")
-    if point != comma:
-        return "." if point > comma else ","
-    # Where commas set thousands apart, the numbers below a thousand have none.
-    return None if any(read_number(cell, ".") for cell in distinct - with_comma) else ","
-
-
-def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    file: IO[Any] = opener(path, mode, **options)
-    return file
-
-
-def _encoding(path: Path) -> str:
+def read_text(path: Path, most_bytes: int) -> str:
+    """A plain or gzipped file."""
     import chardet
 
-    with _open(path, "rb") as file:
-        telling = itertools.islice(itertools.filterfalse(bytes.isascii, file), _FIRST_LINES)
-        sample = b"".join(telling)
-    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)
-    if found["encoding"] is None:
-        raise UnicodeError
-    return found["encoding"]
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            data = io.BytesIO()
+            while data.tell() <= most_bytes and data.write(file.read(2**24)):
+                pass
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is damaged or cut short: {error}.") from error
+    if (size := data.tell()) > most_bytes:
+        raise ValueError(f"{path} holds over {most_bytes // 10**6:,} MB, the limit. Give a sample.")
+    encoding = chardet.detect(data.getvalue(), max_bytes=size + 1)["encoding"]
+    if encoding is None:
+        raise ValueError(
+            f"{path} is no text. Save the table as CSV in UTF-8, plain or as .gz. A workbook or an "
+            "archive cannot be read as it is."
+        )
+    text = data.getvalue().decode(encoding)
+    return _FENCE.sub("", text) if text.startswith("```") else text
 
 
-def _separator(lines: Sequence[str], separators: str) -> str:
-    """One of those that the header, which is the first line, holds."""
-    import clevercsv
+def parse_table(
+    text: str,
+    path: Path,
+    separators: str,
+    names: Sequence[Collection[str]] = (),
+    *,
+    any_text: bool = False,
+) -> Table:
+    """The rows are read as they are asked for.
 
-    n_lines = min(max(2, _SAMPLE_CHARACTERS // len(lines[0])), _FIRST_LINES)
-    sample = "\n".join(line.rstrip("\r\n").replace("\0", "") for line in lines[:n_lines])
-    offered = [each for each in separators if each in lines[0]]
-    dialect = clevercsv.Detector().detect(sample, delimiters=offered) if offered[1:] else None
-    return (dialect and dialect.delimiter) or [*offered, "\t"][0]
+    Args:
+        text: The file's contents.
+        path: What messages call it.
+        separators: Those that it may have. Of two that fit equally well, the first is taken.
+        names: For each column that the header must have, what it may be called.
+        any_text: A cell may hold anything, or be missing. Nothing in the values then shows that a
+            row was misread, so a doubtful one is refused.
+    """
+    filled = ((number, line) for number, line in _lines(text) if line.strip().strip(_BLANK))
+    if not (first := list(itertools.islice(filled, _FIRST_LINES))):
+        raise ValueError(f"{path} is empty.")
+    offered = [each for each in separators if any(each in line for _, line in first)]
+    layouts = {each: _find_header(first, each, names) for each in offered or ","}
+    separator = max(layouts, key=lambda each: layouts[each][0])
+    *titles, header = layouts[separator][1]
+    is_literal = separator == "\t" and _has_literal_quotes(text, header, path)
+    rows = _rows(text, header.line, separator, is_literal, path)
+    return Table(titles, *_checked(rows, separator, path, any_text))
 
 
-def _rows(file: IO[str], start: int, separator: str) -> Iterator[Row]:
+def column_name(cell: str) -> str:
+    return plain(cell).casefold().strip("\"' :")
+
+
+def _lines(text: str, start: int = 1) -> Iterator[tuple[int, str]]:
+    return itertools.islice(enumerate((m[0] for m in _LINE.finditer(text)), 1), start - 1, None)
+
+
+def _find_header(
+    lines: Sequence[tuple[int, str]], separator: str, names: Sequence[Collection[str]]
+) -> tuple[tuple[int, ...], list[Row]]:
+    """How well the separator fits, and the lines down to the header.
+
+    That is the first line that has the names and is as wide as the rows.
+    """
+    split = re.compile(rf"(?:^|{re.escape(separator)})({_QUOTED}|[^{re.escape(separator)}]*)")
+    rows = [
+        Row(number, [cell.strip().strip('"') for cell in split.findall(line)], line)
+        for number, line in lines
+    ]
+    usual = Counter(row.width for row in reversed(rows)).most_common(1)[0][0]
+    counts = Counter(cell for row in rows if not names for cell in enumerate(row.cells))
+
+    def fit(place: int) -> tuple[bool, int]:
+        row, below = rows[place], rows[place + 1 :]
+        if names:
+            cells = set(map(column_name, set(row.cells)))
+            is_named = all(not cells.isdisjoint(each) for each in names)
+        else:  # values come again and again, and names only where files were joined
+            is_named = min(counts[cell] for cell in enumerate(row.cells)) <= 1 + len(rows) // 10
+        n_unnamed = _has_row_names(row, below) and not (names and row.width == 1)
+        return is_named, -abs(row.width + n_unnamed - usual)
+
+    place = max(range(len(rows)), key=fit)
+    n_fitting = 1 + sum(row.width == usual for row in rows[place + 1 :])
+    is_named = bool(names) and fit(place)[0] and rows[place].width > 1
+    return (is_named, usual > 1, n_fitting), rows[: place + 1]
+
+
+def _has_row_names(header: Row, below: Sequence[Row]) -> bool:
+    """R gives the column of row names no place in the header."""
+    is_one_wider = all(row.width == header.width + 1 and row.cells[0] for row in below)
+    return is_one_wider and len({row.cells[0] for row in below}) == len(below) > 1
+
+
+def _has_literal_quotes(text: str, header: Row, path: Path) -> bool:
+    """Some programs put quotes around the cells between tabs, and others write them as they are."""
+    if '"' in header.text:
+        return False
+    lines = [(n, line.rstrip("\r\n")) for n, line in _lines(text, header.line) if '"' in line]
+    if any(line.rstrip().count("\t") >= header.width for _, line in lines):
+        return False  # a cell holds a tab
+    if any(line.count("\t") < header.width - 1 for _, line in lines):
+        return False  # or a line break
+    cells = [(n, cell) for n, line in lines for cell in line.split("\t") if '"' in cell]
+    if not all(re.fullmatch(_QUOTED, cell) for _, cell in cells):
+        return True
+    if cells and not any('"' in cell.strip()[1:-1] for _, cell in cells):
+        raise ValueError(
+            f"Line {cells[0][0]} of {path} has {cells[0][1][:80]}, whose quotes may or may not be "
+            "part of the text. If they are not, remove them or put the header's names in quotes "
+            'too. If they are, double them and put quotes around the cell: """text""".'
+        )
+    return False
+
+
+def _rows(text: str, start: int, separator: str, is_literal: bool, path: Path) -> Iterator[Row]:
     """Those from line `start` on that are not blank."""
-    lines = itertools.islice(file, start - 1, None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        if any(stripped := [cell.strip() for cell in cells]):
-            yield Row(start - 1 + reader.line_num, stripped)
+    lines, copies = itertools.tee(line for _, line in _lines(text, start))
+    quoting = csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting)
+    cell = rf'(?:{_QUOTED}|(?! *")[^{re.escape(separator)}]*+)'
+    whole = re.compile(rf"{cell}(?:{re.escape(separator)}{cell})*+\s*")
+    line = start
+    try:
+        for cells in reader:
+            written = "".join(itertools.islice(copies, start + reader.line_num - line))
+            if '"' in written and not is_literal:
+                swallowed = (separator in each and re.search("[\r\n]", each) for each in cells)
+                if any(swallowed) or not whole.fullmatch(written):
+                    raise csv.Error
+            if any(stripped := [each.strip() for each in cells]):
+                yield Row(line, stripped, written)
+            line = start + reader.line_num
+    except csv.Error as error:
+        raise ValueError(
+            f"In line {line} of {path}, a quote is left open or closed too early, or a cell runs "
+            "on. Put quotes around a cell that holds a quote, and double the one inside: "
+            '"5"" nail". No cell may hold both a line break and the separator.'
+        ) from error
 
 
-def _table(rows: Iterator[Row], path: Path, fill_short_rows: bool) -> Table:
+def _checked(
+    rows: Iterator[Row], separator: str, path: Path, any_text: bool
+) -> tuple[Row, Iterator[Row]]:
     header, *below = itertools.islice(rows, _FIRST_LINES)
+    if below and all(map(_RULE.fullmatch, below[0].cells)):  # it underlines the header
+        del below[0]
     names = header.cells[: header.width]
-    is_one_wider = all(row.width == len(names) + 1 for row in below)
-    if is_one_wider and len({row.cells[0] for row in below}) == len(below) > 1:
-        names = ["", *names]  # R gives the column of row names no place in the header
+    # Without R's quotes, each row may as well have a separator inside its last text.
+    is_sure = all(row.text.startswith('"') for row in (header, *below))
+    if _has_row_names(header, below) and (is_sure or not (any_text or separator == ",")):
+        names = ["", *names]
+    # Where the last cell may be empty, a row can be shifted into it and look whole.
+    may_shift = any(row.width < len(names) for row in below)
+    most_cells = max(len(header.cells), len(names), min((len(r.cells) for r in below), default=0))
+    spaced = f"{separator} "
+    may_hide = any_text and len(names) > 2 and separator != "\t" and spaced not in header.text
 
-    def checked(row: Row) -> Row:
-        if fill_short_rows:
-            row = Row(row.line, row.cells + [""] * (len(names) - len(row.cells)))
-        if len(row.cells) < len(names) or row.width > len(names):
-            raise ValueError(
-                f"Line {row.line} of {path} has {row.width} fields, but the header in line "
-                f"{header.line} has {len(names)}. Give every column a name and every row all its "
-                "values, put quotes around values that hold the separator, and remove any notes."
-            )
-        return Row(row.line, row.cells[: len(names)])
+    def checked() -> Iterator[Row]:
+        for row in itertools.chain(below, rows):
+            cells = row.cells[: len(names)]
+            if not any_text and _repeats(row, header):
+                continue
+            if any_text:
+                cells += [""] * (len(names) - len(cells))
+            n_fields = len(row.cells) if may_shift and row.cells[most_cells:] else row.width
+            if len(cells) < len(names) or n_fields > len(names):
+                raise ValueError(
+                    f"Line {row.line} of {path} has {n_fields} fields, but the header in line "
+                    f"{header.line} has {len(names)}. Give every column a name and every row all "
+                    "its values, put quotes around values that hold the separator, and remove any "
+                    "notes."
+                )
+            if may_hide and re.search(
+                f'{re.escape(spaced)}+[^\\s"]', re.sub(_QUOTED, '"', row.text)
+            ):
+                raise ValueError(
+                    f"Line {row.line} of {path} has {spaced!r}, which may end a cell or be part of "
+                    "a text. Remove the space, or put quotes around the text."
+                )
+            yield Row(row.line, cells, row.text)
 
-    return Table(Row(header.line, names), map(checked, itertools.chain(below, rows)))
+    return Row(header.line, names, header.text), checked()
+
+
+def _repeats(row: Row, header: Row) -> bool:
+    """As where files were joined."""
+    pairs = itertools.zip_longest(row.cells, header.cells, fillvalue="")
+    return all(column_name(own) == column_name(name) for own, name in pairs)

@@ -43,7 +43,7 @@ def find_label_column(names: Sequence[str], column: str | None, where: str) -> i
 
 
 def number_conditions(
-    labels: Sequence[str], targets: Mapping[str, Targets], column: str
+    labels: Sequence[str], targets: Mapping[str, Targets], column: str, needs_control: bool
 ) -> Conditions:
     """Neither the order of cells, nor that of a pair, nor letter case changes the numbering."""
     if all(label.strip().casefold() in MISSING for label in targets):
@@ -51,11 +51,11 @@ def number_conditions(
     parts = dict(targets)
     if column.casefold() == "guide_ids" and () not in parts.values():
         parts.update({label: () for label in parts if not label.strip()})  # CPA's control
-    if () not in parts.values():
-        warnings.warn(
-            f"No label in {column!r} is a known name of a control, so every condition may be held "
-            "out. If there is a control, name it with control=.",
-            stacklevel=2,
+    if needs_control and () not in parts.values():
+        raise ValueError(
+            f"No label in {column!r} is a known name of a control. Labels include "
+            f"{sorted(parts)[:8]}. Name the control with control=, as it would otherwise count as "
+            "a perturbed gene. If there is none, pass control=False."
         )
     every_name = {name for names in parts.values() for name in names or ()}
     spelling = {name.casefold(): name for name in sorted(every_name, reverse=True)}
@@ -69,7 +69,7 @@ def number_conditions(
     if n_missing := int((of_cell < 0).sum()):
         warnings.warn(
             f"{n_missing} cells have no label in {column!r} and are left out. If an empty label "
-            "means the control, pass control=''.",
+            "also means the control, pass control=''.",
             stacklevel=2,
         )
     return Conditions(tuple(tuple(spelling[name] for name in key) for key in numbers), of_cell)

@@ -8,6 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
+from .._support.held_data import MOST_SAVED_BYTES
+
 _VALUES_A_BLOCK = 2**24
 _COUNTS_A_CELL = 10_000
 _LARGEST_LOG = 20.0  # log2 of a million
@@ -32,6 +34,7 @@ class Expression(NamedTuple):
     values: Float[np.ndarray, " stored"]
     shuffled: Int[np.ndarray, " cells"]  # the rows, in a random order that their contents fix
     hashes: Int[np.ndarray, " cells"]  # of each row as it was read
+    factors: Float[np.ndarray, " cells"] | None  # by which counts were scaled
     scale: str
     mean: float
     std: float
@@ -69,11 +72,22 @@ def extract_expression(
         values=matrix.data,
         shuffled=np.lexsort((hashes,) if factors is None else (factors, hashes)),
         hashes=hashes,
+        factors=factors,
         scale=scale,
         # Rounded, because a saved model must find the same units on any machine.
         mean=float(f"{mean[kept].mean():.3g}"),
         std=float(f"{np.sqrt(variance[kept].mean() + mean[kept].var()):.3g}"),
     )
+
+
+def small_copy(matrix: Any) -> Any:
+    """As a CSR matrix of its own, or `None` if it is too large to save with each model."""
+    blocks = []
+    for _, _, block in _blocks(matrix):
+        blocks.append(block)
+        if 8 * sum(each.nnz for each in blocks) > MOST_SAVED_BYTES:  # a value and its column
+            return None
+    return (sparse.hstack if _is_by_gene(matrix) else sparse.vstack)(blocks, format="csr")
 
 
 def _is_by_gene(matrix: Any) -> bool:

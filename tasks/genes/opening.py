@@ -1,12 +1,13 @@
 """Opening Perturb-seq data, wherever it is."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from .._support.downloads import Download, fetch
+from .._support.first_rules import Rules
+from .._support.held_data import located
 from .conditions import find_label_column
 from .matrix import Screen
 from .table import TableOptions, read_table
@@ -51,15 +52,12 @@ SOURCES = {
 
 
 def locate(data: Any) -> Any:
-    """A path made absolute, so that it outlives a change of folder. Anything else as it is."""
-    if not isinstance(data, str | os.PathLike) or (isinstance(data, str) and data in SOURCES):
-        return data
-    return str(Path(data).expanduser().absolute())
+    return data if isinstance(data, str) and data in SOURCES else located(data)
 
 
 @contextmanager
 def open_screen(
-    data: Any, column: str | None, options: TableOptions, as_first: bool
+    data: Any, column: str | None, options: TableOptions, rules: Rules
 ) -> Iterator[Screen]:
     """What `locate` gave. An .h5ad file's matrix stays on disk, and is open inside the block."""
     if not isinstance(data, str):
@@ -77,7 +75,7 @@ def open_screen(
             f"one of the downloads {', '.join(SOURCES)}."
         )
     if path.suffix.lower() != ".h5ad":
-        yield read_table(path, column, options, as_first)
+        yield read_table(path, column, options, rules)
         return
     backed = _open_h5ad(path)
     try:

@@ -2,10 +2,8 @@
 
 import itertools
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +12,16 @@ from jaxtyping import Float
 from scipy import sparse
 
 from .._support import first_rules
+from .._support.first_rules import Rules
+from .._support.numerals import decimal_mark, read_number
 from .._support.spelling import plain
-from .._support.tables import Lines, Row, decimal_mark, open_table, read_number
+from .._support.tables import Row, column_name, parse_table, read_text
 from .conditions import LABEL_COLUMNS, find_label_column
 from .matrix import Screen
 from .targets import MISSING
 
-_SEPARATORS = ",\t;| "
+_SEPARATORS = "\t;|, "
+_MOST_BYTES = 4 * 10**9
 _VALUES_A_BLOCK = 500_000
 _MOST_ODD_NAMES = 30  # more are a species' way to name genes, as in flies
 # Names are compared in lower case and without punctuation.
@@ -47,28 +48,26 @@ class TableOptions(NamedTuple):
     decimal: str | None = None
 
 
-def read_table(path: Path, column: str | None, options: TableOptions, as_first: bool) -> Screen:
-    """With `as_first`, the genes are the columns that release 0.1.0 took."""
-    with open_table(path, _SEPARATORS, partial(_find_header, column=column)) as table:
-        header = table.header.cells if as_first else [plain(name) for name in table.header.cells]
-        label = find_label_column(
-            header, column, f"The header of {path} (line {table.header.line})"
-        )
-        size = max(16, _VALUES_A_BLOCK // len(header))
-        blocks = iter(lambda: list(itertools.islice(table.rows, size)), [])
-        if (first := next(blocks, None)) is None:
-            raise ValueError(f"{path} has a header but no cells.")
-        genes, totals = _sort_columns(header, first, label, options, path, as_first)
-        decimal = options.decimal or _find_decimal(first, genes + totals, path)
+def read_table(path: Path, column: str | None, options: TableOptions, rules: Rules) -> Screen:
+    names = LABEL_COLUMNS if column is None else [column_name(column)]
+    table = parse_table(read_text(path, _MOST_BYTES), path, _SEPARATORS, [names])
+    header = [name if rules is Rules.FIRST else plain(name) for name in table.header.cells]
+    label = find_label_column(header, column, f"The header of {path} (line {table.header.line})")
+    size = max(16, _VALUES_A_BLOCK // len(header))
+    blocks = iter(lambda: list(itertools.islice(table.rows, size)), [])
+    if (first := next(blocks, None)) is None:
+        raise ValueError(f"{path} has a header but no cells.")
+    genes, totals = _sort_columns(header, first, label, options, path, rules)
+    decimal = options.decimal or _find_decimal(first, genes + totals, path)
 
-        labels, pieces, depths = [], [], []
-        for block in itertools.chain([first], blocks):
-            for line, cells in block:
-                if (cells[label] or cells[0]).strip(" :").casefold() in _SUMMARIES:
-                    raise ValueError(f"Line {line} of {path} is a summary and no cell. Remove it.")
-                labels.append(cells[label])
-            pieces.append(sparse.csr_matrix(_numbers(block, genes, decimal, header, path)))
-            depths.append(_numbers(block, totals, decimal, header, path))
+    labels, pieces, depths = [], [], []
+    for block in itertools.chain([first], blocks):
+        for line, cells, _ in block:
+            if (cells[label] or cells[0]).strip(" :").casefold() in _SUMMARIES:
+                raise ValueError(f"Line {line} of {path} is a summary and no cell. Remove it.")
+            labels.append(cells[label])
+        pieces.append(sparse.csr_matrix(_numbers(block, genes, decimal, header, path)))
+        depths.append(_numbers(block, totals, decimal, header, path))
     return Screen(
         matrix=sparse.vstack(pieces, format="csr"),
         genes=[header[index] for index in genes],
@@ -78,28 +77,13 @@ def read_table(path: Path, column: str | None, options: TableOptions, as_first: 
     )
 
 
-def _find_header(lines: Lines, column: str | None) -> int:
-    """The line that names the column of labels. If a title does too, it has fewer fields."""
-    wanted = "|".join(re.escape(plain(name)) for name in ([column] if column else LABEL_COLUMNS))
-    last = lines[max(lines)]
-    separators = "".join(each for each in _SEPARATORS if each in last) or _SEPARATORS
-
-    def fit(number: int) -> tuple[bool, int]:
-        line = lines[number]
-        has_labels = re.search(rf"(?<!\w)({wanted})(?!\w)", plain(line), re.IGNORECASE)
-        fields = re.split(f"[{separators}]", line)
-        return bool(has_labels), sum(bool(re.search(r"[^\W\d]", field)) for field in fields)
-
-    return max(lines, key=fit)
-
-
 def _sort_columns(
     header: list[str],
     block: list[Row],
     label: int,
     options: TableOptions,
     path: Path,
-    as_first: bool,
+    rules: Rules,
 ) -> tuple[list[int], list[int]]:
     """The columns that are genes, and the one with each cell's total count, if there is one."""
     folded = [name.casefold() for name in header]
@@ -122,7 +106,7 @@ def _sort_columns(
             f"{path} has several columns of total counts: {[header[index] for index in totals]}. "
             "List all but one in not_genes=."
         )
-    annotations = first_rules.ANNOTATIONS if as_first else _ANNOTATIONS
+    annotations = first_rules.ANNOTATIONS if rules is Rules.FIRST else _ANNOTATIONS
     genes = {
         index: header[index]
         for index, name in bare.items()
@@ -132,11 +116,11 @@ def _sort_columns(
     }
     if not genes and not kept:
         raise ValueError(f"{path} has no column of numbers that could be a gene.")
-    if odd := [] if as_first else _named_unlike_the_rest(genes):
-        warnings.warn(
+    odd = [] if rules is Rules.FIRST else _named_unlike_the_rest(genes)
+    if odd and rules is Rules.NEW:
+        raise ValueError(
             f"The columns {[header[index] for index in odd]} of {path} are named unlike its genes, "
-            "and are left out. List each in not_genes= or in also_genes= to settle it.",
-            stacklevel=2,
+            "and may or may not be genes. List each in not_genes= or in also_genes=."
         )
     return sorted((genes.keys() - odd) | kept), totals
 
@@ -165,13 +149,13 @@ def _named_unlike_the_rest(names: dict[int, str]) -> list[int]:
 def _is_text(values: list[str]) -> bool:
     """Whether a column holds only words. Badly written numbers must get an error instead."""
     present = [value for value in values if value.casefold() not in MISSING]
-    return bool(present) and all(re.search(r"[^\W\d_eE]", value) for value in present)
+    return bool(present) and all(re.search(r"[^\W\d_eE]|^\D*$", value) for value in present)
 
 
 def _find_decimal(block: list[Row], columns: list[int], path: Path) -> str:
     if mark := decimal_mark(row.cells[index] for row in block for index in columns):
         return mark
-    cells = ((line, row[at]) for line, row in block for at in columns)
+    cells = ((line, row[at]) for line, row, _ in block for at in columns)
     line, text = next((line, text) for line, text in cells if "," in text or "." in text)
     name, first, second = ("comma", ",", ".") if "," in text else ("point", ".", ",")
     raise ValueError(
@@ -183,7 +167,7 @@ def _find_decimal(block: list[Row], columns: list[int], path: Path) -> str:
 def _numbers(
     block: list[Row], columns: list[int], decimal: str, header: list[str], path: Path
 ) -> Float[np.ndarray, "rows columns"]:
-    texts = [[cells[index] for index in columns] for _, cells in block]
+    texts = [[row.cells[index] for index in columns] for row in block]
     read = {text: read_number(text, decimal) for text in set().union(*texts)}
     values = np.array([[read[text] for text in row] for row in texts], dtype=float)
     for row, index in np.argwhere(~np.isfinite(values))[:1]:

@@ -1,10 +1,8 @@
 """Masked gene expression under CRISPR perturbations, from Mittal et al."""
 
-import hashlib
-import json
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,21 +11,18 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .._support import first_rules
-from .._support.options import check_choice, check_count
-from .conditions import Conditions, choose_held_out, number_conditions
+from .._support.held_data import HoldsData
+from .._support.options import check_choice, check_count, longest_context
+from .conditions import Conditions
 from .imputation import LowRankGaussian
-from .matrix import Expression, extract_expression
-from .opening import locate, open_screen
+from .reading import Choices, Relabel, read_cells
 from .table import TableOptions
-from .targets import read_targets
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _VALIDATION_ONE_IN = 5
 _GENES_PLOTTED = 24
-_LATER_OPTIONS = ("also_genes", "decimal", "relabel")
 
 
 class _Split(NamedTuple):
@@ -39,21 +34,6 @@ class _Split(NamedTuple):
     fresh: Int[Tensor, " conditions"]
 
 
-class _Data(NamedTuple):
-    conditions: Conditions
-    is_held_out: Bool[np.ndarray, " conditions"]
-    expression: Expression
-
-    def fingerprint(self) -> str:
-        of_cell, every = self.conditions.of_cell, np.array(self.conditions.names)
-        splits = (every[~self.is_held_out].tolist(), every[self.is_held_out].tolist())
-        sizes = np.bincount(of_cell[of_cell >= 0]).tolist()
-        contents = int(self.expression.hashes[of_cell >= 0].sum())
-        record = [(self.expression.genes, *splits), sizes, contents, self.expression.scale]
-        text = json.dumps(record, ensure_ascii=False).casefold()
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
 class _Tables(NamedTuple):
     order: Int[Tensor, " cells"]
     row_starts: Int[Tensor, " cells_and_end"]
@@ -63,7 +43,7 @@ class _Tables(NamedTuple):
     splits: dict[str, _Split]
 
 
-class GeneExpression(fl.Task):
+class GeneExpression(HoldsData):
     """Given cells under one perturbation, predict the masked half of another such cell's genes.
 
     `x[..., 0, :]` is a cell's log expression with zeros for the masked genes, `x[..., 1, :]` is 1
@@ -80,7 +60,7 @@ class GeneExpression(fl.Task):
         scale: `"counts"` are normalised and logged, and `"log"` values are used as they are. By
             default whole numbers are counts.
         column: The column that names each cell's perturbation, if it has an unusual name.
-        control: The control's label, if it is an unusual one.
+        control: The control's label, if it is an unusual one, or `False` if there is none.
         not_genes: A table's further columns of numbers that are not genes.
         also_genes: A table's columns that are genes, though they are named like something else.
         decimal: A table's decimal mark, `"."` or `","`, if its numbers leave that open.
@@ -95,6 +75,7 @@ class GeneExpression(fl.Task):
     why_no_g = "its cells are measured, so none has a known outcome under another perturbation"
     training = fl.TrainingSettings(steps=3000, batch_size=32)
     training_queries = 16
+    _data_options = ("data", "fingerprint")
 
     def __init__(
         self,
@@ -106,16 +87,15 @@ class GeneExpression(fl.Task):
         split_seed: int = 0,
         scale: str | None = None,
         column: str | None = None,
-        control: str | None = None,
+        control: str | Literal[False] | None = None,
         not_genes: Sequence[str] = (),
         fingerprint: str | None = None,
         also_genes: Sequence[str] = (),
         decimal: str | None = None,
-        relabel: Mapping[str, str] | Callable[[str], str] | None = None,
+        relabel: Relabel = None,
     ) -> None:
-        longest = max(n_context) if isinstance(n_context, Sequence) else n_context
+        longest = longest_context(n_context)
         check_count("n_genes", n_genes, at_least=2)
-        check_count("n_context", longest, at_least=0)
         check_count("split_seed", split_seed, at_least=0)
         if not 0 < held_out < 1:
             raise ValueError(f"held_out must be above 0 and below 1, got {held_out}.")
@@ -125,32 +105,17 @@ class GeneExpression(fl.Task):
             check_choice("decimal", decimal, (".", ","))
         if not (relabel is None or isinstance(relabel, Mapping) or callable(relabel)):
             raise TypeError(f"relabel must be a dict or a function of the label, got {relabel!r}.")
-        self.n_context, self._data = n_context, locate(data)
         table = TableOptions(_as_list(not_genes), _as_list(also_genes), decimal)
-
-        def read(as_first: bool) -> tuple[_Data, str]:
-            with open_screen(self._data, column, table, as_first) as screen:
-                labels = sorted(set(screen.labels))
-                self._relabel = _as_dict(relabel, labels)
-                if as_first:
-                    targets = first_rules.targets(labels, control)
-                else:
-                    targets = read_targets(labels, control, self._relabel, screen.genes)
-                conditions = number_conditions(screen.labels, targets, screen.column)
-                is_held_out = choose_held_out(conditions, held_out, split_seed)
-                is_training = np.isin(conditions.of_cell, np.flatnonzero(~is_held_out))
-                expression = extract_expression(screen, is_training, n_genes, scale)
-            found = _Data(conditions, is_held_out, expression)
-            return found, found.fingerprint()
-
-        found = first_rules.read_as_saved(
-            read,
-            fingerprint,
-            "The data gives other genes, conditions or cells than when the task was saved. "
-            "Restore the file, or leave out fingerprint= to make a new task of it.",
-        )
-        self._conditions, self._is_held_out, self._expression = found
-        self._fingerprint = found.fingerprint()
+        choices = Choices(n_genes, held_out, split_seed, scale, control, relabel)
+        held, found = read_cells(data, column, table, choices, fingerprint)
+        self._conditions, self._is_held_out, self._expression, relabel = found
+        self.n_context, self._digest = n_context, found.digest()
+        self._as_read = {
+            "data": held,
+            "fingerprint": found.fingerprint(),
+            "relabel": relabel or None,
+        }
+        self._as_read |= table._asdict()
 
         self._splits = _make_splits(found.conditions, found.is_held_out, longest + 1)
         self._widest_row = int(np.diff(self._expression.row_starts).max())
@@ -191,16 +156,30 @@ class GeneExpression(fl.Task):
         names = {name for targets in self._conditions.targets for name in targets}
         return tuple(sorted(names, key=str.casefold))
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The constructor's arguments, with what it takes to find the same data again."""
-        found = {"data": self._data, "fingerprint": self._fingerprint, "relabel": self._relabel}
-        # Sweeps know a job by its task's options, so one that is new and unset must not show.
-        options = {**super().options, **found}
-        return {name: each for name, each in options.items() if each or name not in _LATER_OPTIONS}
-
     def replace(self, **options: Any) -> Self:
-        return super().replace(**{"data": self._data, "fingerprint": None, **options})
+        held = self._as_read["data"]
+        reading = {"column", *TableOptions._fields, *(() if held.is_saved else Choices._fields)}
+        changed = [
+            name for name in reading & options.keys() if options[name] != self._options.get(name)
+        ]
+        if changed and "data" not in options:
+            if held.source is held or not self._is_as_read(held.source):
+                raise ValueError(
+                    f"Another {min(changed)} needs the data to be read again, but that has changed "
+                    "or is gone since this task was made. Restore it, or pass it as data=."
+                )
+            options["data"] = held.source
+        return super().replace(**{"fingerprint": None, **options})
+
+    def _is_as_read(self, source: Any) -> bool:
+        try:
+            again = super().replace(data=source, fingerprint=self._as_read["fingerprint"])
+        except (OSError, ValueError):
+            return False
+        return again._digest == self._digest
+
+    def _data_digest(self) -> str:
+        return self._digest
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
         tables = self._tables(draw.device)
@@ -342,19 +321,6 @@ class GeneExpression(fl.Task):
 
 def _as_list(names: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def _as_dict(
-    relabel: Mapping[str, str] | Callable[[str], str] | None, labels: Sequence[str]
-) -> dict[str, str]:
-    """A file can hold a dict, and no function."""
-    given = (
-        {label: relabel(label) for label in labels} if callable(relabel) else dict(relabel or {})
-    )
-    for label, new in given.items():
-        if not (isinstance(label, str) and isinstance(new, str)):
-            raise TypeError(f"relabel must map texts to texts, but it maps {label!r} to {new!r}.")
-    return given
 
 
 def _make_splits(

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,8 @@ class SyntheticItems(Items):
 
     def draw(self, shape: tuple[int, int], draw: fl.Draw) -> DrawnItems:
         grid = on_device(make_grid, draw.device, self._sizes, self._held_out, self._seed)
+        if draw.split == "test" and self._why_no_test:
+            raise ValueError(self._why_no_test)
         numbers = pick(grid.test if draw.split == "test" else grid.train, shape, draw)
         return numbered(grid.values(numbers), numbers)
 
@@ -85,6 +87,12 @@ class SyntheticItems(Items):
         if self._code_dim is None:
             return one_hots
         return torch.sin(one_hots @ code.phases) @ code.projection
+
+    @cached_property
+    def _why_no_test(self) -> str | None:
+        grid = on_device(make_grid, torch.device("cpu"), self._sizes, self._held_out, self._seed)
+        is_small = len(grid.test) <= _BALANCED_BY_CHANCE
+        return why_no_test(grid.values(grid.test).numpy()) if is_small else None
 
 
 def count_combinations(sizes: tuple[int, ...]) -> int:
@@ -128,20 +136,18 @@ def split_items(
         # The square spreads pairs of values too. Whole numbers keep ties exact on any machine.
         crowding += shared * sum(sizes) ** 2 + shared**2
         crowding[taken] = np.inf
-    _warn_of_twins(values[np.isinf(crowding)])
     return order[np.isfinite(crowding)], order[np.isinf(crowding)]
 
 
-def _warn_of_twins(test_values: Numbers) -> None:
-    for first, second in itertools.combinations(test_values.T, 2):
+def why_no_test(test_values: Numbers) -> str | None:
+    for first, second in itertools.combinations(test_values.T.tolist(), 2):
         if len({*zip(first, second, strict=True)}) == len({*first}) == len({*second}):
-            warnings.warn(
+            return (
                 f"On the {len(test_values)} held-out items, two factors group the items alike, so "
                 "no test context can tell which is hidden, and copying answers most queries. Use "
-                "more factors or values, a larger held_out, or split='validation'.",
-                stacklevel=2,
+                "more factors or values, another held_out or item_seed, or split='validation'."
             )
-            return
+    return None
 
 
 def _make_code(sizes: tuple[int, ...], code_dim: int, seed: int) -> _Code:

@@ -27,6 +27,7 @@ from .shapes_scene import FACTORS, N_ITEMS
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_WIDEST_CODE = 2048  # the embeddings of all the images then take 4 GB
 _IMAGES_A_ROW, _GAP, _CAPTION = 9, 6, 18
 
 
@@ -65,11 +66,20 @@ class ImageItems(Items):
                 f"factor_sizes is {dict(factor_sizes)}, but the images have at most {FACTORS}. "
                 "Use those names and no larger sizes, or items='code'."
             )
+        if dim > _WIDEST_CODE:
+            raise ValueError(f"code_dim is {dim:,}, and the limit for images is {_WIDEST_CODE:,}.")
         self.factor_sizes, self.x = factor_sizes, fl.Continuous(dim)
         self._recipe = _Recipe(kind, path, dim, steps, held_out, seed)
         self._source: ImageSource = Rendered() if kind == "rendered" else Shapes3DFile(path)
+        self._identity: str | None = None
         self._encoder: Mapping[str, Tensor] | None = None
         self._embeddings: dict[torch.device, Float[Tensor, "n_images dim"]] = {}
+
+    @property
+    def identity(self) -> str:
+        """That of the images when they were first used."""
+        self._identity = self._identity or self._source.identity
+        return self._identity
 
     @property
     def factor_values(self) -> Mapping[str, tuple[Any, ...]]:
@@ -84,22 +94,24 @@ class ImageItems(Items):
     def render(self, drawn: DrawnItems) -> Float[Tensor, "batch n d_x"]:
         if drawn.device not in self._embeddings:
             with torch.inference_mode(False):
-                table = embed_all(self._source, self.encoder())
+                table = embed_all(self._checked_source(), self.encoder())
                 self._embeddings[drawn.device] = table.to(drawn.device)
         return self._embeddings[drawn.device][drawn[..., -1]]
 
     def images(self, numbers: Int[Tensor, "batch n"]) -> UInt8[Tensor, "batch n 64 64 3"]:
-        images: Tensor = self._source.images(numbers.flatten()).unflatten(0, numbers.shape)
+        images: Tensor = (
+            self._checked_source().images(numbers.flatten()).unflatten(0, numbers.shape)
+        )
         return images
 
     def encoder(self) -> Mapping[str, Tensor]:
         if self._encoder is None:
-            self._encoder = encoder_weights(self._source, **self._vae_options())
+            self._encoder = encoder_weights(self._checked_source(), **self._vae_options())
         return self._encoder
 
     def has_encoder(self, weights: Mapping[str, Tensor]) -> bool:
         """Whether these are its weights, without training any."""
-        own = self._encoder or cached_encoder_weights(self._source, **self._vae_options())
+        own = self._encoder or cached_encoder_weights(self._checked_source(), **self._vae_options())
         if own is None or own.keys() != weights.keys():
             return False
         self._encoder = own
@@ -112,6 +124,8 @@ class ImageItems(Items):
 
     def inheriting_from(self, other: "ImageItems") -> Self:
         """With the other's encoder, if it is of the same recipe."""
+        if other._recipe.path == self._recipe.path and other._recipe.kind == self._recipe.kind:
+            self._identity = other._identity
         if other._recipe != self._recipe or other._encoder is None:
             return self
         heir = self.with_encoder(other._encoder)
@@ -120,6 +134,14 @@ class ImageItems(Items):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_embeddings": {}}  # a sweep's worker reads them from the cache
+
+    def _checked_source(self) -> ImageSource:
+        if self.identity != self._source.identity:
+            raise ValueError(
+                f"{self._recipe.path} has changed since this task first read it. Restore it, or "
+                "make a new task."
+            )
+        return self._source
 
     def _vae_options(self) -> dict[str, Any]:
         recipe = self._recipe

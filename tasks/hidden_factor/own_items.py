@@ -2,12 +2,9 @@
 
 import hashlib
 import os
-import re
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,14 +18,17 @@ from torch import Tensor
 import factorlens as fl
 
 from .._support import first_rules
+from .._support.first_rules import Rules
+from .._support.held_data import MOST_SAVED_BYTES, Held, located
 from .._support.label_mappings import DrawnItems, numbered, pick
+from .._support.numerals import decimal_mark, read_number, with_point
 from .._support.spelling import outline, plain
-from .._support.tables import Lines, decimal_mark, open_table, read_number, with_point
-from .factor_items import Items, Numbers, split_items
+from .._support.tables import parse_table, read_text
+from .factor_items import Items, Numbers, split_items, why_no_test
 
 _MOST_VALUES = 256  # a mapping has a label for each, and the posterior their square
-_SEPARATORS = ",\t;"  # names and values may hold spaces and bars
-_LONGEST_TITLE = 100  # lines
+_SEPARATORS = "\t;|,"  # names and values may hold spaces
+_MOST_BYTES = 10**9
 _STRAY_TEXT = 0.1  # a smaller share of texts among numbers is taken for a mistake
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")
 
@@ -41,23 +41,34 @@ class _Tables(NamedTuple):
 
 
 class OwnItems(Items):
-    """Row i of the table describes row i of the embeddings. For `as_first`, see `first_rules`."""
+    """Row i of the table describes row i of the embeddings."""
 
     def __init__(
-        self, embeddings: Any, factor_table: Any, held_out: float, seed: int, as_first: bool
+        self, embeddings: Any, factor_table: Any, held_out: float, seed: int, rules: Rules
     ) -> None:
-        vectors = _read_embeddings(embeddings)
-        table = _read_table(factor_table, len(vectors))
-        if len(vectors) != len(table):
+        if not isinstance(embeddings, Held):
+            read = _read_embeddings(embeddings)
+            is_small = read.nbytes <= MOST_SAVED_BYTES
+            embeddings = Held(located(embeddings), None, {"vectors": read}, is_saved=is_small)
+        vectors = embeddings.arrays["vectors"]
+        if not isinstance(factor_table, Held):
+            factor_table = _hold_table(factor_table, len(vectors), rules)
+        self.held, self.rules = {"items": embeddings, "factor_table": factor_table}, rules
+        codes = factor_table.arrays["codes"]
+        if len(vectors) != len(codes):
             raise ValueError(
-                f"There are {len(vectors)} embeddings, but factor_table has {len(table)} rows. "
+                f"There are {len(vectors)} embeddings, but factor_table has {len(codes)} rows. "
                 "It needs a header, and then one row for each embedding, in the same order."
             )
-        coded = {str(name): _encode(str(name), column, as_first) for name, column in table.items()}
+        coded = {
+            name: _encode(name, pd.Series(np.array(texts, dtype=object)[own]), rules is Rules.FIRST)
+            for (name, texts), own in zip(factor_table.record.items(), codes.T, strict=True)
+        }
         self._values = {name: names for name, (_, names) in coded.items()}
         self.factor_sizes = {name: len(names) for name, names in self._values.items()}
-        values = np.stack([codes for codes, _ in coded.values()], axis=-1)
+        values = np.stack([numbers for numbers, _ in coded.values()], axis=-1)
         train, test = _split(vectors, values, list(self.factor_sizes.values()), held_out, seed)
+        self._why_no_test = why_no_test(values[test]) if held_out else None
         seen = vectors[train].astype(np.float64)
         # Rounded, so that a saved model finds equal units on any machine.
         mean, std = (float(f"{each:.4g}") for each in (seen.mean(), seen.std() or 1.0))
@@ -75,6 +86,8 @@ class OwnItems(Items):
         return self._values
 
     def draw(self, shape: tuple[int, int], draw: fl.Draw) -> DrawnItems:
+        if draw.split == "test" and self._why_no_test:
+            raise ValueError(self._why_no_test)
         tables = self._tables(draw.device)
         numbers = pick(tables.test if draw.split == "test" else tables.train, shape, draw)
         return numbered(tables.values[numbers], numbers)
@@ -124,9 +137,9 @@ def _read_embeddings(given: Any) -> NDArray[np.float32]:
     return vectors
 
 
-def _read_table(given: Any, n_items: int) -> pd.DataFrame:
+def _hold_table(given: Any, n_items: int, rules: Rules) -> Held:
     if isinstance(given, str | os.PathLike):
-        table = _read_file(Path(given).expanduser(), n_items)
+        table = _read_file(Path(given).expanduser(), n_items, rules)
     elif isinstance(given, Mapping):
         columns = {n: c.cpu().numpy() if isinstance(c, Tensor) else c for n, c in given.items()}
         table = pd.DataFrame(columns)
@@ -148,44 +161,43 @@ def _read_table(given: Any, n_items: int) -> pd.DataFrame:
             f"factor_table needs a distinct name for each column, got {list(table.columns)}. "
             "Name each column, or remove it."
         )
-    return table
+    texts, codes = {}, []
+    for name, column in table.items():
+        own, distinct = pd.factorize(column.astype(str).where(column.notna(), ""), sort=True)
+        texts[str(name)] = distinct.tolist()
+        codes.append(own.astype(np.int32))
+    return Held(located(given), texts, {"codes": np.stack(codes, axis=-1)})
 
 
-def _read_file(path: Path, n_items: int) -> pd.DataFrame:
-    with open_table(
-        path,
-        _SEPARATORS,
-        partial(_find_header, n_items=n_items, path=path),
-        n_items + _LONGEST_TITLE,
-    ) as table:
-        frame = pd.DataFrame([row.cells for row in table.rows], columns=table.header.cells)
-    if table.header.cells[0] in ("", "Unnamed: 0") and frame.iloc[:, 0].is_unique:  # an index
+def _read_file(path: Path, n_items: int, rules: Rules) -> pd.DataFrame:
+    table = parse_table(read_text(path, _MOST_BYTES), path, _SEPARATORS)
+    header, rows = table.header, list(table.rows)
+    # Values come again further down, and names do not.
+    while rows[1:] and not any(any(map(str.__eq__, rows[0].cells, row.cells)) for row in rows[1:]):
+        if rules is Rules.NEW:
+            raise ValueError(
+                f"Either line {header.line} or line {rows[0].line} of {path} may name the factors, "
+                f"since none of {rows[0].cells} comes again below. Remove any title or units."
+            )
+        if len(rows) <= n_items:
+            break
+        header = rows.pop(0)
+    if len(rows) != n_items:
+        raise ValueError(
+            f"There are {n_items} embeddings, but {path} has {len(rows)} rows below line "
+            f"{header.line}. It needs a header, and then one row for each embedding, in that order."
+        )
+    frame = pd.DataFrame([row.cells for row in rows], columns=header.cells)
+    if header.cells[0] in ("", "Unnamed: 0") and frame.iloc[:, 0].is_unique:  # an index
         index = pd.to_numeric(frame.iloc[:, 0], errors="coerce")
         frame = frame.iloc[:, 1:].set_axis(pd.Index(index))
     return frame.loc[:, (frame.columns != "") | (frame != "").any().to_numpy()]
 
 
-def _find_header(lines: Lines, n_items: int, path: Path) -> int:
-    """The last line above the values, which are known by coming again further down."""
-    split = {number: re.split(f"[{_SEPARATORS}]", line.rstrip()) for number, line in lines.items()}
-    fields = {number: {each for each in enumerate(split[number]) if each[1]} for number in lines}
-    values = {field for number in list(lines)[-n_items:] for field in fields[number]}
-    above = list(takewhile(lambda number: values.isdisjoint(fields[number]), lines)) or [min(lines)]
-    fewest = min(2, len(fields[max(lines)]))  # a row of units is mostly empty
-    *titles, header = [number for number in above if len(fields[number]) >= fewest] or above
-    if alike := [number for number in titles if len(fields[number]) == len(fields[header])]:
-        warnings.warn(
-            f"Line {header} of {path} is taken for the header, and line {alike[-1]} for a title. "
-            f"If {lines[header].strip()!r} does not name the factors, remove that line.",
-            stacklevel=2,
-        )
-    return header
-
-
 def _encode(name: str, column: "pd.Series[Any]", as_first: bool) -> tuple[Numbers, tuple[Any, ...]]:
     """Each row's value as a number from 0, and the values in that order."""
-    text = column.astype(str).map(first_rules.factor_value if as_first else plain, "ignore")
-    if (missing := column.isna() | text.str.casefold().isin(_MISSING)).any():
+    text = column.map(first_rules.factor_value if as_first else plain)
+    if (missing := text.str.casefold().isin(_MISSING)).any():
         item = missing.to_numpy().argmax()
         raise ValueError(
             f"The factor {name!r} has no value for item {item}: it is {column.iloc[item]!r}. Give "

@@ -13,6 +13,7 @@ import factorlens as fl
 
 from .._support.device_tables import on_device
 from .._support.label_mappings import DrawnItems, numbered, pick
+from .._support.options import check_width
 from .factor_items import Items, count_combinations
 
 _N_STYLES = 8192
@@ -44,7 +45,9 @@ class TangledItems(Items):
         self.factor_sizes, self._signed = factor_sizes, signed
         sizes = tuple(factor_sizes.values())
         self._n_combinations, self._options = count_combinations(sizes), (sizes, held_out, seed)
-        self.x = fl.Continuous(2 * sum(sizes))
+        self.x = fl.Continuous(
+            check_width("The length of x, 2 * sum(factor_sizes),", 2 * sum(sizes))
+        )
 
     def draw(self, shape: tuple[int, int], draw: fl.Draw) -> DrawnItems:
         tables = on_device(_make_tables, draw.device, *self._options)

@@ -4,7 +4,6 @@ import copy
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxtyping import Float, UInt8
@@ -13,6 +12,8 @@ from torch import Tensor
 import factorlens as fl
 
 from .._support import first_rules
+from .._support.first_rules import Rules
+from .._support.held_data import HoldsData, located
 from .._support.label_mappings import DrawnItems, FixedFraction, MappedLabels, item_numbers
 from .._support.options import check_count, check_share, check_width
 from .factor_items import Items, SyntheticItems
@@ -33,7 +34,7 @@ _CHANGED = (
 )
 
 
-class HiddenFactor(MappedLabels):
+class HiddenFactor(HoldsData, MappedLabels):
     """Items have several factors. In each episode one of them decides the label.
 
     The latent `factor` says which, and `mapping` permutes that factor's values into labels. The
@@ -68,6 +69,7 @@ class HiddenFactor(MappedLabels):
     training = fl.TrainingSettings(
         steps=4000, batch_size=32, optimizer="muon", lr=5e-3, schedule="constant"
     )
+    _data_options = ("items", "factor_table", "data", "fingerprint")
 
     def __init__(
         self,
@@ -92,17 +94,11 @@ class HiddenFactor(MappedLabels):
         check_count("vae_steps", vae_steps)
         check_count("item_seed", item_seed, at_least=0)
         kind = _kind_of(items, factor_table, factor_sizes, data)
-        paths = {"data": data} | ({} if kind else {"items": items, "factor_table": factor_table})
-        # A saved model finds its files from any working directory.
-        self._paths = {
-            name: os.fspath(Path(path).expanduser().resolve())
-            for name, path in paths.items()
-            if isinstance(path, str | os.PathLike)
-        }
+        self._as_read = {"data": located(data)}
         self._items: Items
         if kind in _IMAGES:
             sizes = _named(factor_sizes, list(FACTORS))
-            file = self._paths.get("data")
+            file = self._as_read["data"]
             self._items = ImageItems(kind, file, sizes, code_dim, vae_steps, held_out, item_seed)
         elif kind in _TANGLED:
             signed = kind == "tangled"
@@ -112,20 +108,18 @@ class HiddenFactor(MappedLabels):
             self._items = SyntheticItems(_named(factor_sizes, []), width, held_out, item_seed)
         else:
 
-            def read(as_first: bool) -> tuple[Items, str | None]:
-                own = OwnItems(items, factor_table, held_out, item_seed, as_first)
+            def read(rules: Rules) -> tuple[OwnItems, str | None]:
+                own = OwnItems(items, factor_table, held_out, item_seed, rules)
                 return own, own.fingerprint
 
-            self._items = first_rules.read_as_saved(read, fingerprint, _CHANGED)
+            self._items = own = first_rules.read_as_saved(read, fingerprint, _CHANGED)
+            self._as_read = {**own.held, "fingerprint": own.fingerprint}
+            if own.rules is Rules.FIRST:
+                first_rules.warn_of_misreading()
         if fingerprint not in (None, self._items.fingerprint):
             raise ValueError(_CHANGED)
         super().__init__(self._items.factor_sizes, fixed_fraction, fixed_until, test_fixed_fraction)
         self.x, self.n_context = self._items.x, n_context
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The constructor's arguments, with what it takes to find the same data again."""
-        return {**super().options, **self._paths, "fingerprint": self._items.fingerprint}
 
     @property
     def factor_values(self) -> dict[str, tuple[Any, ...]]:
@@ -133,7 +127,7 @@ class HiddenFactor(MappedLabels):
         return dict(self._items.factor_values)
 
     def replace(self, **options: Any) -> Self:
-        kept: dict[str, Any] = {**self._paths, "fingerprint": None}
+        kept: dict[str, Any] = {}
         if isinstance(options.get("items"), str) and options["items"] in _IMAGES + _SYNTHETIC:
             kept |= {"factor_table": None} | (
                 {} if options["items"] == "shapes3d" else {"data": None}
@@ -179,6 +173,11 @@ class HiddenFactor(MappedLabels):
         restored = copy.copy(self)
         restored._items = self._items.with_encoder(tensors)
         return restored
+
+    def _data_digest(self) -> str | None:
+        if isinstance(self._items, ImageItems) and self._options["items"] == "shapes3d":
+            return self._items.identity
+        return super()._data_digest()
 
 
 def _kind_of(items: Any, factor_table: Any, factor_sizes: Any, data: Any) -> str | None:

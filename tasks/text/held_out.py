@@ -2,7 +2,10 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
 
 SPLITS = ("train", "validation", "test")
 
@@ -10,23 +13,26 @@ _LONG_LIST = 50
 
 
 def assign_splits(
-    inputs: Sequence[str], relations: Sequence[Collection[str]], held_out: float, seed: int
-) -> list[int]:
+    inputs: Sequence[str], relations: Sequence[Int[np.ndarray, " _"]], held_out: float, seed: int
+) -> Int[np.ndarray, " inputs"]:
     """An input's own text decides, so adding a relation or a pair moves no other input.
 
     A short list could be left with an empty split in that way, so its inputs are dealt out.
     """
-    places = {text: _place(text, seed) for text in inputs}
-    together: dict[tuple[bool, ...], list[str]] = defaultdict(list)
-    short = {text for own in relations if len(own) < _LONG_LIST for text in own}
-    for text in sorted(short, key=places.__getitem__):
-        together[tuple(text in own for own in relations)].append(text)
-    splits = {text: (place < held_out) + (place < held_out / 2) for text, place in places.items()}
-    for texts in together.values():
-        n_each = min(max(1, int(len(texts) * held_out / 2)), len(texts) // 3) if held_out else 0
-        for rank, text in enumerate(texts):
-            splits[text] = (rank < 2 * n_each) + (rank < n_each)
-    return [splits[text] for text in inputs]
+    places = np.fromiter((_place(text, seed) for text in inputs), float)
+    splits = (places < held_out).astype(np.int64) + (places < held_out / 2)
+    short = {x for own in relations if len(own) < _LONG_LIST for x in own.tolist()}
+    dealt = sorted(short, key=places.__getitem__)
+    together: dict[bytes, list[int]] = defaultdict(list)
+    for x, owners in zip(
+        dealt, np.stack([np.isin(dealt, own) for own in relations], 1), strict=True
+    ):
+        together[owners.tobytes()].append(x)
+    for group in together.values():
+        n_each = min(max(1, int(len(group) * held_out / 2)), len(group) // 3) if held_out else 0
+        for rank, x in enumerate(group):
+            splits[x] = (rank < 2 * n_each) + (rank < n_each)
+    return splits
 
 
 def _place(text: str, seed: int) -> float:

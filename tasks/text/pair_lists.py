@@ -7,15 +7,14 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .._support.spelling import plain
-from .._support.tables import Lines, Row, open_table, open_text
+from .._support.tables import Table, column_name, parse_table, read_text
 
 Pair = tuple[str, str]
 PairSource = str | os.PathLike[str] | Iterable[Any]
@@ -23,7 +22,7 @@ PairSource = str | os.PathLike[str] | Iterable[Any]
 MOST_PAIRS = 200_000
 MOST_BYTES = 50_000_000
 _MOST_NAMED = 20
-_SEPARATORS = ",;\t|"
+_SEPARATORS = "\t;|,"
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _INPUT_NAMES = ("input", "inputs")
 _ANSWER_NAMES = ("output", "outputs", "answer", "answers")
@@ -115,7 +114,7 @@ def _text(value: Any) -> str:
 
 def _places(names: Iterable[Any]) -> tuple[list[int], list[int]]:
     """Where the input is named, and where the answer."""
-    words = [plain(str(name)).casefold().strip("\"' :") for name in names]
+    words = [column_name(str(name)) for name in names]
     return (
         [place for place, word in enumerate(words) if word in _INPUT_NAMES],
         [place for place, word in enumerate(words) if word in _ANSWER_NAMES],
@@ -139,8 +138,6 @@ def _from_memory(source: Any) -> Iterable[tuple[Any, Any]]:
         source = _Object(source.items())
     if isinstance(source, _Object):
         return _from_items(source)
-    if isinstance(source, Set):
-        raise ValueError("A set has another order in each run, and so would the splits. Sort it.")
     if isinstance(source, str | bytes) or not isinstance(source, Iterable):
         raise ValueError(f"{_short(source)} holds no pairs. {_FORMS}")
     return itertools.starmap(_from_entry, enumerate(source, 1))
@@ -195,15 +192,10 @@ def _from_file(path: Path) -> Iterable[tuple[Any, Any]]:
             f"There is no file {path.absolute()}. Give the path of a JSON, JSON-lines, CSV or TSV "
             "file, or the pairs themselves."
         )
-    too_large = f"{path} holds over {MOST_BYTES // 10**6} MB, the limit. Give a sample of it."
-    if path.stat().st_size > MOST_BYTES:
-        raise ValueError(too_large)
-    with open_text(path) as file:
-        if len(text := file.read(MOST_BYTES + 1)) > MOST_BYTES:  # it was compressed
-            raise ValueError(too_large)
+    text = read_text(path, MOST_BYTES)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _JSON_SUFFIXES:
-        return _from_table(path)
+        return _from_table(text, path)
     values = list(itertools.islice(_json_values(text, path), MOST_PAIRS + 1))
     pairs = _from_memory(values[0] if len(values) == 1 and not _is_entry(values[0]) else values)
     return ((_json_word(x), _json_word(y)) for x, y in pairs)
@@ -238,69 +230,57 @@ def _json_word(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, bool) else value
 
 
-def _from_table(path: Path) -> Iterator[Pair]:
-    n_names = 0
+def _from_table(text: str, path: Path) -> list[Pair]:
+    table = parse_table(text, path, _SEPARATORS, (_INPUT_NAMES, _ANSWER_NAMES), any_text=True)
+    x, y = _named_columns(table, path)
+    rows = list(itertools.islice(table.rows, MOST_PAIRS + 1))
+    pairs = [(row.cells[x], row.cells[y]) for row in rows]
+    for row, pair in zip(rows, pairs, strict=True):
+        if (
+            not all(pair)
+            and re.search(f"\\S *[{_SEPARATORS}] *\\S", row.cells[0])
+            and row.width == 1
+        ):
+            raise ValueError(
+                f"Line {row.line} of {path}, {_short(row.cells[0])}, is one cell. If it is a pair, "
+                "give it the header's separator, and no quotes around both. If not, remove it."
+            )
+        if len(pair[0]) < 10 and all(_places(pair)) and not _is_opposite(pair, pairs):
+            raise ValueError(
+                f"Line {row.line} of {path} repeats the header. Remove it, and if another list "
+                "starts there, give that a file of its own. If it is a pair, save the list as JSON."
+            )
+    return pairs
 
-    def find_header(lines: Lines) -> int:
-        nonlocal n_names
-        header = _find_header(lines, path)
-        n_names = len(_cells(lines[header]))
-        return header
 
-    with open_table(path, _SEPARATORS, find_header, fill_short_rows=True) as table:
-        x, y = _columns(table.header.cells, f"The header of {path} (line {table.header.line})")
-        for row in table.rows:
-            _check_row(row, table.header, n_names, path)
-            yield row.cells[x], row.cells[y]
+def _is_opposite(pair: Pair, pairs: Sequence[Pair]) -> bool:
+    """Whether this is the pair (output, input), in a list that has other pairs both ways round."""
+    others = {each for each in pairs if set(each) != set(pair) and each[0] != each[1]}
+    return _places(pair)[0] == [1] and any((y, x) in others for x, y in others)
 
 
-def _cells(line: str) -> list[str]:
-    return re.split(f"[{_SEPARATORS}]", line.rstrip("\r\n"))
-
-
-def _find_header(lines: Lines, path: Path) -> int:
+def _named_columns(table: Table, path: Path) -> tuple[int, int]:
     """Only its names tell a header from a pair: `country,capital` looks just like `cat,cats`."""
-    header = next((n for n, line in lines.items() if all(_places(_cells(line)))), None)
-    rows = [n for n, line in lines.items() if sum(bool(c.strip()) for c in _cells(line)) > 1]
-    if header is None and not rows:
+    header = table.header
+    if header.width == 1:
         raise ValueError(
             f"{path} has one column. Put a comma, a semicolon or a tab between each input and its "
             "answer, below a header such as 'input,output'."
         )
-    if header is None:
+    if not all(_places(header.cells)):
         raise ValueError(
-            f"No line of {path} names the columns 'input' and 'output', so line {rows[0]}, "
-            f"{_short(lines[rows[0]].strip())}, may be a header or a pair. If it is a header, "
+            f"No line of {path} names the columns 'input' and 'output', so line {header.line}, "
+            f"{_short(header.text.strip())}, may be a header or a pair. If it is a header, "
             "give the two columns those names. If it is a pair, add such a header above it. "
             "A file holds one list, and other columns are skipped. "
             "(A JSON file must end in .json or .jsonl.)"
         )
-    separators = set(lines[header]) & set(_SEPARATORS)
-    if above := [lines[n].strip() for n in rows if n < header and separators & set(lines[n])]:
-        warnings.warn(
-            f"Line {header} of {path} is taken for the header, and {_some(above)} above it for a "
-            "title. If those are pairs, add a header above them.",
-            stacklevel=2,
-        )
-    return header
-
-
-def _check_row(row: Row, header: Row, n_names: int, path: Path) -> None:
-    if len(header.cells) > n_names and not row.cells[0].isdigit():  # R's row numbers have no name
-        raise ValueError(
-            f"The rows of {path} have more fields than the header in line {header.line} has "
-            "names. Give every column a name, and put quotes around texts that hold the separator."
-        )
-    for cell in row.cells:
-        if re.search(f"[\r\n].*[{_SEPARATORS}]", cell):
+    x, y = _columns(header.cells, f"The header of {path} (line {header.line})")
+    for title in table.titles:
+        if max(x, y) < title.width <= header.width and not title.text.startswith("# "):
             raise ValueError(
-                f"A quote is left open above line {row.line + 1} of {path}: {_short(cell)} is one "
-                "cell. Close it, and double any quote inside a text. If the text is meant so, "
-                "save the pairs as JSON."
+                f"Line {title.line} of {path}, {_short(title.text.strip())}, is above the header "
+                f"in line {header.line}, and may be a title or a pair. Remove it, or move the "
+                "header to the top."
             )
-    if row.cells == header.cells:
-        warnings.warn(
-            f"Line {row.line} of {path} repeats the header, and is kept as a pair. "
-            "Remove it if it is none.",
-            stacklevel=2,
-        )
+    return x, y

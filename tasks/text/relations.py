@@ -1,48 +1,33 @@
 """Lists of pairs, such as countries and capitals. The latent is which list an episode is from."""
 
-import os
 import warnings
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import factorlens as fl
 
-from .._support.options import check_choice, check_count, check_share
+from .._support.held_data import Held, HoldsData
+from .._support.options import check_choice, check_count, check_share, longest_context
 from .held_out import SPLITS, assign_splits
 from .input_pools import Pools
-from .pair_lists import read_pairs
+from .named_lists import read_lists
 from .pair_plot import draw_pairs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _USUAL_LENGTH = 5
-_MOST_RELATIONS = 256
 _LEAST_GIVEAWAY = 0.1  # of the way from chance to certainty
 _TIE_BREAK = 1e-6
 
 Inputs = Int[Tensor, "batch n"]
 
 
-class _Tables(NamedTuple):
-    answers: Int[Tensor, "relation input"]
-    splits: Bool[Tensor, "split input"]
-    swaps: Bool[Tensor, "relation relation"]
-    pools: Pools
-
-    def to(self, device: torch.device) -> "_Tables":
-        pools = Pools(*(each.to(device) for each in self.pools))
-        return _Tables(
-            self.answers.to(device), self.splits.to(device), self.swaps.to(device), pools
-        )
-
-
-class TextRelations(fl.TextTask):
+class TextRelations(HoldsData, fl.TextTask):
     """Given an input, answer with its partner in the list that the context's pairs are from.
 
     The latent `relation` numbers the lists in the order given. A context's pairs are from the
@@ -64,6 +49,7 @@ class TextRelations(fl.TextTask):
     """
 
     reference_name = "Bayes"
+    _data_options = ("relations",)
 
     def __init__(
         self,
@@ -73,53 +59,51 @@ class TextRelations(fl.TextTask):
         held_out: float = 0.4,
         split_seed: int = 0,
     ) -> None:
-        lists = {name: dict(read_pairs(name, own)) for name, own in _by_name(relations).items()}
         if check_share("held_out", held_out) == 1:
             raise ValueError("held_out=1 leaves no pairs for the contexts. Make it smaller.")
-        self._names, self._holds_out = tuple(lists), held_out > 0
-        self.inputs = tuple(sorted({x for pairs in lists.values() for x in pairs}))
-        self.labels = tuple(sorted({y for pairs in lists.values() for y in pairs.values()}))
-        self.latents = {"relation": fl.Categorical(max(2, len(lists)))}
+        seed = check_count("split_seed", split_seed, at_least=0)
+        held = relations if isinstance(relations, Held) else read_lists(relations)
+        self._as_read, self._holds_out = {"relations": held}, held_out > 0
+        self._names: tuple[str, ...] = tuple(held.record["names"])
+        self.inputs: tuple[str, ...] = tuple(held.record["inputs"])
+        self.labels = tuple(held.record["labels"])
+        self.latents = {"relation": fl.Categorical(max(2, len(self._names)))}
         self.class_names = {"relation": self._names}
         self.x, self.y = (
             fl.Categorical(max(2, len(self.inputs))),
             fl.Categorical(len(self.labels) + 1),
         )
 
-        numbers = {label: number for number, label in enumerate(self.labels)}
-        answers = torch.tensor(
-            [
-                [numbers.get(own.get(x, ""), len(numbers)) for x in self.inputs]
-                for own in lists.values()
-            ]
-        )
-        seed = check_count("split_seed", split_seed, at_least=0)
-        assigned = torch.tensor(assign_splits(self.inputs, list(lists.values()), held_out, seed))
-        splits = (assigned == torch.arange(len(SPLITS))[:, None]) | (not self._holds_out)
-        pools = Pools.of(has := answers < len(numbers), splits)
-        self._sizes = pools.sizes.diagonal().T
+        lengths, inputs, answers = (held.arrays[name] for name in ("lengths", "x", "y"))
+        lists = np.split(inputs, lengths.cumsum()[:-1])
+        split_of = assign_splits(self.inputs, lists, held_out, seed)
+        pools = Pools.of(*map(torch.from_numpy, (lengths, inputs, answers, split_of)))
+        shared = pools.count_shared()
+        if not self._holds_out:  # every split is the training split
+            shared = shared[..., :1].repeat(1, 1, len(SPLITS))
+        self._sizes = shared.diagonal().T
         fewest = int(self._sizes[:, 0].min())
         self.n_context = max(1, min(_USUAL_LENGTH, fewest - 1)) if n_context is None else n_context
-        longest = self.n_context if isinstance(self.n_context, int) else max(self.n_context)
-        self._check_sizes(check_count("n_context", longest, at_least=0) + 1)
-        swaps = (pools.sizes[..., 0] > longest) & (pools.sizes > 0).all(-1)
+        longest = longest_context(self.n_context)
+        self._check_sizes(longest + 1)
+        swaps = (shared[..., 0] > longest) & (shared > 0).all(-1)
         swaps.diagonal().copy_(swaps.sum(1) > 1)
-        self._fewest_shared = int(pools.sizes[..., 0][swaps].min()) if swaps.any() else None
-        self._by_device = {torch.device("cpu"): _Tables(answers, splits, swaps, pools)}
-        self.why_no_counterfactuals = self._why_no_swaps(pools, longest)
-        self.giveaway = _giveaway(has)
+        self._fewest_shared = int(shared[..., 0][swaps].min()) if swaps.any() else None
+        self._by_device = {torch.device("cpu"): (pools, swaps)}
+        self.why_no_counterfactuals = self._why_no_swaps(shared, longest)
+        self.giveaway = _giveaway(lists, len(self.inputs))
         if self.giveaway:
             warnings.warn(self.giveaway, stacklevel=4)
 
     def pairs(self, relation: str, split: str | None = None) -> list[tuple[str, str]]:
         """A relation's pairs as they were read, or those whose inputs are a split's queries."""
-        tables = self._tables(torch.device("cpu"))
-        answers = tables.answers[self._names.index(check_choice("relation", relation, self._names))]
-        kept = answers < len(self.labels)
-        if split is not None:
-            kept &= tables.splits[SPLITS.index(check_choice("split", split, SPLITS))]
+        pools = self._tables(torch.device("cpu"))[0]
+        own = self._names.index(check_choice("relation", relation, self._names))
+        splits = range(len(SPLITS)) if split is None else [self._number_of(split)]
+        inputs = torch.cat([pools.inputs(own, each) for each in splits]).sort().values
+        answers = pools.look_up(inputs.new_tensor(own), inputs, -1).tolist()
         return [
-            (self.inputs[x], self.labels[int(answers[x])]) for x in kept.nonzero()[:, 0].tolist()
+            (self.inputs[x], self.labels[y]) for x, y in zip(inputs.tolist(), answers, strict=True)
         ]
 
     def texts(self, episodes: fl.Episodes) -> list[list[str]]:
@@ -131,31 +115,35 @@ class TextRelations(fl.TextTask):
         return {"relation": draw.integers(len(self._names), batch)}
 
     def can_swap(self, base: fl.Latents, target: fl.Latents) -> Bool[Tensor, " batch"]:
-        return self._tables(base["relation"].device).swaps[base["relation"], target["relation"]]
+        return self._tables(base["relation"].device)[1][base["relation"], target["relation"]]
 
     def sample_examples(
         self, batch: int, n_context: int, n_query: int, latents: fl.Latents, draw: fl.Draw
     ) -> tuple[Inputs, Int[Tensor, "batch n"]]:
-        pools, own = self._tables(draw.device).pools, latents["relation"]
-        split = SPLITS.index(draw.split) if self._holds_out else 0
+        pools, own = self._tables(draw.device)[0], latents["relation"]
+        split = self._number_of(draw.split)
         n_distinct = n_context + (0 if split else n_query)
-        self._check_sizes(n_distinct)
-        other = sharing = own
+        n_needed = n_context + (split == 0)
+        self._check_sizes(n_needed)
+        other = None
         if draw.counterpart is not None:
+            if self._fewest_shared is not None and n_needed > self._fewest_shared:
+                raise ValueError(
+                    f"Some relations share too few inputs for {n_context} examples, so their "
+                    "counterfactual contexts would differ in the inputs too. To pair only "
+                    f"relations that share enough, make the task with n_context={n_context}."
+                )
             other = draw.counterpart["relation"].where(
                 self.can_swap(latents, draw.counterpart), own
             )
-            sharing = other.where(pools.sizes[own, other, 0] >= n_distinct, own)
-            if self._fewest_shared is not None and n_distinct > self._fewest_shared:
-                self._warn_of_long_contexts(n_context)
         uniform = draw.uniform(batch, n_context + n_query)
-        x = pools.draw(own, sharing, 0, uniform[:, :n_distinct], distinct=True)
-        queries = pools.draw(own, other, split, uniform[:, n_distinct:], distinct=False)
-        x = torch.cat([x, queries], dim=1)
+        x = pools.draw(own, other, 0, uniform[:, :n_distinct], n_context)
+        if split:
+            x = torch.cat([x, pools.draw(own, other, split, uniform[:, n_distinct:], None)], dim=1)
         return x, self.g(x, latents)
 
     def g(self, x: Inputs, latents: fl.Latents) -> Int[Tensor, "batch n"]:
-        return self._tables(x.device).answers[latents["relation"][:, None], x]
+        return self._tables(x.device)[0].look_up(latents["relation"][:, None], x, len(self.labels))
 
     def posterior(self, episodes: fl.Episodes) -> fl.Latents:
         """Given the context and the first query, for one who knows the lists."""
@@ -164,7 +152,7 @@ class TextRelations(fl.TextTask):
 
     def reference(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels"]:
         """The log of the posterior predictive, for one who knows the lists."""
-        answers = self._tables(episodes.device).answers.T[episodes.x_query]
+        answers = self._every_answer(episodes.x_query)
         # Equal predictions would all count as right, being taken for one first token.
         order = 1 - _TIE_BREAK * torch.arange(len(self._names), device=episodes.device).float()
         odds = self._posteriors(episodes) * order
@@ -177,22 +165,31 @@ class TextRelations(fl.TextTask):
         draw_pairs(self.texts(episode)[0], self.labels, episode, ax)
 
     def __repr__(self) -> str:
-        lists = ", ".join(f"{name!r}: <{len(self.pairs(name))} pairs>" for name in self._names)
-        options = (f"{n}={v!r}" for n, v in self.options.items() if n != "relations")
+        sizes = self._tables(torch.device("cpu"))[0].sizes.sum(1).tolist()
+        lists = ", ".join(
+            f"{name!r}: <{n} pairs>" for name, n in zip(self._names, sizes, strict=True)
+        )
+        options = (f"{n}={v!r}" for n, v in self._options.items() if n != "relations")
         pool = super().__repr__().rpartition(")")[0].rpartition(".with_latent_pool")
         suffix = f"{pool[1]}{pool[2]})" if self._pool else ""
         return f"{type(self).__name__}(relations={{{lists}}}, {', '.join(options)}){suffix}"
 
+    def _number_of(self, split: str) -> int:
+        return SPLITS.index(check_choice("split", split, SPLITS)) * self._holds_out
+
+    def _every_answer(self, x: Inputs) -> Int[Tensor, "batch n relation"]:
+        relations = torch.arange(len(self._names), device=x.device)
+        return self._tables(x.device)[0].look_up(relations, x[..., None], len(self.labels))
+
     def _posteriors(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query relation"]:
-        tables, n = self._tables(episodes.device), episodes.n_context
-        answers, sizes = tables.answers.T, self._sizes.to(episodes.device)
-        fits = (answers[episodes.x_context] == episodes.y_context[..., None]).all(1, keepdim=True)
-        fits = fits & (answers[episodes.x_query] < len(self.labels))
+        n, sizes = episodes.n_context, self._sizes.to(episodes.device)
+        fits = self._every_answer(episodes.x_context) == episodes.y_context[..., None]
+        fits = fits.all(1, keepdim=True) & (self._every_answer(episodes.x_query) < len(self.labels))
         if not fits.any(-1).all():
             raise ValueError("No one relation explains some of these episodes.")
         # A short list is the likelier source of any inputs that it has.
         of_context = (sizes[:, :1] - torch.arange(n, device=sizes.device)).float().log().sum(1)
-        split = tables.splits.T[episodes.x_query].long().argmax(-1)
+        split = self._tables(episodes.device)[0].split_of[episodes.x_query]
         of_query = (sizes.T[split] - n * (split == 0)[..., None]).clamp(min=1).float().log()
         return (-of_context - of_query).where(fits, -torch.inf).softmax(-1)
 
@@ -206,71 +203,36 @@ class TextRelations(fl.TextTask):
                     "change held_out."
                 )
 
-    def _why_no_swaps(self, pools: Pools, n_context: int) -> str | None:
+    def _why_no_swaps(
+        self, shared: Int[Tensor, "relation relation split"], n_context: int
+    ) -> str | None:
         if len(self._names) == 1:
             return "there is only one relation, so there is no other to change it to"
         if self._fewest_shared is not None:
             return None
-        shared = pools.sizes.sum(-1) if self._holds_out else pools.sizes[..., 0].clone()
-        if not (most := int(shared.fill_diagonal_(0).max())):
+        in_all = shared.sum(-1) if self._holds_out else shared[..., 0].clone()
+        if not (most := int(in_all.fill_diagonal_(0).max())):
             return "the relations share no input, so no query has an answer under two of them"
         return (
             f"no two relations share more than {most} inputs, which is too few for contexts of "
             f"{n_context} examples and a query in each split"
         )
 
-    def _warn_of_long_contexts(self, n_context: int) -> None:
-        warnings.warn(
-            f"Some relations share too few inputs for {n_context} examples, so their "
-            "counterfactual contexts differ in the inputs too. To pair only relations that share "
-            f"enough, make the task with n_context={n_context}.",
-            stacklevel=2,
-        )
-
-    def _tables(self, device: torch.device) -> _Tables:
+    def _tables(self, device: torch.device) -> tuple[Pools, Bool[Tensor, "relation relation"]]:
+        """The pairs, and which relations can be swapped."""
         if device not in self._by_device:
+            pools, swaps = self._by_device[torch.device("cpu")]
             with torch.inference_mode(False):
-                self._by_device[device] = self._by_device[torch.device("cpu")].to(device)
+                self._by_device[device] = pools.to(device), swaps.to(device)
         return self._by_device[device]
 
 
-def _by_name(relations: Any) -> Mapping[str, Any]:
-    def is_path(value: object) -> bool:
-        return isinstance(value, str | os.PathLike)
-
-    def is_word(value: object) -> bool:
-        return isinstance(value, str) and not (Path(value).suffix or Path(value).exists())
-
-    if is_path(relations):
-        relations = [relations]
-    if isinstance(relations, Sequence) and relations and all(map(is_path, relations)):
-        paths, relations = (
-            relations,
-            {Path(each).name.partition(".")[0]: each for each in relations},
-        )
-        if len(relations) < len(paths):
-            raise ValueError("Two of these files have one name. Pass a dict from names to paths.")
-    if not isinstance(relations, Mapping):
-        return {"relation": relations}
-    if not all(isinstance(name, str) for name in relations):
-        raise TypeError(f"The relations' names must be strings, got {list(relations)!r}.")
-    if relations and all(is_word(each) for each in relations.values()):
-        raise ValueError(
-            "relations= maps each list's name to its pairs or its file, but these values name no "
-            "file. For one list from inputs to answers, pass relations={'name': your_dict}."
-        )
-    if not 0 < len(relations) <= _MOST_RELATIONS:
-        raise ValueError(
-            f"There are {len(relations)} relations, and a task takes 1 to {_MOST_RELATIONS}. Pass "
-            "them by name, as in {'plural': [('cat', 'cats'), ...]}."
-        )
-    return relations
-
-
-def _giveaway(has: Bool[Tensor, "relation input"]) -> str | None:
-    chance = 1 / len(has)
-    best = float((has / has.sum(1, keepdim=True)).amax(0).sum()) * chance
-    if len(has) == 1 or best - chance < _LEAST_GIVEAWAY * (1 - chance):
+def _giveaway(lists: list[Int[np.ndarray, " _"]], n_inputs: int) -> str | None:
+    chance, likeliest = 1 / len(lists), np.zeros(n_inputs)
+    for own in sorted(lists, key=len, reverse=True):
+        likeliest[own] = chance / len(own)
+    best = float(likeliest.sum())
+    if len(lists) == 1 or best - chance < _LEAST_GIVEAWAY * (1 - chance):
         return None
     return (
         f"The relations have different inputs, so the query alone gives the relation away in "

@@ -5,7 +5,7 @@ import os
 import textwrap
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -14,6 +14,7 @@ from torch import Tensor
 import factorlens as fl
 
 from .._support.downloads import fetch
+from .._support.held_data import Held, HoldsData, located
 from .._support.label_mappings import (
     DrawnItems,
     FixedFraction,
@@ -42,7 +43,7 @@ class _Tables(NamedTuple):
     test: Int[Tensor, " n_test"]
 
 
-class SST(MappedLabels):
+class SST(HoldsData, MappedLabels):
     """Reviews from the Stanford Sentiment Treebank, each as one bag of words.
 
     The item factor `sentiment` is negative, neutral or positive, and the latent `mapping` permutes
@@ -66,6 +67,7 @@ class SST(MappedLabels):
     # After that, a small model learns the training reviews by heart.
     training = fl.TrainingSettings(steps=1000, batch_size=64, schedule="constant")
     reference_name = "Bayes, told the sentiments"
+    _data_options = ("data", "fingerprint")
 
     def __init__(
         self,
@@ -85,10 +87,14 @@ class SST(MappedLabels):
         if max_words is not None:
             check_count("max_words", max_words)
         self.n_context = n_context
-        self._data = None if data is None else os.fspath(Path(data).expanduser().resolve())
-        treebank = read_treebank(fetch(TREEBANK) if self._data is None else Path(self._data))
-        self._fingerprint = hashlib.sha256(ascii(treebank).encode()).hexdigest()[:16]
-        if fingerprint not in (None, self._fingerprint):
+        held = _hold(data)
+        treebank = {
+            split: [Sentence(tuple(words), rating) for words, rating in own]
+            for split, own in held.record.items()
+        }
+        found = hashlib.sha256(ascii(treebank).encode()).hexdigest()[:16]
+        self._as_read = {"data": held, "fingerprint": found}
+        if fingerprint not in (None, found):
             raise ValueError(
                 "The data has other reviews than when the task was saved. Restore it, or leave "
                 "out fingerprint= to make a new task of it."
@@ -102,14 +108,6 @@ class SST(MappedLabels):
         self.vocabulary = tuple(sorted(counts, key=lambda word: (-counts[word], word))[:n_words])
         self._by_device = {torch.device("cpu"): self._make_tables()}
         self.x = fl.Continuous(len(self.vocabulary))
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The constructor's arguments, with what it takes to find the same data again."""
-        return {**super().options, "data": self._data, "fingerprint": self._fingerprint}
-
-    def replace(self, **options: Any) -> Self:
-        return super().replace(**{"data": self._data, "fingerprint": None, **options})
 
     def reviews(self, split: str) -> list[tuple[str, str]]:
         """The text and the sentiment of each of a split's reviews."""
@@ -173,6 +171,13 @@ class SST(MappedLabels):
             here = self._by_device[torch.device("cpu")]
             self._by_device[device] = _Tables(*(table.to(device) for table in here))
         return self._by_device[device]
+
+
+def _hold(data: Any) -> Held:
+    if isinstance(data, Held):
+        return data
+    source = located(data)
+    return Held(source, read_treebank(fetch(TREEBANK) if source is None else Path(source)))
 
 
 def _bag(review: Sentence) -> frozenset[str]:

@@ -1,7 +1,8 @@
 """Verb inflection: a text task whose latent is the relation between two words."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 RELATIONS = ("copy", "past", "ing")
 _PAST_ENDINGS = ("ed", "d")
+_MOST_VERBS = 50_000  # each episode sorts them all
 
 Verbs = Int[Tensor, "batch n"]
 
@@ -54,7 +56,7 @@ class WordRelation(fl.Task):
     def __init__(
         self,
         *,
-        verbs: Sequence[Sequence[str]] | None = None,
+        verbs: Iterable[Sequence[str]] | None = None,
         relations: Sequence[str] = RELATIONS,
         n_context: fl.ContextLength = 5,
     ) -> None:
@@ -124,10 +126,22 @@ class WordRelation(fl.Task):
     def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
         draw_pairs(self.texts(episode)[0], self.labels, episode, ax)
 
+    def _check_declaration(self) -> None:
+        # An iterator is spent by now, and a file holds no array or set.
+        if self._options.get("verbs") is not None:
+            self._options["verbs"] = self._verbs
+        if not isinstance(self._options.get("relations", ()), list | tuple):
+            self._options["relations"] = tuple(RELATIONS[each] for each in self._drawn)
+        super()._check_declaration()
+
     def _verbs_spelled(self, x: Int[Tensor, "batch n longest"]) -> Verbs:
         """From x itself, so that it also holds for episodes that were put together by hand."""
         self.x.check_shape("These episodes' x", x, x.shape[:2])
-        found, verbs = (x[:, :, None] == self._tables(x.device).spellings).all(-1).max(-1)
+        spellings = self._tables(x.device).spellings
+        matches = x[..., 0, None] == spellings[:, 0]
+        for place in range(1, spellings.shape[1]):
+            matches &= x[..., place, None] == spellings[:, place]
+        found, verbs = matches.max(-1)
         if not found.all():
             raise ValueError("These episodes hold a verb that this task lacks. Use its own sample.")
         return verbs
@@ -136,22 +150,23 @@ class WordRelation(fl.Task):
         return on_device(_make_tables, device, self._verbs, self._drawn)
 
 
-def _checked(verbs: Sequence[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
+def _checked(given: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
+    verbs = list(itertools.islice(given, _MOST_VERBS + 1))
     for forms in verbs:
         is_triple = not isinstance(forms, str) and len(forms) == len(RELATIONS)
         if not is_triple or not all(isinstance(form, str) and form.strip() for form in forms):
             raise ValueError(
                 f"Each of verbs needs three forms, such as ('go', 'went', 'going'); got {forms!r}."
             )
-    if len(verbs) < 2:
-        raise ValueError(f"verbs needs at least two verbs, got {len(verbs)}.")
+    if not 2 <= len(verbs) <= _MOST_VERBS:
+        raise ValueError(f"verbs needs at least two verbs, and at most {_MOST_VERBS:,}.")
     word, count = Counter(form for forms in verbs for form in forms).most_common(1)[0]
     if count > 1:
         raise ValueError(
             f"{word!r} is among the verbs' forms {count} times, so it would be several labels. "
             "Leave such verbs out."
         )
-    return tuple(map(tuple, verbs))
+    return tuple(tuple(map(str, forms)) for forms in verbs)
 
 
 def _make_tables(verbs: tuple[tuple[str, ...], ...], drawn: tuple[int, ...]) -> _Tables:

@@ -157,7 +157,8 @@ def test_a_pickled_task_draws_the_same_and_leaves_global_state_alone(task):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_a_saved_model_finds_its_data_again_or_refuses(tmp_path, monkeypatch):
+def test_data_too_large_to_save_is_found_again_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("factorlens_tasks.genes.matrix.MOST_SAVED_BYTES", 0)
     data = screen()
     data.write_h5ad(tmp_path / "a.h5ad")
     monkeypatch.chdir(tmp_path)
@@ -172,6 +173,10 @@ def test_a_saved_model_finds_its_data_again_or_refuses(tmp_path, monkeypatch):
     data.write_h5ad(tmp_path / "a.h5ad")
     with pytest.raises(ValueError, match="other genes, conditions or cells"):
         fl.load(tmp_path / "model")
+    shorter = task.replace(n_context=4).replace(n_context=5)
+    assert same_episodes(shorter.sample(8, seed=1), task.sample(8, seed=1))
+    with pytest.raises(ValueError, match=r"Another n_genes needs the data.* has changed"):
+        task.replace(n_genes=3)
 
 
 def test_the_plot_shows_names_as_text():

@@ -100,9 +100,25 @@ def test_test_items_are_new_and_balanced():
     assert len(items_of(task.replace(held_out=0), "test")) == 125
 
 
-def test_a_test_split_that_cannot_tell_two_factors_apart_gives_a_warning():
-    with pytest.warns(UserWarning, match="group the items alike"):
-        classification(factor_sizes=(5, 5), item_seed=7).sample(1)
+def test_a_test_split_that_cannot_tell_two_factors_apart_is_refused():
+    task = classification(factor_sizes=(5, 5), item_seed=7)
+    assert len(task.sample(3, split="validation")) == 3
+    with pytest.raises(ValueError, match="group the items alike"):
+        task.sample(1, split="test")
+
+
+def test_the_reference_holds_no_square_of_the_labels():
+    task = classification(factor_sizes=(4000, 3), n_context=4)  # that would be 33 GB
+    answers = task.reference(task.sample(256, seed=0)).exp()
+    torch.testing.assert_close(answers.sum(-1), torch.ones(256, 1))
+
+
+@pytest.mark.parametrize(
+    "options", [{"code_dim": 8192}, {"items": "tangled", "factor_sizes": (8000, 2000)}]
+)
+def test_items_too_wide_to_hold_are_refused(options):
+    with pytest.raises(ValueError, match="the limit"):
+        fl.make_task("hidden_factor", **options)
 
 
 def test_the_default_has_the_factors_of_3d_shapes_with_disjoint_items():

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import factorlens as fl
-from helpers import same_episodes, tiny
 
 COLOURS, SIZES = ["red", "green", "blue"] * 20, [10, 9] * 30
 TABLE = pd.DataFrame({"colour": COLOURS, "size": SIZES})
@@ -52,6 +51,9 @@ def test_copies_of_an_item_stay_in_one_split():
         lambda text: "sep=;\n" + text.replace(",", ";").replace("10", "10,0"),
         lambda text: "Items, by colour, and size\nDraft\n" + text.replace("\n", ",\n"),
         lambda text: TABLE.to_csv(),
+        lambda text: TABLE.to_csv(sep="\t", index_label=False),
+        lambda text: "Items\n" + TABLE.to_csv(sep="|"),
+        lambda text: text.replace("\nblue", "\nColour,Size\nblue", 2),
     ],
 )
 def test_files_and_other_spellings_give_the_same_task(files, rewrite):
@@ -67,10 +69,26 @@ def test_commas_inside_values_do_not_separate_them(files, separator):
     assert own(*files).factor_values == {"colour": tuple(table["colour"][:2]), "size": (9, 10)}
 
 
-def test_a_title_as_wide_as_the_header_is_pointed_out(files):
+def test_a_title_as_wide_as_the_header_is_refused_unless_a_saved_model_settles_it(files):
     files[1].write_text("Screen 3, normalised\n" + files[1].read_text())
-    with pytest.warns(UserWarning, match="Line 2 .* header, and line 1 for a title"):
-        assert own(*files).factor_values == own().factor_values
+    with pytest.raises(ValueError, match=r"line 1 or line 2 .* Remove any title"):
+        own(*files)
+    saved = own(*files, fingerprint=own().options["fingerprint"])
+    assert saved.factor_values == own().factor_values
+
+
+def test_literal_quotes_between_tabs_are_kept(files):
+    TABLE.assign(colour=['"', "'", '5"'] * 20).to_csv(files[1], sep="\t", quoting=3, index=False)
+    assert own(*files).factor_values["colour"] == ('"', "'", '5"')
+
+
+@pytest.mark.parametrize("count", [1, 60])
+@pytest.mark.parametrize("colours", [COLOURS, ["red"] * 60])
+def test_an_unquoted_comma_is_refused_with_its_line(files, colours, count):
+    text = TABLE.assign(colour=colours).to_csv(index=False)
+    files[1].write_text(text.replace("red", "red, dark", count))
+    with pytest.raises(ValueError, match=r"Line 2 .* 3 fields.* put quotes"):
+        own(*files)
 
 
 @pytest.mark.parametrize(
@@ -94,18 +112,6 @@ def test_values_that_the_first_release_counted_apart_are_restored_by_its_fingerp
     with pytest.warns(UserWarning, match="0.1.0 misread"):
         task = own(table=table, fingerprint="487b8b18d8f42429")  # as 0.1.0 gave it
     assert len(task.factor_values["colour"]) == 3
-
-
-def test_a_saved_model_finds_its_files_and_notices_a_change(files, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    task = own("items.npy", "table.csv")
-    tiny("gpt2", task).save(tmp_path / "model")
-    monkeypatch.chdir(tmp_path.parent)
-    assert same_episodes(task.sample(4, seed=0), fl.load(tmp_path / "model").task.sample(4, seed=0))
-    np.save(files[0], VECTORS[::-1])
-    with pytest.raises(ValueError, match="differ from when the task was saved"):
-        fl.load(tmp_path / "model")
-    assert fl.load(tmp_path / "model", task=task).task is task
 
 
 @pytest.mark.parametrize(

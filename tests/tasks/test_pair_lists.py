@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import os
@@ -30,7 +31,7 @@ def read(tmp_path, name, content):
 FILES = {
     "clean.csv": table(),
     "tabs.TSV": table("Input\tOUTPUT", "{x}\t{y}"),
-    "excel.csv": table("input;answer;;", "{x};{y};;", "\r\n").encode("cp1252"),
+    "excel.csv": table("input;answer;;", "{x};{y};;", "\r\n"),
     "bom.csv": table().encode("utf-8-sig"),
     "unicode.txt": table("input\toutput", "{x}\t{y}", "\r\n").encode("utf-16"),
     "typed.csv": table("input, output", ' {x} , "{y}"', "\n\n,\n"),
@@ -38,6 +39,9 @@ FILES = {
     "other-order.csv": table("output,note,input", '"{y}",seen,{x}'),
     "index.csv": table(",input,output", '{n},{x},"{y}"'),
     "r.tsv": table('"input"\t"output"', '"{n}"\t"{x}"\t"{y}"'),
+    "r.csv": table('"input","output"', '"{n}","{x}","{y}"'),
+    "markdown.txt": table("```\n| input | output |\n|---|:---|", "| {x} | {y} |") + "```\n",
+    "comments.csv": table("# Words, by me\nInput and output, v2, final\ninput,output"),
     "packed.csv.gz": gzip.compress(table().encode()),
     "decomposed.csv": table().replace("é", "e\u0301"),
     "records.json": json.dumps(RECORDS),
@@ -60,6 +64,7 @@ def test_a_file_gives_the_same_pairs_however_it_was_saved(tmp_path, name):
         PAIRS + PAIRS[:2],
         RECORDS,
         dict(PAIRS),
+        dict(PAIRS).items(),
         np.array(PAIRS),
         pd.Series(dict(PAIRS)),
         pd.DataFrame(PAIRS, columns=["word", "meaning"]),
@@ -96,11 +101,62 @@ def test_one_warning_names_the_dropped_pairs(tmp_path, name, content):
         assert repr(pair) in str(warning.message)
 
 
-def test_a_pair_that_looks_like_the_header_is_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="'hot,cold' above it for a title"):
-        read(tmp_path, "a.csv", "hot,cold\ninput,output\nup,down\n")
-    with pytest.warns(UserWarning, match="Line 3 .* repeats the header"):
-        assert len(read(tmp_path, "a.csv", "input,output\nup,down\ninput,output\n")) == 2
+RUSSIAN = "cat кошка dog собака house дом water вода"
+CHINESE = "cat 猫 dog 狗 house 房子 water 水 friend 朋友"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1251", RUSSIAN),
+        ("koi8-r", RUSSIAN),
+        ("cp1250", "cat kočka dog pes house dům river řeka friend přítel city město"),
+        ("gbk", CHINESE),
+        ("utf-8", CHINESE),
+        ("cp1252", "summer été boy garçon window fenêtre"),
+        ("cp1252", "street Straße door Tür girl Mädchen"),
+        ("cp1252", "boy niño tree árbol song canción"),
+    ],
+)
+def test_lists_in_a_local_code_page(tmp_path, encoding, words):
+    pairs = list(zip(words.split()[::2], words.split()[1::2], strict=True))
+    text = "input,output\r\n" + "".join(f"{x},{y}\r\n" for x, y in pairs)
+    assert read(tmp_path, "a.csv", text.encode(encoding)) == pairs
+
+
+def test_a_first_accent_far_down_the_file(tmp_path):
+    text = "input,output\n" + "".join(f"{n},{'x' * 300}\n" for n in range(1000)) + "summer,été\n"
+    assert read(tmp_path, "a.csv", text)[-1] == ("summer", "été")
+
+
+QUOTES = [
+    [("inch", '"'), ("foot", "'"), ("ditto", '"')],
+    [('"', "inch"), ('"a', "b"), ("c", 'd"')],
+    [('"', '"'), ("a", "b")],
+    [('"Hi," she said', "speech"), ("nail", '5"'), ("word", '"word"')],
+]
+
+
+@pytest.mark.parametrize("pairs", QUOTES)
+def test_quotes_between_tabs_are_read_as_they_were_typed(tmp_path, pairs):
+    text = "input\toutput\n" + "".join(f"{x}\t{y}\n" for x, y in pairs)
+    assert read(tmp_path, "a.tsv", text) == pairs
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(
+    "pairs", [*QUOTES, [("a", "b\tc"), ("d", "e")], [("a", "b\nc"), ("d", "e")]]
+)
+def test_quotes_that_pandas_writes_are_undone(tmp_path, pairs, quoting, separator):
+    frame = pd.DataFrame(pairs, columns=["input", "output"])
+    text = frame.to_csv(sep=separator, quoting=quoting, index=False)
+    assert read(tmp_path, "a.txt", text) == pairs
+
+
+def test_the_opposite_of_output_is_no_header_among_opposites(tmp_path):
+    text = "input,output\nhot,cold\noutput,input\ncold,hot\n"
+    assert read(tmp_path, "a.csv", text)[1] == ("output", "input")
 
 
 @pytest.mark.parametrize(
@@ -112,6 +168,17 @@ def test_a_pair_that_looks_like_the_header_is_pointed_out(tmp_path):
         ("a.csv", "input,output\ncat,cats,noun\ngo,goes,verb\n", "Give every column a name"),
         ("a.csv", "input,output\nPeru,Lima\nUSA,Washington, D.C.\n", "Line 3 .* quotes"),
         ("a.csv", 'input,output\na,"b\nc,d\ne,f\n', "quote is left open"),
+        ("a.csv", 'input,output\ninch,"\nfoot,\'\nditto,"\n', "line 2 .* quote is left open"),
+        ("a.csv", 'input,output\na,b\n"Hi" she said,c\n', "line 3 .* closed too early"),
+        ("a.tsv", 'input\toutput\na\t"a"\nb\t"b"\n', "Line 2 .* may or may not be part"),
+        ("a.csv", "input,output\n1,Adams, John\n2,Polk, James\n", "Line 2 .* 3 fields.* quotes"),
+        ("a.tsv", "input\toutput\n1\tAdams\tJohn\n2\tPolk\tJames\n", "Line 2 .* 3 fields"),
+        ("a.csv", "input,output,note\na,b\nUSA,Washington, D.C.\n", "Line 3 .* quotes"),
+        ("a.csv", "input,output,note\na,1,\nb,1,000,\n", "Line 3 .* 4 fields.* quotes"),
+        ("a.csv", "input,output\na,b\nc;d\ne,f\n", "Line 3 .* is one cell"),
+        ("a.csv", "hot,cold\ninput,output\nup,down\n", "Line 1 .* a title or a pair"),
+        ("a.csv", "input,output\nup,down\n\ufeffInput,Answer\na,b\n", "Line 3 .* repeats the"),
+        ("a.csv", "input,output\nup,down\noutput,input\na,b\n", "Line 3 .* repeats the header"),
         ("a.csv", "input,output,answer\na,b,c\n", "Exactly one"),
         ("a.csv", "input,output\n", "no usable pair"),
         ("a.csv", "", "is empty"),
@@ -132,8 +199,6 @@ def test_an_unclear_file_is_refused_with_the_cause(tmp_path, name, content, mess
 def test_unclear_sources_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="no file"):
         read_pairs("words", tmp_path / "absent.json")
-    with pytest.raises(ValueError, match="Sort it"):
-        read_pairs("words", set(PAIRS))
     with pytest.raises(ValueError, match="DataFrame has the names 'a', 'b', 'c'"):
         read_pairs("words", pd.DataFrame([[1, 2, 3]], columns=list("abc")))
 

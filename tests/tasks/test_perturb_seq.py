@@ -149,8 +149,9 @@ def test_unusual_labels_need_an_option():
     data = annotated(labels=[label.replace("ctrl", "mock") for label in LABELS], column="target")
     with pytest.raises(ValueError, match=r"\['target'\].*column="):
         load(data)
-    with pytest.warns(UserWarning, match="control="):
+    with pytest.raises(ValueError, match=r"'mock'.* control=.* control=False"):
         load(data, column="target")
+    assert "mock" in load(data, column="target", control=False).targets
     with pytest.raises(ValueError, match="No cell is labelled 'sham'"):
         load(data, column="target", control="sham")
     assert_same(load(data, column="target", control="mock"), load(annotated()))
@@ -217,6 +218,8 @@ SPELLINGS = {
     "a row of groups": "about,counts,,,,,,counts\n" + PLAIN,
     "Excel's first line": "sep=;\n" + PLAIN.replace(",", ";"),
     "row names, as R writes them": table().to_csv(index_label=False, sep=" "),
+    "two files joined": PLAIN.replace("\nctrl,", "\n" + PLAIN.split()[0].upper() + "\nctrl,"),
+    "literal quotes": table(note=['"', "x", '5" dish'] * 20).to_csv(sep="\t", quoting=3),
     "utf-16": PLAIN.replace(",", "\t").encode("utf-16"),
     "windows-1252": PLAIN.replace("\nA,", "\nA\u00a0,", 1).encode("cp1252"),
     "a zero-width space": PLAIN.replace("\nA,", "\nA\u200b,", 1),
@@ -269,10 +272,12 @@ def test_a_task_that_the_first_release_misread_is_restored_by_its_fingerprint(tm
     assert "B|A" in task.conditions
 
 
-def test_other_numbers_are_pointed_out_and_can_be_left_out(tmp_path):
+def test_other_numbers_must_be_called_genes_or_not(tmp_path):
     text = table(day=range(60)).to_csv(index=False)
-    with pytest.warns(UserWarning, match=r"\['day'\].*not_genes=.*also_genes="):
-        assert_same(load_text(tmp_path, text), load(annotated()))
+    with pytest.raises(ValueError, match=r"\['day'\].*not_genes=.*also_genes="):
+        load_text(tmp_path, text)
+    saved = load(annotated())  # earlier releases left such a column out
+    assert_same(load_text(tmp_path, text, fingerprint=saved.options["fingerprint"]), saved)
     assert "day" in load_text(tmp_path, text, also_genes="day", n_genes=8).genes
     assert_same(load_text(tmp_path, text, not_genes=["Day"]), load(annotated()))
     with pytest.raises(ValueError, match="no such column"):
@@ -291,6 +296,9 @@ BROKEN = {
     "Line 62 .* '' in column 'TAL1'": PLAIN + "A,1,1,,1,1,1,1\n",
     "Line 2 .* 'NA' in column 'X1'": table(X1="NA").to_csv(index=False),
     "Line 2 .* '1,500', whose comma .* decimal=": table(X1="1,500").to_csv(sep="\t"),
+    "line 62 .* quote is left open": PLAIN + '"A,1,1,1,1,1,1,1\nB",1,1,1,1,1,1,1\n',
+    "Line 3 .* 10 fields": table().assign(note="").to_csv(index=False).replace("\nA,", "\nA,1,"),
+    "Line 2 .* 9 fields": table().to_csv(index_label=False),
     "several columns called 'myb'": table(Myb=1).to_csv(),
     "total count of 1.234": table(total_umi="1.234").to_csv(),
 }

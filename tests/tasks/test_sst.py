@@ -8,7 +8,7 @@ import torch
 
 import factorlens as fl
 from factorlens_tasks.text.treebank import TREEBANK
-from helpers import tiny, write_treebank
+from helpers import write_treebank
 
 SPLITS = ("train", "validation", "test")
 
@@ -82,11 +82,11 @@ def test_one_entry_of_the_mapping_cannot_be_swapped(trees):
         fl.make_task("sst", data=trees).counterfactuals(4, "mapping[0]")
 
 
-def test_a_saved_model_notices_other_reviews(trees, tmp_path):
-    tiny("gpt2", fl.make_task("sst", data=trees)).save(tmp_path / "model")
+def test_a_fingerprint_refuses_other_reviews(trees):
+    options = fl.make_task("sst", data=trees).options
     (trees / "dev.txt").write_text("(0 (0 awful) (2 $x$))\n")
     with pytest.raises(ValueError, match="other reviews"):
-        fl.load(tmp_path / "model")
+        fl.make_task("sst", **options)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import factorlens as fl
+from factorlens_tasks.text import named_lists
 
 SPLITS = ("train", "validation", "test")
 
@@ -74,8 +75,32 @@ def test_counterfactuals_pair_only_relations_that_share_inputs():
             written(task, episodes), episodes.latents["relation"], strict=True
         ):
             assert set(row) <= set(task.pairs("ab"[relation]))
-    with pytest.warns(UserWarning, match="too few inputs for 50 examples"):
+    with pytest.raises(ValueError, match="too few inputs for 50 examples"):
         make(a=range(200), b=range(150, 350)).counterfactuals(8, "relation", n_context=50)
+
+
+def test_queries_repeat_once_the_shared_inputs_run_out():
+    task = make(a=range(30), b=range(24, 60), held_out=0, n_context=4)
+    base, _, target = task.counterfactuals(50, "relation", n_query=5, seed=0)
+    assert torch.equal(base.x, target.x)
+    changed = base.latents["relation"] != target.latents["relation"]
+    assert changed.any()
+    for row in task.texts(base[changed]):
+        assert set(row) == {f"w{number}" for number in range(24, 30)}
+        assert not set(row[:4]) & set(row[4:])
+
+
+@pytest.mark.parametrize("step", [0, 100])
+def test_memory_grows_only_with_the_number_of_pairs(step):
+    task = make(**{f"r{n}": range(step * n, step * n + 100) for n in range(64)})
+    pools, _ = task._tables(torch.device("cpu"))
+    assert sum(table.nbytes for table in pools) < 24 * 6400
+
+
+def test_too_many_pairs_in_all_are_refused(monkeypatch):
+    monkeypatch.setattr(named_lists, "_MOST_PAIRS_IN_ALL", 50)
+    with pytest.raises(ValueError, match="With 'b', the relations have over 50 pairs"):
+        make(a=range(30), b=range(30))
 
 
 @pytest.mark.parametrize(
