@@ -143,13 +143,13 @@ def _has_literal_quotes(text: str, header: Row, path: Path) -> bool:
     if '"' in header.text:
         return False
     lines = [(n, line.rstrip("\r\n")) for n, line in _lines(text, header.line) if '"' in line]
-    if any(line.rstrip().count("\t") >= header.width for _, line in lines):
-        return False  # a cell holds a tab
-    if any(line.count("\t") < header.width - 1 for _, line in lines):
-        return False  # or a line break
     cells = [(n, cell) for n, line in lines for cell in line.split("\t") if '"' in cell]
-    if not all(re.fullmatch(_QUOTED, cell) for _, cell in cells):
-        return True
+    if broken := {n for n, cell in cells if not re.fullmatch(_QUOTED, cell)}:
+        # Unless quotes hold a tab or a line break, which gives those lines another width.
+        widths = [(line.rstrip().count("\t"), line.count("\t")) for n, line in lines if n in broken]
+        body = "".join(line for _, line in _lines(text, header.line))
+        has_strays = '"' in re.sub(rf"(?<![^\t\r\n]){_QUOTED}(?![^\t\r\n])", "", body)
+        return has_strays or all(least < header.width <= most + 1 for least, most in widths)
     if cells and not any('"' in cell.strip()[1:-1] for _, cell in cells):
         raise ValueError(
             f"Line {cells[0][0]} of {path} has {cells[0][1][:80]}, whose quotes may or may not be "

@@ -236,11 +236,8 @@ def _from_table(text: str, path: Path) -> list[Pair]:
     rows = list(itertools.islice(table.rows, MOST_PAIRS + 1))
     pairs = [(row.cells[x], row.cells[y]) for row in rows]
     for row, pair in zip(rows, pairs, strict=True):
-        if (
-            not all(pair)
-            and re.search(f"\\S *[{_SEPARATORS}] *\\S", row.cells[0])
-            and row.width == 1
-        ):
+        is_one_cell = row.width == 1 and row.text.rstrip("\r\n")[-1] not in _SEPARATORS
+        if is_one_cell and re.search(f"[{_SEPARATORS}]", row.cells[0]):
             raise ValueError(
                 f"Line {row.line} of {path}, {_short(row.cells[0])}, is one cell. If it is a pair, "
                 "give it the header's separator, and no quotes around both. If not, remove it."

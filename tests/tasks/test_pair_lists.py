@@ -154,6 +154,11 @@ def test_quotes_that_pandas_writes_are_undone(tmp_path, pairs, quoting, separato
     assert read(tmp_path, "a.txt", text) == pairs
 
 
+def test_a_note_in_quotes_does_not_make_the_other_quotes_vanish(tmp_path):
+    with pytest.warns(UserWarning, match="keeps 1 of its 2"):
+        assert read(tmp_path, "a.tsv", 'input\toutput\na\t"a"\nFrom "B"\n') == [("a", '"a"')]
+
+
 def test_the_opposite_of_output_is_no_header_among_opposites(tmp_path):
     text = "input,output\nhot,cold\noutput,input\ncold,hot\n"
     assert read(tmp_path, "a.csv", text)[1] == ("output", "input")
