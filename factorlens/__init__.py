@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from factorlens.experiments.construction_check import ConstructionCheck, check_construction
     from factorlens.experiments.diagnose import Diagnosis, diagnose
     from factorlens.experiments.studies.reproduce import StudyResult, reproduce
-    from factorlens.experiments.sweeps.sweep import ChangedCodeWarning, SweepResult, sweep
+    from factorlens.experiments.sweeps.sweep import SweepResult, sweep
     from factorlens.loading import load
     from factorlens.models.base import HookedModel
     from factorlens.models.catalog import make_model
@@ -106,7 +106,7 @@ _NAMES_BY_MODULE = {
     "experiments.construction_check": ["ConstructionCheck", "check_construction"],
     "experiments.diagnose": ["Diagnosis", "diagnose"],
     "experiments.studies.reproduce": ["StudyResult", "reproduce"],
-    "experiments.sweeps.sweep": ["ChangedCodeWarning", "SweepResult", "sweep"],
+    "experiments.sweeps.sweep": ["SweepResult", "sweep"],
     "core.task.text": ["TextTask"],
     "analysis.vectors.result": ["FunctionVector", "VectorResult"],
     "analysis.vectors.function_vector": ["function_vector"],
@@ -129,7 +129,6 @@ __all__ = [
     "Audit",
     "BeliefTask",
     "Categorical",
-    "ChangedCodeWarning",
     "Comparison",
     "ConstructionCheck",
     "ContextLength",

@@ -31,8 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _complain(message: str, error: BaseException) -> None:
-    words = [message.replace("overwrite=True", "--overwrite"), *getattr(error, "__notes__", ())]
-    print(*words, file=sys.stderr)
+    message = message.replace("overwrite=True", "--overwrite")
+    message = message.replace("accept_old=True", "--accept-old")
+    print(message, *getattr(error, "__notes__", ()), file=sys.stderr)
 
 
 # The commands import what they need, so that --help does not wait for torch.
@@ -41,9 +42,7 @@ def _complain(message: str, error: BaseException) -> None:
 def _demo(arguments: argparse.Namespace) -> int:
     from factorlens.experiments.demo import run_demo
 
-    run_demo(
-        arguments.out, steps=arguments.steps, seed=arguments.seed, overwrite=arguments.overwrite
-    )
+    run_demo(**{name: value for name, value in vars(arguments).items() if name != "command"})
     return 0
 
 
@@ -134,4 +133,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="OPTION=VALUE",
         help="run on a Slurm cluster, with options such as partition=gpu timeout_min=120",
     )
+    for command in (demo, study):
+        command.add_argument(
+            "--accept-old",
+            action="store_true",
+            help="take the results in the folder that another version of factorlens made",
+        )
     return parser

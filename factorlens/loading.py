@@ -38,7 +38,7 @@ _RESULTS = {
 }
 
 
-def load(path: storage.PathLike, *, task: Task | None = None) -> Any:
+def load(path: storage.PathLike, *, task: Task | None = None, accept_old: bool = False) -> Any:
     """Open a saved model, probe, subspace, result or audit. A finished run gives its model.
 
     Nothing is unpickled, and no code that the files name is imported.
@@ -47,13 +47,14 @@ def load(path: storage.PathLike, *, task: Task | None = None) -> Any:
         path: The folder that was given to `save`, or to `train(out=)`, or the name of a model in
             `list_models`. A name that is also a folder here is refused: write `"./name"` for that.
         task: The model's task, if it is unregistered or has a function among its options.
+        accept_old: Take `task` even if it differs from the one that the model was saved with.
     """
     path = find_folder(path)
     kind = storage.saved_kind(path)
     if kind == "model":
-        return load_model(path, task)
+        return load_model(path, task, accept_old=accept_old)
     if kind == "run":
-        run = Run.load(path, task=task)
+        run = Run.load(path, task=task, accept_old=accept_old)
         if run.steps_done < run.settings.steps:
             raise ValueError(
                 f"The run in {path} is unfinished, at step {run.steps_done} of "

@@ -36,7 +36,9 @@ class DemoResults(NamedTuple):
     swapping: DASResult
 
 
-def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, DemoResults]:
+def run_demo(
+    out: Path, *, steps: int, seed: int, overwrite: bool, accept_old: bool = False
+) -> dict[str, DemoResults]:
     """Print the summary and the verdicts, and leave the two pages and the runs in `out`."""
     comparison, report = out / "comparison.html", out / "report.html"
     # With both runs there, train refuses other settings, and so protects their pages too.
@@ -59,6 +61,7 @@ def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, 
             n_query=n_query,
             out=out / kind,
             overwrite=overwrite,
+            accept_old=accept_old,
         )
         print(f"Evaluating, probing and running DAS on {kind}", flush=True)
         findings[kind] = DemoResults(
@@ -76,7 +79,7 @@ def run_demo(out: Path, *, steps: int, seed: int, overwrite: bool) -> dict[str, 
     write_report(comparison, title, _sections(findings, summary), footer)
     print(f"\n{text_table(summary)}\n\nAuditing explicit_mlp", flush=True)
     verdicts = audit(findings["explicit_mlp"].run.model, task, progress=False, seed=seed)
-    verdicts.save(report, overwrite=overwrite)
+    verdicts.save(report, overwrite=overwrite or accept_old)
     print(f"\n{verdicts}\n\nBoth models: {comparison}\nReport: {report}")
     return findings
 

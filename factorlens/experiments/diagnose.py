@@ -1,6 +1,5 @@
 """Does an explicit model fail at inferring the latent, or at using it?"""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -22,9 +21,8 @@ from factorlens.experiments.sweeps.measures import Parts, parts_of
 from factorlens.experiments.sweeps.slurm_options import Slurm
 from factorlens.experiments.sweeps.sweep import (
     MOST_SEEDS,
-    ChangedCodeWarning,
     mean_and_interval,
-    sweep,
+    run_sweep,
 )
 from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
@@ -108,6 +106,7 @@ def diagnose(
     out: PathLike | None = None,
     workers: int | None = None,
     slurm: Slurm = False,
+    accept_old: bool = False,
     progress: bool = True,
     **training: Any,
 ) -> Diagnosis:
@@ -127,10 +126,12 @@ def diagnose(
         out: A folder that keeps the runs, and resumes them.
         workers: As in `sweep`.
         slurm: As in `sweep`.
+        accept_old: As in `sweep`.
         progress: Show a progress bar.
         **training: Options of `train`, such as `steps`.
     """
     check_name("explicit model", kind, _KINDS)
+    check_count("seeds", seeds, at_most=MOST_SEEDS)
     if reason := check_task(task).why_no_g:
         raise ValueError(f"diagnose needs {type(task).__name__}'s g, but {reason}.")
     split = split or ("ood" if task.has_ood_split else "test")
@@ -163,17 +164,14 @@ def diagnose(
         split=split,
         n_context=n_context,
     )
-    grid = {"variant": variants, "seed": range(check_count("seeds", seeds, at_most=MOST_SEEDS))}
-    with warnings.catch_warnings(action="error", category=ChangedCodeWarning):
-        try:
-            swept = sweep(job, grid, out=out, workers=workers, slurm=slurm, progress=progress)
-        except ChangedCodeWarning:
-            raise FileExistsError(
-                f"{out} holds runs from before the task's code changed, or Python's version did. "
-                "Choose another folder."
-            ) from None
+    points = [{"variant": variant, "seed": seed} for variant in variants for seed in range(seeds)]
+    swept, _ = run_sweep(
+        job, points, out=out, workers=workers, slurm=slurm, accept_old=accept_old, progress=progress
+    )
     if len(failed := swept.failures):
-        raise RuntimeError(f"The {failed['variant'].iloc[0]} run failed. {failed['error'].iloc[0]}")
+        variant, error = failed.iloc[0][["variant", "error"]]
+        kind_of_error = FileExistsError if error.startswith("FileExistsError") else RuntimeError
+        raise kind_of_error(f"The {variant} run failed. {error}")
     scores = swept.table.pivot_table(index="seed", columns="variant", values="score")[variants]
     baselines = swept.table[swept.table["variant"] == "model"].set_index("seed")
     table = scores.join(baselines.filter(_BASELINES)).rename_axis(columns=None).reset_index()

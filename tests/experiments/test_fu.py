@@ -9,7 +9,7 @@ import factorlens as fl
 from factorlens.experiments.studies import report, score_curves
 from factorlens.experiments.studies import reproduce as studies
 from factorlens.experiments.studies.fu import FU
-from factorlens.experiments.sweeps.job_keys import digest
+from factorlens.experiments.sweeps.old_folders import old_key
 from helpers import classification, write_treebank
 
 
@@ -79,7 +79,7 @@ def test_readable_items_run_on_request_in_the_folders_of_earlier_releases():
         for preset in (cpu, paper)
         for task in ("images", "code", "sst")
     ]
-    assert [digest(recipe)[:6] for recipe in recipes] == [
+    assert [old_key(recipe)[:6] for recipe in recipes] == [
         *("b5b2bf", "c4f7b8", "6bde71", "e53234", "e0819b", "21d45c")
     ]
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 from collections import Counter
 
@@ -155,6 +156,7 @@ def test_the_command_uses_local_data_and_reports_data_that_it_cannot_read(cells,
     assert cli.main([*command, str(cells)]) == 0
     cells.write_text(cells.read_text().replace("4,", "5,"))
     assert cli.main([*command, str(cells)]) == 0
+    assert cli.main([*command, str(cells.rename(tmp_path / "moved.csv"))]) == 0
     assert len(list(tmp_path.glob("runs/*"))) == 6
     assert len(list(tmp_path.rglob("report.html"))) == 2
     (tmp_path / "<b>.csv").write_text("a,b\n1,2\n")
@@ -219,12 +221,23 @@ def test_the_docs_list_and_count_every_claim(name):
     assert f"{counted} {tally}" in " ".join(readme.replace("[", "").split())
 
 
-def test_measurements_of_an_earlier_release_are_kept_with_a_warning(tmp_path, monkeypatch):
-    options = {"tasks": "linear_regression", "steps": 1, "seeds": 1, "out": tmp_path}
+@pytest.mark.slow
+def test_results_of_another_version_are_taken_only_when_asked_for(tmp_path, monkeypatch, capsys):
+    command = ["reproduce", "mittal-2a", "--task", "linear_regression", "--steps", "1"]
+    command += ["--seeds", "1", "--workers", "0", "--out", str(tmp_path)]
+
+    def written(pattern):
+        return {file: file.stat().st_mtime_ns for file in tmp_path.glob(pattern)}
+
     monkeypatch.setattr(studies, "write_study", lambda *given, **named: None)
-    monkeypatch.setattr(studies, "measure_job", lambda **point: {"metric": "r2", "score": 0.5})
-    fl.reproduce("mittal-3a", workers=0, progress=False, **options)
-    monkeypatch.setattr(studies, "measure_job", lambda **point: {"metric": "r2", "score": 0.9})
-    with pytest.warns(fl.ChangedCodeWarning, match="measured by an earlier release"):
-        again = fl.reproduce("mittal-3a", workers=0, progress=False, **options)
-    assert set(again.table["score"]) == {0.5}
+    assert cli.main(command) == 0
+    runs, jobs = written("runs/*/*.json"), written("jobs/*/finished/*")
+    monkeypatch.setattr("factorlens.training.resuming.code.package_digest", lambda name: "edited")
+    assert cli.main(command) == 1
+    assert re.search("code of factorlens has changed.*--accept-old", capsys.readouterr().err)
+    assert cli.main([*command, "--accept-old"]) == 0
+    assert written("jobs/*/finished/*") == jobs
+    shutil.rmtree(tmp_path / "jobs")
+    assert cli.main(command) == 1
+    assert cli.main([*command, "--accept-old"]) == 0
+    assert written("runs/*/*.json") == runs

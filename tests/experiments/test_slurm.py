@@ -187,14 +187,15 @@ def test_a_job_that_was_just_cancelled_is_submitted_anew(sweep, cluster):
     assert sweep({"seed": 3}).table["score"][0] == 9
 
 
-def test_queued_jobs_of_older_code_give_a_warning(cluster, tmp_path):
+def test_queued_jobs_of_older_code_are_refused(cluster, tmp_path):
     sweep = partial(fl.sweep, grid={"seed": 0}, out=tmp_path / "out", slurm=True, progress=False)
     cluster.tick = interrupt
     with pytest.raises(KeyboardInterrupt):
         sweep(lambda seed: 1)
     cluster.tick = cluster.run_all
-    with pytest.warns(UserWarning, match="has changed"):
-        assert sweep(lambda seed: 2).table["score"][0] == 1
+    with pytest.raises(FileExistsError, match="has changed"):
+        sweep(lambda seed: 2)
+    assert sweep(lambda seed: 2, accept_old=True).table["score"][0] == 1
 
 
 def test_a_study_keeps_the_folder_of_a_job_that_has_no_checkpoint_yet(cluster, tmp_path):

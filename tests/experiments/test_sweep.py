@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pandas as pd
+import psutil
 import pytest
 import torch
 from scipy import stats
@@ -95,14 +96,16 @@ def test_values_that_differ_are_different_jobs(tmp_path):
     assert len(list(tmp_path.iterdir())) == len(result.summary) == len(values)
 
 
-def test_bound_arguments_tell_jobs_apart_and_changed_code_gives_a_warning(tmp_path):
+def test_bound_arguments_tell_jobs_apart_and_changed_code_is_refused(tmp_path):
     scores = [
         sweep(partial(square, a=a), {"seed": 0}, out=tmp_path).table["square"][0] for a in (2, 3)
     ]
     assert scores == [4, 9]
     sweep(lambda seed: 1, {"seed": 0}, out=tmp_path)
-    with pytest.warns(UserWarning, match="has changed since 1 of the jobs"):
-        assert sweep(lambda seed: 2, {"seed": 0}, out=tmp_path).table["score"][0] == 1
+    with pytest.raises(FileExistsError, match=r"results for 1 of these jobs.*accept_old=True"):
+        sweep(lambda seed: 2, {"seed": 0}, out=tmp_path)
+    accepted = sweep(lambda seed: 2, {"seed": [0, 1]}, out=tmp_path, accept_old=True)
+    assert accepted.table["score"].tolist() == [1, 2]
 
 
 def test_results_become_columns_and_texts_stay_text():
@@ -120,6 +123,8 @@ def test_results_become_columns_and_texts_stay_text():
     [
         ({"a": [1, 1], "seed": 0}, ValueError, "twice"),
         ({"a": [], "seed": 0}, ValueError, "no value for 'a'"),
+        ({"a": 1, "seed": range(10**30)}, ValueError, "limit"),
+        ({"a": range(1000), "seed": range(1000)}, ValueError, "number of jobs"),
         ({"a": 1, "seed": (0, 1)}, TypeError, r"Pass 'seed': \[0, 1\]"),
         ({"a": 1, "sed": 0}, TypeError, "does not take"),
         ({"a": object(), "seed": 0}, TypeError, "cannot tell one object from another"),
@@ -195,6 +200,29 @@ fl.sweep(job, {"seed": range(3)}, out=sys.argv[1], workers=1)
     assert len(list(tmp_path.iterdir())) == 1
 
 
+@pytest.mark.slow
+def test_workers_end_when_the_sweep_is_killed(tmp_path):
+    script = """
+import sys, time, factorlens as fl
+def job(seed, out):
+    (out / "started").touch()
+    time.sleep(600)
+fl.sweep(job, {"seed": range(3)}, out=sys.argv[1], workers=1)
+"""
+    parent = psutil.Popen([sys.executable, "-c", script, tmp_path], stderr=subprocess.DEVNULL)
+    while not list(tmp_path.glob("*/started")):
+        assert parent.poll() is None
+        time.sleep(0.1)
+    children = parent.children(recursive=True)
+    parent.kill()
+    _, left = psutil.wait_procs([parent, *children], timeout=10)
+    left = [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
+    for each in left:
+        each.kill()
+    assert children
+    assert not left
+
+
 @pytest.mark.parametrize(
     ("visible", "count", "given"),
     [(None, 3, ["0", "1", "2", "0"]), ("5, GPU-ab", 2, ["5", "GPU-ab"] * 2), ("", 0, [None] * 4)],
@@ -203,6 +231,7 @@ def test_workers_are_spread_over_the_visible_gpus(monkeypatch, visible, count, g
     started = []
 
     def executor(size, env):
+        assert float(env["LOKY_MAX_MEMORY_LEAK_SIZE"]) > 1e15
         started.append(env.get("CUDA_VISIBLE_DEVICES"))
         threads = ThreadPoolExecutor(size)
         return SimpleNamespace(submit=threads.submit, shutdown=lambda **_: threads.shutdown())
@@ -237,7 +266,7 @@ def test_objects_that_differ_are_different_jobs(tmp_path):
 CONFIG = {"lr": 1}
 
 
-def test_a_changed_global_or_task_class_gives_a_warning(tmp_path, monkeypatch):
+def test_a_changed_global_or_task_class_is_refused(tmp_path, monkeypatch):
     def make_task(version):
         class Base(Shift):
             __init__ = [lambda self: None, lambda self: vars(self).update(k=10)][version]
@@ -250,10 +279,10 @@ def test_a_changed_global_or_task_class_gives_a_warning(tmp_path, monkeypatch):
     sweep(job, {"task": make_task(0)}, out=tmp_path)
     with warnings.catch_warnings(action="error"):
         sweep(job, {"task": make_task(0)}, out=tmp_path)
-    with pytest.warns(UserWarning, match="has changed"):
+    with pytest.raises(FileExistsError, match="has changed"):
         sweep(job, {"task": make_task(1)}, out=tmp_path)
     monkeypatch.setitem(CONFIG, "lr", 2)
-    with pytest.warns(UserWarning, match="has changed"):
+    with pytest.raises(FileExistsError, match="CONFIG has changed"):
         sweep(job, {"task": make_task(0)}, out=tmp_path)
 
 
@@ -294,14 +323,14 @@ def job(task):
         "task.n_context = 5",
     ],
 )
-def test_an_edit_in_a_notebook_gives_a_warning(edit, tmp_path):
+def test_an_edit_in_a_notebook_is_refused(edit, tmp_path):
     cells = {"__name__": "notebook"}
     exec(NOTEBOOK, cells)
     again = partial(sweep, cells["job"], {"task": cells["task"]}, out=tmp_path)
     with warnings.catch_warnings(action="error"):
         assert again().table.equals(again().table)
     exec(edit, cells)
-    with pytest.warns(fl.ChangedCodeWarning):
+    with pytest.raises(FileExistsError, match="accept_old"):
         again()
 
 

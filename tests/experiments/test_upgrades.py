@@ -1,60 +1,49 @@
-"""A job's key does not depend on factorlens's own code, nor on where that code lies."""
+"""The job folders of an earlier release are found, and taken only when the user says so."""
 
 import json
 import shutil
-import sys
-from functools import partial, wraps
+from functools import wraps
 
 import pytest
 import write_jobs
 from write_release import FIXTURES
 
 import factorlens as fl
-from factorlens.experiments import diagnose
-from factorlens.experiments.sweeps.job_keys import code_fingerprints, digest
-from helpers import regression
+from factorlens.experiments.sweeps.job_keys import key_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    """A folder of 0.1.0, in a package that has been rewritten since."""
-    if sys.version_info[:2] != (3, 11):
-        pytest.skip("a user's code has other bytecode here")
     monkeypatch.setattr(
         "factorlens.experiments.sweeps.jobs.Job.run", lambda job: pytest.fail("it ran")
     )
-    for function in (diagnose._train_and_score, diagnose._metric):
-        code = function.__code__
-        monkeypatch.setattr(function, "__code__", code.replace(co_consts=(*code.co_consts, "new")))
-    monkeypatch.setattr(fl.probe, "__defaults__", ("new",))
-    monkeypatch.setattr(fl.Subspace, "__module__", "factorlens.elsewhere")
     return shutil.copytree(FIXTURES / "jobs-0.1.0", tmp_path / "jobs")
 
 
-def test_diagnose_resumes_unless_the_users_task_has_changed(released):
+def test_diagnose_takes_them(released):
     saved = json.loads(next(released.glob("seed0-model-*/finished/*.json")).read_text())
-    found = write_jobs.diagnose(write_jobs.own_task(2), released)
+    with pytest.raises(FileExistsError, match=r"earlier release.*accept_old=True"):
+        write_jobs.diagnose(write_jobs.own_task(2), released)
+    found = write_jobs.diagnose(write_jobs.own_task(2), released, accept_old=True)
     assert found.table["model"][0] == saved["job"]["measures"]["score"]
-    with pytest.raises(FileExistsError, match="code changed"):
-        write_jobs.diagnose(write_jobs.own_task(3), released)
 
 
-def test_a_sweep_over_our_functions_resumes(released):
-    scores = write_jobs.sweep(released).table["score"]
+def test_a_sweep_over_functions_takes_them(released):
+    with pytest.raises(FileExistsError, match="earlier release"):
+        write_jobs.sweep(released)
+    scores = write_jobs.sweep(released, accept_old=True).table["score"]
     assert scores.tolist() == ["probeSubspace", "das_tensorsSubspace"]
 
 
-def test_jobs_with_no_code_of_the_user_outlive_a_change_of_python(monkeypatch):
-    job = partial(diagnose._train_and_score, task=regression())
-    recorded = code_fingerprints(job, {})[0]
-    monkeypatch.setattr(sys, "version_info", (3, 99))
-    assert recorded in code_fingerprints(job, {})
+def test_another_functions_results_are_not_taken(released):
+    with pytest.raises(pytest.fail.Exception, match="it ran"):
+        fl.sweep(lambda analyse: 0, {"analyse": fl.probe}, out=released, workers=0, accept_old=True)
 
 
-def test_our_functions_still_differ_from_each_other_and_from_a_users_wrapper():
+def test_our_functions_differ_from_each_other_and_from_a_users_wrapper():
     wrappers = [wraps(fl.probe)(lambda n=n: n) for n in (1, 2)]
     callbacks = [fl.track_scores(every=n) for n in (1, 2)]
     functions = [fl.probe, fl.das, fl.load, fl.wrap, *wrappers, *callbacks]
-    assert len(set(map(digest, functions))) == len(functions)
+    assert len(set(map(key_of, functions))) == len(functions)

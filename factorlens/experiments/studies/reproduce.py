@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, overload
 import pandas as pd
 
 from factorlens import __version__
-from factorlens.core.checks import check_count, check_name
+from factorlens.core.checks import check_count, check_name, listed
 from factorlens.core.storage import MANIFEST, PathLike, tensors_checksum, write_file
 from factorlens.core.task.registry import make_task
 from factorlens.experiments.studies.claims import judge_claims
@@ -25,18 +25,16 @@ from factorlens.experiments.studies.study import (
     Paper,
     Recipe,
     Setting,
+    data_digest,
     measure_job,
     train_job,
 )
-from factorlens.experiments.sweeps.job_keys import digest, folder_name
-from factorlens.experiments.sweeps.jobs import mark_unfinished
+from factorlens.experiments.sweeps.job_keys import JobKeys
 from factorlens.experiments.sweeps.slurm_options import Slurm
 from factorlens.experiments.sweeps.sweep import (
     MOST_SEEDS,
-    ChangedCodeWarning,
     mean_and_interval,
-    plan,
-    sweep,
+    run_sweep,
 )
 from factorlens.report.html import table_html
 from factorlens.report.tables import text_table
@@ -103,6 +101,7 @@ def reproduce(
     steps: int | None = ...,
     workers: int | None = ...,
     slurm: Slurm = ...,
+    accept_old: bool = ...,
     progress: bool = ...,
 ) -> StudyResult: ...
 
@@ -118,6 +117,7 @@ def reproduce(
     steps: int | None = None,
     workers: int | None = None,
     slurm: Slurm = False,
+    accept_old: bool = False,
     progress: bool = True,
 ) -> StudyResult | dict[str, str]:
     """Run a study, or with no name list the studies. It uses a GPU if there is one.
@@ -133,6 +133,7 @@ def reproduce(
         steps: Train every model for this many steps, and fit subspaces for at most as many.
         workers: As in `sweep`.
         slurm: As in `sweep`. The measurements are submitted once all training has ended.
+        accept_old: Take the runs and measurements in `out` that another version of factorlens made.
         progress: Show progress bars.
     """
     studies = _studies()
@@ -158,11 +159,11 @@ def reproduce(
 
     root = Path(out).expanduser()
     jobs = {"out": root / "jobs", "workers": workers, "slurm": slurm, "progress": progress}
-    table = _run(recipes, measurements, settings, jobs)
+    table = _run(recipes, measurements, settings, jobs | {"accept_old": accept_old})
     claims, summary = judge_claims(paper, figures, table), _summarise(table)
     changed = [f"{n}-{unit}" for unit, n in (("seeds", seeds), ("steps", steps)) if n is not None]
     if data is not None:  # other data must not replace this report
-        changed.append(f"data-{digest(settings[with_data[0]].task_options['fingerprint'])[:8]}")
+        changed.append(f"data-{settings[with_data[0]].data_digest:.8}")
     folder = root / "-".join([name, preset, *changed])
     if tasks is not None:  # a part of a study must not replace the report of the whole
         folder = folder / "+".join(chosen)
@@ -199,7 +200,9 @@ def _choose_tasks(
     offered = list(dict.fromkeys(c.setting for each in figures.values() for c in each.comparisons))
     usual = [task for task in offered if not preset[task].on_request]
     usual = usual or offered  # a figure that has no other task asks for it
-    wanted = usual if tasks is None else [tasks] if isinstance(tasks, str) else list(tasks)
+    wanted = (
+        usual if tasks is None else [tasks] if isinstance(tasks, str) else listed("tasks", tasks)
+    )
     if not wanted:
         raise ValueError("tasks is empty. Name at least one, or leave it out.")
     for task in wanted:
@@ -212,9 +215,9 @@ def _adjust(setting: Setting, data: PathLike | None, steps: int | None) -> Setti
         if not (file := Path(data).expanduser()).exists():
             raise FileNotFoundError(f"There is no data file {file}.")
         task_options = {**setting.task_options, "data": os.fspath(file.resolve())}
-        # With its fingerprint, a changed file gets runs of its own.
-        fingerprint = make_task(setting.task, **task_options).options["fingerprint"]
-        setting = replace(setting, task_options={**task_options, "fingerprint": fingerprint})
+        task = make_task(setting.task, **task_options)
+        task_options["fingerprint"] = task.options["fingerprint"]
+        setting = replace(setting, task_options=task_options, data_digest=data_digest(task, file))
     if steps is not None:
         fits = {
             name: {**options, "steps": min(options["steps"], check_count("steps", steps))}
@@ -254,7 +257,8 @@ def _recipe(paper: Paper, setting: Setting, model: str, steps: int | None) -> Re
     if variant.task_options:
         task_options |= variant.task_options(training["steps"])
     training = training if variant.trained else {}
-    return Recipe(setting.task, task_options, variant.kind, options, training)
+    contents = task_options | ({"data": setting.data_digest} if setting.data_digest else {})
+    return Recipe(setting.task, task_options, variant.kind, options, training, contents)
 
 
 def _run(
@@ -266,33 +270,25 @@ def _run(
     # The longest runs go first, so that no worker is left alone with one at the end.
     runs = sorted(recipes, key=lambda run: -recipes[run].training.get("steps", 0))
     wanted = [(run, *each) for run, own in measurements.items() for each in own]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\d+ of \d+ jobs failed")  # the study has its own
-        warnings.simplefilter("ignore", ChangedCodeWarning)  # and for this too
-        points: list[dict[str, Any]] = [{"recipe": recipes[run], "seed": run.seed} for run in runs]
-        for point in points:  # a run that was deleted is not finished
-            if not (point["recipe"].folder(jobs["out"], point["seed"]) / MANIFEST).is_file():
-                mark_unfinished(jobs["out"] / folder_name(train_job, point))
-        trained = _sweep(train_job, points, jobs).set_axis(runs)
-        failed = {run: e for run, e in zip(runs, trained["error"], strict=True) if pd.notna(e)}
-        possible = [index for index, (run, *_) in enumerate(wanted) if run not in failed]
-        points = [
-            {"recipe": recipes[run], "seed": run.seed, "analysis": analysis, "target": target}
-            | {"options": settings[run.task].analyses.get(analysis, {})}
-            | {"weights": tensors_checksum(recipes[run].folder(jobs["out"], run.seed))}
-            for run, analysis, target in (wanted[index] for index in possible)
-        ]
-        measured = pd.DataFrame(columns=["error"])
-        if points:
-            measured = _sweep(measure_job, points, jobs).drop(columns=list(points[0]))
-    if any(job.has_other_code() for job in plan(measure_job, _distinct(points), jobs["out"])):
-        warnings.warn(
-            f"Some results in {jobs['out']} were measured by an earlier release, whose intervals, "
-            "probes and DAS have been corrected since. They are kept. Delete that folder to "
-            "measure again; the trained runs beside it are not trained again.",
-            ChangedCodeWarning,
-            stacklevel=3,
-        )
+
+    def is_deleted(point: Mapping[str, Any]) -> bool:
+        return not (point["recipe"].folder(jobs["out"], point["seed"]) / MANIFEST).is_file()
+
+    points: list[dict[str, Any]] = [{"recipe": recipes[run], "seed": run.seed} for run in runs]
+    trained = _sweep(train_job, points, {**jobs, "is_lost": is_deleted}).set_axis(runs)
+    failed = {run: e for run, e in zip(runs, trained["error"], strict=True) if pd.notna(e)}
+    if refused := [error for error in failed.values() if error.startswith("FileExistsError")]:
+        raise FileExistsError(refused[0].partition(": ")[2])
+    possible = [index for index, (run, *_) in enumerate(wanted) if run not in failed]
+    points = [
+        {"recipe": recipes[run], "seed": run.seed, "analysis": analysis, "target": target}
+        | {"options": settings[run.task].analyses.get(analysis, {})}
+        | {"weights": tensors_checksum(recipes[run].folder(jobs["out"], run.seed))}
+        for run, analysis, target in (wanted[index] for index in possible)
+    ]
+    measured = pd.DataFrame(columns=["error"])
+    if points:
+        measured = _sweep(measure_job, points, jobs).drop(columns=list(points[0]))
     table = pd.DataFrame(
         [(*run, analysis, target) for run, analysis, target in wanted],
         columns=[*_Run._fields, "analysis", "target"],
@@ -300,21 +296,19 @@ def _run(
     results = measured.drop(columns="error").set_axis(possible)
     table = table.join(results.reindex(columns=list(dict.fromkeys([*_MEASURES, *results]))))
     errors = dict(zip(possible, measured["error"], strict=True))
-    listed = [failed.get(run) or errors[index] for index, (run, *_) in enumerate(wanted)]
-    return table.assign(error=pd.Series(listed, dtype="string"))
+    by_row = [failed.get(run) or errors[index] for index, (run, *_) in enumerate(wanted)]
+    return table.assign(error=pd.Series(by_row, dtype="string"))
 
 
 def _sweep(
     job: Callable[..., Any], points: list[dict[str, Any]], options: Mapping[str, Any]
 ) -> pd.DataFrame:
     """A row for each point. Two may be equal: in a very short run, two switches are one."""
-    distinct = _distinct(points)
-    table = sweep(job, distinct, **options).table.set_axis([digest(point) for point in distinct])
-    return table.loc[[digest(point) for point in points]]
-
-
-def _distinct(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return list({digest(point): point for point in points}.values())
+    keys = list(map(JobKeys(job).key, points))
+    distinct = dict(zip(keys, points, strict=True))
+    # A point has the digests of its data and weights, wherever their files are.
+    swept, _ = run_sweep(job, list(distinct.values()), watch_files=False, **options)
+    return swept.table.set_axis(list(distinct)).loc[keys]
 
 
 def _summarise(table: pd.DataFrame) -> pd.DataFrame:

@@ -13,12 +13,17 @@ from factorlens.analysis.components.tracking import by_layer
 from factorlens.analysis.evaluate import evaluate
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.result import Result
+from factorlens.core.storage import PathLike
+from factorlens.core.task.base import Task
 from factorlens.core.task.registry import make_task
 from factorlens.experiments.studies.score_curves import measure_scores
-from factorlens.experiments.sweeps.job_keys import digest
+from factorlens.experiments.sweeps.job_keys import key_of
+from factorlens.experiments.sweeps.old_folders import old_key
 from factorlens.loading import load
 from factorlens.models.catalog import make_model
 from factorlens.training.hardware import pick_device
+from factorlens.training.resuming.accepting import is_accepting
+from factorlens.training.resuming.files import file_digest
 from factorlens.training.train import train
 
 Options = Mapping[str, Any]
@@ -32,20 +37,38 @@ DAS_PROTOCOLS = ("das", OTHER_QUERIES)
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides a trained model, apart from its seed. Studies share runs by it."""
+    """All that decides a trained model, apart from its seed. Studies share runs by it.
+
+    Attributes:
+        task_contents: The task's options, with the digest of any data in place of its path.
+    """
 
     task: str
-    task_options: Options
+    task_options: Options = field(compare=False, metadata={"old_key": True})
     kind: str
     model_options: Options
     training: Options
+    task_contents: Options = field(metadata={"old_key": False})
 
     def __str__(self) -> str:
         return f"{self.task}-{self.kind}"
 
     def folder(self, jobs_folder: Path, seed: int) -> Path:
         """Beside the jobs, and found from them, so that the whole output can be moved."""
-        return jobs_folder.parent / "runs" / f"{self}-seed{seed}-{digest(self)}"
+        runs, start = jobs_folder.parent / "runs", f"{self}-seed{seed}-"
+        own, old = runs / (start + key_of(self)), runs / (start + old_key(self))
+        return old if old.exists() and not own.exists() else own
+
+    def make_task(self) -> Task:
+        task = make_task(self.task, **self.task_options)
+        file = self.task_options.get("data")
+        if file and data_digest(task, file) != self.task_contents["data"]:
+            raise ValueError(f"{file} has changed since the study began. Run the study again.")
+        return task
+
+
+def data_digest(task: Task, file: PathLike) -> str | None:
+    return task._data_digest() or file_digest(Path(file))
 
 
 @dataclass(frozen=True)
@@ -60,6 +83,7 @@ class Setting:
             `task_options`.
         snapshots: How many to keep after the first, evenly spaced, for scores over time.
         on_request: Whether it runs only if the user names it.
+        data_digest: Of the user's own copy of the data, if there is one.
     """
 
     task: str
@@ -71,6 +95,7 @@ class Setting:
     analyses: Mapping[str, Options] = field(default_factory=dict)
     snapshots: int = 0
     on_request: bool = False
+    data_digest: str | None = None
 
 
 class Variant(NamedTuple):
@@ -153,7 +178,7 @@ class Paper(NamedTuple):
 
 
 def train_job(*, recipe: Recipe, seed: int, out: Path) -> dict[str, Any]:
-    task = make_task(recipe.task, **recipe.task_options)
+    task = recipe.make_task()
     model = make_model(recipe.kind, task, seed=seed, **recipe.model_options)
     folder, start = recipe.folder(out.parent, seed), time.monotonic()
     if not recipe.training:
@@ -178,9 +203,8 @@ def measure_job(
     out: Path,
 ) -> dict[str, Any]:
     """`weights` is the run's checksum, so that a model that is trained anew is measured anew."""
-    task = make_task(recipe.task, **recipe.task_options)
     folder = recipe.folder(out.parent, seed)
-    model = load(folder, task=task).to(pick_device(None))
+    model = load(folder, task=recipe.make_task(), accept_old=is_accepting()).to(pick_device(None))
     task, options = model.task, dict(options)  # it has the run's own image encoder
     if changes := options.pop("task_options", None):
         task = task.replace(**changes)

@@ -1,55 +1,62 @@
 """One job of a sweep, and the folder that records how it ended."""
 
 import inspect
+import os
 import shutil
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from factorlens.core import storage
-from factorlens.experiments.sweeps.job_keys import describe
+from factorlens.experiments.sweeps.job_keys import JobKeys
 from factorlens.experiments.sweeps.measures import as_measures
+from factorlens.training.resuming.accepting import accepting, changed_parts
+from factorlens.training.resuming.contents import is_code
+from factorlens.training.resuming.files import Inputs
 from factorlens.training.shortfall import without_shortfall_warnings
 
 ERROR_COLUMN = "error"
-_RECORD = "finished"
+RECORD = "finished"
 
 
 @dataclass(frozen=True)
 class Job:
-    """The function's own files go in `folder`, and our record in a folder inside it."""
+    """The function's own files go in `folder`, and our record in a folder inside it.
+
+    Attributes:
+        contents: The digests of its code and data, or `None` if its result is not kept.
+        files: Those that it names, or `None` if it knows its files by their digests itself.
+    """
 
     function: Callable[..., Any]
     point: Mapping[str, Any]
     folder: Path
-    code: str
-    same_codes: Sequence[str] = ()  # others that count as unchanged
+    contents: Mapping[str, str] | None
+    files: set[Path] | None
+    project: Path
+    accept_old: bool
+    planned_by: int = field(default_factory=os.getpid)
 
     @property
     def _record_folder(self) -> Path:
-        return self.folder / _RECORD
+        return self.folder / RECORD
 
     @property
     def _error_file(self) -> Path:
         return self.folder / "error.txt"
 
     def record(self) -> dict[str, Any] | None:
-        """Its `measures`, and the `code` that made them, if it has finished."""
+        """Its `measures`, and the `contents` and `files` that made them, if it has finished."""
         if not (self._record_folder / storage.MANIFEST).is_file():
             return None
         record = storage.load(self._record_folder, "job").record
         with storage.interpreting(self._record_folder):
-            return {"measures": dict(record["measures"]), "code": record["code"]}
-
-    def has_other_code(self) -> bool:
-        """Whether it has finished, and under other code than the present."""
-        record = self.record()
-        return record is not None and record["code"] not in (self.code, *self.same_codes)
+            return {"contents": None, "files": [], **record, "measures": dict(record["measures"])}
 
     def pickled(self) -> bytes:
         try:
@@ -80,19 +87,38 @@ class Job:
         return message
 
     def _finish(self) -> None:
-        wants_folder = "out" in inspect.signature(self.function).parameters
-        returned = self.function(**self.point, **({"out": self.folder} if wants_folder else {}))
+        self._check_code()
+        own = {"out": self.folder} if "out" in inspect.signature(self.function).parameters else {}
+        inputs = Inputs(self.folder, self.files or (), self.project)
+        watching = nullcontext() if self.files is None else inputs.watching()
+        with accepting(self.accept_old) as old_runs, watching:
+            n_before = len(old_runs)
+            returned = self.function(**self.point, **own)
         measures = as_measures(returned)
         if taken := measures.keys() & {*self.point, ERROR_COLUMN}:
             raise ValueError(f"The function returned {min(taken)!r}, a column already. Rename it.")
-        record = {"point": describe(self.point), "code": self.code, "measures": measures}
+        contents = self.contents if len(old_runs) == n_before else None
+        record = {"contents": contents, "files": inputs.record(), "measures": measures}
         storage.save(self._record_folder, "job", record, {}, overwrite=True)
         self._error_file.unlink(missing_ok=True)
 
+    def mark_unfinished(self) -> None:
+        """The rest of its folder stays, because a process may hold its lock."""
+        shutil.rmtree(self._record_folder, ignore_errors=True)
 
-def mark_unfinished(folder: Path) -> None:
-    """The rest of the job's folder stays, because a process may hold its lock."""
-    shutil.rmtree(folder / _RECORD, ignore_errors=True)
+    def _check_code(self) -> None:
+        """Another process imports the user's modules as they are on disk by then."""
+        if self.contents is None or self.planned_by == os.getpid():
+            return
+        here, _ = JobKeys(self.function).contents(self.point)
+        code = [name for name in here if name in self.contents and is_code(name)]
+        if changes := changed_parts(
+            *({n: each[n] for n in code} for each in (self.contents, here))
+        ):
+            raise RuntimeError(
+                f"A module's file is not what the sweep's own process had imported ({changes[0]}). "
+                "Restart that process or reload the module, and run the sweep again."
+            )
 
 
 def error_text(error: BaseException) -> str:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,28 +20,26 @@ from scipy import stats
 from tqdm.auto import tqdm
 
 from factorlens.core import storage
-from factorlens.core.checks import check_count
+from factorlens.core.checks import check_count, listed
 from factorlens.core.protocol import Model
-from factorlens.experiments.sweeps.job_keys import code_fingerprints, describe, folder_name
-from factorlens.experiments.sweeps.jobs import ERROR_COLUMN, Job
+from factorlens.experiments.sweeps.job_keys import JobKeys, Point, key_of
+from factorlens.experiments.sweeps.jobs import ERROR_COLUMN, RECORD, Job
+from factorlens.experiments.sweeps.old_folders import old_folders
 from factorlens.experiments.sweeps.slurm import check_cluster, run_on_slurm
 from factorlens.experiments.sweeps.slurm_options import Slurm, executor_parameters
 from factorlens.experiments.sweeps.workers import default_workers, run_jobs
 from factorlens.report.html import table_html
 from factorlens.report.labels import format_score
 from factorlens.report.tables import text_table
+from factorlens.training.resuming import accepting
+from factorlens.training.resuming.files import changed_files, file_digest
 
-Point = Mapping[str, Any]
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 _SUMMARY_COLUMNS = ("measure", "mean", "low", "high", "n_seeds")
 MOST_SEEDS = 1000
 _MOST_JOBS = 100_000
 _MOST_LOCAL_WORKERS = 1024
-
-
-class ChangedCodeWarning(UserWarning):
-    """A sweep returns the results of finished jobs, which other code made."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +84,7 @@ def sweep(
     out: storage.PathLike | None = None,
     workers: int | None = None,
     slurm: Slurm = False,
+    accept_old: bool = False,
     progress: bool = True,
 ) -> SweepResult:
     """Call a function for every point of a grid, in other processes.
@@ -106,20 +105,60 @@ def sweep(
             Or a dict of changes: `timeout_min`, `mem_gb`, `setup` (shell lines to run first) and
             options of sbatch, such as `partition` or `gpus_per_node`. The nodes must see `out`.
             Jobs stay in the queue if this process ends, and the same call waits for them again.
+        accept_old: Take the results and runs in `out` even if other code or data made them, or an
+            earlier release.
         progress: Show a progress bar.
+
+    Raises:
+        FileExistsError: `out` holds results for these points that other code or data may have made.
     """
-    points = _expand(grid)
+    options = {"workers": workers, "slurm": slurm, "accept_old": accept_old, "progress": progress}
+    result, failed = run_sweep(function, _expand(grid), out=out, **options)
+    if failed:
+        kept = failed[0].folder / "error.txt"
+        warnings.warn(
+            f"{len(failed)} of {len(result.table)} jobs failed; see .failures. The first: "
+            f"{result.failures[ERROR_COLUMN].iloc[0]}" + f" Details: {kept}" * kept.is_file(),
+            stacklevel=2,
+        )
+    return result
+
+
+def run_sweep(
+    function: Callable[..., Any],
+    points: Sequence[Point],
+    *,
+    out: storage.PathLike | None,
+    workers: int | None,
+    slurm: Slurm,
+    accept_old: bool,
+    progress: bool,
+    watch_files: bool = True,
+    is_lost: Callable[[Point], bool] = lambda point: False,
+) -> tuple[SweepResult, list[Job]]:
+    """The result, and the jobs that failed. A job that `is_lost` runs again."""
     _check_arguments(function, points)
-    run = _runner(out, workers, slurm)
+    run, keys = _runner(out, workers, slurm), JobKeys(function)
     with ExitStack() as stack:
-        if out is None:
-            out = stack.enter_context(tempfile.TemporaryDirectory(prefix="factorlens-"))
-        jobs = plan(function, points, folder := Path(out).expanduser().absolute())
+        stack.enter_context(accepting.accepting(accept_old))
+        scratch = partial(tempfile.TemporaryDirectory, prefix="factorlens-")
+        folder = (
+            Path(stack.enter_context(scratch()) if out is None else out).expanduser().absolute()
+        )
+        jobs = []
+        for point, own in zip(points, _folders(function, keys, points, folder), strict=True):
+            contents, files = (None, None) if out is None else keys.contents(point)
+            contents = contents and accepting.before_use(own, contents)
+            files, accepts = files if watch_files else None, accepting.is_accepting()
+            jobs.append(Job(function, point, own, contents, files, keys.project, accepts))
+            if is_lost(point):
+                jobs[-1].mark_unfinished()
         records = {job.folder: job.record() for job in jobs}
-        _warn_of_changed_code(jobs, out)
-        waiting = [job for job in jobs if records[job.folder] is None]
-        if waiting:
+        _check_records(jobs, records, folder, cache(file_digest))
+        if waiting := [job for job in jobs if records[job.folder] is None]:
             storage.check_writable(folder)
+            if workers == 0 and out is not None:
+                stack.callback(_note_use, function, jobs)
         errors = {}
         done = len(jobs) - len(waiting)
         bar = tqdm(desc="Jobs", total=len(jobs), initial=done, disable=not progress, smoothing=0)
@@ -127,17 +166,11 @@ def sweep(
             for job, error in ended:
                 records[job.folder], errors[job.folder] = job.record(), error
                 bar.update()
-        _warn_of_changed_code(waiting, out)  # an earlier call may have started them
+        _check_records(waiting, records, folder, None)  # an earlier call may have started them
     measures = [(records[job.folder] or {}).get("measures", {}) for job in jobs]
-    result = _tabulate(points, measures, [errors.get(job.folder) for job in jobs])
-    if failed := [job for job in jobs if errors.get(job.folder)]:
-        kept = failed[0].folder / "error.txt"
-        warnings.warn(
-            f"{len(failed)} of {len(jobs)} jobs failed; see .failures. The first: "
-            f"{errors[failed[0].folder]}" + (f" Details: {kept}" if kept.is_file() else ""),
-            stacklevel=2,
-        )
-    return result
+    settings = [keys.key({n: v for n, v in point.items() if n != "seed"}) for point in points]
+    result = _tabulate(points, settings, measures, [errors.get(job.folder) for job in jobs])
+    return result, [job for job in jobs if errors.get(job.folder)]
 
 
 def mean_and_interval(values: Iterable[float]) -> tuple[float, float, float, int]:
@@ -179,10 +212,12 @@ def _expand(grid: Grid) -> list[Point]:
         if isinstance(seeds := part.get("seed"), tuple):
             raise TypeError(f"A tuple is one value, so it is not swept. Pass 'seed': {[*seeds]}.")
         axes = {
-            name: values if isinstance(values, list | range | np.ndarray) else [values]
+            name: listed(f"The grid's {name!r}", values, at_most=_MOST_JOBS)
+            if isinstance(values, list | range | np.ndarray)
+            else [values]
             for name, values in part.items()
         }
-        if empty := [name for name, values in axes.items() if not len(values)]:
+        if empty := [name for name, values in axes.items() if not values]:
             raise ValueError(f"The grid has no value for {empty[0]!r}.")
         n_jobs = len(points) + math.prod(map(len, axes.values()))
         check_count("The number of jobs", n_jobs, at_most=_MOST_JOBS)
@@ -203,43 +238,62 @@ def _check_arguments(function: Callable[..., Any], points: Sequence[Point]) -> N
             raise TypeError(f"The function does not take {list(point)}: {error}.") from None
 
 
-def plan(function: Callable[..., Any], points: Sequence[Point], out: Path) -> list[Job]:
-    jobs = []
-    for point in points:
-        folder = out / folder_name(function, point)
-        code, *same_codes = code_fingerprints(function, point)
-        jobs.append(Job(function, point, folder, code, same_codes))
-    counts = Counter(job.folder for job in jobs)
-    if repeated := [job.point for job in jobs if counts[job.folder] > 1]:
+def _folders(
+    function: Callable[..., Any], keys: JobKeys, points: Sequence[Point], out: Path
+) -> list[Path]:
+    folders = [out / keys.folder_name(point) for point in points]
+    counts = Counter(folders)
+    if repeated := [point for point, own in zip(points, folders, strict=True) if counts[own] > 1]:
         raise ValueError(
             f"The grid has {repeated[0]} twice. Remove one; tasks of different classes need "
             "different class names."
         )
-    return jobs
+    present = set(out.glob("*-*"))
+    new = [number for number, folder in enumerate(folders) if folder not in present]
+    found = old_folders(function, [points[number] for number in new], present - counts.keys())
+    for index, folder in found.items():
+        folders[new[index]] = folder
+    return folders
 
 
-def _warn_of_changed_code(jobs: Sequence[Job], out: storage.PathLike) -> None:
-    if older := [job for job in jobs if job.has_other_code()]:
-        warnings.warn(
-            f"The function, a value that it reads, a task's class or Python's version has changed "
-            f"since {len(older)} of the jobs in {out} finished, and their results are kept. To run "
-            "them again, choose another folder.",
-            ChangedCodeWarning,
-            stacklevel=3,
-        )
+def _check_records(
+    jobs: Sequence[Job],
+    records: Mapping[Path, Mapping[str, Any] | None],
+    out: Path,
+    digest: Callable[..., str | None] | None,
+) -> None:
+    """With a `digest` for them, also check the files that the jobs read."""
+    doubts = []
+    for job in jobs:
+        if (record := records[job.folder]) and job.contents is not None:
+            with storage.interpreting(job.folder / RECORD):
+                changes = accepting.changed_parts(record["contents"], job.contents)
+                changes += changed_files(record["files"], job.folder, digest) if digest else []
+            doubts += [changes] * bool(changes)
+    if doubts:
+        what = f"results for {len(doubts)} of these jobs"
+        accepting.accept_or_refuse(out, what, doubts[0], "Choose another folder to run them again")
+
+
+def _note_use(function: Callable[..., Any], jobs: Sequence[Job]) -> None:
+    keys = JobKeys(function)
+    for job in jobs:
+        accepting.note_use(job.folder, job.contents or {}, keys.contents(job.point)[0])
 
 
 def _tabulate(
-    points: Sequence[Point], measures: Sequence[Mapping[str, Any]], errors: Sequence[str | None]
+    points: Sequence[Point],
+    settings: Sequence[str],
+    measures: Sequence[Mapping[str, Any]],
+    errors: Sequence[str | None],
 ) -> SweepResult:
     arguments = pd.DataFrame([{name: _shown(v) for name, v in point.items()} for point in points])
     returned = pd.DataFrame(measures, index=arguments.index)
     table = pd.concat([arguments, returned], axis=1)
     table[ERROR_COLUMN] = pd.Series(list(errors), dtype=object).astype("string")
     rows_by_setting: dict[str, list[int]] = {}
-    for row, point in enumerate(points):
-        setting = describe({name: value for name, value in point.items() if name != "seed"})
-        rows_by_setting.setdefault(storage.to_json(setting), []).append(row)
+    for row, setting in enumerate(settings):
+        rows_by_setting.setdefault(setting, []).append(row)
     names = [name for name in arguments if name != "seed"]
     summary = [
         (
@@ -260,5 +314,5 @@ def _shown(value: object) -> object:
     if isinstance(value, Model):
         return f"{type(value).__name__} {value.fingerprint()[:8]}"
     if inspect.isfunction(value):
-        return f"{value.__qualname__} {describe(value)['code'][:8]}".rstrip()
+        return f"{value.__qualname__} {key_of(value)[:8]}"
     return str(value)

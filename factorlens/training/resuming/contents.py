@@ -38,6 +38,7 @@ from factorlens.models.wrapped.untrained import UntrainedCopies
 from factorlens.training.resuming import code
 from factorlens.training.resuming.files import file_digest, named_path
 
+_CODE = "the code of"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OF_ANY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _PLAIN = bool | int | float | str | None
@@ -76,7 +77,7 @@ class Contents:
         self._seen = {id(each): (each, f"stand-in {n}") for n, each in enumerate(stand_ins)}
         if deep:
             own = [__version__, *map(code.package_digest, code.OURS)]
-            self.parts["factorlens's own code"] = self.digest(own)
+            self.parts[f"{_CODE} factorlens"] = self.digest(own)
             self.parts["Python's version"] = self.digest(sys.version_info[:2])
 
     def add(self, name: str, value: object) -> str:
@@ -202,7 +203,7 @@ class Contents:
         if not self._deep:
             yield from (function.__qualname__, captured)
             return
-        self._noted(f"the code of {own.co_qualname}", own)
+        self._noted(f"{_CODE} {own.co_qualname}", own)
         yield vars(function)
         codes = list(code.code_objects(own))
         names = {name for each in codes for name in each.co_names}
@@ -288,6 +289,10 @@ class Contents:
         name = f"a {type(value).__name__}, whose contents cannot be read, possibly"
         self.parts[name] = secrets.token_hex(8)
         return name
+
+
+def is_code(part: str) -> bool:
+    return part.startswith(_CODE)
 
 
 def architecture(model: nn.Module) -> list[object]:
