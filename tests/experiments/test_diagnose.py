@@ -87,5 +87,5 @@ def test_runs_of_a_task_whose_code_has_changed_are_refused(tmp_path):
         return fl.diagnose(task, steps=1, model_options=TINY, out=tmp_path, **QUICK)
 
     diagnose(lambda self, x, latents: x % 3)
-    with pytest.raises(FileExistsError, match="code of .*<lambda> has changed.*accept_old=True"):
+    with pytest.raises(FileExistsError, match=r"code of .*<lambda> has changed.*accept_old=True"):
         diagnose(lambda self, x, latents: x % 2)

@@ -32,13 +32,15 @@ JOBS = {
     "cached": "@functools.cache\ndef f(): return N\ndef job(seed): return f()",
     "cached job": "@functools.lru_cache(4)\ndef job(seed): return N",
     "no_grad": "@torch.no_grad()\ndef f(): return N\ndef job(seed): return f()",
-    "context": "@contextlib.contextmanager\ndef f(): yield N\ndef job(seed):\n with f() as n: return n",
+    "context": "@contextlib.contextmanager\ndef f(): yield N\n"
+    "def job(seed):\n with f() as n: return n",
     "dispatch": "@functools.singledispatch\ndef f(x): pass\n@f.register\ndef _(x: int): return N\n"
     "def job(seed): return f(seed)",
     "vectorized": "f = np.vectorize(lambda x: N)\ndef job(seed): return f(seed)",
     "own decorator": "def d(f): return functools.wraps(f)(lambda: f() * N)\n@d\ndef f(): return 1\n"
     "def job(seed): return f()",
-    "recursion": "def a(n): return b(n)\ndef b(n): return a(0) if n else N\ndef job(seed): return a(1)",
+    "recursion": "def a(n): return b(n)\ndef b(n): return a(0) if n else N\n"
+    "def job(seed): return a(1)",
     "attribute of a function": "def job(seed): return job.n\njob.n = N",
     "by name": "def f(): return N\ndef job(seed): return globals()['f']()",
     "module": "import helper\ndef job(seed): return helper.f()",
@@ -46,7 +48,8 @@ JOBS = {
     "from a module": "from helper import f\ndef job(seed): return f()",
     "late import": "def job(seed):\n import helper\n return helper.f()",
     "late import of a name": "def job(seed):\n from helper import f\n return f()",
-    "import_module": "import importlib\ndef job(seed): return importlib.import_module('helper').f()",
+    "import_module": "import importlib\n"
+    "def job(seed): return importlib.import_module('helper').f()",
     "package": "import parts.inner\ndef job(seed): return parts.inner.f()",
     "method": "class A:\n def f(self): return N\nclass B(A): pass\ndef job(seed): return B().f()",
     "property": "class A:\n @property\n def n(self): return N\na = A()\ndef job(seed): return a.n",
@@ -254,7 +257,8 @@ options = {"out": "out", "workers": 0, "progress": False}
 assert fl.sweep(main, {"task": tasks[::2], "path": DATA, "seed": 0}, **options).failures.empty
 fl.sweep(lambda task: 0, {"task": tasks}, **options)
 for number in range(int(sys.argv[2])):
-    fl.sweep(importlib.import_module(f"job{number}").job, {"seed": 0}, **options | {"out": f"out{number}"})
+    job = importlib.import_module(f"job{number}").job
+    fl.sweep(job, {"seed": 0}, **options | {"out": f"out{number}"})
 """
 AS_CELLS = """
 import ast, pathlib

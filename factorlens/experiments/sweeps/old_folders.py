@@ -41,13 +41,14 @@ def old_folders(function: object, points: Sequence[Point], others: set[Path]) ->
     for number, point in enumerate(points if others else ()):
         with suppress(TypeError):  # those releases refused it
             candidates = by_label[label(point, _short)]
-            if candidates and len(own := _matching(_name_of(function), point, candidates)) == 1:
+            if candidates and len(own := _matching(function, point, candidates)) == 1:
                 found[number] = own[0]
     claims = Counter(found.values())
     return {number: folder for number, folder in found.items() if claims[folder] == 1}
 
 
-def _matching(name: object, point: Point, folders: Sequence[Path]) -> list[Path]:
+def _matching(function: object, point: Point, folders: Sequence[Path]) -> list[Path]:
+    name = _described(_name_of(function))
     key, matches = old_key([name, point]), []
     if exact := [folder for folder in folders if folder.name.endswith(key)]:
         return exact

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
 from factorlens.training.loop import Loop
 from factorlens.training.resuming import accepting
-from factorlens.training.resuming.contents import Contents, architecture, hooks
+from factorlens.training.resuming.contents import Contents, architecture, hooks, is_code
 from factorlens.training.resuming.files import Inputs, changed_files, project_folder
 from factorlens.training.resuming.folder import RunFolder
 from factorlens.training.wrapped import Trainee, as_given
@@ -51,7 +51,13 @@ def defaults_of(
 
 class Checkpoints:
     def __init__(
-        self, folder: RunFolder, model: Trainee, loop: Loop, batches: Batches, precision: str
+        self,
+        folder: RunFolder,
+        model: Trainee,
+        loop: Loop,
+        batches: Batches,
+        precision: str,
+        callbacks: Iterable[object] = (),
     ) -> None:
         self._claimed, self.folder, self.model, self.loop = folder, folder.path, model, loop
         self._start = model.fingerprint()
@@ -62,6 +68,7 @@ class Checkpoints:
         self._task_tensors = task_tensors(batches.task)
         contents = _contents(model, batches)
         self._parts: Mapping[str, str] | None = accepting.before_use(self.folder, contents.parts)
+        self._callbacks = sorted(map(_code_of, callbacks))
         self._inputs = Inputs(self.folder, contents.files, project_folder())
 
     def open(
@@ -87,6 +94,7 @@ class Checkpoints:
             "identity": self._identity,
             "contents": self._parts and dict(self._parts),
             "files": self._inputs.record(),
+            "callbacks": self._callbacks,
             "start": self._start,
             "data_signature": self._data_signature,
             "fixed_set": self._fixed_set,
@@ -132,6 +140,9 @@ class Checkpoints:
             start, signature, metrics = record["start"], record["data_signature"], record["metrics"]
             doubts = accepting.changed_parts(record.get("contents"), self._parts or {})
             doubts += changed_files(record.get("files", ()), self.folder)
+            then, now = {*record.get("callbacks", ())}, {*self._callbacks}
+        if metrics and then - now and now - then:  # one may be added or left out
+            doubts.append("its history has the measurements of another callback")
         if not changes and not _are_close(signature, self._data_signature):
             doubts.insert(0, "the task draws other episodes")
         own_weights = self._start in (start, storage.checksum(storage.under(state, "weights/")))
@@ -190,6 +201,13 @@ def _contents(model: Trainee, batches: Batches) -> Contents:
     if isinstance(given, WrappedModel):
         contents.add("what wrap was given, such as the template,", given._make_feed)
     return contents
+
+
+def _code_of(callback: object) -> str:
+    """Not the values that it reads, among which are loggers, timers and what it has collected."""
+    contents = Contents(project_folder())
+    contents.digest(callback)
+    return contents.digest(sorted(each for name, each in contents.parts.items() if is_code(name)))
 
 
 def _identity(model: Trainee, loop: Loop, batches: Batches) -> dict[str, Any]:

@@ -51,14 +51,18 @@ def _is_installed(place: str) -> bool:
     return any(map(Path(place).resolve().is_relative_to, LIBRARY_FOLDERS))
 
 
+def folders_of(package: str) -> list[Path]:
+    spec = find_spec(package)
+    return [Path(each).resolve() for each in (spec and spec.submodule_search_locations) or ()]
+
+
 @cache
 def package_digest(package: str) -> str:
     """Of its source files. A version's number stays the same through many edits."""
     digest = hashlib.sha256()
     if package in OURS:
-        spec = find_spec(package)
-        for folder in (spec and spec.submodule_search_locations) or ():
-            for file in sorted(Path(folder).rglob("*.py")):
+        for folder in folders_of(package):
+            for file in sorted(folder.rglob("*.py")):
                 digest.update(file.read_bytes())
     elif package not in sys.stdlib_module_names:
         for name in sorted(set(_distributions().get(package, ()))):

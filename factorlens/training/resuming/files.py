@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,13 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from factorlens.training.resuming.code import LIBRARY_FOLDERS
+from factorlens.training.resuming.code import LIBRARY_FOLDERS, OURS, folders_of
 
 # Compiled libraries open these, which Python does not see.
 _READ_UNSEEN = (".safetensors", ".h5", ".h5ad", ".hdf5", ".parquet", ".arrow", ".feather", ".db")
-_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr", "/run", "~/.cache", "~/.config")
+_SYSTEM = ("/proc", "/sys", "/etc", "/usr/lib", "/usr/share/fonts", "~/.cache", "~/.config")
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "MPLCONFIGDIR", "FACTORLENS_CACHE_DIR")
-_SCRATCH = (".git", "wandb", "torchinductor_")
+_SCRATCH = re.compile(r"\.git|wandb|torchinductor_.*|.*\.egg-info")
+_WORTH_REMEMBERING = 2**26  # bytes. A smaller file could be rewritten within one tick of the clock.
 _READERS_OF_CODE = ("importlib", "_frozen_importlib", "tokenize", "linecache", "zipimport")
 
 _exists = os.path.exists  # unlike Path's, it takes any text
@@ -54,12 +56,21 @@ def file_digest(path: Path, suffixes: tuple[str, ...] = ()) -> str | None:
             return hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
         if not path.is_file():  # a pipe would never end
             return None
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        found = path.stat()
+        read = _remembered if found.st_size > _WORTH_REMEMBERING else _read
+        return read(path.resolve(), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
     except OSError:
         return None
     finally:
         _inside.is_hashing = False
+
+
+def _read(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+_remembered = cache(_read)
 
 
 class Inputs:
@@ -69,13 +80,15 @@ class Inputs:
         self._folder, self._project = folder.resolve(), project
         elsewhere = (*_SYSTEM, *filter(None, map(os.environ.get, _CACHE_VARIABLES)))
         libraries = (*LIBRARY_FOLDERS, *(Path(each).expanduser().resolve() for each in elsewhere))
-        # A project may itself lie in one of those, as in a container's /usr/src/app.
-        self._ignored = [each for each in libraries if not Path.cwd().is_relative_to(each)]
+        self._ignored = [each for each in libraries if not project.is_relative_to(each)]
+        self._ignored += [each for package in OURS for each in folders_of(package)]
         self._read: dict[Path, str | None] = {}
         self._notes_reads = True
         self._written: set[Path] = set()
         self._as_named: dict[Path, Path] = {}
         for path in sorted(named):
+            if path.suffix == ".py":  # such as `__file__`; code is known by what it does
+                continue
             if not path.is_dir():
                 self._add(path)
             elif path.resolve() != Path.cwd():
@@ -130,7 +143,7 @@ class Inputs:
             path in self._read
             or path in self._written
             or any(map(path.is_relative_to, (self._folder, *self._ignored)))
-            or any(part.startswith(_SCRATCH) for part in {*path.parts} - {*self._folder.parts})
+            or any(map(_SCRATCH.fullmatch, {*path.parts} - {*self._folder.parts}))
         ):
             self._as_named[path], self._read[path] = named, file_digest(path)
 
