@@ -187,7 +187,7 @@ def _wait_for(submitted: dict[Place, _Submitted]) -> Iterator[tuple[Job, str | N
                     f"Slurm will not start job {entry.job_id} as it is: {entry.reason}. Cancel the "
                     f"jobs (scancel {' '.join(_array_ids(submitted.values()))}), and change what "
                     "they ask for in slurm, such as timeout_min or partition.",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
 
 
