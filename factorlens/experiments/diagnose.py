@@ -22,7 +22,7 @@ from factorlens.experiments.sweeps.slurm_options import Slurm
 from factorlens.experiments.sweeps.sweep import (
     MOST_SEEDS,
     mean_and_interval,
-    run_sweep,
+    sweep,
 )
 from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
@@ -164,9 +164,9 @@ def diagnose(
         split=split,
         n_context=n_context,
     )
-    points = [{"variant": variant, "seed": seed} for variant in variants for seed in range(seeds)]
-    swept, _ = run_sweep(
-        job, points, out=out, workers=workers, slurm=slurm, accept_old=accept_old, progress=progress
+    grid = {"variant": variants, "seed": range(seeds)}
+    swept = sweep(
+        job, grid, out=out, workers=workers, slurm=slurm, accept_old=accept_old, progress=progress
     )
     if len(failed := swept.failures):
         variant, error = failed.iloc[0][["variant", "error"]]

@@ -55,6 +55,7 @@ JOBS = {
     "property": "class A:\n @property\n def n(self): return N\na = A()\ndef job(seed): return a.n",
     "cached property": "class A:\n @functools.cached_property\n def n(self): return N\na = A()\n"
     "def job(seed): return a.n",
+    "made by type": "A = type('A', (Shift,), {'n': N})\ndef job(seed): return A().n",
     "static": "class A:\n @staticmethod\n def f(): return N\ndef job(seed): return A.f()",
     "bound": "class A:\n def f(self, seed): return N\njob = A().f",
     "callable": "class A:\n def __call__(self, seed): return N\njob = A()",

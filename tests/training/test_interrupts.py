@@ -58,7 +58,7 @@ def press(patch, owner, name, call, times=1):
 THIS = sys.modules[__name__]
 MOMENTS = {  # where, at which call, how often, and the steps that are then saved and made
     "first checkpoint": (storage, "write_file", 1, 1, 0, 0),
-    "forward pass": (fl.Task, "loss", 4, 1, 3, 3),
+    "forward pass": (fl.Continuous, "loss", 4, 1, 3, 3),
     "before the optimisers": (Muon, "step", 4, 1, 4, 4),
     "between the optimisers": (torch.optim.AdamW, "step", 4, 1, 4, 4),
     "twice between the optimisers": (torch.optim.AdamW, "step", 4, 2, 4, 4),
@@ -89,7 +89,7 @@ def test_ctrl_c_leaves_whole_steps_and_the_run_resumes_exactly(moment, unbroken,
 def test_a_programs_own_handler_is_left_alone(monkeypatch):
     caught = []
     signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
-    press(monkeypatch, fl.Task, "loss", 2)
+    press(monkeypatch, fl.Continuous, "loss", 2)
     assert train(None).steps_done == 8
     assert caught == [signal.SIGINT]
 
@@ -160,13 +160,13 @@ def exceed_the_quota(patch):
 def test_an_unwritable_folder_is_refused_before_any_step_and_left_whole(spoil, message, tmp_path):
     train(tmp_path / "finished")
     with pytest.MonkeyPatch.context() as patch:
-        press(patch, fl.Task, "loss", 7)
+        press(patch, fl.Continuous, "loss", 7)
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "unfinished")
     before = contents(tmp_path)
     with pytest.MonkeyPatch.context() as patch:
         spoil(patch)
-        patch.setattr(fl.Task, "loss", lambda *given: pytest.fail("a step was begun"))
+        patch.setattr(fl.Continuous, "loss", lambda *given: pytest.fail("a step was begun"))
         for name, overwrite in (("new", False), ("unfinished", False), ("finished", True)):
             with pytest.raises(OSError, match=message):
                 train(tmp_path / name, overwrite=overwrite)

@@ -98,6 +98,13 @@ def test_a_run_that_two_codes_trained_belongs_to_neither(tmp_path):
             train(with_loss(power), tmp_path)
 
 
+def test_a_method_that_is_replaced_on_our_class_counts(tmp_path, monkeypatch):
+    train(tiny("implicit"), tmp_path)
+    monkeypatch.setattr(type(regression()), "loss", lambda self, answers, episodes: answers.sum())
+    with pytest.raises(FileExistsError, match="the task has changed"):
+        train(tiny("implicit"), tmp_path)
+
+
 def test_other_settings_are_not_accepted(tmp_path):
     train(tiny("implicit"), tmp_path)
     with pytest.raises(FileExistsError, match="seed was 0"):

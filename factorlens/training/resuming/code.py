@@ -26,6 +26,7 @@ LIBRARY_FOLDERS = tuple(
 )
 # These differ with the layout of lines, and between a script and a notebook's cells.
 _LAYOUT = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
+_HEAP_TYPE = 1 << 9
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -44,6 +45,18 @@ def is_users(module: object) -> bool:
         spec = find_spec(package) if package.isidentifier() else None
     places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
     return not any(_is_installed(place) for place in places if place)
+
+
+def is_users_class(kind: type) -> bool:
+    if kind.__module__ in ("abc", "types", "builtins") and kind.__flags__ & _HEAP_TYPE:
+        # One that is made by a call of `type`, or by `exec`, names such a module as its own.
+        return getattr(sys.modules[kind.__module__], kind.__name__, None) is not kind
+    return is_users(kind.__module__)
+
+
+def is_users_function(value: object) -> bool:
+    """`functools.wraps` gives a function another's `__module__`, but not its globals."""
+    return isinstance(value, FunctionType) and is_users(value.__globals__.get("__name__"))
 
 
 @cache

@@ -178,8 +178,11 @@ class Contents:
         yield kind.__qualname__
         if not self._deep:
             return
-        if not code.is_users(kind.__module__):
+        if not code.is_users_class(kind):
             yield self._library(kind.__module__)
+            if issubclass(kind, Task):  # a method may have been replaced
+                members = (each for base in kind.__mro__ for each in vars(base).values())
+                yield from filter(code.is_users_function, members)
             return
         yield kind.__bases__
         for name, member in sorted(vars(kind).items()):
@@ -187,13 +190,12 @@ class Contents:
                 yield name, self._noted(f"{kind.__qualname__}.{name}", member)
 
     def _function(self, function: FunctionType) -> Iterator[object]:
-        # `functools.wraps` gives a function another's `__module__` and name.
         home, own = function.__globals__.get("__name__"), function.__code__
         captured = {}
         for name, cell in zip(own.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # a variable that is not assigned yet
                 captured[name] = cell.cell_contents
-        if not code.is_users(home):
+        if not code.is_users_function(function):
             yield from (own.co_qualname, function.__qualname__, self._library(home))
             if code.is_users(function.__module__) or "<locals>" in function.__qualname__:
                 yield from (captured, function.__defaults__)
@@ -300,7 +302,7 @@ def architecture(model: nn.Module) -> list[object]:
     described: list[object] = []
     for module in all_modules(model):
         state = {n: v for n, v in _attributes(module).items() if n not in _OF_ANY_MODULE}
-        if code.is_users(type(module).__module__):
+        if code.is_users_class(type(module)):
             state |= {name: module._buffers[name] for name in module._non_persistent_buffers_set}
             state = {name: state[name] for name in sorted(state.keys() - {"mod_dict", "hook_dict"})}
         else:
@@ -361,7 +363,7 @@ def _settings(state: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, list | tuple | dict):
             return all(map(is_plain, value.values() if isinstance(value, dict) else value))
         if isinstance(value, FunctionType):  # such as an activation function
-            return not value.__closure__ or code.is_users(value.__globals__.get("__name__"))
+            return not value.__closure__ or code.is_users_function(value)
         return isinstance(value, _PLAIN | numbers.Real | BuiltinFunctionType)
 
     return {
