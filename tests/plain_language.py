@@ -40,7 +40,6 @@ def generated(model, tokenizer, prompt, n_tokens, stop="\n"):
 @torch.no_grad()
 def gpt2_head_effects(model, tokenizer, task, vector, heads, template=" {x}: {y}\n"):
     """For each `(layer, head)`: its indirect effect, and its mean output in the residual stream."""
-    n_scored = 1 if vector.metric == "first_token" else None
     projections = [block.attn.c_proj for block in model.transformer.h]
     d_head = model.config.n_embd // model.config.n_head
 
@@ -51,7 +50,13 @@ def gpt2_head_effects(model, tokenizer, task, vector, heads, template=" {x}: {y}
         tokens = encode(tokenizer, tokenizer.bos_token + prompt)
         readout = len(tokens) - 1
         logits = model(torch.tensor([[*tokens, *answer]])).logits[0, readout:]
-        return logits.softmax(-1)[range(len(answer)), list(answer)].prod()
+        odds = logits.softmax(-1)
+        if vector.metric == "first_token" or not answer:
+            return odds[0, list(answer[:1])].sum()
+        likely = {*odds[-1].topk(8).indices.tolist(), *encode(tokenizer, "\n")}
+        breaks = ("\n", "\r", tokenizer.eos_token)
+        ends = [each for each in likely if tokenizer.decode(each).lstrip(" ").startswith(breaks)]
+        return odds[range(len(answer)), answer].prod() * odds[-1, ends].sum()
 
     space = " " * (" {y}" in template)
     seen = {projection: [] for projection in projections}
@@ -70,7 +75,7 @@ def gpt2_head_effects(model, tokenizer, task, vector, heads, template=" {x}: {y}
             answers_of(task, vector.shuffled),
             strict=True,
         )
-        found = [probability(x, encode(tokenizer, space + y)[:n_scored]) for x, y in pairs]
+        found = [probability(x, encode(tokenizer, space + y)) for x, y in pairs]
         return float(torch.stack(found).mean())
 
     before, found = mean_probability(), {}

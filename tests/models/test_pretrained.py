@@ -79,8 +79,8 @@ def test_gpt2_has_function_vectors(gpt2, reference_dir, name, metric):
     task = relations(reference_dir, "present-past", "capitalize")
     vector = fl.function_vector(fl.wrap(gpt2, task), task, name, metric=metric)
     print(vector, vector.head_effects[:10], sep="\n")
-    assert vector.score >= (0.45 if metric else 0.3)
-    assert max(vector.controls[each] for each in ("random_heads", "other_vector")) < 0.15
+    assert vector.score >= (0.45 if metric else {"present-past": 0.35, "capitalize": 0.1}[name])
+    assert max(vector.controls[each] for each in ("random_heads", "other_vector")) < 0.05
     table = vector.head_effects.iloc[[0, 1, 70, -1]]
     heads = list(zip(table["layer"], table["head"], strict=True))
     plain = transformers.AutoModelForCausalLM.from_pretrained(NAME).eval()

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from factorlens.analysis.answers import units_of
 from factorlens.analysis.attribution.residual_parts import head_outputs
 from factorlens.analysis.judge import Judge
 from factorlens.analysis.passes import borrowed, mean_vectors, overwrite, placed, shapes_at
@@ -16,6 +17,7 @@ from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Estimate, Intervals, Metric, Outcome
 from factorlens.analysis.vectors.result import FunctionVector, bare
 from factorlens.analysis.vectors.trial import OTHER, Aim, BySite, ZeroShotTrial, plan_for
+from factorlens.core.batch import Grades
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
@@ -157,24 +159,23 @@ def _shuffled(episodes: Episodes, seed: int) -> Episodes:
 
 def _effects(model: Model, judge: Judge, episodes: Episodes, means: ByHead) -> dict[Site, Estimate]:
     """The strongest first."""
+    is_whole = judge.is_text and judge.metric != "first_token"
+
+    def probability(rerun: ChangedRows) -> Float[Tensor, " batch"]:
+        if is_whole:
+            return Grades.of(rerun.answers()).log_prob_ended.exp()[:, 0]
+        # A language model's predictions are log probabilities over its whole vocabulary already.
+        answers = rerun.answers() if judge.is_text else rerun.answers().log_softmax(-1)
+        return own_prediction(answers, episodes[rerun.rows]).exp()[:, 0]
+
     changes: dict[Site | None, Change | None] = {
         at: Change.always(at, overwrite(model, at, mean[None, None])) for at, mean in means.items()
     }
-    changes[None] = None
-
-    def of_first_token(rerun: ChangedRows) -> Float[Tensor, " batch"]:
-        # A language model's predictions are log probabilities over its whole vocabulary already.
-        answers = rerun.answers() if judge.is_text else rerun.answers().log_softmax(-1)
-        return own_prediction(answers, episodes[rerun.rows])[:, 0]
-
-    if judge.is_text and judge.metric != "first_token":
-        outcomes = replace(judge, metric="log_prob").under(model, episodes, changes)
-        found = {head: outcome.scores for head, outcome in outcomes.items()}
-    else:
-        found = gather(model, judge.task, episodes, changes, of_first_token)
-    intervals, groups, pending = Intervals(), judge.unchanged(model, episodes).groups, {}
+    changes[None], to_grade = None, episodes.y_query if is_whole else None
+    found = gather(model, judge.task, episodes, changes, probability, to_grade=to_grade)
+    intervals, groups, pending = Intervals(), units_of(judge.task, episodes), {}
     for head in means:
-        rises = found[head].exp() - found[None].exp()
+        rises = found[head] - found[None]
         outcome = Outcome(Continuous(), rises[:, None], rises, rises, groups)
         pending[head] = intervals.measure_later("mean", outcome)
     effects = {head: estimate() for head, estimate in pending.items()}
