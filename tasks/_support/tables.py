@@ -162,8 +162,8 @@ def _has_literal_quotes(text: str, header: Row, path: Path) -> bool:
 def _rows(text: str, start: int, separator: str, is_literal: bool, path: Path) -> Iterator[Row]:
     """Those from line `start` on that are not blank."""
     lines, copies = itertools.tee(line for _, line in _lines(text, start))
-    quoting = csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting)
+    quote = None if is_literal else '"'
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quotechar=quote)
     cell = rf'(?:{_QUOTED}|(?! *")[^{re.escape(separator)}]*+)'
     whole = re.compile(rf"{cell}(?:{re.escape(separator)}{cell})*+\s*")
     line = start

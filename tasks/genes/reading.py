@@ -69,6 +69,7 @@ def read_cells(
     data: Any, column: str | None, table: TableOptions, choices: Choices, fingerprint: str | None
 ) -> tuple[Held, Cells]:
     def read(rules: Rules) -> tuple[tuple[Held, Cells], str]:
+        held: Held
         if isinstance(data, LargeScreen) and data.cells is not None:
             held, cells = data, data.cells
         elif isinstance(data, Held):

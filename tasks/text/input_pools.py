@@ -39,7 +39,7 @@ class Pools(NamedTuple):
         return cls(keys, answers[order], split_of, starts, sizes.view(-1, len(SPLITS)))
 
     def to(self, device: torch.device) -> Self:
-        return self._make(each.to(device) for each in self)
+        return type(self)(*(each.to(device) for each in self))
 
     def inputs(self, relation: int, split: int) -> Int[Tensor, " n"]:
         start = int(self.starts[relation, split])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import factorlens as fl
 from factorlens_tasks.hidden_factor import shapes3d_file
 from factorlens_tasks.hidden_factor.image_embeddings import Shapes3DFile, embed, encoder_weights
 
@@ -85,6 +86,17 @@ def test_without_a_path_the_checksummed_download_is_read_but_only_for_pixels(goo
     monkeypatch.setattr(shapes3d_file, "fetch", lambda download: asked.append(download) or good)
     np.testing.assert_array_equal(source.images([7])[0], expected(7))
     assert [download.checksum for download in asked] == [source.identity]
+
+
+def test_a_task_refuses_a_file_that_changed_after_it_was_first_used(good, tmp_path):
+    path = shutil.copy(good, tmp_path / "copy.h5")
+    task = fl.make_task("hidden_factor", items="shapes3d", data=path)
+    digest = task._data_digest()
+    with path.open("ab") as file:
+        file.write(b"0")
+    assert task.replace(n_context=3)._data_digest() == digest
+    with pytest.raises(ValueError, match="has changed since this task first read it"):
+        task.replace(n_context=3).sample(1)
 
 
 def test_a_copy_has_the_same_identity_until_it_is_edited(good, tmp_path):
