@@ -11,6 +11,8 @@ from factorlens.core.settings import TrainingSettings
 from factorlens.core.storage import Tensors, under
 from factorlens.training.muon import Muon, hidden_matrices
 
+LossAndNorm = Float[Tensor, " loss_and_norm"]
+
 _STEPS_BETWEEN_READS = 50
 
 
@@ -41,22 +43,49 @@ class Loop:
         self.module, self.loss_at, self.settings = module, loss_at, settings
         self.step, self.is_updating = 0, False
         self._losses: list[float] = []
-        self._unread: list[Float[Tensor, " loss_and_norm"]] = []
+        self._unread: list[LossAndNorm] = []
         self._failure: str | None = None
-        self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        if not self._trained:
+        self._trained: dict[str, nn.Parameter] = {}
+        self._optimizers: dict[str, torch.optim.Optimizer] = {}
+        self._found_inf: Float[Tensor, ""] | None = None
+        self.follow_module()
+
+    def follow_module(self) -> None:
+        """Train the parameters that the module has now. Those that it had keep their moments."""
+        named = dict(self.module.named_parameters())
+        self._parameters = [p for p in named.values() if p.requires_grad]
+        if not self._parameters:
             raise ValueError(
                 "Every parameter is frozen, so there is nothing to train. "
                 "Call model.requires_grad_(True)."
             )
-        self._optimizers = _make_optimizers(self._trained, hidden_matrices(module), settings)
-        self._parameters = list(self._trained.values())
-        self._found_inf = None
-        if all(p.device.type == "cuda" and _is_dense(p) for p in self._parameters):
-            device = self._parameters[0].device
+        known = set(self._trained.values())
+        if known.issuperset(self._parameters):
+            return
+        self.catch_up()
+        moments = {p: own for each in self._optimizers.values() for p, own in each.state.items()}
+        self._trained = {name: p for name, p in named.items() if p.requires_grad or p in known}
+        self._optimizers = _make_optimizers(
+            self._trained, hidden_matrices(self.module), self.settings
+        )
+        device, self._found_inf = self._parameters[0].device, None
+        if device.type == "cuda" and all(
+            p.device == device and _is_dense(p) for p in self._trained.values()
+        ):
             self._found_inf = torch.zeros((), dtype=torch.float32, device=device)
-            for optimizer in self._optimizers.values():
+            self._rate = torch.zeros((), dtype=torch.float32, device=device)
+        for optimizer in self._optimizers.values():
+            group = optimizer.param_groups[0]
+            optimizer.state.update({p: moments[p] for p in group["params"] if p in moments})
+            if self.stays_on_device:
                 vars(optimizer)["found_inf"] = self._found_inf  # as torch's GradScaler does
+                group["capturable"] = True
+                vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True
+
+    @property
+    def stays_on_device(self) -> bool:
+        """Whether `descend` touches nothing on the host, so that it can be recorded."""
+        return self._found_inf is not None
 
     @property
     def losses(self) -> list[float]:
@@ -74,30 +103,45 @@ class Loop:
             self.update()
             yield self.step
 
-    def update(self) -> None:
+    def update(self, descend: Callable[[], LossAndNorm | None] | None = None) -> None:
+        """`descend` stands in for `self.descend` on this step's loss, as a replay of it does."""
+        rate = self.settings._rate_at(self.step)
+        for optimizer in self._optimizers.values():
+            # A recorded step reads it from the device.
+            optimizer.param_groups[0]["lr"] = self._rate if self.stays_on_device else rate
+        if self.stays_on_device:
+            self._rate.fill_(rate)
+        both = descend() if descend else self.descend(lambda: self.loss_at(self.step))
+        if both is not None:
+            self._unread.append(both)
+        self.step += 1
+        if self.step % _STEPS_BETWEEN_READS == 0 or self.step == self.settings.steps:
+            self.catch_up()
+        self.is_updating = False
+
+    def descend(
+        self, loss_of: Callable[[], Float[Tensor, ""] | tuple[Float[Tensor, ""], Float[Tensor, ""]]]
+    ) -> LossAndNorm | None:
+        """`loss_of` gives the loss, or else what to differentiate and then the loss to report."""
         self._clear_gradients()
         try:
             # Notebooks that use TransformerLens often switch gradients off globally.
             with torch.enable_grad():
-                loss = self.loss_at(self.step)
-                loss.backward(inputs=self._parameters)
+                given = loss_of()
+                objective, loss = given if isinstance(given, tuple) else (given, given)
+                objective.backward(inputs=self._parameters)
             norm = nn.utils.clip_grad_norm_(self._parameters, self.settings.clip_norm or math.inf)
-            self.is_updating = True
+            self.is_updating, both = True, None
             if self._found_inf is None:
                 self._record(loss.item(), norm.item())
             else:
                 both = torch.stack([loss.detach().reshape(()).to(norm.device), norm])
                 self._found_inf.masked_fill_(~both.isfinite().all(), 1.0)
-                self._unread.append(both)
             for optimizer in self._optimizers.values():
-                optimizer.param_groups[0]["lr"] = self.settings._rate_at(self.step)
                 optimizer.step()
         finally:
             self._clear_gradients()
-        self.step += 1
-        if self.step % _STEPS_BETWEEN_READS == 0 or self.step == self.settings.steps:
-            self.catch_up()
-        self.is_updating = False
+        return both
 
     def catch_up(self) -> None:
         """Wait for the device, and raise if one of the steps so far was not finite."""
@@ -121,7 +165,7 @@ class Loop:
         self._losses.append(loss)
 
     def _clear_gradients(self) -> None:
-        for parameter in self._parameters:
+        for parameter in self._trained.values():
             parameter.grad = None
 
     def state(self) -> Tensors:

@@ -45,13 +45,13 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         super().__init__(matrices.values(), {"lr": 0.0})
         self._momentum, self._weight_decay = momentum, weight_decay
-        self._alike: dict[tuple[torch.Size, bool], list[Tensor]] = defaultdict(list)
+        self._alike: dict[tuple[torch.Size, torch.device, bool], list[Tensor]] = defaultdict(list)
         for name, weight in matrices.items():
-            self._alike[weight.shape, name.endswith(_READ_BY_HEAD)].append(weight)
+            self._alike[weight.shape, weight.device, name.endswith(_READ_BY_HEAD)].append(weight)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for (_, by_head), alike in self._alike.items():
+        for (_, _, by_head), alike in self._alike.items():
             if gradients := {each: each.grad for each in alike if each.grad is not None}:
                 self._update(list(gradients), list(gradients.values()), by_head)
 
@@ -69,10 +69,12 @@ class Muon(torch.optim.Optimizer):
         lr, size = self.param_groups[0]["lr"], _ADAM_UPDATE_SIZE * max(matrices.shape[1:]) ** 0.5
         decay = 1 - lr * self._weight_decay
         if self.found_inf is not None:
-            updates.masked_fill_(self.found_inf.bool(), 0.0)
-            kept = updates.new_full((), decay).masked_fill_(self.found_inf.bool(), 1.0)
-            torch._foreach_mul_(weights, kept)
-        elif self._weight_decay:
+            # Here `lr` is a tensor on the device.
+            updates.mul_(-lr * size).masked_fill_(self.found_inf.bool(), 0.0)
+            torch._foreach_mul_(weights, decay.masked_fill_(self.found_inf.bool(), 1.0).to(updates))
+            torch._foreach_add_(weights, updates.unbind())
+            return
+        if self._weight_decay:
             torch._foreach_mul_(weights, decay)
         torch._foreach_add_(weights, updates.unbind(), alpha=-lr * size)
 

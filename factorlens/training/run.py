@@ -67,7 +67,7 @@ class Run:
             There is a row for step 0 only if a callback returned something then.
         snapshots: Models by step, as asked for with `keep=`.
         settings: The optimiser's settings.
-        precision: `"fp32"` or `"bf16"`.
+        precision: `"fp32"`, `"tf32"` or `"bf16"`.
     """
 
     model: TrainedModel

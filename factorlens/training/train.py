@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from factorlens.core import storage
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.lengths import (
@@ -33,7 +34,7 @@ from factorlens.training.callbacks import Progress as Progress
 from factorlens.training.callbacks import run_callbacks
 from factorlens.training.hardware import pick_device, pick_precision
 from factorlens.training.loop import Loop
-from factorlens.training.muon import is_hidden_matrix
+from factorlens.training.muon import hidden_matrices
 from factorlens.training.resuming.checkpoints import Checkpoints, defaults_of
 from factorlens.training.resuming.folder import RunFolder
 from factorlens.training.resuming.interrupts import Interrupts
@@ -90,10 +91,11 @@ def train(
         epochs: Passes over the fixed set, in place of `steps`.
         device: By default CUDA, MPS or the CPU, whichever is found first. A wrapped model stays
             where it is.
-        precision: `"fp32"`, `"bf16"`, or `"auto"` for bfloat16 where the hardware has it and the
-            task allows it. The weights keep their own precision.
-        compile: Whether to use `torch.compile`, in the steps in which the model has no hooks. By
-            default, only on CUDA and for 10,000 steps or more. A wrapped model is never compiled.
+        precision: `"fp32"`, `"tf32"`, `"bf16"`, or `"auto"` for bfloat16 where the hardware has it
+            and the task allows it, and otherwise TF32 on CUDA. The weights keep their own.
+        compile: By default, steps on CUDA are replayed as CUDA graphs, and the blocks are compiled
+            if the run is long enough to repay it. `True` compiles them on any device, and `False`
+            means plain steps. A wrapped model's steps are always plain.
         callbacks: Functions of a `Progress`, called before the first update and after each. One
             may return a dict of numbers, which join the history.
         keep: Keep snapshots at these steps, or every so many steps. Step 0 and the last step are
@@ -132,7 +134,7 @@ def train(
     if not isinstance(compile, bool | None):
         raise TypeError(f"compile must be True, False or None, got {compile!r}.")
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    precision = pick_precision(precision, chosen_device, task_allows_bf16=task.allows_bf16)
+    precision = _resolve_precision(precision, chosen_device, task, None if overwrite else path)
     _check_room(trainee, batches, precision, n_snapshots=len(snapshot_steps) if out is None else 0)
 
     # The blocks have no dropout or batch statistics, so eval mode trains them the same.
@@ -145,6 +147,8 @@ def train(
         nonlocal finished
         if returned := run_callbacks(callbacks, model, loop):
             metrics.append({"step": loop.step, **returned})
+        if callbacks and loop.step < resolved.steps:
+            training_pass.follow_model(loop)
         if loop.step in snapshot_steps:
             loop.catch_up()
             snapshots.add(loop.step, trainee)
@@ -159,7 +163,7 @@ def train(
 
     with RunFolder(path) if path else nullcontext() as folder:
         checkpoints = folder and Checkpoints(folder, trainee, loop, batches, precision)
-        with Interrupts(may_stop) as interrupts:
+        with Interrupts(may_stop) as interrupts, training_pass:
             metrics = []
             if checkpoints:
                 metrics = checkpoints.open(
@@ -167,7 +171,7 @@ def train(
                 )
             model.task = task
             _warn_of_lost_snapshots(snapshot_steps - set(snapshots), loop.step, path)
-            training_pass.choose(compile, resolved.steps - loop.step)
+            training_pass.choose(compile, loop)
             if loop.step == 0:
                 finish_step()
             had_finished = loop.step == resolved.steps
@@ -224,13 +228,12 @@ def _weights_of(
     if device is not None:
         model.model.to(pick_device(device))
     weights = WrappedWeights(model)
-    names = [name for name, _ in weights.named_parameters()]
-    if not names:
+    if not list(weights.parameters()):
         raise ValueError(f"{type(model.model).__name__} has no parameters to train.")
-    if settings.optimizer == "muon" and not any(map(is_hidden_matrix, names)):
+    if settings.optimizer == "muon" and not hidden_matrices(weights):
         raise ValueError(
-            "Muon finds the hidden matrices by names such as W_Q, which this model lacks. Use "
-            "optimizer='adamw'."
+            "Muon finds the hidden matrices in a bridge's blocks, or by names such as W_Q, and this "
+            "model has neither. Use optimizer='adamw'."
         )
     if has_snapshots:
         weights.copy_with(weights.state_dict())  # to fail before the run, and not after it
@@ -275,6 +278,16 @@ def _resolve_queries(
     if n_query is not None:
         return check_count("n_query", n_query, at_most=MOST_EXAMPLES)
     return 1 if isinstance(model, WrappedModel) or model.causal else default
+
+
+def _resolve_precision(asked: str, device: torch.device, task: Task, folder: Path | None) -> str:
+    """With `"auto"`, a run in float32 may move between a CPU and CUDA, and keeps what it had."""
+    chosen = pick_precision(asked, device, task_allows_bf16=task.allows_bf16)
+    if folder and asked == "auto" and chosen != "bf16":
+        with suppress(OSError, storage.FormatError), storage.interpreting(folder):
+            saved: str = storage.load(folder, "run").record["identity"]["precision"]
+            return chosen if saved == "bf16" else saved
+    return chosen
 
 
 def _plan_batches(

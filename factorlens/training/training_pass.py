@@ -1,117 +1,183 @@
-"""A model's pass in training: in the run's precision, and compiled where that is safe."""
+"""A model's step in training: in the run's precision, and replayed or compiled where that is safe."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FunctionType
+from typing import Any, Self
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
-from factorlens.models.network import Predictions
-from factorlens.models.nn.layers import MLP
+from factorlens.models.base import HookedModel
+from factorlens.models.nn.blocks import Blocks
+from factorlens.models.nn.layers import MLP, Residual
 from factorlens.models.nn.observers import is_observed
+from factorlens.models.nn.tokens import Layout
+from factorlens.models.wrapped.foreign import all_modules
 from factorlens.training.batches import Batches
+from factorlens.training.hardware import tf32_as_in
 from factorlens.training.heap import HeapAnchor
 from factorlens.training.loop import Loop
+from factorlens.training.replaying import graphs
+from factorlens.training.replaying.safety import is_recordable
+from factorlens.training.replaying.steps import Outputs, Replays
 from factorlens.training.wrapped import Trainee, WrappedWeights
 
-Outputs = tuple[Predictions, Float[Tensor, ""] | float]
-
-_STEPS_WORTH_COMPILING = 10_000  # a guess: a minute or two of compiling, some ms saved a step
+_SECONDS_TO_COMPILE = 20
+# On an H100, compiled blocks saved 2 ms a step: 12 blocks of width 128, on 128 rows of 81 tokens.
+_SECONDS_SAVED_A_NUMBER = 0.002 / (12 * 128 * 128 * 81)
 
 
 class TrainingPass:
-    """Only a function is compiled, so the model itself stays as it is."""
+    """It leaves the model as it is between steps. Leaving its context frees its graphs."""
 
     def __init__(self, model: Trainee, batches: Batches, precision: str) -> None:
-        self._model, self._batches, self._bf16 = model, batches, precision == "bf16"
-        self._modules, self._dtype = tuple(model.modules()), next(model.parameters()).dtype
-        self._compiled: Callable[[Trainee, Episodes, str, bool], Outputs] | None = None
+        self._model, self._batches, self._precision = model, batches, precision
+        self._dtype = next(model.parameters()).dtype
+        self._compiled: Callable[..., Residual] | None = None
         self._ran_compiled = False
+        self._replays: Replays | None = None
         self._anchor = HeapAnchor() if batches.device.type == "cpu" else None
+        self._find_parts()
+        self._trained = self._find_trained()
 
-    def choose(self, compile: bool | None, steps_left: int) -> None:
-        """Whether to compile. `None` does so where it should repay its time."""
-        on_cuda = self._batches.device.type == "cuda"
-        if compile is None:
-            # torch does not trace recurrent layers, which cuDNN fuses anyway.
-            is_recurrent = any(isinstance(module, nn.RNNBase) for module in self._modules)
-            compile = on_cuda and steps_left >= _STEPS_WORTH_COMPILING and not is_recurrent
-        if not compile:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        if self._replays is not None:
+            self._replays.free()
+
+    def follow_model(self, loop: Loop) -> None:
+        """Call it when parts of the model may have been frozen, unfrozen or replaced."""
+        if tuple(all_modules(self._model)) != self._modules:
+            self._find_parts()
+        if (trained := self._find_trained()) != self._trained:
+            self._trained = trained
+            loop.follow_module()
+
+    def _find_trained(self) -> list[int]:
+        """The loop holds these parameters, so nothing else can come to have their ids."""
+        tables = (module._parameters for module in self._modules)
+        return [
+            id(p) for each in tables for p in each.values() if p is not None and p.requires_grad
+        ]
+
+    def _find_parts(self) -> None:
+        self._modules = tuple(all_modules(self._model))
+        self._mlps = [each for each in self._modules if isinstance(each, MLP)]
+        self._stacks = [each for each in self._modules if isinstance(each, Blocks)]
+
+    def choose(self, compile: bool | None, loop: Loop) -> None:
+        """Whether to replay and to compile. `None` compiles where it should repay its time."""
+        model, batches = self._model, self._batches
+        if compile is False or not isinstance(model, HookedModel):
             return
-        # torch allows a code object eight compilations, which the runs of a sweep would use up.
-        own_copy = FunctionType(_run.__code__.replace(), _run.__globals__)
-        is_static = len(self._batches.range_ends) == 1
+        may_replay = loop.stays_on_device and graphs.can_record(batches.device)
+        if compile is None:
+            saved = (loop.settings.steps - loop.step) * _seconds_saved_a_step(model, batches)
+            compile = may_replay and saved >= _SECONDS_TO_COMPILE and is_recordable(model)
+        if compile and self._stacks:
+            self._compiled = _compiled_block(is_static=batches.have_one_shape)
+        if may_replay:
+            # The first pass fills a cache of einops, so the second compiles again.
+            warm_up_steps = 1 if self._compiled is None else 2
+            self._replays = Replays(model, self._predict, self._task_loss, loop, warm_up_steps)
+
+    def update(self, loop: Loop) -> None:
+        """The loop's next update, made again uncompiled if the compiler fails in either pass."""
+        batch = self._batches.at(loop.step)  # not in TF32, which would round the task's answers
         try:
-            self._compiled = torch.compile(
-                own_copy,
-                fullgraph=True,
-                dynamic=False if is_static else None,
-                # A CUDA graph is recorded for each shape, and replays only that.
-                mode="reduce-overhead" if on_cuda and is_static else None,
-            )
-        except RuntimeError as error:  # such as a Python that is too new for this torch
-            _warn(_summary(error))
+            return self._update(loop, batch)
+        except Exception as error:
+            if not self._ran_compiled or loop.is_updating:
+                raise
+            self._compiled, reason = None, graphs.summary(error)
+        self._update(loop, batch)  # an error that is not the compiler's comes again here
+        _warn(reason)
+
+    def _update(self, loop: Loop, batch: Episodes) -> None:
+        self._ran_compiled = False
+        with tf32_as_in(self._precision, self._batches.device):
+            try:
+                if self._replays is None:
+                    loop.update(partial(loop.descend, partial(self._loss, batch, loop.step)))
+                else:
+                    loop.update(partial(self._replays.descend, batch))
+            finally:
+                if isinstance(self._model, WrappedWeights):
+                    self._model.gather_pieces()
 
     def __call__(self, step: int) -> Float[Tensor, ""]:
         """The loss of this step's batch."""
-        self._ran_compiled, run = False, _run
-        batch = self._batches.at(step)
-        # Compiled code would skip hooks silently, and a callback may add one at any step.
-        is_alone = not is_observed(*self._modules)
-        if self._compiled is not None and is_alone:
-            torch.compiler.cudagraph_mark_step_begin()
-            self._ran_compiled, run = True, self._compiled  # type: ignore[assignment]
+        return self._loss(self._batches.at(step), step)
+
+    def _loss(self, batch: Episodes, step: int) -> Float[Tensor, ""]:
         model, seed = self._model, self._batches.seed
-        with (
-            self._announced(is_alone and not self._ran_compiled),
-            model.stepping(seed, step) if isinstance(model, WrappedWeights) else nullcontext(),
-        ):
-            predictions, auxiliary_loss = run(model, batch, self._batches.device.type, self._bf16)
-        loss = self._batches.task.loss(predictions.to(self._dtype), batch)
+        with model.stepping(seed, step) if isinstance(model, WrappedWeights) else nullcontext():
+            predictions, auxiliary_loss = self._predict(batch)
+        loss = self._task_loss(predictions, batch)
         if self._anchor is not None:
             self._anchor.raise_to_top()
         return loss + auxiliary_loss
 
+    def _task_loss(self, predictions: Tensor, batch: Episodes) -> Float[Tensor, ""]:
+        return self._batches.task.loss(predictions, batch)
+
+    def _predict(self, batch: Episodes) -> Outputs:
+        # Inside a user's own autocast, ours would use the first step's copies of the weights.
+        torch.clear_autocast_cache()
+        is_bf16, device_type = self._precision == "bf16", self._batches.device.type
+        with self._announced(), torch.autocast(device_type, torch.bfloat16, enabled=is_bf16):
+            predictions, auxiliary_loss = self._model._training_pass(batch)
+        return predictions.to(self._dtype), auxiliary_loss
+
     @contextmanager
-    def _announced(self, is_private: bool) -> Iterator[None]:
-        """MLPs may work in place while they know that only the loop will differentiate them."""
-        mlps = [module for module in self._modules if isinstance(module, MLP)] if is_private else []
+    def _announced(self) -> Iterator[None]:
+        """Tell the blocks to run compiled, or else the MLPs that they may work in place.
+
+        Either would skip hooks silently, and a callback may add one at any step.
+        """
+        is_alone = not is_observed(*self._modules)
+        self._ran_compiled = is_alone and self._compiled is not None
         try:
-            for mlp in mlps:
-                mlp.in_training_pass = True
+            for stack in self._stacks:
+                vars(stack)["compiled_block"] = self._compiled if is_alone else None
+            for mlp in self._mlps:
+                vars(mlp)["in_training_pass"] = is_alone and not self._ran_compiled
             yield
         finally:
-            for mlp in mlps:
-                mlp.in_training_pass = False
-
-    def update(self, loop: Loop) -> None:
-        """The loop's next update, made again uncompiled if the compiler fails in either pass."""
-        if isinstance(self._model, WrappedWeights):
-            try:
-                return loop.update()
-            finally:
-                self._model.gather_pieces()
-        try:
-            return loop.update()
-        except Exception as error:
-            if not self._ran_compiled or loop.is_updating:
-                raise
-            self._compiled, reason = None, _summary(error)
-        loop.update()  # an error that is not the compiler's comes again here
-        _warn(reason)
+            for stack in self._stacks:
+                del stack.compiled_block
+            for mlp in self._mlps:
+                del mlp.in_training_pass
 
 
-def _run(model: Trainee, batch: Episodes, device_type: str, bf16: bool) -> Outputs:
-    with torch.autocast(device_type, torch.bfloat16, enabled=bf16):
-        return model._training_pass(batch)
+def _seconds_saved_a_step(model: HookedModel, batches: Batches) -> float:
+    if not batches.have_one_shape:
+        return 0.0
+    (n_context,) = batches.range_ends
+    layout = Layout(n_context, batches.n_query or n_context, model._tokenizer.interleaved)
+    n_numbers = model.cfg.n_layers * model.cfg.d_model * batches.largest_size * layout.n_tokens
+    return n_numbers * _SECONDS_SAVED_A_NUMBER
 
 
-def _summary(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".splitlines()[:2])
+def _run_block(block: nn.Module, *inputs: Any) -> Any:
+    return block(*inputs)
+
+
+def _compiled_block(*, is_static: bool) -> Callable[..., Residual] | None:
+    # torch allows a code object eight compilations, which the runs of a sweep would use up.
+    own_copy = FunctionType(_run_block.__code__.replace(), _run_block.__globals__)
+    try:
+        return torch.compile(own_copy, fullgraph=True, dynamic=False if is_static else None)
+    except RuntimeError as error:  # such as a Python that is too new for this torch
+        _warn(graphs.summary(error))
+        return None
 
 
 def _warn(reason: str) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from gpu.simulated_gpu import DEVICE, SimulatedGPU
+from gpu.simulated_gpu import DEVICE
+from gpu.simulated_graphs import Graphs, simulated_graphs
 
 import factorlens as fl
 from helpers import GOLDEN_MEAN, write_treebank
@@ -25,6 +26,7 @@ class GPU(NamedTuple):
     device: torch.device
     never_waiting: Callable
     is_real: bool
+    graphs: Graphs
 
 
 @contextmanager
@@ -39,10 +41,11 @@ def _never_waiting():
 @pytest.fixture(params=["simulated", ON_REAL])
 def gpu(request):
     if request.param == "real":
-        yield GPU(REAL, _never_waiting if REAL.type == "cuda" else nullcontext, True)
+        with Graphs().counting(torch.cuda.CUDAGraph) as graphs:
+            yield GPU(REAL, _never_waiting if REAL.type == "cuda" else nullcontext, True, graphs)
     else:
-        with SimulatedGPU().installed() as simulated:
-            yield GPU(DEVICE, simulated.never_waiting, False)
+        with simulated_graphs() as (simulated, graphs):
+            yield GPU(DEVICE, simulated.never_waiting, False, graphs)
 
 
 @pytest.fixture(params=[ON_REAL])

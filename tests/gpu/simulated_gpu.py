@@ -72,7 +72,7 @@ class SimulatedGPU(TorchFunctionMode):
             return _pinned(args[0])
         if name == "grad":
             gradients = function(*args, **kwargs)
-            return tuple(map(_placed_like, gradients, _tensors(args[1])))
+            return tuple(map(_placed_like, gradients, tensors_in(args[1])))
         there = self._place_of_result(name, args, kwargs)
         if kwargs.get("device") is not None and _is_gpu(kwargs["device"]):
             kwargs["device"] = CPU
@@ -85,7 +85,7 @@ class SimulatedGPU(TorchFunctionMode):
             result = result.clone()  # it may share the memory of its source
         if name == "lstm" and there and torch.backends.cudnn.enabled and not args[6]:
             _refuse_backward(result)
-        for tensor in _tensors(result) if there else ():
+        for tensor in tensors_in(result) if there else ():
             _mark(tensor, True)
         return result
 
@@ -93,7 +93,7 @@ class SimulatedGPU(TorchFunctionMode):
         """Whether the result is on the device. It raises for what CUDA would refuse."""
         if name in ("__getitem__", "__setitem__"):
             return self._check_indexing(*args)
-        tensors = list(_tensors(args[0] if name in _READING_ONLY_THE_FIRST else (args, kwargs)))
+        tensors = list(tensors_in(args[0] if name in _READING_ONLY_THE_FIRST else (args, kwargs)))
         there = any(map(_is_there, tensors))
         if name == "copy_":
             if _is_there(args[0]) != _is_there(args[1]):
@@ -154,13 +154,13 @@ class _Reads(TorchDispatchMode):
         self._gpu = gpu
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if self._gpu._computing_on_device and _needs_values(operator, args):
+        if self._gpu._computing_on_device and needs_values(operator, args):
             self._gpu.wait(str(operator))
         with torch._C.DisableTorchFunction():
             return operator(*args, **(kwargs or {}))
 
 
-def _needs_values(operator, args):
+def needs_values(operator, args):
     if operator is torch.ops.aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return operator in _READING_INSIDE or not _DATA_DEPENDENT.isdisjoint(operator.tags)
@@ -199,12 +199,12 @@ def _attribute(getter, tensor):
     return value
 
 
-def _tensors(values):
+def tensors_in(values):
     if isinstance(values, Tensor):
         yield values
     elif isinstance(values, tuple | list | dict):
         for value in values.values() if isinstance(values, dict) else values:
-            yield from _tensors(value)
+            yield from tensors_in(value)
 
 
 def _is_gpu(device):
@@ -213,6 +213,11 @@ def _is_gpu(device):
 
 def _is_there(value):
     return isinstance(value, Tensor) and vars(value.untyped_storage()).get("is_there", False)
+
+
+def is_on_host(tensor):
+    """As the source of a copy that does not wait. Any other use of the host's is refused anyway."""
+    return tensor.ndim > 0 and vars(tensor.untyped_storage()).get("is_pinned", False)
 
 
 def _mark(tensor, there):

@@ -1,13 +1,18 @@
 """With backends that generate no code, which take seconds where the real one takes a minute."""
 
+import warnings
+
 import pandas as pd
 import pytest
 import torch
-from gpu.simulated_gpu import DEVICE, SimulatedGPU
+from gpu.simulated_gpu import DEVICE
+from gpu.simulated_graphs import simulated_graphs
 from gpu.variants import VARIANTS
 
 import factorlens as fl
-from helpers import tiny
+from factorlens.models.nn.blocks import Block
+from factorlens.training import training_pass
+from helpers import classification, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:torch.compile failed")
 
@@ -33,9 +38,7 @@ class Compiler:
 @pytest.fixture
 def compiler(monkeypatch):
     backend, compile = Compiler(), torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, mode, **rest: compile(f, backend=backend, **rest)
-    )
+    monkeypatch.setattr(torch, "compile", lambda f, **rest: compile(f, backend=backend, **rest))
     yield backend
     torch.compiler.reset()
 
@@ -49,14 +52,15 @@ def smallest():
     return tiny("implicit", n_layers=1, attn_only=True)
 
 
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "lstm"])
-def test_a_few_whole_graphs_serve_every_length_and_give_the_same_run(compiler, name):
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_few_graphs_of_a_block_serve_every_length_and_give_the_same_run(compiler, name):
     options = {"n_context": lambda step: 2 + step % 4}
     compiled = train(VARIANTS[name](), compile=True, **options)
-    assert compiler.n_runs == 8
-    assert compiler.n_graphs <= 3  # the first length, any, and one that equals another size
+    n_runs = 8 * sum(isinstance(part, Block) for part in compiled.model.modules())
+    assert compiler.n_runs == n_runs
+    assert compiler.n_graphs <= 6  # the last block and the predictor's differ from the others
     pd.testing.assert_frame_equal(compiled.history, train(VARIANTS[name](), **options).history)
-    assert compiler.n_runs == 8
+    assert compiler.n_runs == n_runs
 
 
 def test_a_hook_runs_from_the_step_at_which_a_callback_adds_it(compiler):
@@ -125,19 +129,48 @@ def test_an_error_of_the_task_is_not_blamed_on_the_compiler(compiler, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "modes"),
+    ("kind", "options", "dynamic"),
     [
-        ("gpt2", {"steps": 10_000}, ["reduce-overhead"]),
-        ("gpt2", {"steps": 10_000, "n_context": (2, 4)}, [None]),
-        ("gpt2", {"steps": 9_999}, []),
-        ("gpt2", {"steps": 10_000, "compile": False}, []),
-        ("gpt2", {"steps": 10_000, "device": "cpu"}, []),
-        ("lstm", {"steps": 10_000}, []),
+        ("gpt2", {}, [False]),
+        ("gpt2", {"episodes": 1280}, [False]),
+        ("gpt2", {"steps": 9_000}, []),
+        ("gpt2", {"batch_size": 32}, []),
+        ("gpt2", {"n_context": (39, 40)}, []),
+        ("gpt2", {"episodes": 1000}, []),
+        ("gpt2", {"compile": False}, []),
+        ("gpt2", {"device": "cpu"}, []),
+        ("lstm", {}, []),
+        ("gpt2", {"compile": True, "steps": 2, "n_context": (39, 40)}, [None]),
     ],
 )
-def test_by_default_only_long_runs_on_cuda_are_compiled(kind, options, modes, monkeypatch):
-    model, asked = tiny(kind), []
-    monkeypatch.setattr(torch, "compile", lambda function, mode, **rest: asked.append(mode))
-    with SimulatedGPU().installed(), pytest.raises(RuntimeError, match="no compiler"):
-        train(model, **{"device": DEVICE, **options}, callbacks=[fail])
-    assert asked == modes
+def test_by_default_only_runs_that_repay_it_are_compiled(kind, options, dynamic, monkeypatch):
+    """At the size of Fu et al., 20 s are repaid after 10,000 steps."""
+    model, asked = fl.make_model(kind, classification(n_context=40), size="paper"), []
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic, **rest: asked.append(dynamic))
+    options = {"device": DEVICE, "steps": 11_000, "batch_size": 128, **options}
+    with simulated_graphs(), pytest.raises(RuntimeError, match="no compiler"):
+        train(model, **options, callbacks=[fail])
+    assert asked == dynamic
+
+
+@pytest.mark.parametrize("failing_call", [None, 1, 3])
+def test_compiled_blocks_are_recorded_once_they_have_run_twice(failing_call, monkeypatch):
+    calls = []
+
+    def compile(function, **options):
+        def run(*inputs):
+            calls.append(graphs.n_recorded)
+            return fail() if len(calls) == failing_call else function(*inputs)
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", compile)
+    monkeypatch.setattr(training_pass, "_SECONDS_TO_COMPILE", 0)
+    with simulated_graphs() as (_, graphs), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run, plain = (
+            train(smallest(), device=DEVICE, n_context=4, compile=each) for each in (None, False)
+        )
+    pd.testing.assert_frame_equal(run.history, plain.history)
+    assert len(caught) == (failing_call is not None)
+    assert (len(calls), graphs.n_replayed) == {None: (3, 12), 1: (1, 14), 3: (9, 0)}[failing_call]

@@ -9,6 +9,7 @@ from torch import nn
 
 import factorlens as fl
 from factorlens.models.nn.lens import HookedRootModule
+from factorlens.training.muon import orthogonalise
 
 TASK = fl.make_task("mess3", n_context=7)
 EPISODES = TASK.sample(8, n_query=1, seed=0)
@@ -76,7 +77,7 @@ def exported(bridge, kind):
 
 
 def assert_alike(first, second):
-    # Not the weights: Adam blows up rounding errors where the gradient is zero, as for a key's bias.
+    # Not the weights: Adam blows up rounding where the gradient is zero, as for a key's bias.
     torch.testing.assert_close(logits(first), logits(second), atol=1e-4, rtol=1e-4)
 
 
@@ -120,7 +121,7 @@ def test_a_resumed_run_and_its_snapshots_have_the_same_weights(kind, is_moved, t
         assert_alike(exported(model.model, kind), plain)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw"])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "llama"])
 def test_frozen_parts_stay_and_their_neighbours_move(kind, optimizer, tmp_path):
     model = wrapped(kind, tmp_path)
@@ -133,6 +134,20 @@ def test_frozen_parts_stay_and_their_neighbours_move(kind, optimizer, tmp_path):
     moved = [float((new != old).float().mean()) for new, old in zip(weights, before, strict=True)]
     assert moved == [1, 0, 1, 0]
     assert_alike(exported(model.model, kind), model.model)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "phi3", "opt"])
+def test_muon_moves_each_matrix_of_a_block_along_its_own_gradient(kind, tmp_path):
+    def matrices(model):
+        attention = model.model.blocks[1].attn
+        return [getattr(attention, name).weight for name in "qkvo"]
+
+    model, twin = wrapped(kind, tmp_path), wrapped(kind, tmp_path)
+    fl.train(model, TASK, **{**OPTIONS, "optimizer": "muon", "steps": 1})
+    gradients = torch.autograd.grad(TASK.loss(logits(twin.model), EPISODES), matrices(twin))
+    for new, old, gradient in zip(matrices(model), matrices(twin), gradients, strict=True):
+        step = 0.2 * max(old.shape) ** 0.5 * orthogonalise(gradient[None])[0]
+        torch.testing.assert_close(new, old * (1 - LR * DECAY) - LR * step, atol=1e-5, rtol=0)
 
 
 def test_a_frozen_fused_layer_is_not_trained_through_its_pieces(tmp_path):

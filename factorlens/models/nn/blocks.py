@@ -44,6 +44,8 @@ class Block(nn.Module):
 
 
 class Blocks(nn.ModuleList):
+    compiled_block: Callable[..., Residual] | None = None  # in a training pass; it takes the block
+
     def forward(
         self,
         resid: Residual,
@@ -55,7 +57,9 @@ class Blocks(nn.ModuleList):
         """The last block computes only the positions from `first` on."""
         for number in range(first_block, len(self)):
             past = past_of(number) if past_of else None
-            resid = self[number](resid, mask, first if number == len(self) - 1 else 0, past)
+            inputs = resid, mask, first if number == len(self) - 1 else 0, past
+            block, compiled = self[number], self.compiled_block
+            resid = block(*inputs) if compiled is None else compiled(block, *inputs)
         return resid
 
 
