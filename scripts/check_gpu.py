@@ -14,12 +14,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("tests", "agreement", "training", "analyses", "compiled", "paper")
+PARTS = ("tests", "agreement", "training", "analyses", "compiled", "paper", "figure-1")
+ON_REQUEST = ("figure-1",)
+RESUMABLE = ("paper", "figure-1")
+MINUTES, MINUTES_FOR_FIGURE = 8, 40
 
 # All that is imported beyond the usual packages, which is far less than these declare.
 CARRIED = (
     "chardet==7.8.0",
-    "clevercsv==0.8.5",
     "concept-erasure==0.2.4",
     "datasets==5.2.0",
     "dill==0.4.1",
@@ -71,10 +73,18 @@ def main():
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"some of {', '.join(PARTS)}; by default all")
+    add(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"some of {', '.join(PARTS)}; by default all but the last",
+    )
     add("--fetch", action="store_true", help="only download the wheels, which needs the network")
     add("--rehearse", action="store_true", help="run on the CPU, at small sizes")
-    add("--minutes", type=float, default=8, help="a part is stopped after so long (default: 8)")
+    limits = f"(default: {MINUTES}, and {MINUTES_FOR_FIGURE} for figure-1)"
+    add("--minutes", type=float, help=f"a part is stopped after so long {limits}")
+    kinds = ("rendered", "tangled")
+    add("--items", choices=kinds, default=kinds[0], help="figure-1's items (default: rendered)")
     for name, default, holds in (
         ("--out", "gpu-results", "the results"),
         ("--runs", "factorlens-studies", "the papers' runs and reports"),
@@ -85,9 +95,10 @@ def parse():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
-    if not arguments.minutes > 0:
+    if arguments.minutes is not None and not arguments.minutes > 0:
         parser.error("--minutes must be above 0")
-    arguments.parts = arguments.parts or PARTS
+    named = arguments.parts or set(PARTS) - set(ON_REQUEST)
+    arguments.parts = [part for part in PARTS if part in named]  # the long ones last
     return arguments
 
 
@@ -167,6 +178,8 @@ def commands_of(part, arguments):
         "tests/models/test_constructed.py",
     ]
     paper = ["tests/gpu/paper_presets.py", arguments.runs, arguments.out / "paper.csv"]
+    figure = ["tests/gpu/fu_figure_1.py", arguments.runs, arguments.out / "figure-1.csv"]
+    trial = ["--trial"] if small else []
     return {
         # Whatever no other part has, so that a new file is not forgotten.
         "tests": [tests("tests/gpu", *(f"--ignore={f}" for f in agreement + in_gpu("compiling")))],
@@ -177,7 +190,8 @@ def commands_of(part, arguments):
             tests(*in_gpu("compiling"), only="gpt2 and fp32" if small else "real"),
             [*measure, "--compile", "training"],
         ],
-        "paper": [[*PYTHON, *paper, *(["--trial"] if small else [])]],
+        "paper": [[*PYTHON, *paper, *trial]],
+        "figure-1": [[*PYTHON, *figure, f"--items={arguments.items}", *trial]],
     }[part]
 
 
@@ -185,11 +199,12 @@ def run_part(part, arguments, environment, facts):
     """Whether it did as it should. The papers take many calls, so they may run out of time."""
     log, start, outcomes = arguments.out / f"{part}.log", time.monotonic(), []
     record(arguments.out, part, {"outcome": "started", **facts})
+    minutes = arguments.minutes or (MINUTES_FOR_FIGURE if part == "figure-1" else MINUTES)
     with log.open("w") as file:
         for command in commands_of(part, arguments):
             if UNFINISHED not in outcomes:
                 print("+", *command, file=file, flush=True)
-                left = start + 60 * arguments.minutes - time.monotonic()
+                left = start + 60 * minutes - time.monotonic()
                 outcomes.append(run(command, left, file, environment))
     outcome = next(each for each in (FAILED, UNFINISHED, PASSED) if each in outcomes)
     seconds = round(time.monotonic() - start)
@@ -197,7 +212,7 @@ def run_part(part, arguments, environment, facts):
     if outcome != PASSED:
         print(*log.read_text(errors="replace").splitlines()[-20:], sep="\n")
     print(f"{part}: {outcome} after {seconds} s. See {log}.", flush=True)
-    return outcome == PASSED or (part, outcome) == ("paper", UNFINISHED)
+    return outcome == PASSED or (part in RESUMABLE and outcome == UNFINISHED)
 
 
 def run(command, seconds, log, environment):

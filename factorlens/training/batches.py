@@ -68,16 +68,8 @@ class Batches:
 
     @property
     def largest_size(self) -> int:
-        return min(self.batch_size, self._set_size)
-
-    @property
-    def have_one_shape(self) -> bool:
-        return len(self.range_ends) == 1 and self._set_size % self.largest_size == 0
-
-    @property
-    def _set_size(self) -> int:
         size = len(self.fixed) if isinstance(self.fixed, Episodes) else self.fixed
-        return size or self.batch_size
+        return min(self.batch_size, size or self.batch_size)
 
     def at(self, step: int) -> Episodes:
         if isinstance(self.fixed, Episodes):

@@ -52,9 +52,12 @@ class Snapshots(Mapping[int, TrainedModel]):
         if self._wrapped is not None:
             on_disk = self._folder and storage.load(self._folder / f"step-{step}", "model")
             return self._wrapped.copy_with((on_disk or self._in_memory[step])[1])
+        # The task was checked when the run was opened.
         if self._folder is not None:
-            return load_model(self._folder / f"step-{step}", self._task)
-        return restore_model(f"snapshot {step}", *self._in_memory[step], self._task)
+            return load_model(self._folder / f"step-{step}", self._task, accept_old=True)
+        return restore_model(
+            f"snapshot {step}", *self._in_memory[step], self._task, accept_old=True
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,8 +80,13 @@ class Run:
     precision: str
 
     @classmethod
-    def load(cls, path: storage.PathLike, *, task: Task | None = None) -> Self:
-        """Open the folder of `train(out=)` as of its last checkpoint, finished or not."""
+    def load(
+        cls, path: storage.PathLike, *, task: Task | None = None, accept_old: bool = False
+    ) -> Self:
+        """Open the folder of `train(out=)` as of its last checkpoint, finished or not.
+
+        `task` and `accept_old` are as in `fl.load`.
+        """
         record, tensors = storage.load(path, "run")
         with storage.interpreting(path):
             described = record["identity"]["model"]
@@ -88,7 +96,7 @@ class Run:
             precision = record["identity"]["precision"]
         fitted = {name: each for name, each in tensors.items() if name.startswith(TASK_TENSORS)}
         weights = {**storage.under(tensors, "weights/"), **fitted}
-        model = restore_model(path, described, weights, task)
+        model = restore_model(path, described, weights, task, accept_old=accept_old)
         snapshots = Snapshots(model.task, Path(path).expanduser())
         return cls(model, history, snapshots, settings, precision)
 

@@ -38,6 +38,7 @@ class _Errors(NamedTuple):
     context_free: float
     standard_error: float  # of the difference between the first two
     loss_left: float  # in the units of the training loss
+    reference_name: str
 
 
 @contextmanager
@@ -53,7 +54,8 @@ def without_shortfall_warnings() -> Iterator[None]:
 def warn_of_shortfall(model: Trainee, batches: Batches, losses: Sequence[float]) -> None:
     """The model and the reference run only if the losses show a fall."""
     task, steps = batches.task, len(losses)
-    if not _is_wanted.get() or steps < _FEWEST_STEPS or type(task).reference is Task.reference:
+    has_reference = type(task).reference is not Task.reference or task._pool is not None
+    if not _is_wanted.get() or steps < _FEWEST_STEPS or not has_reference:
         return
     quarter = steps // 4
     if not isinstance(batches.lengths, LengthRange) and len({*batches.lengths[-2 * quarter :]}) > 1:
@@ -77,7 +79,7 @@ def warn_of_shortfall(model: Trainee, batches: Batches, losses: Sequence[float])
             f"The model was still improving when training ended: its loss fell from "
             f"{before.mean():.4g} to {last.mean():.4g} between the last two quarters of the run. "
             f"Its {name} is {errors.model:.3g}, against {errors.reference:.3g} for the task's "
-            f"reference ({task.reference_name}). Train a new model for longer, as with "
+            f"reference ({errors.reference_name}). Train a new model for longer, as with "
             f"steps={2 * steps}, before you draw conclusions from it.",
             stacklevel=4,
         )
@@ -107,9 +109,9 @@ def _measure(model: Trainee, batches: Batches, steps: int) -> _Errors | None:
         for step in range(steps - n_batches, steps):
             batch = batches.at(step)
             episodes = batch.to("cpu")
-            if (reference := task.reference(episodes)) is None:
+            if (reference := task._reference(episodes)) is None:
                 return None
-            if (context_free := task.context_free(episodes)) is None:
+            if (context_free := task._context_free(episodes)) is None:
                 context_free = task.y.from_standard(torch.zeros_like(reference))
             own = model._training_pass(batch)[0][:, -episodes.n_query :].to(reference)
             answers = (own, reference, context_free)
@@ -123,9 +125,8 @@ def _measure(model: Trainee, batches: Batches, steps: int) -> _Errors | None:
     else:  # a reference that is sure of its wrong classes has a loss that is no floor
         loss_left = float(own_loss - floor if floor < own_loss else own_loss)
     means = by_episode.mean(1).tolist()
-    return _Errors(
-        means[0], means[1], means[2], float(excess.std()) / len(excess) ** 0.5, loss_left
-    )
+    standard_error, name = float(excess.std()) / len(excess) ** 0.5, task._reference_name(episodes)
+    return _Errors(means[0], means[1], means[2], standard_error, loss_left, name)
 
 
 def _error(task: Task, answers: Predictions, episodes: Episodes) -> Float[Tensor, " batch"]:

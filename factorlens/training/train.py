@@ -162,7 +162,7 @@ def train(
         return not loop.is_updating and (finished == loop.step or presses > 1)
 
     with RunFolder(path) if path else nullcontext() as folder:
-        checkpoints = folder and Checkpoints(folder, trainee, loop, batches, precision)
+        checkpoints = folder and Checkpoints(folder, trainee, loop, batches, precision, callbacks)
         with Interrupts(may_stop) as interrupts, training_pass:
             metrics = []
             if checkpoints:
@@ -232,8 +232,8 @@ def _weights_of(
         raise ValueError(f"{type(model.model).__name__} has no parameters to train.")
     if settings.optimizer == "muon" and not hidden_matrices(weights):
         raise ValueError(
-            "Muon finds the hidden matrices in a bridge's blocks, or by names such as W_Q, and this "
-            "model has neither. Use optimizer='adamw'."
+            "Muon finds the hidden matrices in a bridge's blocks, or by names such as W_Q, and "
+            "this model has neither. Use optimizer='adamw'."
         )
     if has_snapshots:
         weights.copy_with(weights.state_dict())  # to fail before the run, and not after it

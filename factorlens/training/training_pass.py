@@ -1,4 +1,4 @@
-"""A model's step in training: in the run's precision, and replayed or compiled where that is safe."""
+"""A model's step in training: in the run's precision, and replayed or compiled if that is safe."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -82,7 +82,7 @@ class TrainingPass:
             saved = (loop.settings.steps - loop.step) * _seconds_saved_a_step(model, batches)
             compile = may_replay and saved >= _SECONDS_TO_COMPILE and is_recordable(model)
         if compile and self._stacks:
-            self._compiled = _compiled_block(is_static=batches.have_one_shape)
+            self._compiled = _compiled_block(is_static=len(batches.range_ends) == 1)
         if may_replay:
             # The first pass fills a cache of einops, so the second compiles again.
             warm_up_steps = 1 if self._compiled is None else 2
@@ -132,21 +132,22 @@ class TrainingPass:
         # Inside a user's own autocast, ours would use the first step's copies of the weights.
         torch.clear_autocast_cache()
         is_bf16, device_type = self._precision == "bf16", self._batches.device.type
-        with self._announced(), torch.autocast(device_type, torch.bfloat16, enabled=is_bf16):
+        with self._announced(batch), torch.autocast(device_type, torch.bfloat16, enabled=is_bf16):
             predictions, auxiliary_loss = self._model._training_pass(batch)
         return predictions.to(self._dtype), auxiliary_loss
 
     @contextmanager
-    def _announced(self) -> Iterator[None]:
+    def _announced(self, batch: Episodes) -> Iterator[None]:
         """Tell the blocks to run compiled, or else the MLPs that they may work in place.
 
         Either would skip hooks silently, and a callback may add one at any step.
         """
         is_alone = not is_observed(*self._modules)
-        self._ran_compiled = is_alone and self._compiled is not None
+        is_whole = len(batch) == self._batches.largest_size  # an epoch's rest is not worth it
+        self._ran_compiled = is_alone and is_whole and self._compiled is not None
         try:
             for stack in self._stacks:
-                vars(stack)["compiled_block"] = self._compiled if is_alone else None
+                vars(stack)["compiled_block"] = self._compiled if self._ran_compiled else None
             for mlp in self._mlps:
                 vars(mlp)["in_training_pass"] = is_alone and not self._ran_compiled
             yield
@@ -158,7 +159,7 @@ class TrainingPass:
 
 
 def _seconds_saved_a_step(model: HookedModel, batches: Batches) -> float:
-    if not batches.have_one_shape:
+    if len(batches.range_ends) > 1:
         return 0.0
     (n_context,) = batches.range_ends
     layout = Layout(n_context, batches.n_query or n_context, model._tokenizer.interleaved)

@@ -12,7 +12,8 @@ from factorlens.training.hardware import has_native_bf16
 from harness import now, print_ratios, timed
 from peers import installed_twins
 
-BATCH, N_CONTEXT, N_QUERY = 32, 40, 2
+BATCHES = {"cpu": 32, "cuda": 128}  # the second is that of Fu et al.
+N_CONTEXT, N_QUERY = 40, 2
 N_TOKENS = 2 * N_CONTEXT + N_QUERY
 LR = 1e-4
 
@@ -22,6 +23,10 @@ def run(setup):
     ours = fl.make_model("gpt2", task, size="paper", **setup.size).to(setup.device)
     twins = installed_twins(ours, N_TOKENS)
     check_agreement(task, ours, twins)
+    if setup.compile or (setup.device.type == "cuda" and not setup.trial):
+        fastest = next(twin for name, twin in twins.items() if "gelu_pytorch_tanh" in name)
+        twins["Hugging Face, under torch.compile"] = torch.compile(fastest, mode="reduce-overhead")
+    batch = BATCHES[setup.device.type]
     steps, rounds = setup.pick((5, 11) if setup.device.type == "cpu" else (100, 5), (2, 1))
     if setup.compile:  # each round would compile again
         steps, rounds = steps * rounds, 1
@@ -29,16 +34,17 @@ def run(setup):
         if precision == "bf16" and not (setup.trial or has_native_bf16(setup.device)):
             print("\nThis device has no native bfloat16, so that step is not measured.")
             continue
-        trainers = {"factorlens": partial(train_ours, ours, setup.compile)}
+        trainers = {"factorlens": partial(train_ours, ours, setup.compile or None)}
         trainers |= {name: partial(train_twin, twin, ours) for name, twin in twins.items()}
         seconds = {name: [] for name in trainers}
         for _ in range(rounds):
             for name, train in trainers.items():
                 seconds[name].append(time_a_step(partial(train, steps, precision), steps))
         per_step = {name: statistics.median(each) for name, each in seconds.items()}
-        title = f"A training step in {precision}, {BATCH} by {N_TOKENS} tokens"
-        print_ratios(title + ", with only ours compiled" * setup.compile, per_step)
-        rate, peak = matmul_flops(ours.cfg) / per_step["factorlens"], matmul_peak(setup, precision)
+        title = f"A training step in {precision}, {batch} by {N_TOKENS} tokens"
+        print_ratios(title + ", with our blocks compiled" * setup.compile, per_step)
+        rate = batch * matmul_flops(ours.cfg) / per_step["factorlens"]
+        peak = matmul_peak(setup, precision)
         print(f"  {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a matmul peak of {peak / 1e9:.0f}")
 
 
@@ -65,20 +71,20 @@ def time_a_step(train, steps):
 
 
 def train_ours(model, compile, steps, precision, after):
-    options = {"batch_size": BATCH, "optimizer": "adamw", "lr": LR, "n_query": N_QUERY}
+    options = {"batch_size": BATCHES[model.device.type], "optimizer": "adamw", "lr": LR}
     options |= {"precision": precision, "device": model.device, "compile": compile}
-    callbacks = [lambda progress: after(progress.step)]
+    options["callbacks"] = [lambda progress: after(progress.step)]
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "error", "torch.compile failed"
-        )  # or the figure would be mislabelled
-        fl.train(model, model.task, steps=steps, callbacks=callbacks, progress=False, **options)
+        # Or the figure would be mislabelled.
+        warnings.filterwarnings("error", "torch.compile failed|A step could not be recorded")
+        fl.train(model, model.task, steps=steps, n_query=N_QUERY, progress=False, **options)
 
 
 def train_twin(twin, ours, steps, precision, after):
     optimizer, task = torch.optim.AdamW(twin.parameters(), LR, fused=True), ours.task
+    batch = BATCHES[ours.device.type]
     for step in range(1, steps + 1):
-        episodes = task.sample(BATCH, n_query=N_QUERY, seed=step, device=ours.device)
+        episodes = task.sample(batch, n_query=N_QUERY, seed=step, device=ours.device)
         tokens = ours._encode(episodes, check_values=False)
         with torch.autocast(ours.device.type, torch.bfloat16, enabled=precision == "bf16"):
             predictions = twin(tokens, N_CONTEXT)
@@ -90,9 +96,9 @@ def train_twin(twin, ours, steps, precision, after):
 
 
 def matmul_flops(cfg):
-    """Of the blocks. The backward pass takes twice the forward's, and attention is not halved."""
+    """Of the blocks, for an episode. Backward takes twice forward, and attention is not halved."""
     per_token = 4 * cfg.d_model**2 + 2 * cfg.d_model * cfg.d_mlp + 2 * N_TOKENS * cfg.d_model
-    return 3 * 2 * per_token * cfg.n_layers * BATCH * N_TOKENS
+    return 3 * 2 * per_token * cfg.n_layers * N_TOKENS
 
 
 def matmul_peak(setup, precision):

@@ -32,7 +32,7 @@ def main():
     add("names", nargs="*", metavar="NAME", help=f"some of {NAMES}; by default all")
     add("--gpu", action="store_true", help="run the GPU tests, then measure on CUDA")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="measure there, with no tests")
-    add("--compile", action="store_true", help="compile our model in the training benchmark")
+    add("--compile", action="store_true", help="compile our blocks in the training benchmark")
     add("--trial", action="store_true", help="at tiny sizes, only to see that they run")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):

@@ -7,9 +7,11 @@ import tomllib
 from runpy import run_path
 from types import SimpleNamespace
 
+import pandas as pd
 import psutil
 import pytest
 
+import factorlens as fl
 from helpers import ROOT
 
 script = SimpleNamespace(**run_path(ROOT / "scripts" / "check_gpu.py"))
@@ -62,3 +64,35 @@ def test_a_part_that_runs_out_of_time_leaves_no_process(part, is_fine, tmp_path,
     child = next(int(line) for line in log if line.isdigit())
     left = [each for each in psutil.process_iter() if each.pid == child]
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(left, 1)[1])
+
+
+@pytest.mark.parametrize(
+    ("named", "parts"),
+    [
+        ([], ["tests", "agreement", "training", "analyses", "compiled", "paper"]),
+        (["figure-1", "training", "tests"], ["tests", "training", "figure-1"]),
+    ],
+)
+def test_the_figure_runs_only_when_named_and_then_last(named, parts, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["check_gpu.py", *named])
+    assert script.parse().parts == parts
+
+
+@pytest.mark.slow
+def test_the_figures_scores_are_written_after_each_run(tmp_path, monkeypatch):
+    figure, table = run_path(ROOT / "tests" / "gpu" / "fu_figure_1.py"), tmp_path / "scores.csv"
+    train, started = fl.train, []
+
+    def train_once(*arguments, **options):
+        started.append(options["out"])
+        if len(started) == 2:
+            raise KeyboardInterrupt
+        return train(*arguments, **options)
+
+    monkeypatch.setattr(fl, "train", train_once)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), str(table), "--items=tangled", "--trial"])
+    with pytest.raises(KeyboardInterrupt):
+        figure["main"]()
+    assert pd.read_csv(table)[["model", "step"]].values.tolist() == [["D_rnd", n] for n in range(3)]
+    figure["main"]()
+    assert list(pd.read_csv(table)["model"]) == 3 * ["D_rnd"] + 3 * ["D_fix∧rnd"]

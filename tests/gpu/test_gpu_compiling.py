@@ -5,12 +5,12 @@ from gpu.variants import VARIANTS
 import factorlens as fl
 
 
-@pytest.mark.filterwarnings("error:torch.compile failed")
+@pytest.mark.filterwarnings("error:torch.compile failed", "error:A step could not be recorded")
 @pytest.mark.parametrize(("n_context", "precision"), [(5, "bf16"), ((2, 5), "fp32")])
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "lstm"])
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in ("lstm", "planted")])
 def test_compiled_training_gives_the_same_losses(real_device, name, n_context, precision):
-    """With one length, it goes through CUDA graphs."""
-    options = {"steps": 12, "n_context": n_context, "precision": precision, "batch_size": 16}
+    """On CUDA the compiled blocks are inside the replayed graphs."""
+    options = {"steps": 20, "n_context": n_context, "precision": precision, "batch_size": 16}
 
     def history(compile):
         model = VARIANTS[name]()

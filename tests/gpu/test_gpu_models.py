@@ -33,7 +33,10 @@ def test_a_model_on_the_device_takes_episodes_from_the_cpu_and_is_saved(gpu, nam
     here, fingerprint = model.run_with_cache(episodes)[1], model.fingerprint()
     there = model.to(gpu.device).run_with_cache(episodes)[1]
     for hook in here:
-        torch.testing.assert_close(there[hook].cpu(), here[hook], atol=1e-3, rtol=1e-3)
+        # A sum is rounded in proportion to its terms. The scrambled construction's scores reach
+        # 2e8, and on the CPU they differ from float64's by a millionth of that.
+        rounding = 1e-5 * here[hook].nan_to_num(neginf=0).abs().max().item()
+        torch.testing.assert_close(there[hook].cpu(), here[hook], atol=1e-3 + rounding, rtol=1e-3)
     model.save(tmp_path)
     assert fl.load(tmp_path).fingerprint() == fingerprint
 

@@ -72,6 +72,11 @@ def test_every_model_is_replayed(gpu, name, options):
     assert replayed_steps(gpu, VARIANTS[name], steps=6, n_context=5, **options) >= 4
 
 
+@pytest.mark.parametrize("name", ["linear_classification", "raven", "sinusoid"])
+def test_every_known_decoder_is_replayed(gpu, tasks, name):
+    assert replayed_steps(gpu, lambda: tiny("known_decoder", tasks[name]), n_context=4) >= STEPS - 2
+
+
 def evaluate(progress):
     if progress.step % 4 == 0:
         found = fl.evaluate(progress.model, progress.task, n_episodes=8, context_lengths=[])

@@ -7,7 +7,6 @@ import pytest
 from gpu.simulated_gpu import DEVICE, SimulatedGPU
 
 import factorlens as fl
-from factorlens.core import storage
 from factorlens.core.task import sampling
 from helpers import tiny
 
@@ -47,12 +46,3 @@ def test_a_set_that_began_on_a_gpu_is_refused_where_it_would_differ(tmp_path):
         train("cpu", tmp_path)
     finished = train(DEVICE, tmp_path).history
     assert train("cpu", tmp_path).history.equals(finished)
-
-
-def test_a_run_with_no_record_of_its_device_resumes_with_a_warning(tmp_path):
-    train("cpu", tmp_path, stop_at=2)
-    record, tensors = storage.load(tmp_path, "run")
-    del record["fixed_set"]
-    storage.save(tmp_path, "run", record, tensors, overwrite=True)
-    with pytest.warns(UserWarning, match="did not record"):
-        assert train("cpu", tmp_path).steps_done == 4

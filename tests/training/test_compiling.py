@@ -99,6 +99,11 @@ def test_runs_do_not_use_up_each_others_compilations(compiler):
     assert compiler.n_runs == 16
 
 
+def test_the_short_batch_at_an_epochs_end_runs_uncompiled(compiler):
+    train(smallest(), compile=True, n_context=4, episodes=14)
+    assert compiler.n_runs == 6
+
+
 def fail(*arguments):
     raise RuntimeError("no compiler here")
 
@@ -132,11 +137,10 @@ def test_an_error_of_the_task_is_not_blamed_on_the_compiler(compiler, monkeypatc
     ("kind", "options", "dynamic"),
     [
         ("gpt2", {}, [False]),
-        ("gpt2", {"episodes": 1280}, [False]),
         ("gpt2", {"steps": 9_000}, []),
         ("gpt2", {"batch_size": 32}, []),
         ("gpt2", {"n_context": (39, 40)}, []),
-        ("gpt2", {"episodes": 1000}, []),
+        ("gpt2", {"episodes": 1000}, [False]),
         ("gpt2", {"compile": False}, []),
         ("gpt2", {"device": "cpu"}, []),
         ("lstm", {}, []),
