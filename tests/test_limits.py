@@ -1,5 +1,7 @@
 """Absurd sizes are refused before anything of that size is made."""
 
+from itertools import repeat
+
 import pytest
 
 import factorlens as fl
@@ -42,7 +44,18 @@ BEYOND = {
     "jobs .* 100,000": lambda: fl.sweep(lambda a, b: 0, {"a": range(10**6), "b": range(10**9)}),
     "workers .* 1,024": lambda: fl.sweep(lambda a: 0, {"a": 1}, workers=10**10),
     "n_sources .* 65,536": lambda: fl.patch(tiny("gpt2", TASK), TASK, n_sources=10**9),
-    "16 dimensions.* limit": lambda: fl.das(tiny("gpt2", TASK), TASK, "w", rank=range(1, 10**12)),
+    "16 dimensions.* limit": lambda: fl.das(tiny("gpt2", TASK), TASK, "w", rank=range(1, 100)),
+    "rank .* 65,536": lambda: fl.das(tiny("gpt2", TASK), TASK, "w", rank=range(1, 10**30)),
+    "features has more": lambda: fl.das(
+        tiny("gpt2", TASK),
+        TASK,
+        "w",
+        sites="hook_embed",
+        directions=[1.0] * 16,
+        features=range(10**30),
+    ),
+    "position .* 1,048,576": lambda: fl.Site("hook_embed", range(10**30)),
+    "sites .* 65,536": lambda: fl.trace(tiny("gpt2", TASK), TASK, "w", sites=repeat("hook_embed")),
     "seeds .* 1,000": lambda: fl.reproduce("mittal", seeds=10**9),
 }
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from factorlens.analysis.scoring import Metric, is_better_low
 from factorlens.core import storage
-from factorlens.core.checks import check_name
+from factorlens.core.checks import check_name, listed
 from factorlens.core.site import (
     AnySite,
     site_from_json,
@@ -184,7 +184,7 @@ def choose_controls(controls: Controls, offered: Sequence[str]) -> list[str]:
         return list(offered) if controls else []
     if not isinstance(controls, Iterable):
         raise TypeError(f"controls must be True, False or some of {offered}, got {controls!r}.")
-    wanted = [controls] if isinstance(controls, str) else list(controls)
+    wanted = [controls] if isinstance(controls, str) else listed("controls", controls)
     for name in wanted:
         check_name("control", name, offered)
     return [name for name in offered if name in wanted]

@@ -282,13 +282,14 @@ def test_units_origin_and_basis_change_no_score(seed):
     assert score(source.roll(1, 0)[:, 0] + base[:, 1]) < 0.4  # no subspace has a stranger's value
 
 
-def test_an_oblique_swap_is_saved_and_a_new_basis_drops_its_reader(tmp_path):
+def test_an_oblique_swap_is_saved_and_a_new_basis_needs_a_reader_of_its_own(tmp_path):
     oblique = fl.Subspace(basis=torch.tensor([[1.0], [0.0]]), reader=torch.tensor([[1.0], [2.0]]))
     oblique.save(tmp_path / "subspace")
     swapped = fl.load(tmp_path / "subspace").interchange(torch.zeros(2), torch.tensor([3.0, 5.0]))
     assert swapped.tolist() == [13, 0]
-    with pytest.warns(UserWarning, match="reader is dropped"):
-        turned = replace(oblique, basis=torch.tensor([[0.0], [1.0]]))
+    with pytest.raises(ValueError, match="reader=None"):
+        replace(oblique, basis=torch.tensor([[0.0], [1.0]]))
+    turned = replace(oblique, basis=torch.tensor([[0.0], [1.0]]), reader=None)
     assert turned.interchange(torch.zeros(2), torch.tensor([3.0, 5.0])).tolist() == [0, 5]
 
 

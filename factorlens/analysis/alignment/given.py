@@ -12,13 +12,13 @@ from torch import Tensor
 
 from factorlens.analysis.alignment.autoencoder import Autoencoder, Features, FeatureSwap
 from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.alignment.search import Pairs, Rank, Search
+from factorlens.analysis.alignment.search import Pairs, Rank, Search, counts_of
 from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.alignment.swap import Directions, Swap
 from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.plan import ThreeWaySplit
 from factorlens.analysis.scoring import Outcome
-from factorlens.core.checks import check_count, check_finite
+from factorlens.core.checks import check_finite, listed
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.site import Sites
 
@@ -192,11 +192,7 @@ def _choices(features: Any, rank: Ranks, n_features: int) -> list[Features]:
         return [chosen]
     if isinstance(rank, str):
         raise ValueError(f"rank={rank!r} needs a fit. With directions=, give a number or a list.")
-    listed = rank if isinstance(rank, Iterable) else [rank]
-    counts = {check_count("rank", each, at_most=len(chosen)) for each in listed}
-    if not counts:
-        raise ValueError("rank is empty. Give at least one.")
-    return [chosen[:count] for count in sorted(counts)]
+    return [chosen[:count] for count in counts_of(rank, len(chosen))]
 
 
 def _indices(features: Any, n_features: int) -> Features:
@@ -204,6 +200,8 @@ def _indices(features: Any, n_features: int) -> Features:
         f"features must be a list of indices from 0 to {n_features - 1}, such as [0], or a mask "
         f"of {n_features} booleans, with at least one feature; got {features!r:.200}."
     )
+    if isinstance(features, range):
+        features = listed("features", features, at_most=n_features)
     try:
         given = _as_tensor(sorted(features) if isinstance(features, set) else features)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -15,7 +15,7 @@ from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.plan import ThreeWaySplit
 from factorlens.analysis.result import Row
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
-from factorlens.core.checks import check_count, check_name
+from factorlens.core.checks import check_count, check_name, listed
 from factorlens.core.progress import progress_bar
 from factorlens.core.randomness import derive_seed, seeded_generator
 from factorlens.core.settings import TrainingSettings
@@ -135,17 +135,19 @@ def as_ranks(rank: int | Iterable[int] | str, d: int) -> Sequence[Rank]:
     if isinstance(rank, str):
         check_name("rank", rank, [BOUNDLESS])
         return [None]
-    listed = rank if isinstance(rank, Iterable) else [rank]
-    ranks: set[int] = set()
-    for each in listed:  # checked one by one, since a range may be endless in effect
-        if check_count("rank", each) > d:
-            raise ValueError(
-                f"rank={each} is more than the site's {d} dimensions, which is the limit."
-            )
-        ranks.add(int(each))
-    if not ranks:
+    ranks = counts_of(rank)
+    if ranks[-1] > d:
+        raise ValueError(
+            f"rank={ranks[-1]} is more than the site's {d} dimensions, which is the limit."
+        )
+    return ranks
+
+
+def counts_of(rank: int | Iterable[int], at_most: int | None = None) -> list[int]:
+    given = listed("rank", rank) if isinstance(rank, Iterable) else [rank]
+    if not given:
         raise ValueError("rank is empty. Give at least one.")
-    return sorted(ranks)
+    return sorted({check_count("rank", each, at_most=at_most) for each in given})
 
 
 class Candidate(NamedTuple):

@@ -1,6 +1,5 @@
 """A fitted subspace, as a tensor operation and as a hook."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -76,13 +75,10 @@ class Subspace(Fitted):
                 "basis must be [d, rank] with orthonormal columns; torch.linalg.qr makes one."
             )
         if self.reader is not None and not _are_dual(self.reader.detach().cpu(), basis):
-            # `dataclasses.replace(subspace, basis=...)` brings the old basis's reader along.
-            warnings.warn(
-                "reader.T @ basis is not the identity, so the reader is dropped and the swap is "
-                "orthogonal. With a new basis, pass reader=None.",
-                stacklevel=4,
+            raise ValueError(
+                "reader.T @ basis must be the identity. For an orthogonal swap along a new basis, "
+                "pass reader=None."
             )
-            object.__setattr__(self, "reader", None)
 
     @classmethod
     def _fitted_on(
@@ -166,7 +162,7 @@ class Subspace(Fitted):
                 [overwrite(model, *pair) for pair in zip(sites, swapped(known), strict=True)],
                 model,
             )
-        return sites[0].hook, swap
+        return together([(sites[0].hook, swap)])
 
     @usual_defaults()
     def score(

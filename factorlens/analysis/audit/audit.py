@@ -30,7 +30,7 @@ from factorlens.analysis.scoring import choose_metric
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.algorithms.task import AlgorithmTask
-from factorlens.core.checks import check_count
+from factorlens.core.checks import check_count, listed
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.progress import silenced
 from factorlens.core.protocol import Model
@@ -105,10 +105,10 @@ def audit(
         silenced(not progress),
         tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar,
     ):
-        listed = None if sites is None else checked_sites(model, sites)
+        swept = None if sites is None else checked_sites(model, sites)
         scorer = scorer_for(model, plan, metric)
-        origin = _origin(model, task, names, listed, options) | scorer.origin
-        budget, groups = Budget.of(model, plan, steps), TokenGroups(model, plan, listed)
+        origin = _origin(model, task, names, swept, options) | scorer.origin
+        budget, groups = Budget.of(model, plan, steps), TokenGroups(model, plan, swept)
         if budget.is_large:
             origin["As a large model"] = str(budget)
         competence = check_competence(model, budget.plan, metric)
@@ -261,7 +261,8 @@ def _origin(
 
 def _names(task: Task, latents: str | Iterable[str] | None) -> list[str]:
     if latents is not None:
-        names = list(dict.fromkeys([latents] if isinstance(latents, str) else latents))
+        given = [latents] if isinstance(latents, str) else listed("latents", latents)
+        names = list(dict.fromkeys(given))
         for name in names:
             find_part("latent", name, task.latents)
     else:
