@@ -107,7 +107,7 @@ class ContextFree:
         self._regressor: Any = None
 
     def __call__(self, episodes: Episodes) -> Answers:
-        if (exact := self._task.context_free(episodes)) is not None:
+        if (exact := self._task._context_free(episodes)) is not None:
             return exact
         if self._regressor is None:
             self._regressor = self._fit()

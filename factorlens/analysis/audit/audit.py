@@ -25,6 +25,7 @@ from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import borrowed, checked_sites
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.probing.sequences import TooFewPrefixesError
 from factorlens.analysis.scorers import FIRST_TOKEN, scorer_for
 from factorlens.analysis.scoring import choose_metric
 from factorlens.analysis.token_groups import TokenGroups
@@ -129,7 +130,11 @@ def audit(
         )
         readable = _readable(plan, names)
         probed = {n: _to_probe(groups, findings.get(n)) for n in names if readable[n] is None}
-        probes = probe_with_controls(model, budget.fitting, probed, budget.n_untrained)
+        try:
+            probes = probe_with_controls(model, budget.fitting, probed, budget.n_untrained)
+        except TooFewPrefixesError:
+            probes, probed = {}, {}
+            readable = {name: own or sentences.FEW_PREFIXES for name, own in readable.items()}
         opening = sentences.of_the_task(competence)
         if not does_task and _are_all_moot(task, findings.values()):
             competence = Competence(evaluation, None, ignores_context=False)

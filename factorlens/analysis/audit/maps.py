@@ -12,6 +12,7 @@ from factorlens.analysis.audit.reading import SitesByLatent, probe_all
 from factorlens.analysis.audit.verdict import Verdict
 from factorlens.analysis.passes import collect
 from factorlens.analysis.plan import Plan
+from factorlens.analysis.probing.sequences import TooFewPrefixesError
 from factorlens.analysis.scorers import Scorer
 from factorlens.analysis.scoring import point_score
 from factorlens.core.batch import NoSuchPositionError
@@ -37,7 +38,9 @@ def by_length(
                 continue
             fitting = _fitting(model, shorter, [site for own in probed.values() for site in own])
             left = {name: [each for each in own if each in fitting] for name, own in probed.items()}
-            probes = dict(probe_all(model, shorter, {n: s for n, s in left.items() if s}))
+            probes = {}
+            with suppress(TooFewPrefixesError):
+                probes |= probe_all(model, shorter, {n: s for n, s in left.items() if s})
         for name, verdict in verdicts.items():
             if probe := probes.get(name):
                 swept = (row for row in probe._rows if row.control == MODEL_ROW)

@@ -31,7 +31,8 @@ SitesByLatent = Mapping[str, Sequence[AnySite]]
 def probe_all(
     model: Model, plan: Plan, sites: SitesByLatent, controls: Controls = False
 ) -> dict[str, ProbeResult]:
-    return probe_each(model, plan, {n: (n, own) for n, own in sites.items()}, controls=controls)
+    targets = {name: (name, own) for name, own in sites.items()}
+    return probe_each(model, plan, targets, controls=controls, hold_out_prefixes=None)
 
 
 def probe_with_controls(

@@ -13,6 +13,8 @@ from factorlens.analysis.probing.result import ProbeResult
 from factorlens.core.site import joined
 from factorlens.report.labels import format_score, metric_label
 
+FEW_PREFIXES = "Its sequences have too few distinct prefixes to hold some out, so it is not probed."
+
 
 def of_the_task(competence: Competence) -> str:
     evaluation, does_task, ignores_context = competence

@@ -9,6 +9,7 @@ from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import borrowed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.data import ALL_FACTORS, Target
+from factorlens.analysis.probing.drawn_inputs import with_drawn_inputs
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
@@ -92,7 +93,8 @@ def icl_score(
     """
     plan = Plan.of(task, split, n_context, n_episodes, seed)
     chosen, length = choose_controls(controls, ("reference", "untrained")), plan.n_context
-    episodes = replace(plan, seed=episodes_seed(seed, length)).sample()
+    drawn = replace(plan, seed=episodes_seed(seed, length))
+    episodes = with_drawn_inputs(drawn, drawn.sample())
     gain = "accuracy_gain" if task.y.metric == "accuracy" else f"{task.y.metric}_drop"
 
     def row(name: str, outcome: Outcome | None, without: Outcome | None) -> Row | None:
@@ -110,9 +112,11 @@ def icl_score(
         judge = Judge.of(model, plan, metric)
         rows = [row_of(MODEL_ROW, model)]
         if "reference" in chosen:
-            sides = (judge.given(task.reference, e) for e in (episodes, episodes.without_context()))
+            sides = (
+                judge.given(task._reference, e) for e in (episodes, episodes.without_context())
+            )
             if best := row("reference", *sides):
-                rows.append(replace(best, label=task.reference_name))
+                rows.append(replace(best, label=task._reference_name(episodes)))
         fresh = model.untrained(derive_seed(seed, "untrained")) if "untrained" in chosen else None
         if fresh is not None:
             with borrowed(fresh):
