@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 import torch
@@ -23,14 +24,18 @@ def weights_of(modules: Iterable[nn.Module]) -> list[Shaped[Tensor, "..."]]:
     return list(found.values())
 
 
+@cache
+def _multipliers() -> Shaped[np.ndarray, " chunk"]:
+    return np.random.RandomState(0).randint(2**63, size=_CHUNK, dtype=np.int64)
+
+
 def quick_checksum(tensors: Iterable[Shaped[Tensor, "..."]]) -> str:
     """Of every bit, and the same on any device.
 
     Each chunk becomes one randomly weighted integer sum where it lies, so the weights are not
     copied to the host. Nothing is cached, because torch does not count edits through `.data`.
     """
-    drawn = np.random.RandomState(0).randint(2**63, size=_CHUNK, dtype=np.int64)
-    multipliers, digest = torch.from_numpy(drawn), hashlib.sha256()
+    multipliers, digest = torch.from_numpy(_multipliers()), hashlib.sha256()
     for tensor in tensors:
         digest.update(f"{list(tensor.shape)}{tensor.dtype}".encode())
         words = tensor.detach().contiguous().view(-1)

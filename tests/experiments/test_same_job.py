@@ -48,8 +48,6 @@ JOBS = {
     "from a module": "from helper import f\ndef job(seed): return f()",
     "late import": "def job(seed):\n import helper\n return helper.f()",
     "late import of a name": "def job(seed):\n from helper import f\n return f()",
-    "import_module": "import importlib\n"
-    "def job(seed): return importlib.import_module('helper').f()",
     "package": "import parts.inner\ndef job(seed): return parts.inner.f()",
     "method": "class A:\n def f(self): return N\nclass B(A): pass\ndef job(seed): return B().f()",
     "property": "class A:\n @property\n def n(self): return N\na = A()\ndef job(seed): return a.n",
@@ -144,6 +142,13 @@ def test_what_a_job_does_not_reach_may_change():
         write_project(source, n)
         Path("helper.py").write_text(f"os = 7\ndef other(): return {n}")
         assert sweep(importlib.import_module("script").job, {"seed": 0}).table["score"][0] == 7
+
+
+def test_a_module_that_is_imported_by_a_computed_name_counts():
+    source = "import importlib\ndef job(seed): return importlib.import_module('HELPER'.lower()).f()"
+    assert score(source, 1) == score(source, 1) == 1
+    with pytest.raises(FileExistsError, match=r"helper\.py has changed"):
+        score(source, 2)
 
 
 def test_a_job_may_change_what_it_reads_and_write_to_a_log():

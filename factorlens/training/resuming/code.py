@@ -2,28 +2,23 @@
 
 import dis
 import hashlib
-import site
 import sys
 import sysconfig
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from importlib import import_module, metadata
+from importlib import metadata
 from importlib.util import find_spec, resolve_name
 from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
 OURS = ("factorlens", "factorlens_tasks")
-LIBRARY_FOLDERS = tuple(
-    Path(folder).resolve()
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    )
-)
+# Researchers run these from a clone too, and their objects are too large to follow.
+_LIBRARIES = (*OURS, "torch", "transformers", "transformer_lens", "pyvene")
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+INSTALL_FOLDERS = ("site-packages", "dist-packages")
 # These differ with the layout of lines, and between a script and a notebook's cells.
 _LAYOUT = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
 _HEAP_TYPE = 1 << 9
@@ -36,15 +31,13 @@ def package_of(module: object) -> str:
 
 def is_users(module: object) -> bool:
     """Whether the module of this name is a script, a notebook or a file that is not installed."""
-    if (package := package_of(module)) in OURS or package in sys.stdlib_module_names:
-        return False
-    if package == "__main__":
-        return True
+    if (package := package_of(module)) in _LIBRARIES or package == "__main__":
+        return package == "__main__"
     spec = getattr(sys.modules.get(package), "__spec__", None)
     if spec is None and package not in sys.modules:
         spec = find_spec(package) if package.isidentifier() else None
     places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-    return not any(_is_installed(place) for place in places if place)
+    return not any(_is_installed(package, place) for place in places if place)
 
 
 def is_users_class(kind: type) -> bool:
@@ -60,8 +53,13 @@ def is_users_function(value: object) -> bool:
 
 
 @cache
-def _is_installed(place: str) -> bool:
-    return any(map(Path(place).resolve().is_relative_to, LIBRARY_FOLDERS))
+def _is_installed(package: str, place: str) -> bool:
+    path = Path(place).resolve()
+    if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
+        return place in ("built-in", "frozen") or path.is_relative_to(
+            Path(sys.base_prefix).resolve()
+        )
+    return bool({*path.parts} & {*INSTALL_FOLDERS}) or any(path.parent.glob("*.dist-info"))
 
 
 def folders_of(package: str) -> list[Path]:
@@ -73,15 +71,16 @@ def folders_of(package: str) -> list[Path]:
 def package_digest(package: str) -> str:
     """Of its source files. A version's number stays the same through many edits."""
     digest = hashlib.sha256()
-    if package in OURS:
-        for folder in folders_of(package):
-            for file in sorted(folder.rglob("*.py")):
-                digest.update(file.read_bytes())
-    elif package not in sys.stdlib_module_names:
-        for name in sorted(set(_distributions().get(package, ()))):
-            listed = (metadata.distribution(name).read_text("RECORD") or "").splitlines()
-            own = (line for line in listed if line.startswith(package) and ".py," in line)
-            digest.update("".join(sorted(own)).encode())
+    names = (
+        () if package in (*OURS, *sys.stdlib_module_names) else _distributions().get(package, ())
+    )
+    listed = (metadata.distribution(name).read_text("RECORD") or "" for name in names)
+    lines = (line for text in listed for line in text.splitlines())
+    own = sorted({line for line in lines if line.startswith(package) and ".py," in line})
+    digest.update("".join(own).encode())  # the installer's checksums, which spare reading them
+    if not own and package in _LIBRARIES:
+        for file in sorted(file for each in folders_of(package) for file in each.rglob("*.py")):
+            digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
 
 
@@ -142,10 +141,6 @@ def globals_read(function: FunctionType) -> dict[str, object]:
                 for name, value in namespace.items()
                 if name[0] != "_" and isinstance(value, FunctionType | type | int | float | str)
             }
-        if "import_module" in code.co_names:
-            for text in code.co_consts:
-                if isinstance(text, str) and text.replace(".", "_").isidentifier():
-                    found |= _imported(text, None, None)
     found.pop("__name__", None)
     return found
 
@@ -158,8 +153,7 @@ def _imported(name: str, names: tuple[str, ...] | None, package: str | None) -> 
     with suppress(ImportError):  # the function will fail in the same way, or does without it
         if not is_users(name := resolve_name(name, package)):
             return {f"the package {package_of(name)}": package_digest(package_of(name))}
-        import_module(name)
-        module = __import__(name, fromlist=names or ())
-        whole = {name: sys.modules[name]}
-        return {f"{name}.{each}": getattr(module, each, None) for each in names or ()} or whole
+        module = __import__(name, fromlist=names or ())  # with no names, the outermost package
+        named = {f"{name}.{each}": getattr(module, each, None) for each in names or ()}
+        return named or {module.__name__: module}
     return {}

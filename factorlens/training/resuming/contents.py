@@ -36,7 +36,7 @@ from factorlens.models.wrapped.foreign import all_modules
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.models.wrapped.untrained import UntrainedCopies
 from factorlens.training.resuming import code
-from factorlens.training.resuming.files import file_digest, named_path
+from factorlens.training.resuming.files import IMPORTED_MODULES, file_digest, named_path
 
 _CODE = "the code of"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -213,6 +213,8 @@ class Contents:
         if {"environ", "getenv"} & names:
             texts = (text for each in codes for text in each.co_consts if isinstance(text, str))
             read |= {f"${text}": os.environ[text] for text in texts if text in os.environ}
+        if {"import_module", "__import__", "exec_module"} & names:
+            self.files.add(IMPORTED_MODULES)
         if "argv" in names:
             read["sys.argv"] = sys.argv[1:]
         for name, value in read.items():
@@ -224,9 +226,7 @@ class Contents:
             yield self._library(module.__name__)
         elif self._deep:
             for name, value in sorted(vars(module).items()):
-                # Which parts of a package are there depends on what else has been imported.
-                is_part = getattr(value, "__name__", None) == f"{module.__name__}.{name}"
-                if not name.startswith(("__", "@")) and not (is_part and name.startswith("_")):
+                if not name.startswith(("__", "@")):  # pytest adds the latter
                     yield name, self._noted(f"{module.__name__}.{name}", value)
 
     def _library(self, module: object) -> str:

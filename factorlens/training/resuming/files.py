@@ -5,19 +5,29 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from factorlens.training.resuming.code import LIBRARY_FOLDERS, OURS, folders_of
+from factorlens.training.resuming.code import (
+    INSTALL_FOLDERS,
+    OURS,
+    STANDARD_LIBRARY,
+    folders_of,
+    is_users,
+)
 
+# Among the named files, it says that code imports modules by names that it works out.
+IMPORTED_MODULES = Path("<imported modules>")
 # Compiled libraries open these, which Python does not see.
 _READ_UNSEEN = (".safetensors", ".h5", ".h5ad", ".hdf5", ".parquet", ".arrow", ".feather", ".db")
 _SYSTEM = ("/proc", "/sys", "/etc", "/usr/lib", "/usr/share/fonts", "~/.cache", "~/.config")
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "MPLCONFIGDIR", "FACTORLENS_CACHE_DIR")
-_SCRATCH = re.compile(r"\.git|wandb|torchinductor_.*|.*\.egg-info")
+_SCRATCH = re.compile(
+    r"\.git|wandb|torchinductor_.*|.*\.(egg|dist)-info|" + "|".join(INSTALL_FOLDERS)
+)
 _WORTH_REMEMBERING = 2**26  # bytes. A smaller file could be rewritten within one tick of the clock.
 _READERS_OF_CODE = ("importlib", "_frozen_importlib", "tokenize", "linecache", "zipimport")
 
@@ -29,7 +39,8 @@ _inside = threading.local()
 def project_folder() -> Path:
     """The repository that the running script or notebook is in, or else its own folder."""
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or sys.prefix).resolve()
-    is_own = not any(map(script.is_relative_to, (Path(sys.prefix).resolve(), *LIBRARY_FOLDERS)))
+    is_own = script.suffix == ".py" and not script.is_relative_to(STANDARD_LIBRARY)
+    is_own = is_own and not {*script.parts} & {*INSTALL_FOLDERS}
     start = script.parent if is_own else Path.cwd()
     marked = (each for each in (start, *start.parents) if any(map(_exists, _marks(each))))
     return next(marked, start)
@@ -76,16 +87,17 @@ _remembered = cache(_read)
 class Inputs:
     """The files that some work names or reads and does not write, outside its own folder."""
 
-    def __init__(self, folder: Path, named: Iterable[Path], project: Path) -> None:
+    def __init__(self, folder: Path, named: Collection[Path], project: Path) -> None:
         self._folder, self._project = folder.resolve(), project
         elsewhere = (*_SYSTEM, *filter(None, map(os.environ.get, _CACHE_VARIABLES)))
-        libraries = (*LIBRARY_FOLDERS, *(Path(each).expanduser().resolve() for each in elsewhere))
+        libraries = (STANDARD_LIBRARY, *(Path(each).expanduser().resolve() for each in elsewhere))
         self._ignored = [each for each in libraries if not project.is_relative_to(each)]
         self._ignored += [each for package in OURS for each in folders_of(package)]
         self._read: dict[Path, str | None] = {}
         self._notes_reads = True
         self._written: set[Path] = set()
         self._as_named: dict[Path, Path] = {}
+        self._imports = IMPORTED_MODULES in named
         for path in sorted(named):
             if path.suffix == ".py":  # such as `__file__`; code is known by what it does
                 continue
@@ -110,6 +122,9 @@ class Inputs:
 
     def record(self) -> list[dict[str, Any]]:
         """A listed folder counts by the kinds of file that were read from it."""
+        for name, module in [*sys.modules.items()] if self._imports else ():
+            if "main__" not in name and is_users(name) and (file := vars(module).get("__file__")):
+                self._add(Path(file))
         read = {path: each for path, each in [*self._read.items()] if path not in self._written}
         entries = []
         for path, digest in read.items():
