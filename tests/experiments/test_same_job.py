@@ -76,6 +76,9 @@ JOBS = {
     "def job(seed): return m(0)",
     "task": "class T(Shift):\n def __init__(self): self._n, self._cache = N, {}\nt = T()\n"
     "def job(seed): return t._cache.setdefault('n', t._n)",
+    "score of a task": "class T(Shift):\n metric = 'own'\n def score(self, p, e): return p + N\n"
+    "def job(seed): return T().score(torch.zeros(1, 1), T().sample(1)).sum()",
+    "long list": "a = ['0'] * 2000 + ['N']\ndef job(seed): return int(a[-1])",
     "beside a logger": "log, lock = logging.getLogger('a'), threading.Lock()\n"
     "def job(seed):\n with lock: log.debug('a')\n return N",
     "environment": "os.environ['LEVEL'] = 'N'\ndef job(seed): return int(os.environ['LEVEL'])",

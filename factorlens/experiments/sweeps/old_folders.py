@@ -66,7 +66,8 @@ def _fits(saved: Any, now: Any, *, may_gain: bool = False) -> bool:
         fits = partial(_fits, may_gain=may_gain)
         return len(saved) == len(now) and all(map(fits, saved, now))
     if not (isinstance(saved, dict) and isinstance(now, dict)):
-        return bool(saved == now)
+        is_path = isinstance(saved, str) and isinstance(now, str) and Path(now).is_absolute()
+        return bool(saved == now) or (is_path and Path(saved).resolve() == Path(now))
     if "function" in now or now.keys() == {"name"}:
         return all(str(saved.get(key)).endswith(now[key]) for key in now)
     return (saved.keys() == now.keys() or (may_gain and saved.keys() < now.keys())) and all(

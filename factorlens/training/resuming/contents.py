@@ -39,6 +39,7 @@ from factorlens.training.resuming import code
 from factorlens.training.resuming.files import IMPORTED_MODULES, file_digest, named_path
 
 _CODE = "the code of"
+_MOST_PATHS = 1000  # in a longer list, no text is looked up as a path
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OF_ANY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _PLAIN = bool | int | float | str | None
@@ -98,7 +99,8 @@ class Contents:
         if isinstance(value, np.number | np.bool_ | np.str_) and value.dtype != np.longdouble:
             return self._text(value.item())
         if type(value) in (list, tuple):  # a saved task's tuples come back as lists
-            return self._listed(value, value)
+            is_data = len(value) > _MOST_PATHS and {*map(type, value)} <= {int, float, str}
+            return _hashed(ascii([*value])) if is_data else self._listed(value, value)
         return self._listed(value, self._state(value))
 
     def _listed(self, owner: object, state: Any) -> str:

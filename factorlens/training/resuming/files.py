@@ -53,8 +53,9 @@ def _marks(folder: Path) -> list[Path]:
 def named_path(value: object) -> Path | None:
     """The file or folder that a value names, if there is one."""
     with suppress(RuntimeError):  # a text that only starts like a home folder
-        if isinstance(value, str | Path) and value and _exists(path := Path(value).expanduser()):
-            return path
+        if isinstance(value, str | Path):
+            path = Path(value).expanduser() if str(value).startswith("~") else value
+            return Path(path) if _exists(path) else None
     return None
 
 
