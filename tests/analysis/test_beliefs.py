@@ -188,6 +188,17 @@ def test_the_audit_names_each_mechanism(task, design, mechanism):
         assert verdict.decodable
 
 
+@pytest.mark.slow
+def test_the_audit_does_not_credit_random_weights_with_a_belief():
+    model, options = fl.make_model("next_token", RRXOR), {"steps": 2, "progress": False}
+    verdict = fl.audit(model, RRXOR, n_episodes=256, **options).verdicts["belief"]
+    assert verdict.probe.score < 0.7
+    model = observer(RRXOR, "filter")
+    short = fl.audit(model, RRXOR, n_context=2, n_episodes=64, **options).verdicts["belief"]
+    assert short.probe is None
+    assert "too few distinct prefixes" in short.text
+
+
 def published(reference_dir, name):
     folder, task = reference_dir / "belief_models", fl.make_task(name)
     old = json.loads((folder / f"{name}.json").read_text())

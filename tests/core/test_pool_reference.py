@@ -107,3 +107,18 @@ def test_there_is_none_where_the_likelihood_is_unknown():
 
 def test_perfect_answers_are_a_ceiling_whatever_the_likelihood():
     assert evaluated(fl.make_task("raven").with_latent_pool(4))[0].reference == 1
+
+
+def test_the_context_free_answer_is_the_pools_mean():
+    task = regression().with_latent_pool(2)
+    found, episodes = evaluated(task)
+    mean = episodes.x_query @ members(task, "w").mean(0)[:, None]
+    assert found.context_free == pytest.approx(float(task.score(mean, episodes).mean()), rel=1e-4)
+
+
+@pytest.mark.parametrize("make", [regression, classification])
+def test_icl_score_has_the_same_reference(make):
+    task = make(n_context=2).with_latent_pool(3)
+    found = evaluated(task)[0]
+    gain = fl.icl_score(tiny("gpt2", task), task, split="train", n_episodes=N_EPISODES).controls
+    assert gain["reference"] == pytest.approx(abs(found.context_free - found.reference), abs=1e-4)

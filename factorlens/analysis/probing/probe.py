@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, overload
 
 import torch
@@ -22,7 +23,7 @@ from factorlens.analysis.probing.data import (
 )
 from factorlens.analysis.probing.fitting import Prober, Question
 from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
-from factorlens.analysis.probing.sequences import holds_out_prefixes
+from factorlens.analysis.probing.sequences import has_enough_prefixes, holds_out_prefixes
 from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.readouts.principal_axes import MatrixView
 from factorlens.analysis.readouts.readout import check_estimator
@@ -165,6 +166,7 @@ def probe(
         Plan.of(task, split, n_context, _MOST_EPISODES if n_episodes is None else n_episodes, seed),
         {name: (each, chosen) for name, each in targets.items()},
         fewer_for_many_positions=n_episodes is None,
+        needs_every_site=True,
         per_position=per_position,
         ablate_attention=ablate_attention,
         estimator=estimator,
@@ -182,15 +184,19 @@ def probe_each(
     targets: Mapping[str, tuple[Target, Sequence[AnySite] | None]],
     *,
     fewer_for_many_positions: bool = False,
+    needs_every_site: bool = False,
     per_position: bool | None = None,
     ablate_attention: bool | str = False,
     estimator: Any = None,
     metric: Metric | None = None,
     select_by: Metric | None = None,
     controls: Controls,
-    hold_out_prefixes: bool | None = False,
+    hold_out_prefixes: bool | None = None,
 ) -> dict[str, ProbeResult]:
-    """`probe`, where each target has sites of its own."""
+    """`probe`, where each target has sites of its own.
+
+    Unless it `needs_every_site`, those with too few prefixes to hold some out are left out.
+    """
     task, ablation = plan.task, ablation_mode(ablate_attention)
     parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
     check_per_position(per_position, list(parts.values()))
@@ -215,6 +221,11 @@ def probe_each(
             if fewer_for_many_positions:
                 samples = size * (_SAMPLES_OF_A_BELIEF if trial.is_belief else _SAMPLES)
                 size = min(max(samples // most_positions, _FEWEST_EPISODES), size)
+            if hold_out_prefixes and not needs_every_site and not trial.is_item_factor:
+                drawn = plan.sized(size).parts().map(Plan.sample)
+                items = {site: trial.items_at(model, site) for site in aim.sites}
+                left = [s for s in aim.sites if has_enough_prefixes(drawn, items[s], plan.seed)]
+                aim = replace(aim, sites=left or aim.sites)  # with none, the sweep says why
             by_size[size].append(aim)
         sweeps = [
             ProbeSweep(

@@ -98,6 +98,17 @@ def unseen_prefixes(
     return kept, ThreeWaySplit(*(_groups(own[rows], episode[rows]) for own, episode, rows in sides))
 
 
+def has_enough_prefixes(
+    episodes: ThreeWaySplit[Episodes], items: Int[Tensor, " k"], seed: int
+) -> bool:
+    ids = episodes.map(lambda each: prefix_ids(each, items))
+    try:
+        unseen_prefixes(ids, ids, seed)
+    except TooFewPrefixesError:
+        return False
+    return True
+
+
 def take_unseen(samples: Samples, ids: Ids, seen: Ids, seed: int) -> Samples:
     if share_items(ids, seen):
         is_kept = ~torch.isin(ids, seen) & is_test_item(ids, seed)
