@@ -152,10 +152,9 @@ class Batch(ABC):
 class GradedBatch(Batch):
     """Its passes, and its shortcut's, show the model the wanted answers and give their `Grades`."""
 
-    @property
     @abstractmethod
-    def answer_length(self) -> int:
-        """How many of a query's tokens a pass predicts, at most."""
+    def of_like_answers(self, rows: Rows, most: int) -> Sequence[Rows]:
+        """Indices into `rows`, in groups with little padding, for passes that skip the context."""
 
     @abstractmethod
     def answers(self, rows: Rows) -> Answers:

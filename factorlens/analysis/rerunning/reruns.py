@@ -110,17 +110,26 @@ class Reruns:
         The hook must be at this site, and find its tokens with `read` and `write`. Whoever needs
         only the probabilities of whole answers saves some passes with `settle=False`.
         """
-        shortcut, size = self._shortcut, self._per_pass
+        shortcut = self._shortcut
         if shortcut and not all(each in shortcut.sites for each in members(site)):
             shortcut = None
-        if shortcut and shortcut.skips_context(site):
-            size = max(1, BATCH_SIZE // (self._graded.answer_length if self._graded else 1))
-        parts = []
-        for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+        is_short = bool(shortcut and shortcut.skips_context(site))
+
+        def one_pass(part: Part) -> Answers:
             with hooked(self.model, [hook_for(part)]):
-                own = rows[part]
-                parts.append(shortcut.resume(site, own) if shortcut else self._whole_pass(own))
-        answers = torch.cat(parts).float()
+                return (
+                    shortcut.resume(site, rows[part]) if shortcut else self._whole_pass(rows[part])
+                )
+
+        if self._graded and is_short:
+            parts = self._graded.of_like_answers(rows, BATCH_SIZE)
+            answers = torch.cat(list(map(one_pass, parts)))[
+                torch.cat(list(parts)).argsort()
+            ].float()
+        else:
+            size = BATCH_SIZE if is_short else self._per_pass
+            slices = (slice(start, start + size) for start in range(0, len(rows), size))
+            answers = torch.cat(list(map(one_pass, slices))).float()
         return self._settled(answers, site, rows, hook_for) if settle else answers
 
     def under(self, site: AnySite, hook_for: Callable[[Part], Hook]) -> Answers:

@@ -22,7 +22,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite, Site
 from factorlens.models.wrapped.feeds import Feed
 from factorlens.models.wrapped.language.answered_feed import AnsweredFeed
-from factorlens.models.wrapped.language.grading import Chosen, Drafts, grade
+from factorlens.models.wrapped.language.grading import Chosen, Drafts, grade, of_like_length
 from factorlens.models.wrapped.language.prompt_feed import PromptFeed
 from factorlens.models.wrapped.language.splicing import PromptSplice
 from factorlens.models.wrapped.runner import Runner
@@ -96,9 +96,9 @@ class WrappedBatch(Batch):
 class _GradedBatch(WrappedBatch, GradedBatch):
     _feed: AnsweredFeed
 
-    @property
-    def answer_length(self) -> int:
-        return 1 + self._feed.n_drafted
+    def of_like_answers(self, rows: Rows, most: int) -> Sequence[Rows]:
+        lengths = self._feed.draft_lengths[rows].tolist()
+        return list(map(torch.tensor, of_like_length(dict(enumerate(lengths)), most)))
 
     def answers(self, rows: Rows) -> Answers:
         return self._model._answers(self._feed.select(rows))

@@ -66,7 +66,7 @@ class Runner:
 
     def _continued(self, feed: PromptFeed) -> Float[Tensor, "row 1+draft vocabulary"]:
         with self._pass_of(feed):
-            return feed.log_probs(self.model, self.device)
+            return feed.log_probs(self.model, self.device)[feed.reads]
 
     @contextmanager
     def _pass_of(self, feed: Feed) -> Iterator[None]:

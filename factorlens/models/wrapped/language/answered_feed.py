@@ -60,11 +60,12 @@ class AnsweredFeed(PromptFeed):
         return super().groups(min(most, n_passes * self._most_read), n_passes)
 
     def run(self, model: nn.Module, device: torch.device) -> Answers:
-        log_probs = self.log_probs(model, device)
-        drafted = self._rows.gather(1, self._read_positions()[:, 1:]).to(device)
-        so_far = F.pad(log_probs[:, :-1].gather(2, drafted[..., None])[..., 0].cumsum(1), (1, 0))
-        chosen = log_probs.argmax(-1).tolist()
-        likely = log_probs.topk(min(_LIKELY, log_probs.shape[-1])).indices.tolist()
+        log_probs, reads = self.log_probs(model, device), self.reads.to(device)
+        padded = [[*each, *[0] * (self.n_drafted - len(each))] for each in self._drafts]
+        of_drafts = log_probs[reads[:, :-1], torch.tensor(padded, dtype=torch.long, device=device)]
+        so_far = F.pad(of_drafts.cumsum(1), (1, 0))
+        chosen = log_probs.argmax(-1)[reads].tolist()
+        likely = log_probs.detach().topk(min(_LIKELY, log_probs.shape[-1])).indices[reads].tolist()
         wanted, rivals = (each.flatten().tolist() for each in (self.wanted, self._rivals))
 
         def log_prob_of(exits: Sequence[Sequence[_Exit]]) -> Float[Tensor, " row"]:
@@ -72,7 +73,7 @@ class AnsweredFeed(PromptFeed):
             padded = [[*each, *[_Exit(-1, 0)] * (most - len(each))] for each in exits]
             steps, tokens = torch.tensor(padded, device=device).unbind(-1)
             rows = torch.arange(len(exits), device=device)[:, None]
-            paths = so_far[rows, steps] + log_probs[rows, steps, tokens]
+            paths = so_far[rows, steps] + log_probs[reads[rows, steps], tokens]
             return paths.where(steps >= 0, torch.finfo(paths.dtype).min).logsumexp(-1)
 
         verdicts = [
@@ -90,7 +91,7 @@ class AnsweredFeed(PromptFeed):
 
     @property
     def _most_read(self) -> int:
-        return max(1, READ_AT_ONCE // (self.n_query * (1 + self.n_drafted)))
+        return max(1, READ_AT_ONCE * self.n_episodes // int((1 + self.draft_lengths).sum()))
 
     def _ends(self, label: int, likely: Sequence[Sequence[int]]) -> list[_Exit]:
         """The template's own end of this answer, and the likely others, such as a stop token."""

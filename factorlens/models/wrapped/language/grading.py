@@ -5,7 +5,8 @@ them, they are what it would have generated. If it spells the answer in another 
 its own tokens.
 """
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from jaxtyping import Float, Int
@@ -19,6 +20,7 @@ Chosen = Int[Tensor, "row 1+draft"]
 """The model's choice after the prompt and after each drafted token."""
 
 READ_AT_ONCE = 256  # positions, each with a logit for the whole vocabulary
+_TOKENS_WORTH_A_PASS = 32
 
 
 def grade(
@@ -29,7 +31,7 @@ def grade(
     drafts, is_first = dict(enumerate(map(spelling.draft, labels))), True
     while drafts:
         unsettled = {}
-        for rows in _of_like_length(drafts, most):
+        for rows in of_like_length({row: len(each) for row, each in drafts.items()}, most):
             choices = run(torch.tensor(rows), [drafts[row] for row in rows]).tolist()
             for row, chosen in zip(rows, choices, strict=True):
                 own = drafts[row]
@@ -54,13 +56,16 @@ def n_shared(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _of_like_length(drafts: dict[int, list[int]], most: int) -> list[list[int]]:
+def of_like_length(n_drafted: Mapping[int, int], most: int) -> list[list[int]]:
+    """The rows of each pass. A pass ends early where the padding would cost more than another."""
     passes: list[list[int]] = []
-    room = 0
-    for row in sorted(drafts, key=lambda row: -len(drafts[row])):
-        if room <= 0:
+    room = longest = 0
+    counts = Counter(n_drafted.values())
+    for row in sorted(n_drafted, key=lambda row: -n_drafted[row]):
+        own = n_drafted[row]
+        if room <= 0 or (longest - own) * counts[own] > _TOKENS_WORTH_A_PASS:
             passes.append([])
-            room = min(most, READ_AT_ONCE // (1 + len(drafts[row])))
+            room, longest = min(most, READ_AT_ONCE // (1 + own)), own
         passes[-1].append(row)
         room -= 1
     return passes

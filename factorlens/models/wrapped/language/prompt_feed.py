@@ -48,7 +48,7 @@ class PromptFeed(Feed):
         self.lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
         self._width = width = int(self.lengths.max())
         self._rows = torch.tensor([p.tokens + [padding] * (width - len(p.tokens)) for p in prompts])
-        self._n_left_out = torch.zeros_like(self.lengths)
+        self._n_left_out = self.draft_lengths = torch.zeros_like(self.lengths)
         self._cache_arguments: dict[str, Any] = {}
         x_ends = torch.tensor([prompt.x_ends for prompt in prompts])
         y_ends = torch.tensor([prompt.y_ends for prompt in prompts], dtype=torch.long)
@@ -101,7 +101,7 @@ class PromptFeed(Feed):
             role: (positions + positions // self._width * longest, items)
             for role, (positions, items) in self._roles.items()
         }
-        feed.n_drafted = longest
+        feed.n_drafted, feed.draft_lengths = longest, torch.tensor(list(map(len, drafts)))
         return feed
 
     def with_cache(self, cache: object, n_last: int | None = None) -> "PromptFeed":
@@ -166,16 +166,22 @@ class PromptFeed(Feed):
 
     def run(self, model: nn.Module, device: torch.device) -> Float[Tensor, "batch n_query labels"]:
         """The log probability of each label's first token. Free answers add the best other's."""
-        log_probs, tokens = self.log_probs(model, device)[:, 0], self._label_tokens.to(device)
+        log_probs, tokens = self.log_probs(model, device), self._label_tokens.to(device)
         chosen = log_probs.index_select(1, tokens)
         if self.spelling:
             other = log_probs.index_fill(1, tokens, torch.finfo(log_probs.dtype).min).amax(1, True)
             chosen = torch.cat([chosen, other], dim=1)
         return chosen.reshape(self.n_episodes, self.n_query, -1)
 
-    def log_probs(
-        self, model: nn.Module, device: torch.device
-    ) -> Float[Tensor, "row 1+draft vocabulary"]:
+    @property
+    def reads(self) -> Int[Tensor, "row 1+draft"]:
+        """Where `log_probs` has each prompt's, and then each drafted token's or else the last's."""
+        counts = 1 + self.draft_lengths
+        steps = torch.arange(1 + self.n_drafted).minimum(self.draft_lengths[:, None])
+        return (counts.cumsum(0) - counts)[:, None] + steps
+
+    def log_probs(self, model: nn.Module, device: torch.device) -> Float[Tensor, "read vocabulary"]:
+        """After each prompt and each drafted token. Padding is not unembedded."""
         _check_one_rope(model, int(self.lengths.min()), self._width + self.n_drafted)
         with ExitStack() as stack:
             unembed = getattr(model, "unembed", None)
@@ -189,16 +195,14 @@ class PromptFeed(Feed):
                 options[name] = value.to(device) if isinstance(value, Tensor) else value
             with faster_kernels(all_modules(model) if device.type == "cpu" else ()):
                 logits: Tensor = model(self._rows.to(device), **options)
-        if logits.shape[1] > 1 + self.n_drafted:
-            logits = self._at_readout(logits)
+        logits = (self._at_readout(logits) if logits.shape[1] > 1 else logits)[:, 0]
         return (_without_ties(logits) if logits.element_size() < 4 else logits).log_softmax(-1)
 
-    def _read_positions(self) -> Int[Tensor, "row 1+draft"]:
-        return (self.lengths - self._n_left_out - 1)[:, None] + torch.arange(1 + self.n_drafted)
-
-    def _at_readout(self, values: Float[Tensor, "row pos d"]) -> Float[Tensor, "row 1+draft d"]:
-        rows = torch.arange(len(values), device=values.device)[:, None]
-        return values[rows, self._read_positions().to(values.device)]
+    def _at_readout(self, values: Float[Tensor, "row pos d"]) -> Float[Tensor, "read 1 d"]:
+        is_read = torch.arange(1 + self.n_drafted) <= self.draft_lengths[:, None]
+        rows, steps = is_read.nonzero().T
+        positions = (self.lengths - self._n_left_out - 1)[rows] + steps
+        return values[rows.to(values.device), positions.to(values.device), None]
 
     def _reading_out_only(self, unembed: nn.Module) -> AbstractContextManager[Any]:
         """Logits at every position would take more memory than all the rest."""
