@@ -163,7 +163,14 @@ def _effects(model: Model, judge: Judge, episodes: Episodes, means: ByHead) -> d
 
     def probability(rerun: ChangedRows) -> Float[Tensor, " batch"]:
         if is_whole:
-            return Grades.of(rerun.answers()).log_prob_ended.exp()[:, 0]
+            rows, change, reruns = rerun
+            answers = reruns.unchanged
+            if change:  # a probability needs none of the further passes that settle an accuracy
+                hook = change.hook_for(rows)
+                answers = reruns.run(
+                    change.site, torch.arange(len(rows)), lambda _: hook, settle=False
+                )
+            return Grades.of(answers).log_prob_ended.exp()[:, 0]
         # A language model's predictions are log probabilities over its whole vocabulary already.
         answers = rerun.answers() if judge.is_text else rerun.answers().log_softmax(-1)
         return own_prediction(answers, episodes[rerun.rows]).exp()[:, 0]
