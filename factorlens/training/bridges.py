@@ -1,7 +1,9 @@
-"""Where a bridge's weights differ from those of the Hugging Face model inside it."""
+"""Where a bridge would train differently from the Hugging Face model inside it."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,6 +74,30 @@ def fused_layers(modules: Iterable[Any]) -> list[FusedLayer]:
         for attribute, names in _SPLITS.items()
         if (split := vars(module).get(attribute))
     ]
+
+
+@contextmanager
+def with_all_dropout(modules: Iterable[Any]) -> Iterator[None]:
+    """A bridge computes fused attention layers itself, and leaves out some of its dropout."""
+    with ExitStack() as stack:
+        for module in (each for each in modules if "split_qkv_matrix" in vars(each)):
+            inner = _inner(module)
+            own = vars(inner)
+            if (after := inner._modules.get("resid_dropout")) is not None:
+                hook = partial(_passed_through, after)
+                stack.enter_context(_inner(module.o).register_forward_hook(hook))
+            rate = own.get("attn_dropout", own.get("attention_dropout"))
+            if isinstance(rate, float) and rate:  # it applies only a function of that name
+                if "attn_dropout" in own:
+                    stack.callback(own.update, attn_dropout=rate)
+                else:
+                    stack.callback(own.pop, "attn_dropout")
+                own["attn_dropout"] = nn.Dropout(rate)
+        yield
+
+
+def _passed_through(dropout: nn.Module, layer: nn.Module, inputs: object, output: Tensor) -> Any:
+    return dropout(output)
 
 
 def added_bias(model: Any) -> Tensor | None:

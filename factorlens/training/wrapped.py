@@ -16,7 +16,7 @@ from factorlens.core.task.registry import describe_task
 from factorlens.models.base import HookedModel
 from factorlens.models.network import Predictions
 from factorlens.models.wrapped.model import WrappedModel
-from factorlens.training.bridges import added_bias, block_matrices, fused_layers
+from factorlens.training.bridges import added_bias, block_matrices, fused_layers, with_all_dropout
 
 WRAPPED = "wrapped"
 
@@ -37,8 +37,8 @@ class WrappedWeights(nn.Module):
                 is_saved = tensor is not None and name not in module._non_persistent_buffers_set
                 if is_saved and id(tensor) not in seen:
                     seen.add(id(tensor))
-                    if tensor is added:
-                        part.register_buffer(name, tensor.detach())
+                    if added is not None and tensor is added:
+                        part.register_buffer(name, added.detach())
                     elif isinstance(tensor, nn.Parameter):
                         part.register_parameter(name, tensor)
                     else:
@@ -101,7 +101,8 @@ class WrappedWeights(nn.Module):
                 torch.cuda.default_generators[device.index].manual_seed(own)
             self._set_mode(training=True)
             try:
-                yield
+                with with_all_dropout(self._its_modules):
+                    yield
             finally:
                 self._set_mode(training=False)
 

@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
-from outsiders import bridge_to, hugging_face_model, language_model, needs_bridge, seeded
+from outsiders import bridge_to, hugging_face_model, language_model, needs_bridge, seeded, state_of
 from torch import nn
 
 import factorlens as fl
 from factorlens.models.nn.lens import HookedRootModule
 from factorlens.training.muon import orthogonalise
+from factorlens.training.wrapped import WrappedWeights
 
 TASK = fl.make_task("mess3", n_context=7)
 EPISODES = TASK.sample(8, n_query=1, seed=0)
@@ -148,6 +149,23 @@ def test_muon_moves_each_matrix_of_a_block_along_its_own_gradient(kind, tmp_path
     for new, old, gradient in zip(matrices(model), matrices(twin), gradients, strict=True):
         step = 0.2 * max(old.shape) ** 0.5 * orthogonalise(gradient[None])[0]
         torch.testing.assert_close(new, old * (1 - LR * DECAY) - LR * step, atol=1e-5, rtol=0)
+
+
+_RATES = {"attn_pdrop": 0.1, "resid_pdrop": 0.2, "embd_pdrop": 0.3, "attention_dropout": 0.4}
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "phi3", "llama", "gpt_bigcode", "codegen"])
+def test_dropout_falls_where_it_does_in_the_plain_model(kind, tmp_path):
+    needs_bridge()
+    plain = hugging_face_model(kind, vocab_size=3, **FAMILIES[kind] | _RATES)
+    model = fl.wrap(bridge_to(plain, tmp_path), TASK)
+    without, state = logits(plain), state_of(model.model)
+    with WrappedWeights(model).stepping(seed=0, step=0):
+        dropped, expected = seeded(logits, model.model), seeded(logits, plain.train())
+    torch.testing.assert_close(dropped, expected, atol=1e-5, rtol=0)
+    assert (dropped - without).abs().max() > 0.01
+    assert state_of(model.model) == state
+    torch.testing.assert_close(logits(model.model), without, atol=1e-5, rtol=0)
 
 
 def test_a_frozen_fused_layer_is_not_trained_through_its_pieces(tmp_path):

@@ -112,7 +112,7 @@ class Replays:
             loss = self._loss(predictions, batch)
             if not depends_only_on(loss, source):
                 return self._finish_plainly(loss, leaf, batch)
-            recording.gradient.copy_(*torch.autograd.grad(loss, leaf))
+            recording.gradient.copy_(torch.autograd.grad(loss, leaf)[0])
         recording.loss.copy_(loss.detach().reshape(()))
         self._loop.is_updating = True
         recording.update.replay()
