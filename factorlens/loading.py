@@ -54,7 +54,7 @@ def load(path: storage.PathLike, *, task: Task | None = None, accept_old: bool =
     if kind == "model":
         return load_model(path, task, accept_old=accept_old)
     if kind == "run":
-        run = Run.load(path, task=task)
+        run = Run.load(path, task=task, accept_old=accept_old)
         if run.steps_done < run.settings.steps:
             raise ValueError(
                 f"The run in {path} is unfinished, at step {run.steps_done} of "

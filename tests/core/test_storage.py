@@ -65,7 +65,7 @@ def test_a_task_of_other_shapes_is_refused(saved):
 
 def test_a_task_with_other_options_gets_a_warning(tmp_path):
     tiny("gpt2", classification(held_out=0.05)).save(tmp_path)
-    with pytest.warns(UserWarning, match=r"held_out was 0\.05, and is now 0\.2"):
+    with pytest.raises(ValueError, match=r"held_out was 0\.05, and is now 0\.2"):
         fl.load(tmp_path, task=classification())
 
 

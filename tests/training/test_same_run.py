@@ -1,10 +1,11 @@
 """A folder's run is taken only by the call that made it."""
 
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
-from outsiders import Regressor
+from outsiders import Regressor, language_model, relation
 
 import factorlens as fl
 from helpers import Shift, regression, tiny
@@ -103,6 +104,53 @@ def test_a_method_that_is_replaced_on_our_class_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(type(regression()), "loss", lambda self, answers, episodes: answers.sum())
     with pytest.raises(FileExistsError, match="the task has changed"):
         train(tiny("implicit"), tmp_path)
+
+
+def test_a_callback_that_measures_something_else_does_not_get_the_old_history(tmp_path):
+    def first(progress):
+        return {"score": 1}
+
+    train(tiny("implicit"), tmp_path, callbacks=[first])
+    train(tiny("implicit"), tmp_path, callbacks=[first, lambda progress: None])
+    with pytest.raises(FileExistsError, match="another callback"):
+        train(tiny("implicit"), tmp_path, callbacks=[lambda progress: {"score": 2}])
+
+
+class FromFile(Shift):
+    def __init__(self, path, noise=0.0):
+        self._power = float(Path(path).read_text())
+
+    def loss(self, predictions, episodes):
+        return super().loss(predictions, episodes) ** self._power
+
+
+def test_a_run_and_its_model_follow_a_tasks_file_and_not_its_path(tmp_path):
+    (file := tmp_path / "power.txt").write_text("1")
+    own = train(tiny("implicit", FromFile(file)), out := tmp_path / "run")
+    task = FromFile(file := file.rename(tmp_path / "moved.txt"))
+    assert train(tiny("implicit", task), out, stop_at=3) == own
+    assert fl.load(out, task=task).fingerprint() == own
+    with pytest.raises(ValueError, match=r"noise was 0\.0.*accept_old=True"):
+        fl.load(out, task=FromFile(file, noise=1))
+    file.write_text("2")
+    with pytest.raises(FileExistsError, match="FromFile's path has changed"):
+        train(tiny("implicit", FromFile(file)), out)
+    with pytest.raises(ValueError, match="other data"):
+        fl.load(out, task=FromFile(file))
+    assert fl.load(out, task=FromFile(file), accept_old=True).fingerprint() == own
+
+
+@pytest.mark.slow
+def test_a_language_models_run_is_that_of_its_prompts(tmp_path):
+    def wrapped(**options):
+        return fl.wrap(language_model("gpt2", tmp_path / "model"), relation(), **options)
+
+    own = train(wrapped(), tmp_path / "run")
+    fl.evaluate(used := wrapped(), used.task, n_episodes=4, context_lengths=[], controls=False)
+    assert train(used, tmp_path / "run", stop_at=3) == own
+    for options in ({"template": "{x} is {y}\n"}, {"prefix": "Go on.\n"}):
+        with pytest.raises(FileExistsError, match="what wrap was given"):
+            train(wrapped(**options), tmp_path / "run")
 
 
 def test_other_settings_are_not_accepted(tmp_path):

@@ -1,6 +1,6 @@
 """Tasks by name, found through the `factorlens.tasks` entry points."""
 
-import filecmp
+import hashlib
 import numbers
 import os
 from collections.abc import Mapping
@@ -66,7 +66,7 @@ def describe_task(task: Task) -> dict[str, Any]:
             unsaved.append(option)
     names = (point.name for point in entry_points(group=GROUP) if _names_class(point, type(task)))
     pool = None if task._pool is None else {"size": task._pool.size, "seed": task._pool.seed}
-    name, data = next(names, None), task._data_digest()
+    name, data = next(names, None), _data_of(task)
     return TaskRecord(name, type(task).__name__, options, unsaved, pool, data)._asdict()
 
 
@@ -99,7 +99,7 @@ def rebuild_task(record: TaskRecord, tensors: Tensors) -> Task:
             if not lost:
                 options = _from_json(record.options)
                 task = kind._from_data(options, data) if data else kind(**options)
-                if record.data in (None, task._data_digest()):
+                if record.data in (None, _data_of(task)):
                     return task if record.pool is None else task.with_latent_pool(**record.pool)
                 reason = "had other data than its files have now. Restore the files"
         except (TypeError, ValueError, OSError) as error:
@@ -114,12 +114,13 @@ def differences(record: TaskRecord, task: Task) -> list[str]:
     now = TaskRecord(**describe_task(task))
     if now.class_name != record.class_name:
         return [f"the class was {record.class_name}, and is now {now.class_name}"]
-    sources = {*task._data_options} - ({"fingerprint"} if record.data is None else set())
+    sources = {*task._data_options} - {"fingerprint"} if now.data else set()
+    if record.data and now.data:
+        sources |= {"fingerprint", *_files_of(task)}
     changes = [
         f"{name} was {value!r}, and is now {task.options[name]!r}"
         for name, value in record.options.items()
-        if name in task.options and now.options.get(name) != value
-        if not (name in sources and now.data) and not _has_moved(value, task.options[name])
+        if name in task.options.keys() - sources and now.options.get(name) != value
     ]
     if record.data not in (None, now.data):
         changes.append("it had other data")
@@ -142,13 +143,22 @@ def _names_files(value: object) -> bool:
     return any(isinstance(each, str) and Path(each).suffix for each in listed)
 
 
-def _has_moved(saved: object, now: object) -> bool:
-    with suppress(OSError, ValueError):  # a text that can be no path
-        if isinstance(saved, str) and isinstance(now, str | Path) and Path(now).is_file():
-            if Path(saved).is_file():
-                return filecmp.cmp(saved, now, shallow=False)
-            return Path(saved).name == Path(now).name
-    return False
+def _files_of(task: Task) -> dict[str, Path]:
+    """Those among the options of a task that does not digest its data itself."""
+    files = {}
+    for name, value in () if task._data_options else task.options.items():
+        with suppress(OSError):  # a text that can be no path
+            if isinstance(value, str | Path) and Path(value).suffix and Path(value).is_file():
+                files[name] = Path(value)
+    return files
+
+
+def _data_of(task: Task) -> str | None:
+    digests = []
+    for path in _files_of(task).values():
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest()[:16])
+    return task._data_digest() or " ".join(digests) or None
 
 
 def _names_class(point: EntryPoint, task_class: type) -> bool:

@@ -61,18 +61,32 @@ def _matching(function: object, point: Point, folders: Sequence[Path]) -> list[P
     return matches
 
 
-def _fits(saved: Any, now: Any, *, may_gain: bool = False) -> bool:
+def _fits(saved: Any, now: Any) -> bool:
     if isinstance(saved, list) and isinstance(now, list):
-        fits = partial(_fits, may_gain=may_gain)
-        return len(saved) == len(now) and all(map(fits, saved, now))
+        return len(saved) == len(now) and all(map(_fits, saved, now))
     if not (isinstance(saved, dict) and isinstance(now, dict)):
-        is_path = isinstance(saved, str) and isinstance(now, str) and Path(now).is_absolute()
-        return bool(saved == now) or (is_path and Path(saved).resolve() == Path(now))
+        return bool(saved == now)
     if "function" in now or now.keys() == {"name"}:
-        return all(str(saved.get(key)).endswith(now[key]) for key in now)
-    return (saved.keys() == now.keys() or (may_gain and saved.keys() < now.keys())) and all(
-        _fits(saved[key], now[key], may_gain=key == "options") for key in saved
-    )
+        return all(str(saved.get(key)).endswith(str(now[key])) for key in now)
+    if saved.keys() == now.keys() and now.keys() >= {"task", "options"}:
+        (given, orders, pool), (options, own_orders, own_pool) = saved["options"], now["options"]
+        return (
+            saved | {"options": pool} == now | {"options": own_pool}
+            and all(order in own_orders for order in orders)
+            and all(_is_same_option(value, options.get(name)) for name, value in given.items())
+        )
+    return saved.keys() == now.keys() and all(_fits(saved[key], now[key]) for key in saved)
+
+
+def _is_same_option(saved: Any, now: Any) -> bool:
+    """A task now keeps its files' paths in full, and by name."""
+
+    def files(value: Any) -> list[object]:
+        listed = [*value.values()] if isinstance(value, dict) else value
+        listed = listed if isinstance(listed, list) else [listed]
+        return sorted((os.path.realpath(x) if isinstance(x, str) else x for x in listed), key=str)
+
+    return _fits(saved, now) or (isinstance(now, dict | str) and files(saved) == files(now))
 
 
 def _name_of(function: Any) -> object:

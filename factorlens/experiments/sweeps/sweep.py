@@ -147,8 +147,10 @@ def run_sweep(
         )
         jobs = []
         for point, own in zip(points, _folders(function, keys, points, folder), strict=True):
+            contents: Mapping[str, str] | None
             contents, files = (None, None) if out is None else keys.contents(point)
-            contents = contents and accepting.before_use(own, contents)
+            if contents and (own / RECORD).exists():
+                contents = accepting.before_use(own, contents)
             files, accepts = files if watch_files else None, accepting.is_accepting()
             jobs.append(Job(function, point, own, contents, files, keys.project, accepts))
             if is_lost(point):

@@ -67,7 +67,7 @@ class Checkpoints:
         self._fixed_set = _fixed_set(batches) if batches.redraws_a_fixed_set else None
         self._task_tensors = task_tensors(batches.task)
         contents = _contents(model, batches)
-        self._parts: Mapping[str, str] | None = accepting.before_use(self.folder, contents.parts)
+        self._parts: Mapping[str, str] | None = contents.parts
         self._callbacks = sorted(map(_code_of, callbacks))
         self._inputs = Inputs(self.folder, contents.files, project_folder())
 
@@ -133,12 +133,14 @@ class Checkpoints:
         if (kind := storage.saved_kind(self.folder)) != "run":
             raise self._occupied(f"a saved {kind}, not a run")
         record, state = storage.load(self.folder, "run")
+        self._parts = accepting.before_use(self.folder, self._parts or {})
         with storage.interpreting(self.folder):
             saved_task = TaskRecord(**record["identity"]["model"]["task"])
             changes = list(_differences(record["identity"], self._identity))
-            changes += differences(saved_task._replace(data=None), self._batches.task)
+            data = self._identity["model"]["task"]["data"]  # other data is among the doubts
+            changes += differences(saved_task._replace(data=data), self._batches.task)
             start, signature, metrics = record["start"], record["data_signature"], record["metrics"]
-            doubts = accepting.changed_parts(record.get("contents"), self._parts or {})
+            doubts = accepting.changed_parts(record.get("contents"), self._parts)
             doubts += changed_files(record.get("files", ()), self.folder)
             then, now = {*record.get("callbacks", ())}, {*self._callbacks}
         if metrics and then - now and now - then:  # one may be added or left out
