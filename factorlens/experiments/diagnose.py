@@ -169,9 +169,9 @@ def diagnose(
         job, grid, out=out, workers=workers, slurm=slurm, accept_old=accept_old, progress=progress
     )
     if len(failed := swept.failures):
-        variant, error = failed.iloc[0][["variant", "error"]]
-        kind_of_error = FileExistsError if error.startswith("FileExistsError") else RuntimeError
-        raise kind_of_error(f"The {variant} run failed. {error}")
+        variant, cause = failed.iloc[0][["variant", "error"]]
+        kind_of_error = FileExistsError if cause.startswith("FileExistsError") else RuntimeError
+        raise kind_of_error(f"The {variant} run failed. {cause}")
     scores = swept.table.pivot_table(index="seed", columns="variant", values="score")[variants]
     baselines = swept.table[swept.table["variant"] == "model"].set_index("seed")
     table = scores.join(baselines.filter(_BASELINES)).rename_axis(columns=None).reset_index()

@@ -63,7 +63,7 @@ def test_a_task_of_other_shapes_is_refused(saved):
         fl.load(saved, task=regression(dim=3))
 
 
-def test_a_task_with_other_options_gets_a_warning(tmp_path):
+def test_a_task_with_other_options_is_refused(tmp_path):
     tiny("gpt2", classification(held_out=0.05)).save(tmp_path)
     with pytest.raises(ValueError, match=r"held_out was 0\.05, and is now 0\.2"):
         fl.load(tmp_path, task=classification())
@@ -160,3 +160,17 @@ def test_the_release_is_recorded_and_does_not_make_the_contents_others(tmp_path,
     assert save_and_read() == fl.__version__
     monkeypatch.setattr(storage, "__version__", "9.0")
     assert save_and_read() == "9.0"
+
+
+def test_an_old_model_whose_pairs_were_only_in_a_file_says_so(tmp_path):
+    (file := tmp_path / "a.csv").write_text(
+        "input,output\n" + "".join(f"w{n},v{n}\n" for n in range(20))
+    )
+    model = tiny("implicit", fl.make_task("text_relations", relations=file))
+    record = model._describe()
+    del record["task"]["data"]
+    storage.save(tmp_path / "old", "model", record, model.state_dict(), overwrite=False)
+    with pytest.warns(UserWarning, match="without its task's data"):
+        fl.load(tmp_path / "old").save(tmp_path / "new")
+    file.unlink()
+    assert fl.load(tmp_path / "new").task.inputs == model.task.inputs

@@ -1,6 +1,7 @@
 """Ctrl-C, rival processes, and folders that cannot be written."""
 
 import errno
+import math
 import shutil
 import signal
 import subprocess
@@ -26,7 +27,7 @@ def train(out, model=None, **options):
 
 
 def half(step):
-    return step / 2
+    return math.ldexp(step, -1)  # a place to press that is no part of the run's own code
 
 
 @pytest.fixture(scope="module")
@@ -55,17 +56,16 @@ def press(patch, owner, name, call, times=1):
     patch.setattr(owner, name, pressing)
 
 
-THIS = sys.modules[__name__]
 MOMENTS = {  # where, at which call, how often, and the steps that are then saved and made
     "first checkpoint": (storage, "write_file", 1, 1, 0, 0),
     "forward pass": (fl.Continuous, "loss", 4, 1, 3, 3),
     "before the optimisers": (Muon, "step", 4, 1, 4, 4),
     "between the optimisers": (torch.optim.AdamW, "step", 4, 1, 4, 4),
     "twice between the optimisers": (torch.optim.AdamW, "step", 4, 2, 4, 4),
-    "callback": (THIS, "half", 5, 1, 4, 4),
-    "twice in a callback": (THIS, "half", 5, 2, 0, 4),
+    "callback": (math, "ldexp", 5, 1, 4, 4),
+    "twice in a callback": (math, "ldexp", 5, 2, 0, 4),
     "snapshot": (storage, "write_file", 8, 1, 5, 5),
-    "last step": (THIS, "half", 9, 1, 8, 8),
+    "last step": (math, "ldexp", 9, 1, 8, 8),
 }
 
 

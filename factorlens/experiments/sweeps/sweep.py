@@ -112,8 +112,15 @@ def sweep(
     Raises:
         FileExistsError: `out` holds results for these points that other code or data may have made.
     """
-    options = {"workers": workers, "slurm": slurm, "accept_old": accept_old, "progress": progress}
-    result, failed = run_sweep(function, _expand(grid), out=out, **options)
+    result, failed = run_sweep(
+        function,
+        _expand(grid),
+        out=out,
+        workers=workers,
+        slurm=slurm,
+        accept_old=accept_old,
+        progress=progress,
+    )
     if failed:
         kept = failed[0].folder / "error.txt"
         warnings.warn(

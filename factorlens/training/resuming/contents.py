@@ -91,7 +91,7 @@ class Contents:
         except RecursionError:
             return self._unknown(value)
 
-    def _text(self, value: object) -> str:
+    def _text(self, value: Any) -> str:
         if type(value) in (bool, int, float, complex, bytes, range) or value is None:
             return repr(value)
         if type(value) is str or isinstance(value, Path):
