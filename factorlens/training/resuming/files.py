@@ -124,8 +124,8 @@ class Inputs:
     def record(self) -> list[dict[str, Any]]:
         """A listed folder counts by the kinds of file that were read from it."""
         for name, module in [*sys.modules.items()] if self._imports else ():
-            if "main__" not in name and is_users(name) and (file := vars(module).get("__file__")):
-                self._add(Path(file))
+            if "main__" not in name and is_users(name) and (file := getattr(module, "__file__", 0)):
+                self._add(Path(str(file)))
         read = {path: each for path, each in [*self._read.items()] if path not in self._written}
         entries = []
         for path, digest in read.items():
