@@ -375,6 +375,17 @@ def _as_named(name: str, function: Callable[..., Any], activation: Activation, h
     return function(activation, hook=SimpleNamespace(name=name))
 
 
+def _on_device(positions: Int[Tensor, "#batch k"], device: torch.device) -> Int[Tensor, "#batch k"]:
+    """One row is made there, since a CUDA graph would replay a copy from memory that is freed."""
+    if device.type != "cuda" or len(positions) > 1:
+        return sent(positions, device)
+    row: list[int] = positions[0].tolist()
+    step = row[1] - row[0] if len(row) > 1 else 1
+    if step and row == list(range(row[0], row[-1] + step, step)):
+        return torch.arange(row[0], row[-1] + step, step, device=device)[None]
+    return torch.stack([torch.full((), each, device=device) for each in row])[None]
+
+
 def _index(
     model: Model | None, site: Site, activation: Activation
 ) -> tuple[Int[Tensor, "..."] | int, ...]:
@@ -393,7 +404,7 @@ def _index(
             f"{site} is out of range: {site.hook} has {activation.shape[1]} tokens here."
         )
     rows = torch.arange(len(activation), device=activation.device)[:, None]
-    positions = sent(positions, activation.device)
+    positions = _on_device(positions, activation.device)
     if site.head is None:
         return rows, positions
     if activation.ndim != 4:

@@ -111,7 +111,7 @@ class Batch(ABC):
 
     @abstractmethod
     def episodes_per_pass(self, most: int) -> int:
-        """How many of these to run at once."""
+        """How many of these to run at once. A GPU may need more than `most` to be kept busy."""
 
     def passes(self, most: int) -> Sequence[Rows]:
         """The episodes of each pass."""

@@ -18,6 +18,7 @@ from factorlens.core.site import Site
 from factorlens.models.network import Network
 from factorlens.models.nn.observers import is_observed
 from factorlens.models.nn.tokens import Layout, Tokens
+from factorlens.models.pass_sizes import TOKENS_ON_A_GPU, tokens_that_fit
 from factorlens.models.shortcut import BlockShortcut
 
 _TOKENS_PER_PASS = 4096  # on a CPU, more are slower, because they outgrow its caches
@@ -68,9 +69,15 @@ class NativeBatch(Batch):
         return LayoutRoles(self._model, self._layout).locate(site)
 
     def episodes_per_pass(self, most: int) -> int:
-        if self._model.device.type != "cpu" or is_observed(*self._model.modules()):
+        model, n_tokens = self._model, self._layout.n_tokens
+        if model.device.type == "cuda":
+            most = max(most, -(-TOKENS_ON_A_GPU // n_tokens))
+        if model.device.type not in ("cpu", "cuda") or is_observed(*model.modules()):
             return most
-        return min(max(1, _TOKENS_PER_PASS // self._layout.n_tokens), most)
+        room = _TOKENS_PER_PASS
+        if model.device.type == "cuda":
+            room = tokens_that_fit(model.cfg, n_tokens, model.device)
+        return min(max(1, room // n_tokens), most)
 
     def shortcut(self, sites: Sequence[Site]) -> BlockShortcut | None:
         # A hook after the site would see too few tokens, and one before it may not be repeatable.

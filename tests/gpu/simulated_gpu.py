@@ -32,7 +32,7 @@ _group_by_device = torch._C._group_tensors_by_device_and_dtype
 class SimulatedGPU(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self._waiting_is_an_error = self._computing_on_device = False
+        self._waiting_is_an_error = self._computing_on_device = self.computing_on_host = False
 
     @contextmanager
     def installed(self):
@@ -76,11 +76,11 @@ class SimulatedGPU(TorchFunctionMode):
         there = self._place_of_result(name, args, kwargs)
         if kwargs.get("device") is not None and _is_gpu(kwargs["device"]):
             kwargs["device"] = CPU
-        self._computing_on_device = there
+        self._computing_on_device, self.computing_on_host = there, not there
         try:
             result = function(*args, **kwargs)
         finally:
-            self._computing_on_device = False
+            self._computing_on_device = self.computing_on_host = False
         if name in _FROM_HOST_DATA and _is_there(result) != there:
             result = result.clone()  # it may share the memory of its source
         if name == "lstm" and there and torch.backends.cudnn.enabled and not args[6]:

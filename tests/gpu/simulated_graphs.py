@@ -2,7 +2,7 @@
 
 A recording notes each of torch's operators with the very tensors and numbers that it was given,
 and leaves no trace of having run them. As on CUDA, it fails if the host reads a value. It also
-fails on a tensor of the host, which CUDA would go on reading at the same address. What a graph
+fails on a copy from the host, which CUDA would go on making from the same address. What a graph
 made is spoilt when an earlier one of its pool is replayed, since they may share that memory.
 """
 
@@ -48,15 +48,23 @@ class Graphs:
 def simulated_graphs():
     """On the simulated GPU, which it gives together with the counts."""
     with pytest.MonkeyPatch.context() as patch, SimulatedGPU().installed() as gpu:
-        patch.setattr(torch.cuda, "Stream", lambda device: None)
+        patch.setattr(torch.cuda, "Stream", Stream)
         patch.setattr(torch.cuda, "stream", lambda stream: nullcontext())
         patch.setattr(torch.cuda, "graph_pool_handle", list)
         patch.setattr(graphs, "can_record", lambda device: device.type == "cuda")
+        patch.setattr(Graph, "gpu", gpu)
         with Graphs().counting(Graph) as counts:
             yield gpu, counts
 
 
+class Stream:
+    def __init__(self, device):
+        assert device.type == "cuda"
+
+
 class Graph(TorchDispatchMode):
+    gpu = None
+
     def capture_begin(self, pool, capture_error_mode):
         assert not gc.isenabled()
         self._calls, self._made, self._overwritten = [], {}, {}
@@ -72,6 +80,8 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
+            if self.gpu.computing_on_host:  # which happens now, and never again
+                return operator(*args, **kwargs)
             given = {t.untyped_storage()._cdata: t for t in tensors_in((args, kwargs))}
             if needs_values(operator, args) or any(map(is_on_host, given.values())):
                 raise RuntimeError(f"operation not permitted when stream is capturing: {operator}")

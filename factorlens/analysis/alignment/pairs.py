@@ -89,4 +89,5 @@ def pairs_at(contrast: Contrast, site: AnySite, fit_to: str = "task") -> Pairs:
         outcome=contrast.outcome,
         counterfactual=contrast.wanted,
         device=contrast.model.device,
+        resumed=contrast.model if contrast.base.resumes_from(site) else None,
     )

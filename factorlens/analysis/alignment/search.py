@@ -17,6 +17,7 @@ from factorlens.analysis.result import Row
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
 from factorlens.core.checks import check_count, check_name, listed
 from factorlens.core.progress import progress_bar
+from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed, seeded_generator
 from factorlens.core.settings import TrainingSettings
 from factorlens.core.site import (
@@ -26,6 +27,7 @@ from factorlens.core.transfer import sent
 from factorlens.report.labels import MODEL_ROW
 from factorlens.training.batches import Epochs
 from factorlens.training.loop import Loop
+from factorlens.training.replaying.reruns import replayed
 
 Rows = Int[Tensor, " batch"]
 Outputs = Float[Tensor, "batch ..."]
@@ -53,6 +55,7 @@ class Pairs:
         counterfactual: The model's outputs on true counterfactual inputs, if there are any.
         target: The activations on those inputs. They give a fit a start that needs no gradient.
         device: Where the rest of the model is. The tensors here, and all rows, are on the CPU.
+        resumed: The model, if `run` only resumes it from the site. A fit may then replay that.
     """
 
     base: Float[Tensor, "n ... d"]
@@ -64,6 +67,7 @@ class Pairs:
     target: Float[Tensor, "n ... d"] | None = None
     run_to_score: Callable[[Float[Tensor, "batch ... d"], Rows], Outputs] | None = None
     device: torch.device = _CPU
+    resumed: Model | None = None
 
     @cached_property
     def frame(self) -> Frame:
@@ -231,9 +235,12 @@ class Search:
             base, source = sent(pairs.base[rows], device), sent(pairs.source[rows], device)
             with torch.autocast(device.type, enabled=False):
                 moved, cost = change(source - base, frame, step / self.settings.steps)
-            return pairs.loss(pairs.run(base + moved, rows), rows) / pairs.unchanged_loss + cost
+            return pairs.loss(run(base + moved, rows), rows) / pairs.unchanged_loss + cost
 
-        with progress_bar("Fitting a subspace", self.settings.steps, "step") as advance:
+        with (
+            replayed(pairs.run, pairs.resumed) as run,
+            progress_bar("Fitting a subspace", self.settings.steps, "step") as advance,
+        ):
             for _ in Loop(rotation.to(device), loss_at, self.settings).updates():
                 advance(1)
         rotation.cpu()

@@ -82,6 +82,9 @@ class Reruns:
         """With `read`, those of a site, or of any joint of the sites."""
         return join([self._vectors[each] for each in members(site)])
 
+    def resumes_from(self, site: AnySite) -> bool:
+        return self._shortcut is not None and set(members(site)) <= set(self._shortcut.sites)
+
     def patched(
         self, site: AnySite, vectors: Vectors, rows: Rows, *, settle: bool = True
     ) -> Answers:
@@ -110,9 +113,7 @@ class Reruns:
         The hook must be at this site, and find its tokens with `read` and `write`. Whoever needs
         only the probabilities of whole answers saves some passes with `settle=False`.
         """
-        shortcut = self._shortcut
-        if shortcut and not all(each in shortcut.sites for each in members(site)):
-            shortcut = None
+        shortcut = self._shortcut if self.resumes_from(site) else None
         is_short = bool(shortcut and shortcut.skips_context(site))
 
         def one_pass(part: Part) -> Answers:
@@ -127,7 +128,7 @@ class Reruns:
                 torch.cat(list(parts)).argsort()
             ].float()
         else:
-            size = BATCH_SIZE if is_short else self._per_pass
+            size = max(BATCH_SIZE, self._per_pass) if is_short else self._per_pass
             slices = (slice(start, start + size) for start in range(0, len(rows), size))
             answers = torch.cat(list(map(one_pass, slices))).float()
         return self._settled(answers, site, rows, hook_for) if settle else answers

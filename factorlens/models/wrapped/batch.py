@@ -56,11 +56,21 @@ class WrappedBatch(Batch):
         return self._feed.locate(site)
 
     def episodes_per_pass(self, most: int) -> int:
+        most = self._raised(most)
         return min(self._feed.episodes_per_pass() or most, most)
 
     def passes(self, most: int) -> Sequence[Rows]:
         feed = self._feed
-        return feed.groups(most) if isinstance(feed, PromptFeed) else super().passes(most)
+        return (
+            feed.groups(self._raised(most))
+            if isinstance(feed, PromptFeed)
+            else super().passes(most)
+        )
+
+    def _raised(self, most: int) -> int:
+        """On a GPU, only the number of tokens limits a pass over prompts."""
+        is_free = isinstance(self._feed, PromptFeed) and self._feed.is_for_a_gpu
+        return max(most, len(self.episodes)) if is_free else most
 
     def recordings(self, most: int) -> Sequence[Rows]:
         if isinstance(self._feed, PromptFeed):

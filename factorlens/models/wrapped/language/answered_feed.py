@@ -91,6 +91,8 @@ class AnsweredFeed(PromptFeed):
 
     @property
     def _most_read(self) -> int:
+        if self.is_for_a_gpu:  # where the size of a pass allows for every logit
+            return self.n_episodes
         return max(1, READ_AT_ONCE * self.n_episodes // int((1 + self.draft_lengths).sum()))
 
     def _ends(self, label: int, likely: Sequence[Sequence[int]]) -> list[_Exit]:

@@ -38,7 +38,7 @@ class Prompting:
                 f"{type(task).__name__} is not a text task. Give it a method texts(episodes) that "
                 "returns each episode's inputs as strings, the context's and then the queries'."
             )
-        self._task, self._texts_of = task, texts
+        self._model, self._task, self._texts_of = model, task, texts
         self._n_ctx: int | None = getattr(cfg, "n_ctx", None)
         sample = self._texts(task.sample(1, split="validation", seed=0))[0][-1]
         form = Template.of(template, prefix, tokenizer)
@@ -72,7 +72,9 @@ class Prompting:
                 f"A prompt with {n} examples has {longest} tokens, but the model takes at most "
                 f"{self._n_ctx}. Lower n_context, or shorten the texts or the template."
             )
-        return PromptFeed(prompts, episodes.n_query, self._prompter, _PADDING, self._n_ctx)
+        return PromptFeed(
+            prompts, episodes.n_query, self._prompter, _PADDING, self._n_ctx, self._model
+        )
 
     def check_same_texts(self, task: Task) -> None:
         """Episodes hold only the texts' numbers, and prompts look those up in the wrapped task."""

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from factorlens.core.batch import NO_ITEM, Found, Location, NoSuchPositionError
 from factorlens.core.site import SEPARATOR, Site
 from factorlens.models.nn.observers import is_observed
+from factorlens.models.pass_sizes import TOKENS_ON_A_GPU, tokens_that_fit
 from factorlens.models.wrapped.feeds import Feed
 from factorlens.models.wrapped.foreign import all_modules, has_token_axis, hook_points, is_bridge
 from factorlens.models.wrapped.language.grading import Drafts
@@ -26,7 +27,7 @@ from factorlens.models.wrapped.language.kernels import faster_kernels
 from factorlens.models.wrapped.language.prompts import Prompt, Prompter
 from factorlens.models.wrapped.language.spelling import Spelling
 
-_TOKENS_PER_PASS = 2048
+_TOKENS_PER_PASS = 2048  # on a CPU
 _NUDGE = 1e-4  # far less than half precision can show
 
 
@@ -40,9 +41,10 @@ class PromptFeed(Feed):
         prompter: Prompter,
         padding: int,
         n_ctx: int | None,
+        model: nn.Module,
     ) -> None:
         self.prompts, self._prompter, self._padding = prompts, prompter, padding
-        self._n_ctx, self.n_drafted = n_ctx, 0
+        self._n_ctx, self._model, self.n_drafted = n_ctx, model, 0
         self.n_query, self._n_context = n_query, len(prompts[0].y_ends)
         self._label_tokens, self.n_episodes = prompter.label_tokens, len(prompts) // n_query
         self.lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
@@ -82,7 +84,9 @@ class PromptFeed(Feed):
         return self.with_prompts(prompts)
 
     def with_prompts(self, prompts: Sequence[Prompt]) -> "PromptFeed":
-        return PromptFeed(prompts, self.n_query, self._prompter, self._padding, self._n_ctx)
+        return PromptFeed(
+            prompts, self.n_query, self._prompter, self._padding, self._n_ctx, self._model
+        )
 
     def with_drafts(self, drafts: Drafts) -> "PromptFeed":
         """A draft for each prompt. The roles stay with the prompts' own tokens."""
@@ -148,12 +152,26 @@ class PromptFeed(Feed):
     def texts(self) -> list[str]:
         return [self._prompter.decode(prompt.tokens) for prompt in self.prompts]
 
+    @property
+    def is_for_a_gpu(self) -> bool:
+        return self._device.type == "cuda"
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self._model.parameters(), torch.empty(0)).device
+
+    def _tokens_per_pass(self) -> int:
+        if not self.is_for_a_gpu:
+            return _TOKENS_PER_PASS
+        cfg = getattr(self._model, "cfg", None)
+        return min(TOKENS_ON_A_GPU, tokens_that_fit(cfg, self._width, self._device))
+
     def episodes_per_pass(self) -> int:
-        return max(1, _TOKENS_PER_PASS // (self.n_query * self._width))
+        return max(1, self._tokens_per_pass() // (self.n_query * self._width))
 
     def groups(self, most: int, n_passes: int = 1) -> list[Int[Tensor, " batch"]]:
         """Episodes of like length go together, so that few tokens are padding."""
-        n_tokens = n_passes * _TOKENS_PER_PASS
+        n_tokens = n_passes * self._tokens_per_pass()
         lengths, order = (
             self.lengths.unflatten(0, (-1, self.n_query)).amax(1).sort(descending=True, stable=True)
         )
