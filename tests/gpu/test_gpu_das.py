@@ -9,7 +9,7 @@ from outsiders import seeded
 from torch import nn
 
 import factorlens as fl
-from factorlens.analysis.alignment.pairs import _divergence
+from factorlens.analysis.scorers import Scorer
 from factorlens.training.loop import Loop
 from helpers import Shift, noise_like, scrambled, tiny
 
@@ -80,7 +80,7 @@ def test_outputs_that_are_not_scored_do_not_count_in_a_fit_to_the_model():
     task = PartlyScored()
     episodes = task.sample(16, seed=0)
     errors = torch.where(episodes.y_query > 0, 3.0, 100.0) * task.y.std
-    assert _divergence(task, errors, 0 * errors, episodes).item() == pytest.approx(9)
+    assert Scorer(task).divergence(errors, 0 * errors, episodes).item() == pytest.approx(9)
 
 
 def test_a_loss_that_reads_a_value_is_caught(gpu, watched):
