@@ -30,7 +30,7 @@ def test_the_pool_stays_with_a_saved_model_and_a_changed_task(tmp_path):
     assert same_episodes(fl.load(tmp_path).task.sample(20, seed=0), task.sample(20, seed=0))
     changed, original = (each.sample(20, seed=0) for each in (task.replace(noise=1), task))
     assert torch.equal(changed.latents["w"], original.latents["w"])
-    with pytest.warns(UserWarning, match="latent pool was"):
+    with pytest.raises(ValueError, match="latent pool was"):
         fl.load(tmp_path, task=regression())
 
 

@@ -221,7 +221,7 @@ def _expand(grid: Grid) -> list[Point]:
         if isinstance(seeds := part.get("seed"), tuple):
             raise TypeError(f"A tuple is one value, so it is not swept. Pass 'seed': {[*seeds]}.")
         axes = {
-            name: listed(f"The grid's {name!r}", values, at_most=_MOST_JOBS)
+            name: listed(f"Among the jobs of this grid, {name!r}", values, at_most=_MOST_JOBS)
             if isinstance(values, list | range | np.ndarray)
             else [values]
             for name, values in part.items()
