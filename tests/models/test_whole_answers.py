@@ -123,7 +123,8 @@ def test_grades_under_a_patch_equal_hugging_faces(bridge, plain, names, is_obser
     hooks = [("hook_embed", lambda value, hook: None)] * is_observed
     with bridge.hooks(hooks), borrowed(model):
         contrast = Contrast(model, WholeAnswers(task), drawn, [site])
-        vectors = contrast.source(site)
+        vectors, shortcut = contrast.source(site), contrast.base._shortcut
+        assert is_observed or (shortcut.skips_context(site) and shortcut.continuation(site))
         found = Grades.of(contrast.base.with_vectors(site, vectors)[:, 0])
     wanted, rivals = (answers_of(task, each) for each in (drawn.target, drawn.base))
     for row, prompt in enumerate(tokens_of(tokenizer, task, drawn.base)):

@@ -69,7 +69,7 @@ class Recording:
         def keep(key: Hashable, span: range, value: Float[Tensor, "batch pos ..."]) -> None:
             """`span` counts from each prompt's end."""
             seen.append(key)
-            if value.shape[:2] != (len(rows), int(lengths.max()) + _n_drafted(feed)):
+            if value.shape[:2] != (len(rows), int(lengths.max()) + drafted(feed)):
                 self.is_whole = False
                 return
             if key not in self._kept:
@@ -78,7 +78,7 @@ class Recording:
             self._kept[key][rows] = value.detach()[torch.arange(len(rows))[:, None], positions]
 
         def keep_stream(block: int, module: object, inputs: object, output: object) -> None:
-            span = range(-self.stream_widths[block], _n_drafted(self._feed))
+            span = range(-self.stream_widths[block], drafted(self._feed))
             keep(block, span, stream_of(output))
 
         def keep_past(block: int, keys: Heads, values: Heads) -> None:
@@ -124,7 +124,7 @@ class Recording:
 
     def _stream(self, entry: Entry, rows: Rows, feed: Feed) -> Stream:
         kept, lengths = self._kept[entry.block], self._lengths[rows]
-        end, n_drafted = self.stream_widths[entry.block], _n_drafted(feed)
+        end, n_drafted = self.stream_widths[entry.block], drafted(feed)
         if entry.n_last:
             return kept[:, end - entry.n_last : end + n_drafted][rows]
         # Padding repeats the last token. No token attends to it.
@@ -136,7 +136,7 @@ class Recording:
         return keys, values
 
 
-def _n_drafted(feed: Feed) -> int:
+def drafted(feed: Feed) -> int:
     return feed.n_drafted if isinstance(feed, PromptFeed) else 0
 
 

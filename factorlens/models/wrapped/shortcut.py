@@ -18,7 +18,7 @@ from factorlens.models.wrapped.feeds import Feed
 from factorlens.models.wrapped.language.answered_feed import AnsweredFeed
 from factorlens.models.wrapped.language.grading import Drafts
 from factorlens.models.wrapped.language.prompt_feed import PromptFeed
-from factorlens.models.wrapped.recording import Entry, Recording, joint_entry, lengths_of
+from factorlens.models.wrapped.recording import Entry, Recording, drafted, joint_entry, lengths_of
 from factorlens.models.wrapped.runner import Runner
 
 _ROUNDING = 1e-4
@@ -175,9 +175,12 @@ class _Trial:
     def _works(self, tried: Recording, entry: Entry, sites: Mapping[Site, Entry]) -> bool:
         # Fewer rows, in another order, so that nothing left over from the last pass can fit them.
         rows = torch.tensor([_N_TRIED - 1, 0])
+        n_drafted = drafted(self._sample.select(rows))
 
         def check_width(point: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            if inputs[0].shape[1] != entry.n_last:  # such as keys that include the cache's
+            if (
+                inputs[0].shape[1] - n_drafted != entry.n_last
+            ):  # such as keys that include the cache's
                 raise IrregularPassError
 
         with suppress(Exception), ExitStack() as stack:
