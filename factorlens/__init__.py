@@ -6,7 +6,7 @@ The public names are imported on first use, because torch and TransformerLens ta
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
     from factorlens.analysis.algorithms.compare import compare

@@ -1,9 +1,12 @@
 """Our own models as analyses and users meet them: the model protocol, and saving."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
+
+import torch
+from torch import Tensor
 
 from factorlens.core import storage
 from factorlens.core.batch import Batch, Location
@@ -14,6 +17,7 @@ from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.site import Site
 from factorlens.core.task.base import Task
 from factorlens.core.task.registry import describe_task, task_tensors
+from factorlens.core.task.text import TextTask, listed_texts
 from factorlens.core.variables import variable_to_json
 from factorlens.models.batch import LayoutRoles, NativeBatch
 from factorlens.models.network import Network
@@ -32,7 +36,19 @@ class HookedModel(Network):
     """
 
     def _check_task(self, task: Task) -> None:
-        """It reads the episodes' own numbers, and checks their shapes as it does."""
+        """It reads the episodes' own numbers, so they must mean what they did in training."""
+        if task is (own := self.task) or type(task) is not type(own):
+            return
+        if isinstance(task, TextTask) and listed_texts(task) != listed_texts(own):
+            cause = "numbers its texts"
+        elif (fitted := own.fitted_tensors()) and not _are_equal(fitted, task.fitted_tensors()):
+            cause = "encodes its items"
+        else:
+            return
+        raise ValueError(
+            f"This task {cause} differently from the model's own, so the model would misread its "
+            "episodes. Use model.task, or train the model on this task."
+        )
 
     def _can_stop_early(self) -> bool:
         return self._is_as_built()
@@ -109,3 +125,9 @@ class HookedModel(Network):
         """Write a folder that `fl.load` opens."""
         tensors = {**self.state_dict(), **task_tensors(self.task)}
         storage.save(path, "model", self._describe(), tensors, overwrite=overwrite)
+
+
+def _are_equal(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(
+        torch.equal(each.cpu(), second[name].cpu()) for name, each in first.items()
+    )

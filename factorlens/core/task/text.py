@@ -75,6 +75,12 @@ def leads(
     return (own_prediction(predictions, episodes) >= predictions[..., :-1].amax(-1)).float()
 
 
+def listed_texts(task: Task) -> list[list[str]]:
+    """Those that the episodes' numbers stand for, as far as the task lists them."""
+    listed = (getattr(task, name, None) for name in ("inputs", "labels"))
+    return [list(each) for each in listed if isinstance(each, Sequence)]
+
+
 def why_no_counterfactuals(task: Task) -> str | None:
     own = task.why_no_counterfactuals if isinstance(task, TextTask) else None
     return task.why_no_g or task.why_no_latents or own
