@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -163,6 +164,8 @@ def train(
 
     with RunFolder(path) if path else nullcontext() as folder:
         checkpoints = folder and Checkpoints(folder, trainee, loop, batches, precision, callbacks)
+        if checkpoints:
+            callbacks = [partial(checkpoints.call, number) for number in range(len(callbacks))]
         with Interrupts(may_stop) as interrupts, training_pass:
             metrics = []
             if checkpoints:

@@ -117,10 +117,11 @@ def _sort_columns(
     if not genes and not kept:
         raise ValueError(f"{path} has no column of numbers that could be a gene.")
     odd = [] if rules is Rules.FIRST else _named_unlike_the_rest(genes)
-    if odd and rules is Rules.NEW:
+    if rules is Rules.NEW and (odd := odd + _named_like_components(header, bare)):
         raise ValueError(
             f"The columns {[header[index] for index in odd]} of {path} are named unlike its genes, "
-            "and may or may not be genes. List each in not_genes= or in also_genes=."
+            "or like components, and may or may not be genes. List each in not_genes= or in "
+            "also_genes=."
         )
     return sorted((genes.keys() - odd) | kept), totals
 
@@ -144,6 +145,17 @@ def _named_unlike_the_rest(names: dict[int, str]) -> list[int]:
         if len(found) <= _MOST_ODD_NAMES and 2 * len(found | odd) < len(names):
             odd |= found
     return sorted(odd)
+
+
+def _named_like_components(header: list[str], bare: dict[int, str]) -> list[int]:
+    """The genes PCA3 and DCX are, but a component comes with the first, or with its other axis."""
+    names, partners = set(bare.values()), {"x": "y", "y": "x"}
+    found = {at: re.fullmatch(r"(?i)(pca?|dc|lsi)(\d+|x|y)", header[at]) for at in bare}
+    return [
+        index
+        for index, match in found.items()
+        if match and match[1].lower() + partners.get(match[2].lower(), "1") not in names
+    ]
 
 
 def _is_text(values: list[str]) -> bool:

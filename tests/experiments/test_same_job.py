@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import factorlens as fl
 from helpers import Shift, tiny
@@ -86,6 +88,11 @@ JOBS = {
     "file by numpy": "def job(seed): return np.loadtxt('n.txt')",
     "file read earlier": "@functools.cache\ndef f(): return np.loadtxt('n.txt')\nf()\n"
     "def job(seed): return f()",
+    "file read earlier by a computed name": "@functools.cache\n"
+    "def f(name): return np.loadtxt(f'{name}.txt')\nf('n')\ndef job(seed): return f('n')",
+    "list that is read too": "a = [N]\ndef job(seed):\n a.append(0)\n return a[0]",
+    "beside a timer": "import time\nt = time.time()\n"
+    "def job(seed): return N + 0 * (time.time() - t)",
     "listed files": "def job(seed): return len(os.listdir('lists'))",
 }
 
@@ -166,6 +173,49 @@ def test_a_job_may_change_what_it_reads_and_write_to_a_log():
     for n_seeds in (2, 2, 3, 3):
         sweep(job, {"seed": range(n_seeds)})
     assert calls == [0, 1, 2]
+
+
+def test_a_cache_that_earlier_jobs_filled_is_no_change():
+    source = "kept = {}\ndef job(seed): return kept.setdefault(seed, N)"
+    write_project(source, 1)
+    job = importlib.import_module("script").job
+    for n_seeds, out in ((1, "out"), (2, "out"), (2, "other")):
+        sweep(job, {"seed": range(n_seeds)}, out=out)
+    job.__globals__["kept"].clear()  # as in a new process
+    for out in ("out", "other"):
+        assert sweep(job, {"seed": range(2)}, out=out).table["score"].tolist() == [1, 1]
+    assert not job.__globals__["kept"]
+
+
+WEIGHTS = {
+    "w0.safetensors": lambda seed: load_file(f"w{seed}.safetensors")["n"],
+    "all/w0.safetensors": lambda seed: load_file(f"all/w{seed}.safetensors")["n"],
+    "all/0/w.safetensors": lambda seed: load_file(Path("all", str(seed), "w.safetensors"))["n"],
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_a_file_that_a_compiled_library_opens_by_a_computed_name_counts(name):
+    Path(name).parent.mkdir(exist_ok=True, parents=True)
+    for _ in range(2):
+        save_file({"n": torch.tensor(1)}, name)
+        assert sweep(WEIGHTS[name], {"seed": 0}).table["score"][0] == 1
+    save_file({"n": torch.tensor(2)}, name)
+    with pytest.raises(FileExistsError, match="safetensors has changed"):
+        sweep(WEIGHTS[name], {"seed": 0})
+
+
+def test_a_job_may_overwrite_a_checkpoint_that_it_names():
+    def job(seed):
+        torch.save(torch.tensor(seed), "last.pt")
+        save_file({"n": torch.tensor(seed)}, "last.safetensors")
+        return seed
+
+    job(9)
+    for file in Path().glob("last.*"):
+        os.utime(file, (0, 0))
+    for _ in range(2):
+        assert sweep(job, {"seed": 0}).failures.empty
 
 
 def test_an_object_that_cannot_be_read_is_never_taken_for_the_same():

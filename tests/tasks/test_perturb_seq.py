@@ -272,6 +272,14 @@ def test_a_task_that_the_first_release_misread_is_restored_by_its_fingerprint(tm
     assert "B|A" in task.conditions
 
 
+@pytest.mark.parametrize("gene", ["PCA3", "DCX", "Pcx"])
+def test_a_gene_that_is_named_like_a_component_is_not_dropped_in_silence(tmp_path, gene):
+    text = table(**{gene: range(60)}, PC1=range(60), PC2=range(60)).to_csv(index=False)
+    with pytest.raises(ValueError, match=rf"\['{gene}'\].*also_genes="):
+        load_text(tmp_path, text)
+    assert {*load_text(tmp_path, text, also_genes=gene, n_genes=99).genes} - {*GENES} == {gene}
+
+
 def test_other_numbers_must_be_called_genes_or_not(tmp_path):
     text = table(day=range(60)).to_csv(index=False)
     with pytest.raises(ValueError, match=r"\['day'\].*not_genes=.*also_genes="):

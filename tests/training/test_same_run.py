@@ -116,6 +116,81 @@ def test_a_callback_that_measures_something_else_does_not_get_the_old_history(tm
         train(tiny("implicit"), tmp_path, callbacks=[lambda progress: {"score": 2}])
 
 
+def measuring(n):
+    return lambda progress: {"score": n}
+
+
+def test_a_callbacks_settings_count_but_not_its_counter_or_another_callbacks(tmp_path):
+    seen = {"calls": 0}
+
+    def count(progress):
+        seen["calls"] += 1
+        return seen
+
+    def stop_at(step):
+        def stop(progress):
+            if progress.step == step:
+                raise KeyboardInterrupt
+
+        return stop
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny("implicit"), tmp_path, callbacks=[measuring(1), count, stop_at(2)])
+    train(tiny("implicit"), tmp_path, callbacks=[measuring(1), count, stop_at(None)])
+    with pytest.raises(FileExistsError, match="another callback"):
+        train(tiny("implicit"), tmp_path, callbacks=[measuring(2), count])
+
+
+def shrinking(factor):
+    def shrink(progress):
+        next(progress.model.parameters()).data.mul_(factor)
+
+    return shrink
+
+
+def assigning(factor):
+    @torch.no_grad()
+    def shrink(progress):
+        for weight in progress.model.parameters():
+            weight *= factor
+
+    return shrink
+
+
+def freezing(factor):
+    def freeze(progress):
+        next(progress.model.parameters()).requires_grad = factor < 0.7
+
+    return freeze
+
+
+@pytest.mark.parametrize("make", [shrinking, assigning, freezing])
+def test_a_callback_that_changes_the_model_is_part_of_the_run(tmp_path, make):
+    first = train(tiny("implicit"), tmp_path / "with", callbacks=[make(0.9)])
+    assert first != train(tiny("implicit"), tmp_path / "without")
+    assert first == train(tiny("implicit"), tmp_path / "with", callbacks=[make(0.9), measuring(1)])
+    for folder, callbacks in (("with", [make(0.5)]), ("with", []), ("without", [make(0.9)])):
+        with pytest.raises(FileExistsError, match="a callback that may change the model"):
+            train(tiny("implicit"), tmp_path / folder, callbacks=callbacks)
+
+
+def test_a_file_that_the_loss_opens_counts_and_one_that_a_callback_opens_does_not(tmp_path):
+    class Mine(Shift):
+        def loss(self, predictions, episodes):
+            return super().loss(predictions, episodes) ** int((tmp_path / "power").read_text())
+
+    def look(progress):
+        (tmp_path / "notes").read_text()
+
+    (tmp_path / "power").write_text("1")
+    for text in "ab":
+        (tmp_path / "notes").write_text(text)
+        train(tiny("implicit", Mine()), tmp_path / "run", callbacks=[look])
+    (tmp_path / "power").write_text("2")
+    with pytest.raises(FileExistsError, match="power has changed"):
+        train(tiny("implicit", Mine()), tmp_path / "run")
+
+
 class FromFile(Shift):
     def __init__(self, path, noise=0.0):
         self._power = float(Path(path).read_text())

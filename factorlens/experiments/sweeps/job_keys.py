@@ -14,6 +14,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from factorlens.core.task.base import Task
+from factorlens.training.resuming.accepting import before_use, note_use
 from factorlens.training.resuming.contents import Contents
 from factorlens.training.resuming.files import project_folder
 
@@ -45,13 +46,23 @@ class JobKeys:
         arguments = ((f"the argument {name}", value) for name, value in sorted(point.items()))
         for name, value in (*arguments, ("the function", self._function)):
             if (name, id(value)) not in self._read:
-                contents = Contents(self.project)
-                contents.add(name, value)
+                contents = self._contents_of(name, value)
+                contents.parts = dict(before_use(contents.parts))
                 self._read[name, id(value)] = value, contents
             _, contents = self._read[name, id(value)]
             parts |= contents.parts
             files |= contents.files
         return parts, files
+
+    def note_use(self) -> None:
+        """Call it once jobs have run in this process, where they may have filled a cache."""
+        for (name, _), (value, before) in self._read.items():
+            note_use(before.parts, self._contents_of(name, value).parts)
+
+    def _contents_of(self, name: str, value: object) -> Contents:
+        contents = Contents(self.project)
+        contents.add(name, value)
+        return contents
 
 
 def key_of(value: object) -> str:

@@ -154,10 +154,7 @@ def run_sweep(
         )
         jobs = []
         for point, own in zip(points, _folders(function, keys, points, folder), strict=True):
-            contents: Mapping[str, str] | None
             contents, files = (None, None) if out is None else keys.contents(point)
-            if contents and (own / RECORD).exists():
-                contents = accepting.before_use(own, contents)
             files, accepts = files if watch_files else None, accepting.is_accepting()
             jobs.append(Job(function, point, own, contents, files, keys.project, accepts))
             if is_lost(point):
@@ -166,8 +163,8 @@ def run_sweep(
         _check_records(jobs, records, folder, cache(file_digest))
         if waiting := [job for job in jobs if records[job.folder] is None]:
             storage.check_writable(folder)
-            if workers == 0 and out is not None:
-                stack.callback(_note_use, function, jobs)
+            if workers == 0:
+                stack.callback(keys.note_use)
         errors = {}
         done = len(jobs) - len(waiting)
         bar = tqdm(desc="Jobs", total=len(jobs), initial=done, disable=not progress, smoothing=0)
@@ -282,12 +279,6 @@ def _check_records(
     if doubts:
         what = f"results for {len(doubts)} of these jobs"
         accepting.accept_or_refuse(out, what, doubts[0], "Choose another folder to run them again")
-
-
-def _note_use(function: Callable[..., Any], jobs: Sequence[Job]) -> None:
-    keys = JobKeys(function)
-    for job in jobs:
-        accepting.note_use(job.folder, job.contents or {}, keys.contents(job.point)[0])
 
 
 def _tabulate(

@@ -9,7 +9,7 @@ _MOST_NAMED = 4
 
 # A sweep's `accept_old` reaches the calls of `train` in its jobs, which add the folders they took.
 _accepted: ContextVar[list[Path] | None] = ContextVar("accepted", default=None)
-_before_use: dict[tuple[Path, frozenset[tuple[str, str]]], Mapping[str, str]] = {}
+_before_use: dict[tuple[Path | None, frozenset[tuple[str, str]]], Mapping[str, str]] = {}
 
 
 @contextmanager
@@ -52,12 +52,12 @@ def changed_parts(saved: Mapping[str, str] | None, now: Mapping[str, str]) -> li
     ]
 
 
-def note_use(folder: Path, before: Mapping[str, str], after: Mapping[str, str]) -> None:
-    """A call may change what it reads, such as a cache or a list that a hook appends to."""
+def note_use(before: Mapping[str, str], after: Mapping[str, str], run: Path | None = None) -> None:
+    """A call may change what it reads, such as a cache or a counter."""
     if after != before:
-        _before_use[folder.resolve(), frozenset(after.items())] = before
+        _before_use[run and run.resolve(), frozenset(after.items())] = before
 
 
-def before_use(folder: Path, parts: Mapping[str, str]) -> Mapping[str, str]:
-    """The parts as they were, if only an earlier call with this folder has changed them."""
-    return _before_use.get((folder.resolve(), frozenset(parts.items())), parts)
+def before_use(parts: Mapping[str, str], run: Path | None = None) -> Mapping[str, str]:
+    """The parts as they were, if only earlier jobs, or calls for this run, have changed them."""
+    return _before_use.get((run and run.resolve(), frozenset(parts.items())), parts)

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -22,9 +22,11 @@ from factorlens.models.fingerprints import weights_of
 from factorlens.models.wrapped.foreign import all_modules
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
+from factorlens.training.callbacks import Callback, Progress
 from factorlens.training.loop import Loop
 from factorlens.training.resuming import accepting
-from factorlens.training.resuming.contents import Contents, architecture, hooks, is_code
+from factorlens.training.resuming.code import may_change_a_model, may_stop
+from factorlens.training.resuming.contents import CallbackContents, Contents, architecture, hooks
 from factorlens.training.resuming.files import Inputs, changed_files, project_folder
 from factorlens.training.resuming.folder import RunFolder
 from factorlens.training.wrapped import Trainee, as_given
@@ -57,7 +59,7 @@ class Checkpoints:
         loop: Loop,
         batches: Batches,
         precision: str,
-        callbacks: Iterable[object] = (),
+        callbacks: Sequence[Callback],
     ) -> None:
         self._claimed, self.folder, self.model, self.loop = folder, folder.path, model, loop
         self._start = model.fingerprint()
@@ -66,9 +68,11 @@ class Checkpoints:
         self._data_signature = _data_signature(batches, loop.settings.steps)
         self._fixed_set = _fixed_set(batches) if batches.redraws_a_fixed_set else None
         self._task_tensors = task_tensors(batches.task)
-        contents = _contents(model, batches)
+        self._callbacks = callbacks
+        contents, observers = _contents(model, batches, callbacks)
         self._parts: Mapping[str, str] | None = contents.parts
-        self._callbacks = sorted(map(_code_of, callbacks))
+        self._observers = accepting.before_use(observers, self.folder)
+        self._measured_by: set[str] = set()  # the digests of those whose numbers the history has
         self._inputs = Inputs(self.folder, contents.files, project_folder())
 
     def open(
@@ -89,12 +93,23 @@ class Checkpoints:
             self.save(metrics)  # claim the folder before any snapshot is in it
         return metrics
 
+    def call(self, number: int, progress: Progress) -> Any:
+        """Run this one of the callbacks, which may read any file."""
+        self._inputs.notes_reads = False
+        try:
+            if returned := self._callbacks[number](progress):
+                self._measured_by.add(self._observers[str(number)])
+            return returned
+        finally:
+            self._inputs.notes_reads = True
+
     def save(self, metrics: list[dict[str, Any]]) -> None:
         record = {
             "identity": self._identity,
             "contents": self._parts and dict(self._parts),
             "files": self._inputs.record(),
-            "callbacks": self._callbacks,
+            "callbacks": sorted(self._measured_by),
+            "observers": sorted(self._observers.values()),
             "start": self._start,
             "data_signature": self._data_signature,
             "fixed_set": self._fixed_set,
@@ -107,12 +122,13 @@ class Checkpoints:
     def _in_use(self) -> Iterator[None]:
         """It notes what the run itself changes, so that the same objects still belong to it."""
         try:
-            with self._inputs.watching(reads=False):  # a callback may read anything
+            with self._inputs.watching():
                 yield
         finally:
+            after, observers = _contents(self.model, self._batches, self._callbacks)
+            accepting.note_use(self._observers, observers, self.folder)
             if self._parts:
-                after = _contents(self.model, self._batches).parts
-                accepting.note_use(self.folder, self._parts, after)
+                accepting.note_use(self._parts, after.parts, self.folder)
             now = self.folder.resolve(), self._start, self.model.fingerprint()
             _run_of_model[as_given(self.model)] = now
 
@@ -133,7 +149,7 @@ class Checkpoints:
         if (kind := storage.saved_kind(self.folder)) != "run":
             raise self._occupied(f"a saved {kind}, not a run")
         record, state = storage.load(self.folder, "run")
-        self._parts = accepting.before_use(self.folder, self._parts or {})
+        self._parts = accepting.before_use(self._parts or {}, self.folder)
         with storage.interpreting(self.folder):
             saved_task = TaskRecord(**record["identity"]["model"]["task"])
             changes = list(_differences(record["identity"], self._identity))
@@ -142,8 +158,10 @@ class Checkpoints:
             start, signature, metrics = record["start"], record["data_signature"], record["metrics"]
             doubts = accepting.changed_parts(record.get("contents"), self._parts)
             doubts += changed_files(record.get("files", ()), self.folder)
-            then, now = {*record.get("callbacks", ())}, {*self._callbacks}
-        if metrics and then - now and now - then:  # one may be added or left out
+            self._measured_by = {*record.get("callbacks", ())}
+            before = {*record.get("observers", ())}
+        now = {*self._observers.values()}
+        if self._measured_by - now and now - before:  # it may be left out, but not replaced
             doubts.append("its history has the measurements of another callback")
         if not changes and not _are_close(signature, self._data_signature):
             doubts.insert(0, "the task draws other episodes")
@@ -189,27 +207,32 @@ class Checkpoints:
         )
 
 
-def _contents(model: Trainee, batches: Batches) -> Contents:
-    """The code and data that decide the final weights. Those that it starts from are not here."""
+def _contents(
+    model: Trainee, batches: Batches, callbacks: Sequence[Callback]
+) -> tuple[Contents, dict[str, str]]:
+    """All that decides the final weights but the first ones, and each callback's digest."""
     given = as_given(model)
     inner = given.model if isinstance(given, WrappedModel) else given
-    contents = Contents(
-        project_folder(), [given, *all_modules(inner), *weights_of(all_modules(inner))]
-    )
+    own = [given, *all_modules(inner), *weights_of(all_modules(inner))]
+    contents, digests = Contents(project_folder(), own), {}
     contents.add("the task", batches.task)
     contents.add("the set of episodes", batches.fixed)
     contents.add("the model's code or configuration", architecture(inner))
     contents.add("a hook", hooks(inner))
     if isinstance(given, WrappedModel):
         contents.add("what wrap was given, such as the template,", given._make_feed)
-    return contents
-
-
-def _code_of(callback: object) -> str:
-    """Not the values that it reads, among which are loggers, timers and what it has collected."""
-    contents = Contents(project_folder())
-    contents.digest(callback)
-    return contents.digest(sorted(each for name, each in contents.parts.items() if is_code(name)))
+    acting = []
+    for number, callback in enumerate(callbacks):
+        reached = CallbackContents(project_folder(), own)
+        digest = reached.digest(callback)
+        if may_change_a_model(reached.codes):
+            acting.append(digest)
+            contents.files |= reached.files
+        elif any(map(may_stop, reached.codes[:1])):  # the step to stop at differs on resuming
+            digest = reached.digest(reached.codes)
+        digests[str(number)] = digest
+    contents.add("a callback that may change the model", acting)
+    return contents, digests
 
 
 def _identity(model: Trainee, loop: Loop, batches: Batches) -> dict[str, Any]:

@@ -2,17 +2,21 @@
 
 import dis
 import hashlib
+import re
 import sys
 import sysconfig
+import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec, resolve_name
-from itertools import takewhile
+from itertools import groupby, pairwise, takewhile
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
+
+import torch
 
 OURS = ("factorlens", "factorlens_tasks")
 # Researchers run these from a clone too, and their objects are too large to follow.
@@ -23,6 +27,13 @@ INSTALL_FOLDERS = ("site-packages", "dist-packages")
 _LAYOUT = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
 _HEAP_TYPE = 1 << 9
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_CLOCKS = {"time", "perf_counter", "monotonic"}
+_SETTERS = {"load_state_dict", "Parameter", "add_hook", "add_perma_hook", "register_hook", "prune"}
+_SETTERS |= {"register_forward_hook", "register_forward_pre_hook", "vector_to_parameters"}
+_SETTERS |= {n for n in (*dir(torch.Tensor), *dir(torch.nn.init)) if n[0] != "_" and n[-1] == "_"}
+# With one of these, an assignment can change a parameter.
+_UNGUARDS = {"no_grad", "inference_mode", "data", "state_dict", "requires_grad", "grad"}
+_UNGUARDS |= {"parameters", "named_parameters"}
 
 
 def package_of(module: object) -> str:
@@ -71,10 +82,7 @@ def folders_of(package: str) -> list[Path]:
 def package_digest(package: str) -> str:
     """Of its source files. A version's number stays the same through many edits."""
     digest = hashlib.sha256()
-    names = (
-        () if package in (*OURS, *sys.stdlib_module_names) else _distributions().get(package, ())
-    )
-    listed = (metadata.distribution(name).read_text("RECORD") or "" for name in names)
+    listed = (each.read_text("RECORD") or "" for each in _distributions_of(package))
     lines = (line for text in listed for line in text.splitlines())
     own = sorted({line for line in lines if line.startswith(package) and ".py," in line})
     digest.update("".join(own).encode())  # the installer's checksums, which spare reading them
@@ -84,7 +92,14 @@ def package_digest(package: str) -> str:
     return digest.hexdigest()[:16]
 
 
-_distributions = cache(metadata.packages_distributions)
+def _distributions_of(package: str) -> list[metadata.Distribution]:
+    if package in (*OURS, *sys.stdlib_module_names):
+        return []
+    of_that_name = [*metadata.distributions(name=package)][:1]
+    return of_that_name or [*map(metadata.distribution, _distributions().get(package, ()))]
+
+
+_distributions = cache(metadata.packages_distributions)  # it takes half a second
 
 
 def steps_of(code: CodeType) -> list[object]:
@@ -114,6 +129,56 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
     for each in code.co_consts:
         if isinstance(each, CodeType):
             yield from code_objects(each)
+
+
+def may_change_a_model(codes: Iterable[CodeType]) -> bool:
+    """By their text, since the callback of a finished run is never called."""
+    steps = [step for each in codes for step in dis.get_instructions(each)]
+    names = {step.argval for step in steps if isinstance(step.argval, str)}
+    assigns = any(
+        step.opname in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
+        or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
+        for step in steps
+    )
+    return bool(names & _SETTERS or (assigns and names & _UNGUARDS))
+
+
+def may_stop(code: CodeType) -> bool:
+    """Whether it has a `raise` that is no `assert`, or ends its process."""
+    steps = [*dis.get_instructions(code)]
+    n_raised = sum(step.opname == "RAISE_VARARGS" for step in steps)
+    n_asserted = sum("ASSERTION" in step.opname for step in steps)
+    return n_raised > n_asserted or bool({"kill", "exit", "_exit"} & {*code.co_names})
+
+
+def is_only_for_logging(function: FunctionType, name: str, value: object) -> bool:
+    """A list that the function only appends to, or a recent reading of a clock that it names."""
+    codes = list(code_objects(function.__code__))
+    if isinstance(value, float) and not value.is_integer():
+        clocks = _CLOCKS & {each for code in codes for each in code.co_names}
+        return any(0.9 < value / getattr(time, clock)() <= 1 for clock in clocks)
+    if type(value) is not list:
+        return False
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    uses = {
+        following.argval if following.opname in _ATTRIBUTES else None
+        for step, following in pairwise(steps)
+        if name in (step.argval if isinstance(step.argval, tuple) else [step.argval])
+        if step.opname.startswith("LOAD")
+    }
+    return uses == {"append"}
+
+
+def file_patterns(code: CodeType, suffixes: tuple[str, ...]) -> Iterator[str]:
+    """Globs for the names that a line may put together, as `f"cells/day{day}.h5"` does."""
+    for _, line in groupby(dis.get_instructions(code), lambda s: s.positions and s.positions[0]):
+        texts = [s.argval for s in line if s.opname == "LOAD_CONST" and isinstance(s.argval, str)]
+        texts = [text for text in texts if re.fullmatch(r"[\w./=-]{1,60}", text)]
+        for end, text in enumerate(texts):
+            if Path(f"a{text}").suffix and text.endswith(suffixes):
+                yield from (f"*{text}", f"*/{text}")
+                for start in texts[:end]:
+                    yield from (f"{start}*{text}", f"{start}/*{text}", f"{start}/*/{text}")
 
 
 def globals_read(function: FunctionType) -> dict[str, object]:

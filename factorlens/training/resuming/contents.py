@@ -25,6 +25,7 @@ from weakref import ReferenceType, WeakKeyDictionary
 import cloudpickle
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -36,7 +37,12 @@ from factorlens.models.wrapped.foreign import all_modules
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.models.wrapped.untrained import UntrainedCopies
 from factorlens.training.resuming import code
-from factorlens.training.resuming.files import IMPORTED_MODULES, file_digest, named_path
+from factorlens.training.resuming.files import (
+    IMPORTED_MODULES,
+    READ_UNSEEN,
+    file_digest,
+    named_path,
+)
 
 _CODE = "the code of"
 _MOST_PATHS = 1000  # in a longer list, no text is looked up as a path
@@ -66,6 +72,7 @@ class Contents:
     Attributes:
         parts: A digest of each thing that was added, and of each function and global on the way.
         files: The files and folders that were named on the way.
+        codes: The user's own code on the way.
     """
 
     def __init__(
@@ -73,6 +80,8 @@ class Contents:
     ) -> None:
         self.parts: dict[str, str] = {}
         self.files: set[Path] = set()
+        self.codes: list[CodeType] = []
+        self._unseen: tuple[str, ...] = READ_UNSEEN  # how the files end whose reading is not seen
         self._root, self._deep = f"{project}{os.sep}", deep
         # Each object is kept, or a later one might get its id.
         self._seen = {id(each): (each, f"stand-in {n}") for n, each in enumerate(stand_ins)}
@@ -80,6 +89,7 @@ class Contents:
             own = [__version__, *map(code.package_digest, code.OURS)]
             self.parts[f"{_CODE} factorlens"] = self.digest(own)
             self.parts["Python's version"] = self.digest(sys.version_info[:2])
+            self.parts["torch's default dtype"] = str(torch.get_default_dtype())
 
     def add(self, name: str, value: object) -> str:
         self.parts[name] = digest = self.digest(value)
@@ -154,7 +164,11 @@ class Contents:
         elif isinstance(value, ReferenceType):
             yield value()
         elif hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
+            outer, self._unseen = self._unseen, ("",)  # it may have read its files already
             yield value.__wrapped__
+            self._unseen = outer
+        elif isinstance(value, torch.jit.ScriptFunction):
+            yield value.code
         elif value is os.environ:
             yield "environ"  # the variables that a function names are added with it
         elif isinstance(value, _STATELESS) or (isinstance(value, io.IOBase) and _is_log(value)):
@@ -212,6 +226,8 @@ class Contents:
         codes = list(code.code_objects(own))
         names = {name for each in codes for name in each.co_names}
         read = captured | code.globals_read(function)
+        self.codes += codes
+        self.files |= {Path(n) for each in codes for n in code.file_patterns(each, self._unseen)}
         if {"environ", "getenv"} & names:
             texts = (text for each in codes for text in each.co_consts if isinstance(text, str))
             read |= {f"${text}": os.environ[text] for text in texts if text in os.environ}
@@ -220,7 +236,8 @@ class Contents:
         if "argv" in names:
             read["sys.argv"] = sys.argv[1:]
         for name, value in read.items():
-            yield name, self._noted(name, value)
+            if not code.is_only_for_logging(function, name, value):
+                yield name, self._noted(name, value)
 
     def _namespace(self, module: ModuleType) -> Iterator[object]:
         yield module.__name__
@@ -293,6 +310,16 @@ class Contents:
         name = f"a {type(value).__name__}, whose contents cannot be read, possibly"
         self.parts[name] = secrets.token_hex(8)
         return name
+
+
+class CallbackContents(Contents):
+    """It leaves out what other libraries' objects hold, since those are loggers and their like."""
+
+    def _pickled(self, value: Any) -> Iterator[object]:
+        kind = type(value)
+        is_data = kind.__module__ in ("argparse", "types", "collections", "builtins")
+        if is_data or _is_ours(kind) or code.is_users_class(kind):
+            yield from super()._pickled(value)
 
 
 def is_code(part: str) -> bool:

@@ -1,5 +1,6 @@
 """The files that a result depends on, by their contents."""
 
+import glob
 import hashlib
 import os
 import re
@@ -19,11 +20,14 @@ from factorlens.training.resuming.code import (
     is_users,
 )
 
-# Among the named files, it says that code imports modules by names that it works out.
+# Among the named files, it says that code imports modules by names that it works out. A name
+# with a `*` stands for those that the code may work out, in the working folder or a named one.
 IMPORTED_MODULES = Path("<imported modules>")
 # Compiled libraries open these, which Python does not see.
-_READ_UNSEEN = (".safetensors", ".h5", ".h5ad", ".hdf5", ".parquet", ".arrow", ".feather", ".db")
-_SYSTEM = ("/proc", "/sys", "/etc", "/usr/lib", "/usr/share/fonts", "~/.cache", "~/.config")
+READ_UNSEEN = (".safetensors", ".h5", ".h5ad", ".hdf5", ".parquet", ".arrow", ".feather", ".db")
+_WRITTEN_UNSEEN = (*READ_UNSEEN, ".pt", ".pth", ".ckpt")
+_SYSTEM = ("/proc", "/sys", "/etc", "/usr/lib", "/usr/share/fonts")
+_OF_THE_USER = ("~/.cache", "~/.config", "~/.triton")
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "MPLCONFIGDIR", "FACTORLENS_CACHE_DIR")
 _SCRATCH = re.compile(
     r"\.git|wandb|torchinductor_.*|.*\.(egg|dist)-info|" + "|".join(INSTALL_FOLDERS)
@@ -85,35 +89,39 @@ def _read(path: Path, *version: int) -> str:
 _remembered = cache(_read)
 
 
+def _stamp(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if _exists(path) else None
+
+
 class Inputs:
     """The files that some work names or reads and does not write, outside its own folder."""
 
     def __init__(self, folder: Path, named: Collection[Path], project: Path) -> None:
         self._folder, self._project = folder.resolve(), project
-        elsewhere = (*_SYSTEM, *filter(None, map(os.environ.get, _CACHE_VARIABLES)))
+        elsewhere = (*_SYSTEM, *_OF_THE_USER, *filter(None, map(os.environ.get, _CACHE_VARIABLES)))
         libraries = (STANDARD_LIBRARY, *(Path(each).expanduser().resolve() for each in elsewhere))
         self._ignored = [each for each in libraries if not project.is_relative_to(each)]
         self._ignored += [each for package in OURS for each in folders_of(package)]
         self._read: dict[Path, str | None] = {}
-        self._notes_reads = True
+        self.notes_reads = True
         self._written: set[Path] = set()
         self._as_named: dict[Path, Path] = {}
         self._imports = IMPORTED_MODULES in named
-        for path in sorted(named):
-            if path.suffix == ".py":  # such as `__file__`; code is known by what it does
-                continue
-            if not path.is_dir():
+        folders = {path for path in named if path.is_dir()}
+        for path in sorted({*named} - folders):
+            if "*" in str(path):
+                for root in {Path(), *folders}:
+                    for name in glob.glob(str(path), root_dir=root):  # noqa: PTH207
+                        self._add(root / name)
+            elif path.suffix != ".py":  # such as `__file__`; code is known by what it does
                 self._add(path)
-            elif path.resolve() != Path.cwd():
-                with suppress(OSError):
-                    for file in path.iterdir():
-                        if file.suffix in _READ_UNSEEN:
-                            self._add(file)
+        for path in folders:
+            self._add_unseen(path)
+        self._stamps = {each: _stamp(each) for each in self._read if each.suffix in _WRITTEN_UNSEEN}
 
     @contextmanager
-    def watching(self, *, reads: bool = True) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         """Note the files that Python opens meanwhile, and the folders that it lists."""
-        self._notes_reads = reads
         _listen()
         _watching.append(self)
         try:
@@ -126,6 +134,10 @@ class Inputs:
         for name, module in [*sys.modules.items()] if self._imports else ():
             if "main__" not in name and is_users(name) and (file := getattr(module, "__file__", 0)):
                 self._add(Path(str(file)))
+        for path in [*self._read]:
+            if path.name == "config.json":  # `from_pretrained` reads the weights beside it
+                self._add_unseen(self._as_named[path].parent)
+        self._written |= {path for path, stamp in self._stamps.items() if _stamp(path) != stamp}
         read = {path: each for path, each in [*self._read.items()] if path not in self._written}
         entries = []
         for path, digest in read.items():
@@ -151,11 +163,17 @@ class Inputs:
             ),
         }
 
+    def _add_unseen(self, folder: Path) -> None:
+        with suppress(OSError):
+            for file in folder.iterdir() if folder.resolve() != Path.cwd() else ():
+                if file.suffix in READ_UNSEEN:
+                    self._add(file)
+
     def _add(self, named: Path, *, writes: bool = False) -> None:
         path = named.resolve()
         if writes:
             self._written |= {path, path.parent}
-        elif self._notes_reads and not (
+        elif self.notes_reads and not (
             path in self._read
             or path in self._written
             or any(map(path.is_relative_to, (self._folder, *self._ignored)))
