@@ -13,7 +13,7 @@ from factorlens.core.batch import FREE_TEXT, Location
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
 from factorlens.core.task.base import Task
-from factorlens.core.task.text import TextTask
+from factorlens.core.task.text import TextTask, listed_texts
 from factorlens.core.variables import Categorical
 from factorlens.models.wrapped.foreign import all_modules, is_bridge
 from factorlens.models.wrapped.language.prompt_feed import PromptFeed
@@ -80,7 +80,7 @@ class Prompting:
         """Episodes hold only the texts' numbers, and prompts look those up in the wrapped task."""
         if task is (own := self._task):
             return
-        if hasattr(task, "texts") and _listed_texts(task) == _listed_texts(own):
+        if hasattr(task, "texts") and listed_texts(task) == listed_texts(own):
             episodes = task.sample(_EPISODES_COMPARED, split="validation", seed=0)
             with suppress(ValueError, IndexError):  # a number that the wrapped task has no text for
                 if list(map(list, task.texts(episodes))) == list(map(list, self._texts(episodes))):
@@ -136,11 +136,6 @@ def _stop_tokens(model: nn.Module) -> list[int]:
         if own is not None
         for token in ([own] if isinstance(own, int) else own)
     ]
-
-
-def _listed_texts(task: Task) -> list[list[str]]:
-    listed = (getattr(task, name, None) for name in ("inputs", "labels"))
-    return [list(each) for each in listed if isinstance(each, Sequence)]
 
 
 def _tokenizer_of(model: nn.Module) -> Any:
