@@ -9,6 +9,7 @@ import pytest
 import torch
 from gpu.variants import VARIANTS
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import factorlens as fl
 from factorlens.models.nn.layers import MLP
@@ -240,6 +241,17 @@ def test_after_a_change_to_the_model_a_step_runs_plainly_and_is_recorded_anew(gp
 def test_replays_go_on_when_a_hook_is_removed(gpu):
     callbacks = [at(4, add_hook), at(7, lambda model: model.reset_hooks())]
     assert replayed_steps(gpu, small, n_context=5, callbacks=callbacks) == STEPS - 5
+
+
+def test_a_hook_on_every_optimiser_runs_at_every_step(gpu):
+    calls = []
+    with ExitStack() as stack:
+
+        def add(model):
+            stack.enter_context(register_optimizer_step_post_hook(lambda *_: calls.append(1)))
+
+        train(gpu, small(), n_context=5, optimizer="adamw", callbacks=[at(5, add)])
+    assert len(calls) == STEPS - 5
 
 
 def test_a_method_that_is_replaced_on_our_class_runs_at_every_step(gpu, monkeypatch):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from factorlens.models.base import HookedModel
 from factorlens.models.native.known_decoder import KnownDecoderModel
@@ -15,6 +16,7 @@ from factorlens.models.nn.layers import ACTIVATION_FUNCTIONS
 from factorlens.models.nn.lens import HookPoint
 from factorlens.models.nn.observers import is_observed
 
+_OPTIMIZER_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _OURS = ("factorlens", "factorlens_tasks")
 # Their decorators and base classes are among ours.
 _LIBRARIES = ("torch", "transformer_lens", "abc", "builtins", "contextlib", "dataclasses", "typing")
@@ -30,6 +32,7 @@ def is_recordable(model: object) -> bool:
         all(each in ACTIVATION_FUNCTIONS.values() for each in functions)
         and all(map(_is_trusted, _classes(parts)))
         and not any(map(_has_hooks, model.parameters()))
+        and not any(_OPTIMIZER_HOOKS)
     )
 
 
@@ -39,7 +42,8 @@ class Watch:
     def __init__(self, model: HookedModel) -> None:
         self._modules, self._parameters = tuple(model.modules()), list(model.parameters())
         self._parts = parts = [part for part in _parts(model) if not isinstance(part, HookPoint)]
-        self._tables: list[Mapping[str, Any]] = [*map(vars, [*parts, *_classes(parts)])]
+        self._tables: list[Mapping[Any, Any]] = [*map(vars, [*parts, *_classes(parts)])]
+        self._tables += _OPTIMIZER_HOOKS
         for module in (part for part in parts if isinstance(part, nn.Module)):
             self._tables += [module._modules, module._parameters, module._buffers]
         self._contents, self._state = self._read_contents(), self._read_state()
