@@ -242,6 +242,14 @@ def _from_table(text: str, path: Path) -> list[Pair]:
                 f"Line {row.line} of {path}, {_short(row.cells[0])}, is one cell. If it is a pair, "
                 "give it the header's separator, and no quotes around both. If not, remove it."
             )
+        is_total = row is rows[-1] and re.fullmatch(r"(?i)(total|count):?", row.cells[0])
+        if (is_total and pair[1] == str(len(rows) - 1)) or (
+            re.match(r"#+ +\w", row.text) and all(pair)
+        ):
+            raise ValueError(
+                f"Line {row.line} of {path}, {_short(row.text.strip())}, may be a note or a pair. "
+                "Remove it or, if it is a pair, save the list as JSON."
+            )
         if len(pair[0]) < 10 and all(_places(pair)) and not _is_opposite(pair, pairs):
             raise ValueError(
                 f"Line {row.line} of {path} repeats the header. Remove it, and if another list "

@@ -218,6 +218,31 @@ def test_a_job_may_overwrite_a_checkpoint_that_it_names():
         assert sweep(job, {"seed": 0}).failures.empty
 
 
+def test_an_empty_marker_may_be_removed_but_data_may_not():
+    def job(seed):
+        if seed and Path("stop").exists():
+            raise KeyboardInterrupt
+        return int(Path("n.txt").read_text())
+
+    Path("stop").touch()
+    Path("n.txt").write_text("1")
+    with pytest.raises(KeyboardInterrupt):
+        sweep(job, {"seed": range(2)})
+    Path("stop").unlink()
+    assert sweep(job, {"seed": range(2)}).table["score"].tolist() == [1, 1]
+    Path("n.txt").unlink()
+    with pytest.raises(FileExistsError, match=r"n\.txt is gone"):
+        sweep(job, {"seed": range(2)})
+
+
+def test_torchs_default_dtype_counts(request):
+    request.addfinalizer(partial(torch.set_default_dtype, torch.float32))
+    score("def job(seed): return torch.tensor(0.N)", 1)
+    torch.set_default_dtype(torch.float64)
+    with pytest.raises(FileExistsError, match="default dtype has changed"):
+        score("def job(seed): return torch.tensor(0.N)", 1)
+
+
 def test_an_object_that_cannot_be_read_is_never_taken_for_the_same():
     numbers = (n for n in range(9))
 

@@ -184,6 +184,8 @@ def test_the_opposite_of_output_is_no_header_among_opposites(tmp_path):
         ("a.csv", "hot,cold\ninput,output\nup,down\n", "Line 1 .* a title or a pair"),
         ("a.csv", "input,output\nup,down\n\ufeffInput,Answer\na,b\n", "Line 3 .* repeats the"),
         ("a.csv", "input,output\nup,down\noutput,input\na,b\n", "Line 3 .* repeats the header"),
+        ("a.csv", "input,output\na,b\n# Smith, 2020\nc,d\n", "Line 3 .* a note or a pair"),
+        ("a.csv", "input,output\na,b\nc,d\nTotal,2\n", "Line 4 .* a note or a pair"),
         ("a.csv", "input,output,answer\na,b,c\n", "Exactly one"),
         ("a.csv", "input,output\n", "no usable pair"),
         ("a.csv", "", "is empty"),

@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
+import torch
+
 from factorlens.core.task.base import Task
 from factorlens.training.resuming.accepting import before_use, note_use
 from factorlens.training.resuming.contents import Contents
@@ -62,6 +64,7 @@ class JobKeys:
     def _contents_of(self, name: str, value: object) -> Contents:
         contents = Contents(self.project)
         contents.add(name, value)
+        contents.add("torch's default dtype", str(torch.get_default_dtype()))
         return contents
 
 

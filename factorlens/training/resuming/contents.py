@@ -89,7 +89,6 @@ class Contents:
             own = [__version__, *map(code.package_digest, code.OURS)]
             self.parts[f"{_CODE} factorlens"] = self.digest(own)
             self.parts["Python's version"] = self.digest(sys.version_info[:2])
-            self.parts["torch's default dtype"] = str(torch.get_default_dtype())
 
     def add(self, name: str, value: object) -> str:
         self.parts[name] = digest = self.digest(value)

@@ -32,6 +32,7 @@ _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "MPLCONFIGDIR", "FACTORLENS_CAC
 _SCRATCH = re.compile(
     r"\.git|wandb|torchinductor_.*|.*\.(egg|dist)-info|" + "|".join(INSTALL_FOLDERS)
 )
+_EMPTY = hashlib.sha256().hexdigest()[:16]
 _WORTH_REMEMBERING = 2**26  # bytes. A smaller file could be rewritten within one tick of the clock.
 _READERS_OF_CODE = ("importlib", "_frozen_importlib", "tokenize", "linecache", "zipimport")
 
@@ -191,6 +192,8 @@ def changed_files(
         named = (project if each["in_project"] else Path()) / each["path"]
         places = [named, folder.resolve() / each["from_folder"]]
         found = next((place.resolve() for place in places if place.exists()), None)
+        if not found and each["digest"] == _EMPTY:
+            continue  # a marker, such as one that tells a job to stop
         if not found or digest(found, tuple(each.get("suffixes", ()))) != each["digest"]:
             changes.append(f"{found} has changed" if found else f"{each['path']} is gone")
     return changes
