@@ -86,7 +86,7 @@ class BurstyClassification(fl.Task):
         if not 0 <= exponent < math.inf:
             raise ValueError(f"exponent must be finite and 0 or more, got {exponent}.")
         self.exponent, self.noise = float(exponent), check_noise("noise", noise)
-        self.burstiness = check_count("burstiness", burstiness, at_least=0)
+        self.burstiness = check_width("burstiness", burstiness, at_least=0)
         self.bursty_fraction = check_share("bursty_fraction", bursty_fraction)
         self.test_episodes = check_choice("test_episodes", test_episodes, _KINDS)
         self.class_seed = check_count("class_seed", class_seed, at_least=0)

@@ -236,3 +236,8 @@ def test_a_context_that_the_task_cannot_draw_has_no_posterior():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         make(**options)
+
+
+def test_an_absurd_burst_is_refused():
+    with pytest.raises(ValueError, match=r"burstiness is .* the limit is 8,192"):
+        make(burstiness=10**30)
