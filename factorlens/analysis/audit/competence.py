@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.answers import underlying, writes_text
+from factorlens.analysis.answers import underlying
 from factorlens.analysis.audit.budget import MORE_IF_OPEN
 from factorlens.analysis.evaluate import EvaluationResult, episodes_seed, evaluate_with_outcomes
 from factorlens.analysis.plan import Plan
@@ -16,11 +16,13 @@ from factorlens.analysis.scoring import Estimate, choose_metric, measure
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.task.text import TextTask
+from factorlens.core.variables import Categorical
 from factorlens.report.labels import MODEL_ROW
 
 LEAST_GAIN = 0.1  # of the way from a baseline to a perfect score
 GUESSING = "guessing"
 
+_CLEARLY = 2  # standard errors
 _ROUNDING = 1e-4  # a model that is the baseline may round better than it in every episode
 
 
@@ -41,7 +43,7 @@ def check_competence(model: Model, plan: Plan, metric: str | None) -> Competence
     is_text = isinstance(underlying(plan.task), TextTask)
     for each in (plan, plan.sized(MORE_IF_OPEN * plan.n_episodes)):
         evaluation, gains = _gains(model, each, metric)
-        beats = [_is_clear(gain, is_text) for gain in gains]
+        beats = list(map(_is_clear, gains, (is_text, True)))
         if False in beats or None not in beats:
             break
     else:
@@ -49,29 +51,30 @@ def check_competence(model: Model, plan: Plan, metric: str | None) -> Competence
     return Competence(evaluation, False not in beats and (all(beats) or None), beats[0] is False)
 
 
-def _is_clear(gain: Estimate, is_text: bool) -> bool | None:
+def _is_clear(gain: Estimate, must_be_large: bool) -> bool | None:
     # A list's answers can all be known, so a few lucky ones are not doing the task.
-    if is_text and gain.high < LEAST_GAIN:
+    if must_be_large and gain.high < LEAST_GAIN:
         return False
     return True if gain.low > _ROUNDING else False if gain.high < LEAST_GAIN else None
 
 
 def _gains(model: Model, plan: Plan, metric: str | None) -> tuple[EvaluationResult, list[Estimate]]:
-    """The share of the way to a perfect score: from no context, and for free text from guessing."""
+    """The share of the way to a perfect score: from no context, and on text from guessing."""
     evaluation, outcomes = evaluate_with_outcomes(model, plan, metric)
     own, baselines = outcomes[MODEL_ROW], [outcomes["context_free"].scores]
-    if writes_text(model, plan):
+    y = plan.task.y
+    if hasattr(underlying(plan.task), "texts") and isinstance(y, Categorical) and not y.shape:
         guessed = _best_guesses(
             replace(plan, seed=episodes_seed(plan.seed, plan.n_context)).sample()
         )
-        best = outcomes["reference"].scores.mean() if "reference" in outcomes else 1
-        # Where an example's answer is the query's too, to copy it is to do the task.
-        if 0 < guessed.mean() < best - LEAST_GAIN:
+        missed = (outcomes["reference"].scores if "reference" in outcomes else 1) - guessed
+        # Where nothing does better than to copy an example's answer, that is the task.
+        if guessed.any() and missed.mean() > _CLEARLY * missed.std() / len(missed) ** 0.5:
             baselines.append(guessed)
             estimate = measure("accuracy", replace(own, scores=guessed))
             row = Row(GUESSING, *estimate, n_context=plan.n_context)
             evaluation = replace(evaluation, _rows=(*evaluation._rows, row))
-    gain = choose_metric("das", plan.task.y)
+    gain = choose_metric("das", y)
     return evaluation, [measure(gain, replace(own, unchanged=each)) for each in baselines]
 
 

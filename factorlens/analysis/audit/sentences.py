@@ -162,7 +162,8 @@ def _directions(result: DASResult) -> str:
 
 
 def _figure(score: float, low: float, high: float) -> str:
-    return "unknown size" if math.isnan(score) else f"{score:z.2f} ({low:z.2f} to {high:z.2f})"
+    interval = "no interval" if math.isnan(low) else f"{low:z.2f} to {high:z.2f}"
+    return "unknown size" if math.isnan(score) else f"{score:z.2f} ({interval})"
 
 
 def _effect(result: DASResult) -> str:
