@@ -40,7 +40,7 @@ class Prompt(NamedTuple):
 
 
 class _Written(NamedTuple):
-    """A text, and the characters of each x and each y, without the space around them."""
+    """A text, and the characters of each x and each y. Only a free answer has a space before it."""
 
     text: str
     xs: list[_Span]
@@ -200,6 +200,9 @@ class Prompter:
                 return _Written(text + x + self.spelling.cue, xs, ys)
             text += x + (after_query if is_query else between)
             y = self._labels[label]
-            ys.append((len(text) + len(y) - len(y.lstrip()), len(text) + len(y.rstrip())))
+            start = len(text) + len(y) - len(y.lstrip())
+            if self.spelling:  # the space may be a token of its own before only some answers
+                start = len(text if self.spelling.cue == after_query else text.rstrip(" "))
+            ys.append((start, len(text) + len(y.rstrip())))
             text += y + after
         return _Written(text, xs, ys)

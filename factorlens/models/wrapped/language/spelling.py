@@ -4,6 +4,7 @@ import re
 import warnings
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -38,12 +39,12 @@ class Spelling:
         self._in_order = sorted(label.strip(" ") for label in labels)
         self._between = template.between.rstrip(" ") or " "
         query, asked = template.before_query + sample, template.after_query
-        self.cue = asked.rstrip(" ")
-        self.tokens = self._following(
-            query + self.cue, [asked[len(self.cue) :] + label for label in labels]
-        )
-        if all(map(self._starts_blank, self.tokens)):  # as digits do, for many tokenizers
-            self.cue, self.tokens = asked, self._following(query + asked, labels)
+        for cue in (asked.rstrip(" "), asked):
+            self.cue, self._prompt, self._space = cue, query + cue, asked[len(cue) :]
+            self.tokens = self._following(self._prompt, [self._space + each for each in labels])
+            if not all(map(self._starts_blank, self.tokens)):  # as digits do, for many tokenizers
+                break
+        self._shown: dict[int, list[int]] = {}
         self._check_tokens()
         (ending,) = self._following(query + asked + labels[0], [self._ending])
         self._stops = {tokenizer.eos_token_id, *stops}
@@ -58,6 +59,31 @@ class Spelling:
     def draft(self, label: int) -> list[int]:
         """The tokens to show a model, after each of which a right answer has another."""
         return self.tokens[label] + self.ending_tokens[:-1]
+
+    def as_shown(self, label: int) -> list[int]:
+        """With its ending, as in an example, where one token may hold some of both: "?\\n"."""
+        if label not in self._shown:
+            text, own = self._space + self._labels[label] + self._ending, self.tokens[label]
+            (joint,) = self._following(self._prompt, [text])
+            is_merged = joint[: len(own)] != own and joint[: len(own) - 1] == own[:-1]
+            self._shown[label] = joint if is_merged else own + self.ending_tokens
+        return self._shown[label]
+
+    @cached_property
+    def ends(self) -> list[list[int]]:
+        """In place of each of the `ending_tokens`, all tokens that end an answer there."""
+        label = min(range(len(self.tokens)), key=lambda each: len(self.tokens[each]))
+        answer, found = self._labels[label].strip(" "), []
+        for n, usual in enumerate(self.ending_tokens):
+            said = self.tokens[label] + self.ending_tokens[:n]
+            texts = self._tokenizer.backend_tokenizer.decode_batch(
+                [[*said, token] for token in range(len(self._tokenizer))], skip_special_tokens=False
+            )
+            own = {t for t, x in enumerate(texts) if self._says(answer, x.lstrip(" "), len(said))}
+            own |= {token for token in self._stops if token is not None}
+            is_last = n == len(self.ending_tokens) - 1
+            found.append(sorted(own | {usual} if is_last else own - {usual}))
+        return found
 
     def is_right(self, label: int, said: Sequence[int]) -> bool | None:
         """`None` while it depends on what comes next."""

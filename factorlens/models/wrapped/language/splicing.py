@@ -24,7 +24,7 @@ from factorlens.models.wrapped.runner import Runner
 Activation = Float[Tensor, "batch pos ..."]
 Ends = Int[Tensor, "batch part"]
 """The position after each part of a prompt."""
-Parts = Bool[Tensor, " part"]
+Parts = Bool[Tensor, "*batch part"]
 
 _STREAMS = ("hook_embed", "hook_resid_pre", "hook_resid_mid", "hook_resid_post")
 _OF_AN_EXAMPLE = ("x", SEPARATOR, "y", SEPARATOR)
@@ -119,6 +119,10 @@ class PromptSplice:
             with attached(self._model.model, hooks):
                 return self._model._answers(base.feed)
         taken, name = torch.stack(list(map(self._parts, sites))).any(0), sites[0].hook
+        # A separator that is merged into one of the two answers, as in "?\n", goes with its answer.
+        owners, n = torch.arange(len(taken)), len(taken) - len(_OF_THE_QUERY)
+        owners[1:n:2] = owners[1:n:2] // len(_OF_AN_EXAMPLE) * len(_OF_AN_EXAMPLE) + 2
+        taken = taken.where(_lengths(base.ends) == _lengths(other.ends), taken[owners])
         ends = _lengths(other.ends).where(taken, _lengths(base.ends)).cumsum(1)
 
         def mixed(ours: Activation, theirs: Activation, width: int) -> Activation:
@@ -160,7 +164,7 @@ def _aligned(
     positions = torch.arange(width).repeat(len(ends), 1)
     part = torch.searchsorted(ends, positions, right=True).clamp(max=ends.shape[1] - 1)
     from_end = (ends.gather(1, part) - positions).minimum(_lengths(source).gather(1, part))
-    is_in = parts[part] & (from_end > 0)
+    is_in = parts.expand_as(ends).gather(1, part) & (from_end > 0)
     return is_in, source.gather(1, part) - from_end
 
 
