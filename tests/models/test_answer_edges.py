@@ -171,3 +171,12 @@ def test_repeating_an_examples_label_is_not_doing_an_unbalanced_task(own, make, 
     assert found.evaluation.controls["guessing"] == pytest.approx(1 - 1 / rare, abs=0.1)
     text = found.verdicts["relation"].text
     assert text.startswith("The model does the task") == knows_inputs, text
+
+
+@pytest.mark.parametrize(("metric", "chance"), [(None, 1 / 4), ("first_token", 1 / 2)])
+def test_a_guess_is_scored_as_the_model_is(own, metric, chance):
+    pairs = [(x, ("y1", "y2", "n1", "n2")[n % 4]) for n, x in enumerate(INPUTS)]
+    task = fl.make_task("text_relations", relations=pairs, n_context=1, held_out=0)
+    model = fl.wrap(own, task, untrained=False)
+    found = fl.audit(model, task, metric=metric, n_episodes=512, maps=False, progress=False)
+    assert found.evaluation.controls["guessing"] == pytest.approx(chance, abs=0.07)

@@ -1,10 +1,10 @@
 """Does the model do the task at all?"""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.analysis.answers import underlying
@@ -12,8 +12,8 @@ from factorlens.analysis.audit.budget import MORE_IF_OPEN
 from factorlens.analysis.evaluate import EvaluationResult, episodes_seed, evaluate_with_outcomes
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Row
+from factorlens.analysis.scorers import FIRST_TOKEN
 from factorlens.analysis.scoring import Estimate, choose_metric, measure
-from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.task.text import TextTask
 from factorlens.core.variables import Categorical
@@ -64,9 +64,12 @@ def _gains(model: Model, plan: Plan, metric: str | None) -> tuple[EvaluationResu
     own, baselines = outcomes[MODEL_ROW], [outcomes["context_free"].scores]
     y = plan.task.y
     if hasattr(underlying(plan.task), "texts") and isinstance(y, Categorical) and not y.shape:
-        guessed = _best_guesses(
-            replace(plan, seed=episodes_seed(plan.seed, plan.n_context)).sample()
-        )
+        episodes = replace(plan, seed=episodes_seed(plan.seed, plan.n_context)).sample()
+        labels = episodes.y.long()
+        if metric == FIRST_TOKEN:
+            batch: Any = model.prepare(episodes[:1])  # a language model's, by this metric
+            labels = batch.first_tokens[labels]
+        guessed = _best_guesses(labels[:, :-1], labels[:, -1:])
         missed = (outcomes["reference"].scores if "reference" in outcomes else 1) - guessed
         # Where nothing does better than to copy an example's answer, that is the task.
         if guessed.any() and missed.mean() > _CLEARLY * missed.std() / len(missed) ** 0.5:
@@ -78,9 +81,10 @@ def _gains(model: Model, plan: Plan, metric: str | None) -> tuple[EvaluationResu
     return evaluation, [measure(gain, replace(own, unchanged=each)) for each in baselines]
 
 
-def _best_guesses(episodes: Episodes) -> Float[Tensor, " batch"]:
+def _best_guesses(
+    shown: Int[Tensor, "batch n"], right: Int[Tensor, "batch 1"]
+) -> Float[Tensor, " batch"]:
     """The chance of being right, for the best of some ways to pick an example's answer unasked."""
-    shown = episodes.y_context
     in_context = (shown[:, :, None] == shown[:, None]).sum(-1)
     overall = shown.flatten().bincount()[shown]
     ways = [
@@ -88,5 +92,5 @@ def _best_guesses(episodes: Episodes) -> Float[Tensor, " batch"]:
         1 / in_context,
         *((counts == counts.amax(1, keepdim=True)).float() for counts in (in_context, overall)),
     ]
-    chances = [(odds * (shown == episodes.y_query)).sum(1) / odds.sum(1) for odds in ways]
+    chances = [(odds * (shown == right)).sum(1) / odds.sum(1) for odds in ways]
     return max(chances, key=lambda each: float(each.mean()))

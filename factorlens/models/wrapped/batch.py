@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from factorlens.core.batch import (
     UNSETTLED,
@@ -90,6 +92,12 @@ class WrappedBatch(Batch):
     @property
     def can_grade(self) -> bool:
         return isinstance(self._feed, PromptFeed) and self._feed.spelling is not None
+
+    @property
+    def first_tokens(self) -> Int[Tensor, " label"]:
+        """Those of free answers."""
+        assert isinstance(self._feed, PromptFeed)
+        return self._feed.label_tokens
 
     def splice(self, other: Self) -> PromptSplice | None:
         if isinstance(self._feed, PromptFeed) and isinstance(other._feed, PromptFeed):

@@ -46,7 +46,7 @@ class PromptFeed(Feed):
         self.prompts, self._prompter, self._padding = prompts, prompter, padding
         self._n_ctx, self._model, self.n_drafted = n_ctx, model, 0
         self.n_query, self._n_context = n_query, len(prompts[0].y_ends)
-        self._label_tokens, self.n_episodes = prompter.label_tokens, len(prompts) // n_query
+        self.label_tokens, self.n_episodes = prompter.label_tokens, len(prompts) // n_query
         self.lengths = torch.tensor([len(prompt.tokens) for prompt in prompts])
         self._width = width = int(self.lengths.max())
         self._rows = torch.tensor([p.tokens + [padding] * (width - len(p.tokens)) for p in prompts])
@@ -184,7 +184,7 @@ class PromptFeed(Feed):
 
     def run(self, model: nn.Module, device: torch.device) -> Float[Tensor, "batch n_query labels"]:
         """The log probability of each label's first token. Free answers add the best other's."""
-        log_probs, tokens = self.log_probs(model, device), self._label_tokens.to(device)
+        log_probs, tokens = self.log_probs(model, device), self.label_tokens.to(device)
         chosen = log_probs.index_select(1, tokens)
         if self.spelling:
             other = log_probs.index_fill(1, tokens, torch.finfo(log_probs.dtype).min).amax(1, True)
