@@ -37,6 +37,8 @@ BEYOND = {
     "episodes .* 1,000,000,000": lambda: train(episodes=10**15),
     "100,000 snapshots": lambda: train(keep=range(10**12)),
     "pool's size .* 33,554,432": lambda: TASK.with_latent_pool(10**11),
+    "concentration .* limit": lambda: fl.make_task("markov_chain", concentration=1e300),
+    "current_noise .* limit": lambda: fl.make_task("hodgkin_huxley", current_noise=1e300),
     "dim .* 8,192": lambda: fl.make_task("linear_regression", dim=10**9),
     "hidden .* 8,192": lambda: fl.make_task("mlp_regression", hidden=10**9),
     "code_dim .* 8,192": lambda: fl.make_task("hidden_factor", items="code", code_dim=10**7),

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection, Sequence
 
 _WIDEST = 2**13  # tables and reference predictors hold a width's square
+_LARGEST = 1e15  # float32 still holds its square
 
 
 def check_count(name: str, value: int, *, at_least: int = 1) -> int:
@@ -32,12 +33,18 @@ def longest_context(n_context: int | Sequence[int]) -> int:
 def check_positive(name: str, value: float) -> float:
     if not 0 < value < math.inf:
         raise ValueError(f"{name} must be finite and above 0, got {value}.")
-    return float(value)
+    return _check_size(name, value)
 
 
 def check_noise(name: str, value: float) -> float:
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} is a standard deviation and must be 0 or more, got {value}.")
+    return _check_size(name, value)
+
+
+def _check_size(name: str, value: float) -> float:
+    if value > _LARGEST:
+        raise ValueError(f"{name} is above {_LARGEST:.0e}, which is the limit. Make it smaller.")
     return float(value)
 
 
