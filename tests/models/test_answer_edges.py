@@ -37,7 +37,9 @@ def own(tmp_path_factory):
         model = language_model("hooked_transformer", folder, d_vocab=len(words))
     else:
         model = language_model("llama", folder, vocab_size=len(words))
-    model.tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token=BOS, eos_token=BOS)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token=BOS, eos_token=BOS)
+    tokenizer.save_pretrained(folder / "tokenizer")  # TransformerLens 3 loads it again by its path
+    model.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder / "tokenizer")
     return model
 
 
@@ -180,3 +182,13 @@ def test_a_guess_is_scored_as_the_model_is(own, metric, chance):
     model = fl.wrap(own, task, untrained=False)
     found = fl.audit(model, task, metric=metric, n_episodes=512, maps=False, progress=False)
     assert found.evaluation.controls["guessing"] == pytest.approx(chance, abs=0.07)
+
+
+def test_guessing_stays_a_baseline_if_no_held_out_input_has_the_rare_label(own):
+    same = fl.make_task("text_relations", relations=[(x, "y") for x in INPUTS], n_context=4)
+    rare = {x for x, _ in same.pairs("relation", "train")[::10]}
+    task = same.replace(relations=[(x, "yn"[x in rare]) for x in INPUTS])
+    assert {y for _, y in task.pairs("relation", "test")} == {"y"}
+    model = fl.wrap(own, task, untrained=False)
+    found = fl.audit(model, task, n_episodes=256, maps=False, progress=False)
+    assert 0.85 < found.evaluation.controls["guessing"] < 1

@@ -69,10 +69,11 @@ def _gains(model: Model, plan: Plan, metric: str | None) -> tuple[EvaluationResu
         if metric == FIRST_TOKEN:
             batch: Any = model.prepare(episodes[:1])  # a language model's, by this metric
             labels = batch.first_tokens[labels]
-        guessed = _best_guesses(labels[:, :-1], labels[:, -1:])
-        missed = (outcomes["reference"].scores if "reference" in outcomes else 1) - guessed
-        # Where nothing does better than to copy an example's answer, that is the task.
-        if guessed.any() and missed.mean() > _CLEARLY * missed.std() / len(missed) ** 0.5:
+        best = outcomes["reference"].scores if "reference" in outcomes else 1
+        # A guess that nothing does better than is a way to do the task, and no baseline.
+        guesses = [e for e in _guesses(labels[:, :-1], labels[:, -1:]) if _is_positive(best - e)]
+        if any(each.any() for each in guesses):
+            guessed = max(guesses, key=lambda each: float(each.mean()))
             baselines.append(guessed)
             estimate = measure("accuracy", replace(own, scores=guessed))
             row = Row(GUESSING, *estimate, n_context=plan.n_context)
@@ -81,10 +82,14 @@ def _gains(model: Model, plan: Plan, metric: str | None) -> tuple[EvaluationResu
     return evaluation, [measure(gain, replace(own, unchanged=each)) for each in baselines]
 
 
-def _best_guesses(
+def _is_positive(values: Float[Tensor, " batch"]) -> bool:
+    return bool(values.mean() > _CLEARLY * values.std() / len(values) ** 0.5)
+
+
+def _guesses(
     shown: Int[Tensor, "batch n"], right: Int[Tensor, "batch 1"]
-) -> Float[Tensor, " batch"]:
-    """The chance of being right, for the best of some ways to pick an example's answer unasked."""
+) -> list[Float[Tensor, " batch"]]:
+    """The chance of being right, for some ways to pick an example's answer unasked."""
     in_context = (shown[:, :, None] == shown[:, None]).sum(-1)
     overall = shown.flatten().bincount()[shown]
     ways = [
@@ -92,5 +97,4 @@ def _best_guesses(
         1 / in_context,
         *((counts == counts.amax(1, keepdim=True)).float() for counts in (in_context, overall)),
     ]
-    chances = [(odds * (shown == right)).sum(1) / odds.sum(1) for odds in ways]
-    return max(chances, key=lambda each: float(each.mean()))
+    return [(odds * (shown == right)).sum(1) / odds.sum(1) for odds in ways]
