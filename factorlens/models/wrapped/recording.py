@@ -65,11 +65,13 @@ class Recording:
     def record(self, rows: Rows) -> Answers:
         feed, lengths = self._feed.select(rows), self._lengths[rows]
         seen: list[Hashable] = []
+        # Not read in `keep`, which the feed comes to hold: the cycle would keep all of this alive.
+        shape = (len(rows), int(lengths.max()) + drafted(feed))
 
         def keep(key: Hashable, span: range, value: Float[Tensor, "batch pos ..."]) -> None:
             """`span` counts from each prompt's end."""
             seen.append(key)
-            if value.shape[:2] != (len(rows), int(lengths.max()) + drafted(feed)):
+            if value.shape[:2] != shape:
                 self.is_whole = False
                 return
             if key not in self._kept:

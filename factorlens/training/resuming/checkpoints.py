@@ -228,7 +228,7 @@ def _contents(
         if may_change_a_model(reached.codes):
             acting.append(digest)
             contents.files |= reached.files
-        elif any(map(may_stop, reached.codes[:1])):  # the step to stop at differs on resuming
+        elif any(map(may_stop, reached.codes)):  # the step to stop at differs on resuming
             digest = reached.digest(reached.codes)
         digests[str(number)] = digest
     contents.add("a callback that may change the model", acting)
