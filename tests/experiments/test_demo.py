@@ -14,8 +14,10 @@ def test_the_demo_finds_w_at_the_bottleneck(tmp_path, capsys):
     printed = capsys.readouterr().out
     page = (tmp_path / "comparison.html").read_text(encoding="utf-8")
     report = (tmp_path / "report.html").read_text(encoding="utf-8")
-    for sentence in ("That was learned", "The model uses it", "It can be swapped apart"):
+    for sentence in ("That was learned", "It can be swapped apart"):
         assert printed.count(sentence) == report.count(sentence) == 2
+    assert printed.count("and answers from there") == 2
+    assert report.count("and answers from there") == 4  # in the verdicts, and in all findings
     for found in findings.values():
         assert found.evaluation.score <= 1.25 * found.evaluation.reference
         assert format_score(found.evaluation.score, "mse") in printed

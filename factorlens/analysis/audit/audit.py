@@ -207,7 +207,7 @@ def _verdict(
         used=used,
         isolated=isolated,
         sites=found.sites if found and used else (),
-        sentence=opening if is_settled else sentence,
+        sentence=opening if is_settled or (found and does_task is False) else sentence,
         text=opening if is_settled else " ".join(text),
         probe=probed,
         **{kind: found and getattr(found, kind) for kind in _OF_A_FINDING},
