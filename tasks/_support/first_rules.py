@@ -1,4 +1,4 @@
-"""How earlier releases read labels and columns. Only a saved fingerprint leads here."""
+"""How earlier releases read files, labels and columns. Only a saved model leads here."""
 
 import re
 import unicodedata
@@ -10,6 +10,7 @@ from typing import TypeVar
 
 Data = TypeVar("Data")
 
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 ANNOTATIONS = re.compile(
     r"|x|unnamed\d+|index|id|cell|cellid|(cell)?barcode|gemgroup|batch|lane|sample|replicate|"
     r"ngenes.*|nfeature.*|nperts|umicount|readcount|coverage|leiden|louvain|cluster|"

@@ -40,7 +40,7 @@ class Table(NamedTuple):
     rows: Iterator[Row]
 
 
-def read_text(path: Path, most_bytes: int) -> str:
+def read_text(path: Path, most_bytes: int, encodings: Sequence[str] | None = None) -> str:
     """A plain or gzipped file."""
     import chardet
 
@@ -53,8 +53,8 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise ValueError(f"{path} is damaged or cut short: {error}.") from error
     if (size := data.tell()) > most_bytes:
         raise ValueError(f"{path} holds over {most_bytes // 10**6:,} MB, the limit. Give a sample.")
-    encoding = chardet.detect(data.getvalue(), max_bytes=size + 1)["encoding"]
-    if encoding is None:
+    found = chardet.detect(data.getvalue(), max_bytes=size + 1, include_encodings=encodings)
+    if (encoding := found["encoding"]) is None:
         raise ValueError(
             f"{path} is no text. Save the table as CSV in UTF-8, plain or as .gz. A workbook or an "
             "archive cannot be read as it is."

@@ -17,13 +17,13 @@ _MOST_PAIRS_IN_ALL = 10_000_000
 _LASTING = (str, os.PathLike, list, tuple, dict, np.ndarray, pd.DataFrame, pd.Series)
 
 
-def read_lists(relations: Any) -> Held:
+def read_lists(relations: Any, *, as_saved: bool = False) -> Held:
     """The sorted texts, and the numbers of each list's pairs. Their order makes no difference."""
     inputs: dict[str, int] = {}
     labels: dict[str, int] = {}
     sources, xs, ys = {}, [], []
     for name, source in _by_name(relations).items():
-        pairs = sorted(read_pairs(name, source))
+        pairs = sorted(read_pairs(name, source, as_saved=as_saved))
         sources[name] = located(source) if isinstance(source, _LASTING) else pairs
         xs.append(np.array([inputs.setdefault(x, len(inputs)) for x, _ in pairs], dtype=np.int32))
         ys.append(np.array([labels.setdefault(y, len(labels)) for _, y in pairs], dtype=np.int32))

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .._support.first_rules import ENCODINGS
 from .._support.tables import Table, column_name, parse_table, read_text
 
 Pair = tuple[str, str]
@@ -38,7 +39,7 @@ class _Object(tuple[tuple[Any, Any], ...]):
     """The items of a JSON object. A dict would hide all but the last answer of a repeated key."""
 
 
-def read_pairs(name: str, source: PairSource) -> list[Pair]:
+def read_pairs(name: str, source: PairSource, *, as_saved: bool = False) -> list[Pair]:
     """The pairs of the relation `name`, in their order, each once.
 
     Args:
@@ -46,13 +47,15 @@ def read_pairs(name: str, source: PairSource) -> list[Pair]:
         source: The path of a JSON, JSON-lines, CSV or TSV file; or a list of (input, answer)
             pairs, a list of `{"input", "output"}` records, a dict from input to answer, or a
             DataFrame with two columns. At most 200,000 pairs, and 50 MB.
+        as_saved: Read a file as release 0.2.0 did for a model that it saved: in one of four
+            encodings, with any line above the header for a title, and any below it for a pair.
 
     Pairs that lack an input or an answer, and all pairs of an input that has several answers, are
     dropped with one warning.
     """
     try:
         if isinstance(source, str | os.PathLike):
-            given = _from_file(Path(source).expanduser())
+            given = _from_file(Path(source).expanduser(), as_saved)
         else:
             given = _from_memory(source)
         pairs = [(_text(x), _text(y)) for x, y in itertools.islice(given, MOST_PAIRS + 1)]
@@ -186,16 +189,16 @@ def _from_entry(number: int, entry: Any) -> tuple[Any, Any]:
     return entry[0], entry[1]
 
 
-def _from_file(path: Path) -> Iterable[tuple[Any, Any]]:
+def _from_file(path: Path, as_saved: bool) -> Iterable[tuple[Any, Any]]:
     if not path.is_file():
         raise FileNotFoundError(
             f"There is no file {path.absolute()}. Give the path of a JSON, JSON-lines, CSV or TSV "
             "file, or the pairs themselves."
         )
-    text = read_text(path, MOST_BYTES)
+    text = read_text(path, MOST_BYTES, ENCODINGS if as_saved else None)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _JSON_SUFFIXES:
-        return _from_table(text, path)
+        return _from_table(text, path, as_saved)
     values = list(itertools.islice(_json_values(text, path), MOST_PAIRS + 1))
     pairs = _from_memory(values[0] if len(values) == 1 and not _is_entry(values[0]) else values)
     return ((_json_word(x), _json_word(y)) for x, y in pairs)
@@ -230,12 +233,12 @@ def _json_word(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, bool) else value
 
 
-def _from_table(text: str, path: Path) -> list[Pair]:
+def _from_table(text: str, path: Path, as_saved: bool) -> list[Pair]:
     table = parse_table(text, path, _SEPARATORS, (_INPUT_NAMES, _ANSWER_NAMES), any_text=True)
-    x, y = _named_columns(table, path)
+    x, y = _named_columns(table._replace(titles=[]) if as_saved else table, path)
     rows = list(itertools.islice(table.rows, MOST_PAIRS + 1))
     pairs = [(row.cells[x], row.cells[y]) for row in rows]
-    for row, pair in zip(rows, pairs, strict=True):
+    for row, pair in () if as_saved else zip(rows, pairs, strict=True):
         is_one_cell = row.width == 1 and row.text.rstrip("\r\n")[-1] not in _SEPARATORS
         if is_one_cell and re.search(f"[{_SEPARATORS}]", row.cells[0]):
             raise ValueError(

@@ -1,7 +1,8 @@
 """Lists of pairs, such as countries and capitals. The latent is which list an episode is from."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -94,6 +95,13 @@ class TextRelations(HoldsData, fl.TextTask):
         self.giveaway = _giveaway(lists, len(self.inputs))
         if self.giveaway:
             warnings.warn(self.giveaway, stacklevel=4)
+
+    @classmethod
+    def _from_options(cls, options: Mapping[str, Any]) -> Self:
+        """The weights go with the lists as they were read then, rightly or not."""
+        if "relations" in options:
+            options = {**options, "relations": read_lists(options["relations"], as_saved=True)}
+        return cls(**options)
 
     def pairs(self, relation: str, split: str | None = None) -> list[tuple[str, str]]:
         """A relation's pairs as they were read, or those whose inputs are a split's queries."""

@@ -79,6 +79,11 @@ class Configured(metaclass=_RecordsOptions):
         """From saved options and `_data_tensors`, without opening a file."""
         raise TypeError(f"{cls.__name__} saves no data")
 
+    @classmethod
+    def _from_options(cls, options: Mapping[str, Any]) -> Self:
+        """From a record with no digest of any data, which is all that earlier releases saved."""
+        return cls(**options)
+
     def _check_declaration(self) -> None:
         """Runs after the subclass's own `__init__`."""
 

@@ -98,7 +98,10 @@ def rebuild_task(record: TaskRecord, tensors: Tensors) -> Task:
         try:
             if not lost:
                 options = _from_json(record.options)
-                task = kind._from_data(options, data) if data else kind(**options)
+                if data:
+                    task = kind._from_data(options, data)
+                else:
+                    task = kind(**options) if record.data else kind._from_options(options)
                 if record.data in (None, _data_of(task)):
                     return task if record.pool is None else task.with_latent_pool(**record.pool)
                 reason = "had other data than its files have now. Restore the files"
