@@ -60,10 +60,11 @@ if TYPE_CHECKING:
     from factorlens.models.hand_built.family import HandBuilt, hand_built, list_hand_built
     from factorlens.models.shipped import list_models
     from factorlens.models.wrapped.wrap import wrap
+    from factorlens.training.callbacks import Progress
     from factorlens.training.loggers import log_to
     from factorlens.training.minimize import minimize
     from factorlens.training.run import Run
-    from factorlens.training.train import Progress, train
+    from factorlens.training.train import train
 
 _NAMES_BY_MODULE = {
     "analysis.algorithms.compare": ["compare"],

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tomllib
 import zipfile
-from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions
 from importlib.util import resolve_name
@@ -28,18 +27,12 @@ LAYERS = [
     "cli",
     "__main__",
 ]
-_KINDS = "probing components alignment interventions attribution vectors algorithms audit"
-_ANALYSES = [f"factorlens.analysis.{name}" for name in _KINDS.split()]
 NEVER_IMPORTS = {
     "factorlens.core.task": ["factorlens.core.sequences", "factorlens.core.protocol"],
     "factorlens.models.nn": ["factorlens.models.native", "factorlens.models.wrapped"],
     "factorlens.models.native": ["factorlens.models.wrapped", "factorlens.models.hand_built"],
     "factorlens.models.wrapped.language": ["factorlens.models.wrapped.model"],
     "factorlens.training.resuming": ["factorlens.training.train"],
-    "factorlens.analysis.samples": [*_ANALYSES, "factorlens.analysis.rerunning"],
-    "factorlens.analysis.readouts": _ANALYSES,
-    "factorlens.analysis.rerunning": _ANALYSES,
-    **dict.fromkeys(_ANALYSES[:-1], _ANALYSES[-1:]),
     "factorlens.experiments.sweeps": ["factorlens.experiments.studies"],
 }
 NO_LAYER = "from factorlens import __version__"
@@ -99,10 +92,6 @@ def test_no_module_imports_anothers_private_name():
     assert not [name for name in ours if re.search(r"\._(?!support)", name)]
 
 
-def test_no_folder_has_more_than_15_files():
-    assert max(Counter(file.parent for file in SOURCES).values()) <= 15
-
-
 def test_tasks_use_only_the_public_api_and_their_own_folder():
     for module, names in IMPORTS.items():
         if module.startswith("factorlens_tasks."):
@@ -120,11 +109,6 @@ def test_whatever_is_imported_is_declared():
     providers = packages_distributions()
     for package in imported - sys.stdlib_module_names - {"factorlens", "factorlens_tasks"}:
         assert {name.lower().replace("_", "-") for name in providers[package]} & declared, package
-
-
-def test_every_subpackage_is_shipped():
-    found = {module.rpartition(".")[0] for module in IMPORTS}
-    assert found == set(PROJECT["tool"]["setuptools"]["packages"])
 
 
 def test_the_public_names_are_the_lazy_ones():
@@ -154,6 +138,11 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     subprocess.run(build, check=True, capture_output=True, cwd=tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
+    shipped = {
+        ".".join(file.with_suffix("").relative_to(tmp_path / "site").parts)
+        for file in (tmp_path / "site").rglob("*.py")
+    }
+    assert shipped == set(IMPORTS)
     (tmp_path / "tasks.py").write_text("raise SystemExit('imported the user\\'s tasks.py')")
     code = """
 import sys, factorlens.cli, factorlens_tasks

@@ -14,7 +14,7 @@ from pathlib import Path
 import factorlens as fl
 from factorlens import cli
 from factorlens.models.catalog import KINDS
-from factorlens.models.wrapped import WrappedModel
+from factorlens.models.wrapped.model import WrappedModel
 
 PINNED = Path(__file__).with_name("public_api.txt")
 # Users only receive the other classes, so how those are built may change.

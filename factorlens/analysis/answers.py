@@ -18,7 +18,8 @@ from factorlens.core.batch import Answers as Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
-from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.counterfactuals import Counterfactuals
 from factorlens.core.task.text import TextTask
 from factorlens.core.variables import Categorical, Distribution
 

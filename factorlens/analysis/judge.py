@@ -9,7 +9,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.answers import (
-    Answers,
     ContextFree,
     outcome_of,
     standard_score,
@@ -27,7 +26,7 @@ from factorlens.analysis.scoring import (
     metric_name,
     point_score,
 )
-from factorlens.core.batch import Grades, Rows
+from factorlens.core.batch import Answers, Grades, Rows
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model

@@ -21,7 +21,8 @@ from factorlens.core.batch import Answers, Batch, Grades
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.counterfactuals import Counterfactuals
 from factorlens.core.task.text import TextTask, own_prediction
 from factorlens.core.variables import Categorical, Distribution
 

@@ -1,7 +1,7 @@
 """Episodes as one model takes them: their tokens, the tokens' roles, and how to run them again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self
@@ -74,6 +74,9 @@ class Shortcut(Protocol):
     def sites(self) -> Collection[Site]:
         """Those of the sites asked for that it serves, alone or in any joint of them."""
 
+    def start(self, site: AnySite) -> Hashable:
+        """Where a pass starts again. Sites that agree on it can share a pass at no cost."""
+
     def skips_context(self, site: AnySite) -> bool:
         """Whether only a few tokens are recomputed, so that many episodes can share a pass."""
 
@@ -84,7 +87,7 @@ class Shortcut(Protocol):
         """Stop serving any site from which the first rows do not get these answers again."""
 
     def resume(self, site: AnySite, rows: Int[Tensor, " batch"]) -> Answers:
-        """The answers for recorded rows, under whatever hook is now at the site."""
+        """The answers for recorded rows, which may repeat, under the hooks now at the site."""
 
 
 Splice = Callable[[Sequence[Site]], Answers | None]

@@ -59,7 +59,7 @@ class BlockShortcut:
         return n_bytes <= _SHARE_OF_MEMORY * free_memory(self._model.device)
 
     def skips_context(self, site: AnySite) -> bool:
-        return self._start(site).first_token > 0
+        return self.start(site).first_token > 0
 
     def record(self, batch: Episodes, rows: Int[Tensor, " batch"]) -> Answers:
         model = self._model
@@ -99,7 +99,7 @@ class BlockShortcut:
                 self.sites = {each: own for each, own in self.sites.items() if own != entry}
 
     def resume(self, site: AnySite, rows: Int[Tensor, " batch"]) -> Answers:
-        model, entry, rows = self._model, self._start(site), sent(rows, self._model.device)
+        model, entry, rows = self._model, self.start(site), sent(rows, self._model.device)
         mask = None if self._tail.mask is None else self._tail.mask[entry.first_token :]
 
         def kept(key: Hashable) -> Tensor:
@@ -120,7 +120,7 @@ class BlockShortcut:
             outputs = model._answer(tail, kept("queries"))
         return model._tokenizer.y.from_standard(outputs)
 
-    def _start(self, site: AnySite) -> Entry:
+    def start(self, site: AnySite) -> Entry:
         blocks, first_tokens = zip(*(self.sites[each] for each in members(site)), strict=True)
         return Entry(min(blocks), min(first_tokens))
 

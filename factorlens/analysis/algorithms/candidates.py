@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import cast
 
 from factorlens.analysis.algorithms.distances import ROUNDING, distances, nearest_constant
-from factorlens.analysis.answers import Answers
 from factorlens.analysis.plan import Plan
 from factorlens.core.algorithms.algorithm import Algorithm, Variables
 from factorlens.core.algorithms.calls import answers_of, variables_of
+from factorlens.core.batch import Answers
 from factorlens.core.checks import check_name, listed
 from factorlens.core.episodes import Episodes
 from factorlens.core.memory import check_memory

@@ -11,7 +11,7 @@ from factorlens.analysis.algorithms.distances import distance_name, distances
 from factorlens.analysis.algorithms.judging import Contest, Finding, resampled
 from factorlens.analysis.algorithms.result import Comparison, Entry
 from factorlens.analysis.algorithms.tuning import tuned
-from factorlens.analysis.answers import Answers, ContextFree
+from factorlens.analysis.answers import ContextFree
 from factorlens.analysis.origin import origin_of
 from factorlens.analysis.passes import borrowed, predict
 from factorlens.analysis.plan import FEWEST_GROUPS, Plan
@@ -24,6 +24,7 @@ from factorlens.core.algorithms.calls import (
     checked_answers,
     variables_of,
 )
+from factorlens.core.batch import Answers
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes

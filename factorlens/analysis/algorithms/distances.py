@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.answers import Answers
+from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.task.base import Task
 from factorlens.core.variables import Categorical

@@ -14,9 +14,9 @@ from factorlens.analysis.algorithms.distances import (
     nearest_constant,
 )
 from factorlens.analysis.algorithms.tuning import NEGLIGIBLE
-from factorlens.analysis.answers import Answers
 from factorlens.analysis.samples.intervals import Combine, Formula, Scores, Tally, resample
 from factorlens.analysis.scoring import summarise
+from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.task.base import Task
 

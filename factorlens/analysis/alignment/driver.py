@@ -20,7 +20,8 @@ from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.counterfactuals import Counterfactuals
 from factorlens.core.task.latents import LatentPart, leaves_others, parts_to_swap
 from factorlens.core.variables import Variable
 

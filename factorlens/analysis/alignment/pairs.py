@@ -16,7 +16,7 @@ from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.task.base import Counterfactuals
+from factorlens.core.task.counterfactuals import Counterfactuals
 from factorlens.core.transfer import sent
 
 FIT_TARGETS = ("task", "model")

@@ -13,14 +13,14 @@ from factorlens.analysis.alignment.pairs import pairs_at
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.alignment.search import Candidate, Pairs
 from factorlens.analysis.alignment.swap import Frame, Swap
-from factorlens.analysis.answers import Answers
 from factorlens.analysis.passes import collect
 from factorlens.analysis.plan import Plan, ThreeWaySplit
 from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.scoring import Outcome, point_score
+from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite
-from factorlens.core.task.base import Counterfactuals
+from factorlens.core.task.counterfactuals import Counterfactuals
 from factorlens.core.variables import Categorical
 
 COPY_CONTROL = "copying_every_latent"

@@ -18,8 +18,8 @@ from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.task.base import Task, check_task
 from factorlens.report.curves import plot_lines
 from factorlens.report.labels import MODEL_ROW, SCORE_NAMES
+from factorlens.training.callbacks import Callback, Progress
 from factorlens.training.run import Run
-from factorlens.training.train import Callback, Progress
 
 _PLOTS = ("step", "layer")
 

@@ -8,16 +8,16 @@ from typing import NamedTuple, Self
 
 import torch
 
-from factorlens.analysis.answers import Answers, answers_differ
+from factorlens.analysis.answers import answers_differ
 from factorlens.analysis.passes import Vectors
 from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.scorers import Scorer
 from factorlens.analysis.scoring import Outcome
 from factorlens.analysis.token_groups import Layer, TokenGroups, most_few, spliced
-from factorlens.core.batch import NO_ITEM, Splice
+from factorlens.core.batch import NO_ITEM, Answers, Splice
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, joined, members
-from factorlens.core.task.base import Counterfactuals
+from factorlens.core.task.counterfactuals import Counterfactuals
 from factorlens.core.variables import Continuous
 
 ENOUGH = 0.85

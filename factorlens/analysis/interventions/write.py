@@ -11,7 +11,7 @@ from torch import Tensor
 
 from factorlens.analysis.algorithms.variables import check_contexts, seen_by
 from factorlens.analysis.alignment.pairs import Pairing
-from factorlens.analysis.answers import Answers, warn_if_nothing_changes
+from factorlens.analysis.answers import warn_if_nothing_changes
 from factorlens.analysis.interventions.carriers import ENOUGH, grows
 from factorlens.analysis.interventions.effect_map import Cell, EffectMap
 from factorlens.analysis.passes import BATCH_SIZE, borrowed, collect, in_batches, join
@@ -24,13 +24,14 @@ from factorlens.analysis.scoring import Outcome, bootstrap, choose_metric, point
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.algorithms.algorithm import Algorithm
 from factorlens.core.algorithms.task import AlgorithmTask
-from factorlens.core.batch import NO_ITEM
+from factorlens.core.batch import NO_ITEM, Answers
 from factorlens.core.checks import check_count
 from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, seeded_generator
 from factorlens.core.site import AnySite, Site, Sites, members, plain_sites
-from factorlens.core.task.base import Counterfactuals, Task
+from factorlens.core.task.base import Task
+from factorlens.core.task.counterfactuals import Counterfactuals
 from factorlens.core.task.latents import Latents, parts_to_swap, swap
 from factorlens.core.variables import Continuous, Variable
 

@@ -7,16 +7,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from factorlens.analysis.answers import Answers
 from factorlens.analysis.passes import Vectors, check_pairing, collect, join, predict
 from factorlens.analysis.rerunning.reruns import Reruns
 from factorlens.analysis.scorers import Scorer, WholeAnswers
 from factorlens.analysis.scoring import Outcome
-from factorlens.core.batch import Splice
+from factorlens.core.batch import Answers, Splice
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, members, plain_sites
-from factorlens.core.task.base import Counterfactuals
+from factorlens.core.task.counterfactuals import Counterfactuals
 
 
 class Contrast:

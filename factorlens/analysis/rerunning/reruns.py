@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from factorlens.analysis.answers import Answers
 from factorlens.analysis.passes import (
     BATCH_SIZE,
     Activation,
@@ -22,7 +21,7 @@ from factorlens.analysis.passes import (
     unjoin,
     with_vectors,
 )
-from factorlens.core.batch import Batch, GradedBatch, Rows
+from factorlens.core.batch import Answers, Batch, GradedBatch, Rows
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (

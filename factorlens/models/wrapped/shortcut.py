@@ -45,7 +45,7 @@ class WrappedShortcut:
         self.recording = Recording(model, feed, seen, _entries(sites, can_continue))
 
     def skips_context(self, site: AnySite) -> bool:
-        n_last = self._entry(site).n_last
+        n_last = self.start(site).n_last
         return n_last is not None and n_last <= _FEW_TOKENS
 
     def record(self, batch: Episodes, rows: Rows) -> Answers:
@@ -61,7 +61,7 @@ class WrappedShortcut:
     def resume(self, site: AnySite, rows: Rows) -> Answers:
         rows = rows.cpu()
         with suppress(IrregularPassError):  # as when `to_tokens` pads these rows to another width
-            return self.recording.resume(self._entry(site), rows)
+            return self.recording.resume(self.start(site), rows)
         return self._model._answers(self._feed.select(rows))
 
     def continuation(self, site: AnySite | None) -> Callable[[Rows, Drafts], Tensor] | None:
@@ -70,10 +70,10 @@ class WrappedShortcut:
             return None
         if site is not None and not all(each in self.sites for each in members(site)):
             return None
-        n_last = 1 if site is None else self._entry(site).n_last
+        n_last = 1 if site is None else self.start(site).n_last
         return None if n_last is None else partial(self.recording.continued, n_last)
 
-    def _entry(self, site: AnySite) -> Entry:
+    def start(self, site: AnySite) -> Entry:
         return joint_entry(self.sites[each] for each in members(site))
 
 
