@@ -15,7 +15,7 @@ from factorlens.analysis.probing.result import Probe, ProbeResult
 from factorlens.analysis.result import Result
 from factorlens.analysis.vectors.result import FunctionVector, VectorResult
 from factorlens.core import storage
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.models.catalog import load_model
 from factorlens.models.shipped import find_folder
 from factorlens.training.run import Run

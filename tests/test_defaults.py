@@ -9,7 +9,7 @@ import torch
 from gpu.variants import VARIANTS
 
 import factorlens as fl
-from factorlens.core.defaults import usual_defaults
+from factorlens.core.randomness import usual_defaults
 from helpers import GOLDEN_MEAN, Shift, classification, regression, tiny, write_treebank
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)

@@ -5,7 +5,7 @@ from itertools import repeat
 import pytest
 
 import factorlens as fl
-from factorlens.core import memory
+from factorlens.core import checks
 from factorlens.models.catalog import _count_weights
 from helpers import regression, tiny
 
@@ -86,7 +86,7 @@ TOO_LARGE = {
 
 @pytest.mark.parametrize("message", TOO_LARGE)
 def test_sizes_within_the_limits_must_fit_the_memory(message, monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda device: 10**8)
+    monkeypatch.setattr(checks, "free_memory", lambda device: 10**8)
     with pytest.raises(MemoryError, match=message):
         TOO_LARGE[message]()
 

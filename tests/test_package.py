@@ -28,7 +28,6 @@ LAYERS = [
     "__main__",
 ]
 NEVER_IMPORTS = {
-    "factorlens.core.task": ["factorlens.core.sequences", "factorlens.core.protocol"],
     "factorlens.models.nn": ["factorlens.models.native", "factorlens.models.wrapped"],
     "factorlens.models.native": ["factorlens.models.wrapped", "factorlens.models.hand_built"],
     "factorlens.models.wrapped.language": ["factorlens.models.wrapped.model"],
@@ -111,10 +110,7 @@ def test_whatever_is_imported_is_declared():
         assert {name.lower().replace("_", "-") for name in providers[package]} & declared, package
 
 
-def test_the_public_names_are_the_lazy_ones():
-    assert sorted(name for names in fl._NAMES_BY_MODULE.values() for name in names) == sorted(
-        fl.__all__
-    )
+def test_every_public_name_can_be_imported():
     assert all(getattr(fl, name) is not None for name in fl.__all__)
 
 

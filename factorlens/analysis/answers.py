@@ -13,14 +13,12 @@ from torch import Tensor
 
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.scoring import Outcome
-from factorlens.core.algorithms.task import AlgorithmTask
+from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.batch import Answers as Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
-from factorlens.core.task.base import Task
-from factorlens.core.task.counterfactuals import Counterfactuals
-from factorlens.core.task.text import TextTask
+from factorlens.core.task import Counterfactuals, Task, TextTask
 from factorlens.core.variables import Categorical, Distribution
 
 _N_EPISODES = 4096

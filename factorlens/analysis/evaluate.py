@@ -15,16 +15,13 @@ from factorlens.analysis.probing.drawn_inputs import with_drawn_inputs
 from factorlens.analysis.result import Controls, Result, Row, choose_controls
 from factorlens.analysis.scoring import Estimate, Metric, Outcome
 from factorlens.core.checks import check_positive
-from factorlens.core.defaults import usual_defaults
-from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import curve_lengths
+from factorlens.core.episodes import Episodes, curve_lengths
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import Draw, derive_seed, seeded_generator
-from factorlens.core.task.base import Task, check_task
-from factorlens.core.task.text import TextTask
+from factorlens.core.randomness import Draw, derive_seed, seeded_generator, usual_defaults
+from factorlens.core.task import Task, TextTask, check_task
 from factorlens.core.variables import Categorical, NextToken
-from factorlens.report.labels import MODEL_ROW
 from factorlens.report.plots import plot_curves
+from factorlens.report.text import MODEL_ROW
 
 _CONTROLS = ("reference", "context_free")
 

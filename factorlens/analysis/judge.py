@@ -30,8 +30,7 @@ from factorlens.core.batch import Answers, Grades, Rows
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.task.base import Task
-from factorlens.core.task.text import leads
+from factorlens.core.task import Task, leads
 
 Scores = Float[Tensor, "batch n_query"]
 

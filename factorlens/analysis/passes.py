@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 from factorlens.analysis.free_text import PastThePromptError, prompt_positions
-from factorlens.core.algorithms.task import AlgorithmTask
+from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.batch import FREE_TEXT, Batch, NoSuchPositionError, Rows
-from factorlens.core.checks import check_finite, check_name
-from factorlens.core.episodes import Episodes
-from factorlens.core.memory import check_memory
+from factorlens.core.checks import check_finite, check_memory, check_name
+from factorlens.core.episodes import Episodes, sent
 from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
@@ -29,8 +28,7 @@ from factorlens.core.site import (
     members,
     plain_sites,
 )
-from factorlens.core.task.base import Task
-from factorlens.core.transfer import sent
+from factorlens.core.task import Task
 
 Vectors = Float[Tensor, "batch k d"]
 Activation = Float[Tensor, "batch pos ..."]

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, Self, TypeVar
 
 from factorlens.core.checks import check_count
-from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import length_range
+from factorlens.core.episodes import Episodes, length_range
 from factorlens.core.randomness import derive_seed
-from factorlens.core.task.base import Task, check_task
+from factorlens.core.task import Task, check_task
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -15,10 +15,15 @@ from factorlens.core.site import (
     AnySite,
     site_from_json,
 )
-from factorlens.report.html import table_html
-from factorlens.report.labels import MODEL_ROW, format_score, metric_label
 from factorlens.report.plots import plot_bars
-from factorlens.report.tables import readable_table, text_table
+from factorlens.report.text import (
+    MODEL_ROW,
+    format_score,
+    metric_label,
+    readable_table,
+    table_html,
+    text_table,
+)
 
 Controls = bool | str | Iterable[str]
 

@@ -21,9 +21,7 @@ from factorlens.core.batch import Answers, Batch, Grades
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.task.base import Task
-from factorlens.core.task.counterfactuals import Counterfactuals
-from factorlens.core.task.text import TextTask, own_prediction
+from factorlens.core.task import Counterfactuals, Task, TextTask, own_prediction
 from factorlens.core.variables import Categorical, Distribution
 
 FIRST_TOKEN = "first_token"

@@ -1,13 +1,15 @@
 """A batch of in-context learning problems."""
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
+
+from factorlens.core.checks import check_count, listed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,3 +138,58 @@ class Episodes:
             f"Episodes(batch={len(self)}, n_context={self.n_context}, n_query={self.n_query}, "
             f"latents={list(self.latents)}, factors={list(self.factors)}, device='{self.device}')"
         )
+
+
+ContextLength = int | range | Sequence[int]
+Curriculum = Callable[[int], ContextLength]
+
+MOST_EXAMPLES = 2**15  # of each kind in an episode; attention costs their square
+_MOST_LENGTHS = 2**12
+
+
+class LengthRange(NamedTuple):
+    """Both ends are included."""
+
+    shortest: int
+    longest: int
+
+    @property
+    def middle(self) -> int:
+        return (self.shortest + self.longest) // 2
+
+    def pick(self, random_number: int) -> int:
+        return self.shortest + random_number % (self.longest - self.shortest + 1)
+
+
+def length_range(n_context: ContextLength) -> LengthRange:
+    if isinstance(n_context, range):
+        if n_context.step != 1:
+            raise ValueError(f"n_context must be a range with step 1, got {n_context}.")
+        n_context = (n_context.start, n_context.stop - 1)
+    if isinstance(n_context, str) or not isinstance(n_context, Sequence):
+        length = check_count("n_context", n_context, at_least=0, at_most=MOST_EXAMPLES)
+        return LengthRange(length, length)
+    ends = [check_count("n_context", end, at_least=0, at_most=MOST_EXAMPLES) for end in n_context]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise ValueError(
+            f"n_context must be a number or a (shortest, longest) pair, got {n_context!r}."
+        )
+    return LengthRange(*ends)
+
+
+def curve_lengths(given: Iterable[int] | None, n_context: ContextLength) -> set[int]:
+    """A user's `context_lengths`. By default, the longest context and powers of two below it."""
+    if given is None:
+        longest = length_range(n_context).longest
+        return {longest, *(2**power for power in range(longest.bit_length()))}
+    return {
+        check_count("A context length", each, at_least=0, at_most=MOST_EXAMPLES)
+        for each in listed("context_lengths", given, at_most=_MOST_LENGTHS)
+    }
+
+
+def sent(tensor: Shaped[Tensor, "*shape"], device: torch.device) -> Shaped[Tensor, "*shape"]:
+    """`tensor.to(device)`, which on CUDA would wait for all the work that is queued there."""
+    if tensor.device.type == "cpu" and device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from factorlens.core.batch import Batch, Location
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 ABLATION_MODES = ("zero", "identity")
 

@@ -11,17 +11,14 @@ from torch import Tensor
 
 from factorlens.analysis.passes import borrowed, hooked
 from factorlens.core.checks import check_count, check_name
-from factorlens.core.defaults import usual_defaults
-from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import length_range
-from factorlens.core.randomness import derive_seed
-from factorlens.core.task.base import Task, check_task
+from factorlens.core.episodes import Episodes, length_range
+from factorlens.core.randomness import derive_seed, usual_defaults
+from factorlens.core.task import Task, check_task
 from factorlens.experiments.voting import Steps, printed_formulas, run_algorithm
 from factorlens.models.native.constructed import ConstructedModel
 from factorlens.models.nn.tokens import N_FLAGS
-from factorlens.report.curves import plot_lines
-from factorlens.report.html import table_html
-from factorlens.report.tables import text_table
+from factorlens.report.plots import plot_lines
+from factorlens.report.text import table_html, text_table
 
 _BATCH_SIZE = 64
 _MEASURES = {"accuracy": "Accuracy", "factor": "Hidden factor identified"}

@@ -15,13 +15,19 @@ from factorlens.analysis.evaluate import EvaluationResult, evaluate
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Result
+from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, check_writable
-from factorlens.core.task.registry import make_task
 from factorlens.models.catalog import make_model
-from factorlens.report.html import Panel, Section, is_report, write_report
-from factorlens.report.labels import format_score
 from factorlens.report.plots import plot_history
-from factorlens.report.tables import readable_table, text_table
+from factorlens.report.text import (
+    Panel,
+    Section,
+    format_score,
+    is_report,
+    readable_table,
+    text_table,
+    write_report,
+)
 from factorlens.training.run import Run
 from factorlens.training.train import train
 

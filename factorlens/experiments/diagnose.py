@@ -13,10 +13,9 @@ from factorlens.analysis.answers import standard_score
 from factorlens.analysis.evaluate import episodes_seed, evaluate
 from factorlens.analysis.plan import usual_length
 from factorlens.core.checks import check_count, check_name, check_positive
-from factorlens.core.lengths import length_range
+from factorlens.core.episodes import length_range
 from factorlens.core.storage import PathLike
-from factorlens.core.task.base import Task, check_task
-from factorlens.core.task.sampling import SPLITS, sample_with_answers
+from factorlens.core.task import SPLITS, Task, check_task, sample_with_answers
 from factorlens.experiments.sweeps.measures import Parts, parts_of
 from factorlens.experiments.sweeps.slurm_options import Slurm
 from factorlens.experiments.sweeps.sweep import (
@@ -27,10 +26,14 @@ from factorlens.experiments.sweeps.sweep import (
 from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
 from factorlens.models.native.latent_head import UnavailableVariantError
-from factorlens.report.comparisons import plot_comparison
-from factorlens.report.html import table_html
-from factorlens.report.labels import format_interval, format_score, metric_label
-from factorlens.report.tables import text_table
+from factorlens.report.plots import plot_comparison
+from factorlens.report.text import (
+    format_interval,
+    format_score,
+    metric_label,
+    table_html,
+    text_table,
+)
 from factorlens.training.train import train
 
 _KINDS = ("explicit_mlp", "explicit_transformer")

@@ -11,13 +11,12 @@ from torch import Tensor
 from factorlens.core import storage
 from factorlens.core.batch import Batch, Location
 from factorlens.core.checks import check_name
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES
+from factorlens.core.randomness import usual_defaults
+from factorlens.core.registry import describe_task, task_tensors
 from factorlens.core.site import Site
-from factorlens.core.task.base import Task
-from factorlens.core.task.registry import describe_task, task_tensors
-from factorlens.core.task.text import TextTask, listed_texts
+from factorlens.core.task import Task, TextTask, listed_texts
 from factorlens.core.variables import variable_to_json
 from factorlens.models.batch import LayoutRoles, NativeBatch
 from factorlens.models.network import Network

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 
 from factorlens.core import storage
-from factorlens.core.checks import check_count, check_name
-from factorlens.core.defaults import usual_defaults, wanted_dtype
-from factorlens.core.memory import check_memory
-from factorlens.core.task.base import Task, check_task
-from factorlens.core.task.registry import (
+from factorlens.core.checks import check_count, check_memory, check_name
+from factorlens.core.randomness import usual_defaults, wanted_dtype
+from factorlens.core.registry import (
     TASK_TENSORS,
     TaskRecord,
     differences,
@@ -20,6 +18,7 @@ from factorlens.core.task.registry import (
     rebuild_task,
     with_fitted,
 )
+from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
 from factorlens.models.base import HookedModel
 from factorlens.models.native.constructed import ConstructedModel

@@ -8,10 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from factorlens.core.defaults import users_defaults
 from factorlens.core.episodes import Episodes
-from factorlens.core.randomness import seeded_generator
-from factorlens.core.task.base import Task
+from factorlens.core.randomness import seeded_generator, users_defaults
+from factorlens.core.task import Task
 from factorlens.core.variables import Variable
 from factorlens.models.nn.attention import Mask
 from factorlens.models.nn.blocks import PastOf, make_blocks

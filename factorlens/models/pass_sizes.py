@@ -2,7 +2,7 @@
 
 import torch
 
-from factorlens.core.memory import free_memory
+from factorlens.core.checks import free_memory
 
 TOKENS_ON_A_GPU = 16_384
 

@@ -10,10 +10,9 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from factorlens.core.batch import Answers, Roles
-from factorlens.core.episodes import Episodes
-from factorlens.core.memory import free_memory
+from factorlens.core.checks import free_memory
+from factorlens.core.episodes import Episodes, sent
 from factorlens.core.site import AnySite, Site, members
-from factorlens.core.transfer import sent
 from factorlens.models.network import Network, Tail
 from factorlens.models.nn.attention import Past
 

@@ -8,10 +8,9 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import LengthRange
+from factorlens.core.episodes import Episodes, LengthRange
 from factorlens.core.randomness import derive_seed, seeded_generator
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 
 class Epochs:

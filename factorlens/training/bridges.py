@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from factorlens.core.defaults import usual_defaults
+from factorlens.core.randomness import usual_defaults
 from factorlens.models.wrapped import foreign
 
 _SPLITS = {"split_qkv_matrix": ("q", "k", "v"), "split_gate_up_matrix": ("gate", "in")}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import SupportsFloat
 
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.training.loop import Loop
 from factorlens.training.run import HISTORY_COLUMNS
 from factorlens.training.wrapped import TrainedModel

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from factorlens.core.settings import TrainingSettings
+from factorlens.core.definition import TrainingSettings
 from factorlens.core.storage import Tensors, under
 from factorlens.training.muon import Muon, hidden_matrices
 

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from factorlens.core.settings import TrainingSettings
+from factorlens.core.definition import TrainingSettings
 from factorlens.training.loop import Loop
 
 

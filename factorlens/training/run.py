@@ -9,9 +9,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from factorlens.core import storage
-from factorlens.core.settings import TrainingSettings
-from factorlens.core.task.base import Task
-from factorlens.core.task.registry import TASK_TENSORS
+from factorlens.core.definition import TrainingSettings
+from factorlens.core.registry import TASK_TENSORS
+from factorlens.core.task import Task
 from factorlens.models.catalog import load_model, restore_model
 from factorlens.report.plots import plot_history
 from factorlens.training.wrapped import WRAPPED, TrainedModel, Trainee, WrappedWeights

@@ -12,9 +12,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import LengthRange
-from factorlens.core.task.base import Task
+from factorlens.core.episodes import Episodes, LengthRange
+from factorlens.core.task import Task
 from factorlens.models.network import Predictions
 from factorlens.training.batches import Batches
 from factorlens.training.wrapped import Trainee

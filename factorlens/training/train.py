@@ -14,19 +14,18 @@ import torch
 from tqdm.auto import tqdm
 
 from factorlens.core import storage
-from factorlens.core.checks import check_count, check_name
-from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import (
+from factorlens.core.checks import check_count, check_memory, check_name
+from factorlens.core.definition import TrainingSettings
+from factorlens.core.episodes import (
     MOST_EXAMPLES,
     ContextLength,
     Curriculum,
+    Episodes,
     LengthRange,
     length_range,
 )
-from factorlens.core.memory import check_memory
-from factorlens.core.settings import TrainingSettings
 from factorlens.core.storage import PathLike
-from factorlens.core.task.base import Task, check_task
+from factorlens.core.task import Task, check_task
 from factorlens.models.base import HookedModel
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import derive_seed
-from factorlens.core.task.base import Task
-from factorlens.core.task.registry import describe_task
+from factorlens.core.registry import describe_task
+from factorlens.core.task import Task
 from factorlens.models.base import HookedModel
 from factorlens.models.network import Predictions
 from factorlens.models.wrapped.model import WrappedModel

@@ -4,7 +4,7 @@ import statistics
 from time import perf_counter
 
 import factorlens as fl
-from factorlens.core.lengths import length_range
+from factorlens.core.episodes import length_range
 from harness import timed
 
 NEED_DATA = ("gene_expression", "hidden_markov", "sst")

@@ -3,7 +3,7 @@ import torch
 
 import factorlens as fl
 from factorlens.analysis.passes import collect
-from factorlens.core import memory
+from factorlens.core import checks
 from helpers import regression, tiny
 
 TASK = regression()
@@ -31,7 +31,7 @@ def test_what_cannot_fit_is_refused_with_its_size(request_):
 
 
 def test_the_size_named_is_that_of_the_activations(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda device: 10**8)
+    monkeypatch.setattr(checks, "free_memory", lambda device: 10**8)
     model, site = tiny("implicit", d_mlp=4000), fl.Site("blocks.0.mlp.hook_post", "x")
     with pytest.raises(MemoryError, match=f"{2000 * 6 * 4000 * 4 // 10**6} MB, and 100 MB is free"):
         collect(model, TASK.sample(2000, seed=0), [site])
@@ -43,17 +43,17 @@ def test_the_size_named_is_that_of_the_activations(monkeypatch):
 )
 def test_a_control_groups_limit_counts(line, file, tmp_path, monkeypatch):
     (tmp_path / "own").write_text(f"3:cpu:/elsewhere\n{line}\n")
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(checks, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(checks, "_CGROUP_ROOT", tmp_path)
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("max\n")
-    assert memory.free_memory(torch.device("cpu")) > 0
+    assert checks.free_memory(torch.device("cpu")) > 0
     (tmp_path / file).write_text("1000000\n")
-    assert memory.free_memory(torch.device("cpu")) == 0
+    assert checks.free_memory(torch.device("cpu")) == 0
 
 
 def test_task_vectors_that_cannot_fit_are_refused(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda device: 5 * 10**7)
+    monkeypatch.setattr(checks, "free_memory", lambda device: 5 * 10**7)
     site = fl.Site("blocks.0.mlp.hook_post", "x")
     with pytest.raises(MemoryError, match="96 MB"):
         fl.patch(tiny("implicit", d_mlp=4000), TASK, sites=site, n_episodes=2000)

@@ -3,7 +3,7 @@ import pytest
 import factorlens as fl
 from factorlens.cli import main
 from factorlens.experiments.demo import run_demo
-from factorlens.report.labels import format_score
+from factorlens.report.text import format_score
 from helpers import tiny
 
 

@@ -7,7 +7,7 @@ import pytest
 from gpu.simulated_gpu import DEVICE, SimulatedGPU
 
 import factorlens as fl
-from factorlens.core.task import sampling
+from factorlens.core import task as sampling
 from helpers import tiny
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from factorlens.core.transfer import sent
+from factorlens.core.episodes import sent
 
 MIX_UPS = {
     "arithmetic": lambda x: x + torch.ones(3),

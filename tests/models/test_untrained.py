@@ -23,7 +23,7 @@ from outsiders import (
 from torch import nn
 
 import factorlens as fl
-from factorlens.core import memory
+from factorlens.core import checks
 from factorlens.models.fingerprints import weights_of
 from factorlens.models.wrapped import foreign, untrained
 from helpers import scrambled
@@ -152,8 +152,8 @@ def test_a_large_copy_is_freed_when_it_is_dropped(source, tmp_path, monkeypatch)
 
 
 def without_room(model, monkeypatch):
-    monkeypatch.setattr(memory, "_TOO_SMALL_TO_ASK", 0)
-    monkeypatch.setattr(memory, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(checks, "_TOO_SMALL_TO_ASK", 0)
+    monkeypatch.setattr(checks, "free_memory", lambda device: 1000)
 
 
 def replace_a_weight(model, change):

@@ -1,8 +1,7 @@
 import re
 
 import factorlens as fl
-from factorlens.report.html import Panel, Section, write_report
-from factorlens.report.tables import readable_table
+from factorlens.report.text import Panel, Section, readable_table, write_report
 from helpers import Shift, tiny
 
 NAME = "<script>$x_{$ & more"

@@ -6,7 +6,7 @@ import torch
 from scipy.special import logsumexp, softmax
 
 import factorlens as fl
-from factorlens.core.sequences import beliefs
+from factorlens.core import sequences
 from helpers import tiny
 
 
@@ -38,7 +38,7 @@ def test_counterfactuals_and_probes_do_not_depend_on_units(units):
 
 @pytest.mark.parametrize(("n_tokens", "n_states"), [(2, 40), (40, 3)])
 def test_the_filter_is_the_forward_algorithm_also_in_parts(n_tokens, n_states, monkeypatch):
-    monkeypatch.setattr(beliefs, "_NUMBERS_AT_ONCE", 50)
+    monkeypatch.setattr(sequences, "_NUMBERS_AT_ONCE", 50)
     table = np.random.default_rng(0).random((n_tokens, n_states, n_states)) ** 40
     table /= table.sum((0, 2))[None, :, None]
     task = fl.make_task(

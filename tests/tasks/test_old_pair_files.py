@@ -3,7 +3,7 @@
 import pytest
 
 import factorlens as fl
-from factorlens.core.task.registry import TaskRecord, describe_task, rebuild_task
+from factorlens.core.registry import TaskRecord, describe_task, rebuild_task
 
 PAIRS = [(x, x.upper()) for x in "abcdefghijklmnopqrst"]
 ROWS = [",".join(pair) for pair in PAIRS]

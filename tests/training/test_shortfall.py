@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.core.lengths import length_range
+from factorlens.core.episodes import length_range
 from factorlens.training.batches import Batches
 from factorlens.training.shortfall import warn_of_shortfall
 from helpers import Rotate, Shift, regression, tiny

@@ -5,14 +5,12 @@ from typing import cast
 
 from factorlens.analysis.algorithms.distances import ROUNDING, distances, nearest_constant
 from factorlens.analysis.plan import Plan
-from factorlens.core.algorithms.algorithm import Algorithm, Variables
-from factorlens.core.algorithms.calls import answers_of, variables_of
+from factorlens.core.algorithms import Algorithm, Variables, answers_of, variables_of
 from factorlens.core.batch import Answers
-from factorlens.core.checks import check_name, listed
+from factorlens.core.checks import check_memory, check_name, listed
 from factorlens.core.episodes import Episodes
-from factorlens.core.memory import check_memory
-from factorlens.core.task.base import Task
-from factorlens.core.task.pool_posterior import POOL_POSTERIOR, PoolPosterior
+from factorlens.core.pool import POOL_POSTERIOR, PoolPosterior
+from factorlens.core.task import Task
 
 Candidates = Algorithm | str | Iterable[Algorithm | str] | None
 

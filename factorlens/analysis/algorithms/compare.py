@@ -17,8 +17,9 @@ from factorlens.analysis.passes import borrowed, predict
 from factorlens.analysis.plan import FEWEST_GROUPS, Plan
 from factorlens.analysis.result import Row
 from factorlens.analysis.scoring import summarise
-from factorlens.core.algorithms.algorithm import Algorithm, Variables
-from factorlens.core.algorithms.calls import (
+from factorlens.core.algorithms import (
+    Algorithm,
+    Variables,
     answers_of,
     check_algorithm,
     checked_answers,
@@ -26,13 +27,11 @@ from factorlens.core.algorithms.calls import (
 )
 from factorlens.core.batch import Answers
 from factorlens.core.checks import check_count
-from factorlens.core.defaults import usual_defaults
-from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import curve_lengths
+from factorlens.core.episodes import Episodes, curve_lengths
 from factorlens.core.protocol import Model
-from factorlens.core.task.base import Task
-from factorlens.core.task.text import TextTask
-from factorlens.report.labels import MODEL_ROW
+from factorlens.core.randomness import usual_defaults
+from factorlens.core.task import Task, TextTask
+from factorlens.report.text import MODEL_ROW
 from factorlens.training.run import Run
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.core.variables import Categorical
 
 Distances = Float[Tensor, " batch"]

@@ -18,7 +18,7 @@ from factorlens.analysis.samples.intervals import Combine, Formula, Scores, Tall
 from factorlens.analysis.scoring import summarise
 from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 LEAST_EXPLAINED = 0.7
 CONTROLS = ("context_free", "constant")

@@ -10,10 +10,15 @@ from matplotlib.axes import Axes
 from factorlens.analysis.algorithms.judging import LEAST_EXPLAINED, Finding
 from factorlens.analysis.result import Result, Row
 from factorlens.core import storage
-from factorlens.report.distances import plot_distances
-from factorlens.report.html import table_html
-from factorlens.report.labels import MODEL_ROW, format_interval, format_score, metric_label
-from factorlens.report.tables import text_table
+from factorlens.report.plots import plot_distances
+from factorlens.report.text import (
+    MODEL_ROW,
+    format_interval,
+    format_score,
+    metric_label,
+    table_html,
+    text_table,
+)
 
 _SUMMARY = ("step", "n_context", "nearest", "tied", "is_near", "match", "explained")
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from scipy.optimize import minimize
 
-from factorlens.core.algorithms.algorithm import Algorithm
+from factorlens.core.algorithms import Algorithm
 
 NEGLIGIBLE = 0.05  # a difference between two distances, as a share of the smaller
 

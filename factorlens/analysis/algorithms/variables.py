@@ -7,12 +7,11 @@ from torch import Tensor
 
 from factorlens.analysis.algorithms.candidates import find_algorithm
 from factorlens.analysis.plan import Plan, usual_length
-from factorlens.core.algorithms.algorithm import Algorithm
-from factorlens.core.algorithms.calls import variables_of
-from factorlens.core.algorithms.task import AlgorithmTask
+from factorlens.core.algorithm_task import AlgorithmTask
+from factorlens.core.algorithms import Algorithm, variables_of
 from factorlens.core.checks import check_count, listed
 from factorlens.core.episodes import Episodes
-from factorlens.core.task.base import Task, check_task
+from factorlens.core.task import Task, check_task
 from factorlens.core.variables import Variable
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from factorlens.analysis.alignment.swap import Directions, Swap
 from factorlens.analysis.passes import BATCH_SIZE, evaluating
 from factorlens.core.checks import check_finite
-from factorlens.core.defaults import users_defaults
+from factorlens.core.randomness import users_defaults
 
 Features = Int[Tensor, " k"]
 Activations = Float[Tensor, "n d"]

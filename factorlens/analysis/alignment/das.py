@@ -20,18 +20,17 @@ from factorlens.analysis.passes import borrowed, checked_sites, placed
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.scoring import Metric
-from factorlens.core.algorithms.algorithm import Algorithm
-from factorlens.core.algorithms.task import AlgorithmTask
+from factorlens.core.algorithm_task import AlgorithmTask
+from factorlens.core.algorithms import Algorithm
 from factorlens.core.checks import check_name
-from factorlens.core.defaults import usual_defaults
+from factorlens.core.definition import TrainingSettings
 from factorlens.core.progress import tracked
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import derive_seed
-from factorlens.core.settings import TrainingSettings
+from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.core.site import (
     Sites,
 )
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 _CONTROLS = ("ceiling", "isolation", "null", "untrained", "random_subspace", "context_free")
 

@@ -20,10 +20,8 @@ from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.task.base import Task
-from factorlens.core.task.counterfactuals import Counterfactuals
-from factorlens.core.task.latents import LatentPart, leaves_others, parts_to_swap
-from factorlens.core.variables import Variable
+from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.variables import LatentPart, Variable, leaves_others, parts_to_swap
 
 _LARGEST_DEFAULT_RANK = 10  # as in Mittal et al.
 

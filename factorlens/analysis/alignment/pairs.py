@@ -12,12 +12,12 @@ from factorlens.analysis.plan import Plan
 from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.scorers import FIRST_TOKEN, FirstTokens, Scorer, WholeAnswers, scorer_for
 from factorlens.analysis.scoring import Metric, choose_metric
+from factorlens.core.episodes import sent
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.task.counterfactuals import Counterfactuals
-from factorlens.core.transfer import sent
+from factorlens.core.task import Counterfactuals
 
 FIT_TARGETS = ("task", "model")
 

@@ -18,7 +18,7 @@ from factorlens.analysis.scoring import (
     summarise,
 )
 from factorlens.core import storage
-from factorlens.report.labels import MODEL_ROW, format_score
+from factorlens.report.text import MODEL_ROW, format_score
 
 _CLEAR_GAP = 0.05
 

@@ -16,15 +16,15 @@ from factorlens.analysis.plan import ThreeWaySplit
 from factorlens.analysis.result import Row
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric, measure, point_score
 from factorlens.core.checks import check_count, check_name, listed
+from factorlens.core.definition import TrainingSettings
+from factorlens.core.episodes import sent
 from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed, seeded_generator
-from factorlens.core.settings import TrainingSettings
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.transfer import sent
-from factorlens.report.labels import MODEL_ROW
+from factorlens.report.text import MODEL_ROW
 from factorlens.training.batches import Epochs
 from factorlens.training.loop import Loop
 from factorlens.training.replaying.reruns import replayed

@@ -33,15 +33,15 @@ from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.result import Result
 from factorlens.analysis.scoring import Metric, metric_name
 from factorlens.core import storage
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import (
     Site,
     members,
 )
-from factorlens.core.task.base import Task, check_task
-from factorlens.report.labels import MODEL_ROW
+from factorlens.core.task import Task, check_task
+from factorlens.report.text import MODEL_ROW
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -18,9 +18,9 @@ from factorlens.analysis.result import Controls, best_index, choose_controls
 from factorlens.analysis.samples.splitting import as_tensor, number_groups, split_groups
 from factorlens.analysis.scoring import Metric, Outcome, choose_metric
 from factorlens.core.checks import check_finite
-from factorlens.core.defaults import users_defaults, usual_defaults
-from factorlens.core.settings import TrainingSettings
-from factorlens.core.transfer import sent
+from factorlens.core.definition import TrainingSettings
+from factorlens.core.episodes import sent
+from factorlens.core.randomness import users_defaults, usual_defaults
 from factorlens.core.variables import Categorical, Continuous, Variable
 
 _LARGEST_JITTER = 1e-3  # a GPU's sums need not repeat exactly

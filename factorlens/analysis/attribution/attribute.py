@@ -36,23 +36,18 @@ from factorlens.analysis.result import (
 )
 from factorlens.analysis.scoring import Outcome, measure, point_score
 from factorlens.core import storage
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import seeded_generator
+from factorlens.core.randomness import seeded_generator, usual_defaults
 from factorlens.core.site import (
     AnySite,
     Joint,
     Site,
 )
-from factorlens.core.task.base import Task
-from factorlens.core.task.latents import Latents
-from factorlens.core.variables import Continuous
-from factorlens.report.html import table_html
-from factorlens.report.labels import MODEL_ROW
-from factorlens.report.maps import fits_on_map, plot_share_map
-from factorlens.report.plots import plot_bars
-from factorlens.report.tables import readable_table, text_table
+from factorlens.core.task import Task
+from factorlens.core.variables import Continuous, Latents
+from factorlens.report.plots import fits_on_map, plot_bars, plot_share_map
+from factorlens.report.text import MODEL_ROW, readable_table, table_html, text_table
 
 _BIASES = "biases"
 _LARGEST_GAP = 1e-3  # as a share of the coordinates' spread

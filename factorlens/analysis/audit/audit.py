@@ -29,17 +29,15 @@ from factorlens.analysis.probing.sequences import TooFewPrefixesError
 from factorlens.analysis.scorers import FIRST_TOKEN, scorer_for
 from factorlens.analysis.scoring import choose_metric
 from factorlens.analysis.token_groups import TokenGroups
-from factorlens.core.algorithms.algorithm import Algorithm
-from factorlens.core.algorithms.task import AlgorithmTask
+from factorlens.core.algorithm_task import AlgorithmTask
+from factorlens.core.algorithms import Algorithm
 from factorlens.core.checks import check_count, listed
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.progress import silenced
 from factorlens.core.protocol import Model
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import AnySite, Sites, as_code, joined
-from factorlens.core.task.base import Task, check_task
-from factorlens.core.task.latents import find_part, leaves_others, parts_to_swap
-from factorlens.core.task.text import TextTask, why_no_counterfactuals
-from factorlens.core.variables import Variable
+from factorlens.core.task import Task, TextTask, check_task, why_no_counterfactuals
+from factorlens.core.variables import Variable, find_part, leaves_others, parts_to_swap
 
 _SHORT_VECTOR = 8
 _OF_A_FINDING = ("response", "trace", "write", "das", "isolation")

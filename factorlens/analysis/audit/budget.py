@@ -3,8 +3,8 @@
 from typing import NamedTuple, Self
 
 from factorlens.analysis.plan import FEWEST_GROUPS, Plan, ThreeWaySplit
+from factorlens.core.definition import TrainingSettings
 from factorlens.core.protocol import Model
-from factorlens.core.settings import TrainingSettings
 
 MAP_SHARE = 4
 FEWEST_EPISODES = FEWEST_GROUPS * MAP_SHARE

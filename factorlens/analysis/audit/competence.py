@@ -15,9 +15,9 @@ from factorlens.analysis.result import Row
 from factorlens.analysis.scorers import FIRST_TOKEN
 from factorlens.analysis.scoring import Estimate, choose_metric, measure
 from factorlens.core.protocol import Model
-from factorlens.core.task.text import TextTask
+from factorlens.core.task import TextTask
 from factorlens.core.variables import Categorical
-from factorlens.report.labels import MODEL_ROW
+from factorlens.report.text import MODEL_ROW
 
 LEAST_GAIN = 0.1  # of the way from a baseline to a perfect score
 GUESSING = "guessing"

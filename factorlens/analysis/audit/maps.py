@@ -18,7 +18,7 @@ from factorlens.analysis.scoring import point_score
 from factorlens.core.batch import NoSuchPositionError
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite
-from factorlens.report.labels import MODEL_ROW
+from factorlens.report.text import MODEL_ROW
 
 _N_LENGTHS = 3
 

@@ -20,7 +20,7 @@ from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.scoring import Estimate, bootstrap, summarise
 from factorlens.analysis.token_groups import TokenGroups, token_name
 from factorlens.core.site import AnySite, Site, joined, members
-from factorlens.core.task.counterfactuals import Counterfactuals
+from factorlens.core.task import Counterfactuals
 
 Mechanism = Literal["summary", "evidence", "examples", "ignored"]
 

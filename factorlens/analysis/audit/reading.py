@@ -14,7 +14,7 @@ from factorlens.analysis.result import Controls
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.site import AnySite
-from factorlens.report.labels import MODEL_ROW
+from factorlens.report.text import MODEL_ROW
 
 DECODABLE_MARGIN = 0.1  # of the way from the shuffled labels' score to 1
 # Of what the untrained copies gain on chance, in the logarithm of the error. Wrong classes die out

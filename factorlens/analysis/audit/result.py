@@ -20,10 +20,18 @@ from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Result
 from factorlens.core import storage
 from factorlens.core.site import Site, joined, site_to_json
-from factorlens.report.findings import map_height, plot_findings, plot_site_map
-from factorlens.report.html import Panel, Section, is_report, table_html, write_report
-from factorlens.report.labels import format_score, metric_label
-from factorlens.report.tables import readable_table, text_table
+from factorlens.report.plots import map_height, plot_findings, plot_site_map
+from factorlens.report.text import (
+    Panel,
+    Section,
+    format_score,
+    is_report,
+    metric_label,
+    readable_table,
+    table_html,
+    text_table,
+    write_report,
+)
 
 MAP_COLUMNS = ("latent", "analysis", "site", "n_context", "score")
 

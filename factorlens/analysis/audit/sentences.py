@@ -11,7 +11,7 @@ from factorlens.analysis.evaluate import EvaluationResult
 from factorlens.analysis.interventions.write import BEYOND, HALFWAY
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.core.site import joined
-from factorlens.report.labels import format_score, metric_label
+from factorlens.report.text import format_score, metric_label
 
 FEW_PREFIXES = "Its sequences have too few distinct prefixes to hold some out, so it is not probed."
 

@@ -20,7 +20,7 @@ from factorlens.analysis.scoring import Outcome, point_score
 from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite
-from factorlens.core.task.counterfactuals import Counterfactuals
+from factorlens.core.task import Counterfactuals
 from factorlens.core.variables import Categorical
 
 COPY_CONTROL = "copying_every_latent"

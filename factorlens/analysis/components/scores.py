@@ -16,12 +16,11 @@ from factorlens.analysis.result import Controls, Result, Row, choose_controls
 from factorlens.analysis.scorers import scorer_for
 from factorlens.analysis.scoring import Outcome, measure
 from factorlens.core.checks import check_name
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import ABLATION_MODES, Model
-from factorlens.core.randomness import derive_seed
-from factorlens.core.task.base import Task, check_task
+from factorlens.core.randomness import derive_seed, usual_defaults
+from factorlens.core.task import Task, check_task
 from factorlens.core.variables import Variable
-from factorlens.report.labels import MODEL_ROW
+from factorlens.report.text import MODEL_ROW
 
 
 @usual_defaults()

@@ -15,9 +15,9 @@ from factorlens.analysis.components.scores import (
 from factorlens.analysis.result import Result
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.protocol import ABLATION_MODES
-from factorlens.core.task.base import Task, check_task
-from factorlens.report.curves import plot_lines
-from factorlens.report.labels import MODEL_ROW, SCORE_NAMES
+from factorlens.core.task import Task, check_task
+from factorlens.report.plots import plot_lines
+from factorlens.report.text import MODEL_ROW, SCORE_NAMES
 from factorlens.training.callbacks import Callback, Progress
 from factorlens.training.run import Run
 

@@ -17,7 +17,7 @@ from factorlens.analysis.token_groups import Layer, TokenGroups, most_few, splic
 from factorlens.core.batch import NO_ITEM, Answers, Splice
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, joined, members
-from factorlens.core.task.counterfactuals import Counterfactuals
+from factorlens.core.task import Counterfactuals
 from factorlens.core.variables import Continuous
 
 ENOUGH = 0.85

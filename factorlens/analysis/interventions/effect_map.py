@@ -13,10 +13,8 @@ from factorlens.analysis.rerunning.contrast import Contrast
 from factorlens.analysis.result import Result, Row
 from factorlens.analysis.scoring import Estimate
 from factorlens.core.site import AnySite, members
-from factorlens.report.findings import plot_site_map
-from factorlens.report.html import table_html
-from factorlens.report.labels import MODEL_ROW, format_score
-from factorlens.report.tables import text_table
+from factorlens.report.plots import plot_site_map
+from factorlens.report.text import MODEL_ROW, format_score, table_html, text_table
 
 Cell = tuple[str, AnySite]
 """A group's name, and its site in one layer."""

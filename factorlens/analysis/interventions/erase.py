@@ -33,10 +33,9 @@ from factorlens.analysis.samples.class_ids import variable_of
 from factorlens.analysis.scoring import Metric
 from factorlens.core import storage
 from factorlens.core.checks import check_count
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import derive_seed, seeded_generator
+from factorlens.core.randomness import derive_seed, seeded_generator, usual_defaults
 from factorlens.core.site import (
     AnySite,
     Joint,
@@ -44,9 +43,9 @@ from factorlens.core.site import (
     Sites,
     members,
 )
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.core.variables import Variable
-from factorlens.report.labels import MODEL_ROW
+from factorlens.report.text import MODEL_ROW
 
 _CONTROLS = ("shuffled_labels", "random_subspace", "context_free")
 _USUAL_EPISODES = 2048

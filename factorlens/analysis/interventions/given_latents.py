@@ -11,9 +11,8 @@ from torch import Tensor
 from factorlens.analysis.plan import Plan
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import Draw
-from factorlens.core.task import sampling
-from factorlens.core.task.base import Task
-from factorlens.core.task.latents import Latents
+from factorlens.core.task import Task, begin, draw_episodes, draw_latents
+from factorlens.core.variables import Latents
 
 
 class Redirection(NamedTuple):
@@ -32,13 +31,13 @@ def check_has_g(task: Task, analysis: str) -> None:
 
 
 def latents_for(plan: Plan, purpose: str) -> Latents:
-    return sampling.draw_latents(plan.task, plan.n_episodes, _stream(plan, None, purpose))
+    return draw_latents(plan.task, plan.n_episodes, _stream(plan, None, purpose))
 
 
 def episodes_with(plan: Plan, latents: Latents) -> Episodes:
     """One episode for each row of the latents."""
     draw, sizes = _stream(plan, plan.n_context, "sources"), (_count(latents), plan.n_context, 1)
-    return sampling.draw_episodes(plan.task, sizes, latents, draw)
+    return draw_episodes(plan.task, sizes, latents, draw)
 
 
 def redirect(plan: Plan, change: Callable[[Latents], Latents]) -> Redirection:
@@ -69,4 +68,4 @@ def _count(latents: Latents) -> int:
 
 def _stream(plan: Plan, n_context: int | None, purpose: str) -> Draw:
     seed = plan.apart(purpose).seed
-    return sampling.begin(plan.task, plan.n_episodes, n_context, 1, plan.split, seed)[0]
+    return begin(plan.task, plan.n_episodes, n_context, 1, plan.split, seed)[0]

@@ -48,11 +48,10 @@ from factorlens.analysis.result import Controls, Row, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome
 from factorlens.core.batch import NoSuchRoleError, Rows
 from factorlens.core.checks import check_count, check_name
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import derive_seed
+from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.core.site import (
     ROLES,
     AnySite,
@@ -62,7 +61,7 @@ from factorlens.core.site import (
     members,
     plain_sites,
 )
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 _VECTOR_CONTROLS = ("ceiling", "null", "untrained", "context_free")
 _ABLATION_CONTROLS = ("context_free",)

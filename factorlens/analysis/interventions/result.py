@@ -23,18 +23,22 @@ from factorlens.analysis.scoring import (
     is_better_low,
 )
 from factorlens.core import storage
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import (
     AnySite,
     Site,
     members,
 )
-from factorlens.report.html import table_html
-from factorlens.report.labels import MODEL_ROW, literal, metric_label
-from factorlens.report.maps import fits_on_map, plot_ablation_map
-from factorlens.report.plots import plot_bars
-from factorlens.report.tables import readable_table, text_table
+from factorlens.report.plots import fits_on_map, plot_ablation_map, plot_bars
+from factorlens.report.text import (
+    MODEL_ROW,
+    literal,
+    metric_label,
+    readable_table,
+    table_html,
+    text_table,
+)
 
 _MOST_SITES_SHOWN = 8
 _LABEL_WIDTH = 44

@@ -41,9 +41,8 @@ from factorlens.analysis.plan import Plan
 from factorlens.analysis.rerunning.changes import Change
 from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric, Outcome
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import seeded_generator
+from factorlens.core.randomness import seeded_generator, usual_defaults
 from factorlens.core.site import (
     AnySite,
     Joint,
@@ -51,9 +50,8 @@ from factorlens.core.site import (
     members,
     plain_sites,
 )
-from factorlens.core.task.base import Task, check_task
-from factorlens.core.task.latents import LatentPart, Latents, parts_to_swap
-from factorlens.core.variables import Variable, variable_to_json
+from factorlens.core.task import Task, check_task
+from factorlens.core.variables import LatentPart, Latents, Variable, parts_to_swap, variable_to_json
 
 _CONTROLS = ("ceiling", "null", "random_subspace", "context_free")
 _MOST_VALUES_NAMED = 6

@@ -13,12 +13,12 @@ from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scorers import scorer_for
 from factorlens.analysis.scoring import measure
 from factorlens.analysis.token_groups import TokenGroups, token_name
-from factorlens.core.algorithms.algorithm import Algorithm
+from factorlens.core.algorithms import Algorithm
 from factorlens.core.checks import check_count
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import AnySite, Sites
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 
 @usual_defaults()

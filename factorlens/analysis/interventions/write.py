@@ -22,18 +22,15 @@ from factorlens.analysis.samples.intervals import Scores
 from factorlens.analysis.scorers import scorer_for
 from factorlens.analysis.scoring import Outcome, bootstrap, choose_metric, point_score, summarise
 from factorlens.analysis.token_groups import TokenGroups
-from factorlens.core.algorithms.algorithm import Algorithm
-from factorlens.core.algorithms.task import AlgorithmTask
+from factorlens.core.algorithm_task import AlgorithmTask
+from factorlens.core.algorithms import Algorithm
 from factorlens.core.batch import NO_ITEM, Answers
 from factorlens.core.checks import check_count
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import Draw, seeded_generator
+from factorlens.core.randomness import Draw, seeded_generator, usual_defaults
 from factorlens.core.site import AnySite, Site, Sites, members, plain_sites
-from factorlens.core.task.base import Task
-from factorlens.core.task.counterfactuals import Counterfactuals
-from factorlens.core.task.latents import Latents, parts_to_swap, swap
-from factorlens.core.variables import Continuous, Variable
+from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.variables import Continuous, Latents, Variable, parts_to_swap, swap
 
 CONTROLS = ("null", "embedding")
 BEYOND, HALFWAY = "beyond_embedding", "halfway"

@@ -17,14 +17,13 @@ from factorlens.analysis.samples.splitting import as_labels, item_ids
 from factorlens.core.batch import NO_ITEM, NoSuchRoleError
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.sequences.task import BELIEF
+from factorlens.core.sequences import BELIEF
 from factorlens.core.site import (
     AnySite,
     members,
 )
-from factorlens.core.task.base import Task
-from factorlens.core.task.latents import LatentPart, find_part
-from factorlens.core.variables import Categorical, Opaque
+from factorlens.core.task import Task
+from factorlens.core.variables import Categorical, LatentPart, Opaque, find_part
 
 Target = str | Callable[[Episodes], Shaped[Tensor, "batch ..."]]
 

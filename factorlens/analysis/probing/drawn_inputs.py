@@ -6,8 +6,8 @@ import torch
 
 from factorlens.analysis.plan import Plan
 from factorlens.core.episodes import Episodes
-from factorlens.core.task.pool_posterior import DRAWN_INPUTS, is_rendered
-from factorlens.core.task.sampling import Values, draw_examples
+from factorlens.core.pool import DRAWN_INPUTS, is_rendered
+from factorlens.core.task import Values, draw_examples
 
 
 def redraw(plan: Plan, episodes: Episodes) -> Values:

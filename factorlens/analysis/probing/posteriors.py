@@ -10,10 +10,9 @@ from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.plan import Plan
 from factorlens.analysis.probing.drawn_inputs import redraw
 from factorlens.core.episodes import Episodes
-from factorlens.core.task.base import Task
-from factorlens.core.task.latents import LatentPart, Latents
-from factorlens.core.task.pool_posterior import PoolPosterior
-from factorlens.core.variables import Categorical, Variable
+from factorlens.core.pool import PoolPosterior
+from factorlens.core.task import Task
+from factorlens.core.variables import Categorical, LatentPart, Latents, Variable
 
 Output = Float[Tensor, "batch width"]
 

@@ -31,20 +31,19 @@ from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.samples.class_ids import variable_of
 from factorlens.analysis.samples.splitting import as_labels, as_tensor, number_groups, split_groups
 from factorlens.analysis.scoring import Metric, choose_metric, metric_name
-from factorlens.core.algorithms.algorithm import Algorithm
+from factorlens.core.algorithms import Algorithm
 from factorlens.core.batch import NoSuchRoleError
-from factorlens.core.checks import check_count, check_finite, listed
-from factorlens.core.defaults import usual_defaults
-from factorlens.core.memory import check_memory
+from factorlens.core.checks import check_count, check_finite, check_memory, listed
 from factorlens.core.protocol import Model
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import (
     ALL_TOKENS,
     AnySite,
     Sites,
     at_position,
 )
-from factorlens.core.task.base import Task
-from factorlens.report.labels import MODEL_ROW
+from factorlens.core.task import Task
+from factorlens.report.text import MODEL_ROW
 
 _FEWEST_EPISODES, _MOST_EPISODES = 256, 4096
 _SAMPLES, _SAMPLES_OF_A_BELIEF = 2, 8  # for each episode asked for; prefixes repeat

@@ -32,18 +32,18 @@ from factorlens.analysis.samples.class_ids import IMPOSSIBLE, Scattered, without
 from factorlens.analysis.samples.splitting import is_test_item, share_items
 from factorlens.analysis.scoring import Metric, choose_metric, measure, metric_name
 from factorlens.core import storage
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.sequences.task import SequenceTask
+from factorlens.core.randomness import usual_defaults
+from factorlens.core.sequences import SequenceTask
 from factorlens.core.site import (
     Site,
     members,
 )
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.core.variables import variable_from_json, variable_to_json
-from factorlens.report.labels import MODEL_ROW
-from factorlens.report.simplex import plot_beliefs
+from factorlens.report.plots import plot_beliefs
+from factorlens.report.text import MODEL_ROW
 
 _NOT_SAVED = (
     "A nonlinear estimator can only be saved by pickling, which factorlens never does. "

@@ -13,8 +13,8 @@ from factorlens.analysis.samples.splitting import hold_out_items, is_test_item, 
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_finite
 from factorlens.core.episodes import Episodes
-from factorlens.core.sequences.task import BELIEF, SequenceTask
-from factorlens.core.task.base import Task
+from factorlens.core.sequences import BELIEF, SequenceTask
+from factorlens.core.task import Task
 from factorlens.core.variables import Continuous
 
 Ids = Int[Tensor, " n"]

@@ -27,16 +27,15 @@ from factorlens.analysis.result import Row, best_index, mark_selected
 from factorlens.analysis.samples.class_ids import variable_of
 from factorlens.analysis.samples.splitting import hold_out_items
 from factorlens.analysis.scoring import choose_metric, metric_name
+from factorlens.core.checks import check_memory
 from factorlens.core.episodes import Episodes
-from factorlens.core.memory import check_memory
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.site import (
     AnySite,
 )
-from factorlens.core.task.latents import LatentPart
-from factorlens.core.variables import Variable
-from factorlens.report.labels import MODEL_ROW
+from factorlens.core.variables import LatentPart, Variable
+from factorlens.report.text import MODEL_ROW
 
 _LABELS = {"bayes": "Bayes ceiling", "next_token": "next-token probabilities"}
 

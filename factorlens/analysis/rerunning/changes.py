@@ -13,7 +13,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 Name = TypeVar("Name", bound=Hashable)
 

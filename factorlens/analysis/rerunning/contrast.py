@@ -15,7 +15,7 @@ from factorlens.core.batch import Answers, Splice
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, members, plain_sites
-from factorlens.core.task.counterfactuals import Counterfactuals
+from factorlens.core.task import Counterfactuals
 
 
 class Contrast:

@@ -30,7 +30,7 @@ from factorlens.core.site import (
     members,
     plain_sites,
 )
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 Part = slice | Rows
 

@@ -19,13 +19,11 @@ from factorlens.analysis.vectors.result import FunctionVector, bare
 from factorlens.analysis.vectors.trial import OTHER, Aim, BySite, ZeroShotTrial, plan_for
 from factorlens.core.batch import Grades
 from factorlens.core.checks import check_count
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import seeded_generator
+from factorlens.core.randomness import seeded_generator, usual_defaults
 from factorlens.core.site import AnySite, Site, Sites, plain_sites
-from factorlens.core.task.base import Task
-from factorlens.core.task.text import own_prediction
+from factorlens.core.task import Task, own_prediction
 from factorlens.core.variables import Categorical, Continuous
 
 ByHead = Mapping[Site, Float[Tensor, " d"]]

@@ -23,12 +23,12 @@ from factorlens.analysis.passes import (
 from factorlens.analysis.result import Result
 from factorlens.core import storage
 from factorlens.core.checks import check_name
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import AnySite, Site, as_site, members, site_from_json, site_to_json
-from factorlens.report.labels import literal
-from factorlens.report.maps import plot_map
+from factorlens.report.plots import plot_map
+from factorlens.report.text import literal
 
 MODES = ("add", "patch")
 

@@ -5,10 +5,10 @@ from factorlens.analysis.result import Controls, choose_controls
 from factorlens.analysis.scoring import Metric
 from factorlens.analysis.vectors.result import VectorResult
 from factorlens.analysis.vectors.trial import OTHER, Aim, BySite, ZeroShotTrial, plan_for
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.protocol import Model
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import Sites, plain_sites
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 
 @usual_defaults()

@@ -23,8 +23,7 @@ from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, Sites, members
-from factorlens.core.task.base import Task
-from factorlens.core.task.text import TextTask
+from factorlens.core.task import Task, TextTask
 from factorlens.core.variables import Categorical
 
 OTHER = "other_vector"

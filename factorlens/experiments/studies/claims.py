@@ -7,7 +7,7 @@ import pandas as pd
 
 from factorlens.experiments.studies.study import IN_DISTRIBUTION, Claim, Figure, Paper, Rule
 from factorlens.experiments.sweeps.sweep import mean_and_interval
-from factorlens.report.labels import format_score
+from factorlens.report.text import format_score
 
 FEWEST_SEEDS = 3
 TOO_CLOSE = "too close to call"

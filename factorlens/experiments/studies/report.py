@@ -16,10 +16,16 @@ from factorlens.experiments.studies.study import (
     Paper,
 )
 from factorlens.experiments.sweeps.sweep import mean_and_interval
-from factorlens.report.comparisons import plot_comparison
-from factorlens.report.curves import plot_lines
-from factorlens.report.html import Panel, Section, panel_png, write_report
-from factorlens.report.labels import SCORE_NAMES, format_interval, format_score
+from factorlens.report.plots import plot_comparison, plot_lines
+from factorlens.report.text import (
+    SCORE_NAMES,
+    Panel,
+    Section,
+    format_interval,
+    format_score,
+    panel_png,
+    write_report,
+)
 
 _TARGETS = {IN_DISTRIBUTION: "in distribution", "ood": "out of distribution"}
 _SHARED_BASELINES = ("reference", "context_free", "bayes")

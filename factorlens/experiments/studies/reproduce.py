@@ -13,8 +13,8 @@ import pandas as pd
 
 from factorlens import __version__
 from factorlens.core.checks import check_count, check_name, listed
+from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, PathLike, tensors_checksum, write_file
-from factorlens.core.task.registry import make_task
 from factorlens.experiments.studies.claims import judge_claims
 from factorlens.experiments.studies.fu import FU
 from factorlens.experiments.studies.mittal import MITTAL
@@ -36,8 +36,7 @@ from factorlens.experiments.sweeps.sweep import (
     mean_and_interval,
     run_sweep,
 )
-from factorlens.report.html import table_html
-from factorlens.report.tables import text_table
+from factorlens.report.text import table_html, text_table
 
 _PAPERS = {"mittal": MITTAL, "fu": FU}
 _MEASURES = ("metric", "score", "low", "high", "context_free")

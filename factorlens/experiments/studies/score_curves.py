@@ -14,10 +14,10 @@ from factorlens.analysis.plan import usual_length
 from factorlens.analysis.probing.data import ALL_FACTORS
 from factorlens.analysis.result import Result, Row
 from factorlens.core.site import Site
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.experiments.voting import printed_formulas
 from factorlens.models.base import HookedModel
-from factorlens.report.labels import MODEL_ROW
+from factorlens.report.text import MODEL_ROW
 from factorlens.training.run import Snapshots
 
 _AUTHORS_LAYER = 2

@@ -13,9 +13,9 @@ from factorlens.analysis.components.tracking import by_layer
 from factorlens.analysis.evaluate import evaluate
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.result import Result
+from factorlens.core.registry import make_task
 from factorlens.core.storage import PathLike
-from factorlens.core.task.base import Task
-from factorlens.core.task.registry import make_task
+from factorlens.core.task import Task
 from factorlens.experiments.studies.score_curves import measure_scores
 from factorlens.experiments.sweeps.job_keys import key_of
 from factorlens.experiments.sweeps.old_folders import old_key

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.training.resuming.accepting import before_use, note_use
 from factorlens.training.resuming.contents import Contents
 from factorlens.training.resuming.files import project_folder

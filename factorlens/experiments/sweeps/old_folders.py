@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from factorlens.core import storage
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.experiments.sweeps.job_keys import Point, label
 from factorlens.experiments.sweeps.jobs import RECORD
 from factorlens.models.base import HookedModel

@@ -28,9 +28,7 @@ from factorlens.experiments.sweeps.old_folders import old_folders
 from factorlens.experiments.sweeps.slurm import check_cluster, run_on_slurm
 from factorlens.experiments.sweeps.slurm_options import Slurm, executor_parameters
 from factorlens.experiments.sweeps.workers import default_workers, run_jobs
-from factorlens.report.html import table_html
-from factorlens.report.labels import format_score
-from factorlens.report.tables import text_table
+from factorlens.report.text import format_score, table_html, text_table
 from factorlens.training.resuming import accepting
 from factorlens.training.resuming.files import changed_files, file_digest
 

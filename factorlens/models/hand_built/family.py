@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from factorlens.core.checks import check_name
-from factorlens.core.defaults import usual_defaults
-from factorlens.core.lengths import length_range
-from factorlens.core.randomness import seeded_generator
+from factorlens.core.episodes import length_range
+from factorlens.core.randomness import seeded_generator, usual_defaults
 from factorlens.core.site import Joint, Position, Site, as_site, members
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.models.hand_built import evidence, examples, ignored, summary
 from factorlens.models.hand_built.skeleton import Learner
 from factorlens.models.wrapped.model import WrappedModel

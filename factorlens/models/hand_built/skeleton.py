@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.models.nn.lens import HookedRootModule, HookPoint
 
 Vectors = Float[Tensor, "batch pos d"]

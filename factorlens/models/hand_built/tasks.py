@@ -6,10 +6,9 @@ from torch import Tensor
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import Draw
-from factorlens.core.task.base import Task
-from factorlens.core.task.latents import Latents
-from factorlens.core.task.registry import make_task
-from factorlens.core.variables import Categorical, Continuous
+from factorlens.core.registry import make_task
+from factorlens.core.task import Task
+from factorlens.core.variables import Categorical, Continuous, Latents
 
 Labels = Int[Tensor, "batch n"]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from factorlens.core.checks import check_name, check_positive
 from factorlens.core.episodes import Episodes
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.core.variables import Variable
 from factorlens.models.base import HookedModel
 from factorlens.models.native.latent_head import UnavailableVariantError

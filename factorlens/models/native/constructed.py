@@ -9,9 +9,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.core.checks import check_count
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
-from factorlens.core.task.base import Task
+from factorlens.core.randomness import usual_defaults
+from factorlens.core.task import Task
 from factorlens.core.variables import Categorical, Continuous, Variable
 from factorlens.models.native.gpt2 import GPT2Config, GPT2Model, with_max_context
 from factorlens.models.native.voting_weights import Construction

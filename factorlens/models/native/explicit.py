@@ -12,7 +12,7 @@ from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count, check_positive
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.core.variables import Variable
 from factorlens.models.base import HookedModel
 from factorlens.models.native.latent_head import LatentHead, declared_latents

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 
 from factorlens.core.checks import check_positive
-from factorlens.core.lengths import length_range
-from factorlens.core.task.base import Task
+from factorlens.core.episodes import length_range
+from factorlens.core.task import Task
 from factorlens.models.native.causal import CausalConfig, CausalModel, causal_mask
 from factorlens.models.network import Predictions, Tail
 from factorlens.models.nn.layers import PosEmbed, Residual

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import seeded_generator
-from factorlens.core.task.base import Task
-from factorlens.core.task.latents import Latents
-from factorlens.core.variables import Categorical, Variable
+from factorlens.core.task import Task
+from factorlens.core.variables import Categorical, Latents, Variable
 from factorlens.models.native.explicit import (
     PAPER_ENCODER,
     SMALL_ENCODER,

@@ -6,9 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.core.task.base import Task
-from factorlens.core.task.latents import Latents
-from factorlens.core.variables import Variable
+from factorlens.core.task import Task
+from factorlens.core.variables import Latents, Variable
 from factorlens.models.nn.layers import Unembed
 from factorlens.models.nn.lens import HookPoint
 

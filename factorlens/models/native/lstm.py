@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.models.native.causal import CausalConfig, CausalModel
 from factorlens.models.network import Predictions
 from factorlens.models.nn.layers import Mixer, Residual

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from factorlens.core.checks import check_name, check_positive
 from factorlens.core.episodes import Episodes
-from factorlens.core.sequences.task import SequenceTask
+from factorlens.core.sequences import SequenceTask
 from factorlens.core.site import ALL_TOKENS
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.models.base import HookedModel
 from factorlens.models.native.gpt2 import with_max_context
 from factorlens.models.network import Predictions, RolesAndItems, Tail

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_count, check_name, check_positive
-from factorlens.core.defaults import usual_defaults
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import Site
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.core.variables import Continuous
 from factorlens.models.base import HookedModel
 from factorlens.models.network import Predictions, RolesAndItems

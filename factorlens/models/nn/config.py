@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 
 from factorlens.core.checks import check_count, check_name, check_positive
-from factorlens.core.lengths import MOST_EXAMPLES
-from factorlens.core.task.base import Task
+from factorlens.core.episodes import MOST_EXAMPLES
+from factorlens.core.task import Task
 
 ACTIVATIONS = ("relu", "gelu", "gelu_new")
 LIMITS = {

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 
-from factorlens.core.transfer import sent
+from factorlens.core.episodes import sent
 from factorlens.core.variables import Variable
 from factorlens.models.nn.config import ModelConfig
 from factorlens.models.nn.gelu import consuming_gelu_new, gelu_new

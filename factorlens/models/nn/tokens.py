@@ -17,8 +17,7 @@ from torch import Tensor
 
 from factorlens.core.checks import check_finite
 from factorlens.core.episodes import Episodes
-from factorlens.core.task.latents import Latents
-from factorlens.core.variables import Variable
+from factorlens.core.variables import Latents, Variable
 
 Tokens = Float[Tensor, "batch feature pos"]
 

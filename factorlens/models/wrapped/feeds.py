@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from factorlens.core.batch import NO_ITEM, Found, NoSuchPositionError, NoSuchRoleError, Roles
 from factorlens.core.checks import check_name
-from factorlens.core.defaults import users_defaults
 from factorlens.core.episodes import Episodes
+from factorlens.core.randomness import users_defaults
 from factorlens.core.site import ROLES, SEPARATOR
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 Positions = Mapping[str, Any] | Callable[[Episodes], Mapping[str, Any]]
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from factorlens.core.batch import Batch, Location
 from factorlens.core.checks import check_name
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import Site
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.models.fingerprints import quick_checksum
 from factorlens.models.nn.lens import ActivationCache
 from factorlens.models.nn.observers import is_observed

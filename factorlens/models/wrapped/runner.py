@@ -10,8 +10,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from factorlens.core.checks import check_name
-from factorlens.core.defaults import usual_defaults
 from factorlens.core.episodes import Episodes
+from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import Site
 from factorlens.models.nn.lens import HookPoint
 from factorlens.models.wrapped import foreign

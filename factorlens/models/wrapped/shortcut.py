@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from factorlens.core.batch import Answers, Rows
+from factorlens.core.checks import free_memory
 from factorlens.core.episodes import Episodes
-from factorlens.core.memory import free_memory
 from factorlens.core.site import AnySite, Site, members
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.blocks import IrregularPassError, Survey, survey

@@ -9,9 +9,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from factorlens.core.batch import Found, NoSuchPositionError
-from factorlens.core.defaults import users_defaults
 from factorlens.core.episodes import Episodes
-from factorlens.core.sequences.task import SequenceTask, Symbols
+from factorlens.core.randomness import users_defaults
+from factorlens.core.sequences import SequenceTask, Symbols
 from factorlens.core.site import ALL_TOKENS
 from factorlens.models.wrapped.feeds import Feed
 

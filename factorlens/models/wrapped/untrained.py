@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from factorlens.core.defaults import usual_defaults
-from factorlens.core.memory import check_memory
-from factorlens.core.randomness import derive_seed
+from factorlens.core.checks import check_memory
+from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.models.fingerprints import weights_of
 from factorlens.models.wrapped import foreign
 

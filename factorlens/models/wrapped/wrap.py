@@ -6,14 +6,14 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
-from factorlens.core.sequences.task import SequenceTask
+from factorlens.core.sequences import SequenceTask
 from factorlens.core.site import (
     Joint,
     Site,
     list_sites,
     plain_sites,
 )
-from factorlens.core.task.base import Task, check_task
+from factorlens.core.task import Task, check_task
 from factorlens.models.wrapped.feeds import Feed, Functions, Positions
 from factorlens.models.wrapped.language.checked_template import Prompting
 from factorlens.models.wrapped.language.template import DEFAULT_TEMPLATE

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.core.batch import Answers, Rows
-from factorlens.core.transfer import sent
+from factorlens.core.episodes import sent
 from factorlens.models.base import HookedModel
 from factorlens.training.replaying import graphs
 from factorlens.training.replaying.safety import Watch, is_recordable

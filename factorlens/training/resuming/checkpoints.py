@@ -13,11 +13,10 @@ import numpy as np
 import torch
 
 from factorlens.core import storage
-from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import LengthRange
-from factorlens.core.settings import TrainingSettings
-from factorlens.core.task.base import Task
-from factorlens.core.task.registry import TaskRecord, describe_task, differences, task_tensors
+from factorlens.core.definition import TrainingSettings
+from factorlens.core.episodes import Episodes, LengthRange
+from factorlens.core.registry import TaskRecord, describe_task, differences, task_tensors
+from factorlens.core.task import Task
 from factorlens.models.fingerprints import weights_of
 from factorlens.models.wrapped.foreign import all_modules
 from factorlens.models.wrapped.model import WrappedModel

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from factorlens import __version__
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 from factorlens.models.base import HookedModel
 from factorlens.models.fingerprints import quick_checksum, weights_of
 from factorlens.models.wrapped.foreign import all_modules

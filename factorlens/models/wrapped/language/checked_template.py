@@ -12,8 +12,7 @@ from torch import nn
 from factorlens.core.batch import FREE_TEXT, Location
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import Site
-from factorlens.core.task.base import Task
-from factorlens.core.task.text import TextTask, listed_texts
+from factorlens.core.task import Task, TextTask, listed_texts
 from factorlens.core.variables import Categorical
 from factorlens.models.wrapped.foreign import all_modules, is_bridge
 from factorlens.models.wrapped.language.prompt_feed import PromptFeed

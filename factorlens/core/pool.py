@@ -1,27 +1,61 @@
-"""The posterior over a pool of latents, from how well each explains the context.
-
-A task states no likelihood. This one takes the inputs to say nothing of the latent, and the outputs
-to be exact, to have normal noise, or to follow probabilities that the task gives. A trial draw
-shows whether the task bears that out.
-"""
+"""A finite set of training latents."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from factorlens.core.episodes import Episodes
-from factorlens.core.lengths import length_range
-from factorlens.core.task.definition import TaskDefinition
-from factorlens.core.task.latents import Latents
-from factorlens.core.task.pool import LatentPool
-from factorlens.core.task.sampling import Values, draw_examples
-from factorlens.core.variables import RULED_OUT, Categorical
+from factorlens.core.definition import Items, Outputs, TaskDefinition
+from factorlens.core.episodes import Episodes, length_range
+from factorlens.core.randomness import Draw, defaults_for, seeded_generator
+from factorlens.core.variables import RULED_OUT, Categorical, Latents
+
+
+@dataclass(frozen=True, eq=False)
+class LatentPool:
+    """The latents are drawn on the CPU, so that every device has the same pool."""
+
+    latents: Latents
+    size: int
+    seed: int
+    _by_device: dict[torch.device, Latents] = field(default_factory=dict)
+    posteriors: list[Any] = field(default_factory=list)  # keeps the one that a trial has settled
+
+    def sample(self, batch: int, draw: Draw) -> Latents:
+        if draw.device not in self._by_device:
+            moved = {name: values.to(draw.device) for name, values in self.latents.items()}
+            self._by_device[draw.device] = moved
+        rows = draw.integers(self.size, batch)
+        return {name: values[rows] for name, values in self._by_device[draw.device].items()}
+
+    def holds(self, latents: Latents) -> bool:
+        """Whether all of these episodes have latents, and those of the pool."""
+        is_alike = all(
+            name in latents and latents[name].shape[1:] == own.shape[1:]
+            for name, own in self.latents.items()
+        )
+        return is_alike and not self.lacks(latents).any()
+
+    def lacks(self, latents: Latents) -> Bool[Tensor, " batch"]:
+        """Which of these episodes' latents are not in the pool."""
+        # Comparing whole rows takes minutes in a large pool, so their first numbers go first.
+        asked = self._rows(latents)
+        firsts = next(iter(self.latents.values())).reshape(self.size, -1)[:, 0]
+        is_near = torch.isin(firsts.double(), asked[:, 0])
+        near = self._rows({name: values[is_near] for name, values in self.latents.items()})
+        numbers = torch.cat([near, asked]).unique(dim=0, return_inverse=True)[1]
+        ours, theirs = numbers.tensor_split([len(near)])
+        return ~torch.isin(theirs, ours).to(next(iter(latents.values())).device)
+
+    def _rows(self, latents: Latents) -> Float[Tensor, "batch size"]:
+        flat = [latents[name][..., None].flatten(1) for name in self.latents]
+        return torch.cat([values.cpu().double() for values in flat], dim=1)
+
 
 POOL_POSTERIOR = "pool posterior"
 DRAWN_INPUTS = "drawn inputs"
@@ -50,26 +84,31 @@ class PoolPosterior:
 
     task: TaskDefinition
     pool: LatentPool
-    means: Callable[[Values, Latents], Means]
+    means: Callable[[Items, Latents], Means]
     precision: Float[Tensor, " d_out"] | None
     doubt: str | None
 
     @classmethod
     def of(cls, task: TaskDefinition) -> "PoolPosterior":
-        assert task._pool is not None
-        if not task._pool.posteriors:
-            task._pool.posteriors.append(cls._tried(task, task._pool))
-        found: PoolPosterior = task._pool.posteriors[0]
+        pool: LatentPool = vars(task)["_pool"]
+        if not pool.posteriors:
+            pool.posteriors.append(cls._tried(task, pool))
+        found: PoolPosterior = pool.posteriors[0]
         return found
 
     @classmethod
     def _tried(cls, task: TaskDefinition, pool: LatentPool) -> Self:
         n_context = max(1, length_range(task.n_context).middle)
         n_episodes = max(256, _TRIAL_VALUES // (n_context * task.y.width))
-        trial = partial(draw_examples, task, n_episodes, n_context, 1, "train", 0)
-        x, y, latents, _ = trial()
-        other_x, other_y, others, _ = trial(lambda own: {n: z.roll(1, 0) for n, z in own.items()})
-        means: Callable[[Values, Latents], Means] = task._encoded_answers
+
+        def trial(shift: int) -> tuple[Items, Outputs, Latents]:
+            draw = Draw(seeded_generator(0, "train"), "train")
+            latents = {n: z.roll(shift, 0) for n, z in pool.sample(n_episodes, draw).items()}
+            with defaults_for(type(task)):
+                return *task.sample_examples(n_episodes, n_context, 1, latents, draw), latents
+
+        (x, y, latents), (other_x, other_y, others) = trial(0), trial(1)
+        means: Callable[[Items, Latents], Means] = task._encoded_answers
         seen, precision, doubt = task.y.encode(y[:, :-1]), None, None
         expected = means(x[:, :-1], latents)
         if not isinstance(task.y, Categorical):
@@ -107,7 +146,7 @@ class PoolPosterior:
         n_items = len(episodes) * (episodes.n_context + episodes.n_query)
         return self.pool.size * n_items * self.task.y.width <= _MOST_OUTPUTS
 
-    def log_likelihoods(self, x: Values, y: Values) -> ByMember:
+    def log_likelihoods(self, x: Items, y: Items) -> ByMember:
         seen = self.task.y.encode(y)
         fit = torch.zeros(len(x), self.pool.size, dtype=torch.float64)
         for members, mean in self._over_pool(x) if x.shape[1] else ():
@@ -118,7 +157,7 @@ class PoolPosterior:
                 fit[:, members] = -(squares @ self.precision).T / 2
         return fit.nan_to_num(nan=-torch.inf)
 
-    def mix(self, weights: ByMember, x_query: Values) -> Means:
+    def mix(self, weights: ByMember, x_query: Items) -> Means:
         """In the form of a model's predictions."""
         mixed = torch.zeros(*x_query.shape[:2], self.task.y.width, dtype=torch.float64)
         for members, mean in self._over_pool(x_query):
@@ -126,17 +165,17 @@ class PoolPosterior:
         return mixed.log().clamp(min=RULED_OUT) if self.precision is None else mixed
 
     def mean_of(
-        self, values: Float[Tensor, "member width"], x: Values, y: Values
+        self, values: Float[Tensor, "member width"], x: Items, y: Items
     ) -> Float[Tensor, "batch width"]:
         """The posterior mean of anything that each latent has, given these examples."""
         parts = (self.log_likelihoods(*each).softmax(-1) for each in self._in_parts(x, y))
         return torch.cat([weights @ values.double() for weights in parts]).to(values)
 
-    def answers(self, x: Values, y: Values, n_context: int) -> Means:
+    def answers(self, x: Items, y: Items, n_context: int) -> Means:
         """To the inputs after the first `n_context`."""
         return torch.cat([self._answers(*each, n_context) for each in self._in_parts(x, y)])
 
-    def _answers(self, x: Values, y: Values, n_context: int) -> Means:
+    def _answers(self, x: Items, y: Items, n_context: int) -> Means:
         fit = self.log_likelihoods(x[:, :n_context], y[:, :n_context])
         if not (self.task.queries_follow_context and torch.equal(x[:, 1:], y[:, :-1])):
             return self.mix(fit.softmax(-1), x[:, n_context:])
@@ -146,11 +185,11 @@ class PoolPosterior:
             fit = fit + self.log_likelihoods(x[:, place, None], y[:, place, None])
         return torch.cat(answers, dim=1)
 
-    def _in_parts(self, x: Values, y: Values) -> Iterator[tuple[Values, Values]]:
+    def _in_parts(self, x: Items, y: Items) -> Iterator[tuple[Items, Items]]:
         size = max(1, _WEIGHTS_AT_ONCE // self.pool.size)
         return zip(x.split(size), y.split(size), strict=True)
 
-    def _over_pool(self, x: Values) -> Iterator[tuple[slice, Float[Tensor, "member batch n d"]]]:
+    def _over_pool(self, x: Items) -> Iterator[tuple[slice, Float[Tensor, "member batch n d"]]]:
         items, size = x.flatten(0, 1), self.pool.size
         step = max(1, _VALUES_AT_ONCE // (len(items) * max(self.task.x.size, self.task.y.width)))
         for start in range(0, size, step):
@@ -186,7 +225,7 @@ def _can_decode(task: TaskDefinition) -> bool:
     )
 
 
-def _decoded(task: TaskDefinition, x: Values, latents: Latents) -> Means:
+def _decoded(task: TaskDefinition, x: Items, latents: Latents) -> Means:
     return task.y.unflatten(task.decode(x, latents)).softmax(-1).flatten(2)
 
 

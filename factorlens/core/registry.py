@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from factorlens.core.checks import check_name
 from factorlens.core.storage import Tensors, under
-from factorlens.core.task.base import Task
+from factorlens.core.task import Task
 
 GROUP = "factorlens.tasks"
 TASK_TENSORS = "task/"

@@ -1,0 +1,427 @@
+"""Contexts on which an algorithm's variables take chosen values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, NamedTuple, NoReturn, Self
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from factorlens.core.algorithms import (
+    Algorithm,
+    Answers,
+    Variables,
+    answers_of,
+    check_algorithm,
+    checked_answers,
+    variables_of,
+)
+from factorlens.core.definition import Outputs
+from factorlens.core.episodes import Episodes
+from factorlens.core.randomness import Draw, defaults_for, seeded_generator
+from factorlens.core.sequences import SequenceTask
+from factorlens.core.task import Counterfactuals, Sizes, Task, draw_episodes
+from factorlens.core.variables import (
+    Categorical,
+    Continuous,
+    LatentPart,
+    Opaque,
+    Variable,
+    find_part,
+    swap,
+)
+
+_MOST_STEPS, _HISTORY = 120, 8
+_CLOSE_ENOUGH = 1e-8
+
+
+def with_queries_of(context: Episodes, queries: Episodes, *, is_chain: bool) -> Episodes:
+    """In a chain, the last example's output is the first query."""
+    length = context.n_context
+    y_context = context.y_context
+    if is_chain and length:
+        y_context = torch.cat([y_context[:, :-1], queries.x_query[:, :1]], dim=1)
+    factors = {
+        name: torch.cat([own[:, :length], queries.factors[name][:, length:]], dim=1)
+        for name, own in context.factors.items()
+    }
+    asked = replace(context, x_query=queries.x_query, y_query=queries.y_query)
+    return replace(asked, y_context=y_context, factors=factors)
+
+
+def misses(
+    found: Variables, wanted: Variables, scales: Mapping[str, float]
+) -> Float[Tensor, " batch"]:
+    """The sum of the variables' mean squared errors, each in units of its scale."""
+    errors = ((found[name].double() - wanted[name].double()) / scales[name] for name in wanted)
+    return torch.stack([each[..., None].flatten(1).square().mean(1) for each in errors]).sum(0)
+
+
+@torch.inference_mode(False)
+def solved(
+    algorithm: Algorithm,
+    base: Episodes,
+    wanted: Variables,
+    scales: Mapping[str, float],
+    fields: Sequence[str],
+) -> Episodes:
+    """The base, with these fields moved towards the wanted variables as far as descent gets.
+
+    Descent from the base changes its examples little more than it has to.
+    """
+    base = base[:]  # which takes it out of inference mode
+    units = {name: getattr(base, name).std().nan_to_num().clamp(min=1e-30) for name in fields}
+    changes = {name: torch.zeros_like(getattr(base, name), requires_grad=True) for name in fields}
+    optimizer = torch.optim.LBFGS(
+        changes.values(),
+        max_iter=_MOST_STEPS,
+        history_size=_HISTORY,
+        tolerance_change=_CLOSE_ENOUGH * len(base),
+        line_search_fn="strong_wolfe",
+    )
+
+    def moved() -> Episodes:
+        return replace(base, **{n: getattr(base, n) + units[n] * changes[n] for n in fields})
+
+    def loss() -> Float[Tensor, ""]:
+        optimizer.zero_grad()
+        total = misses(variables_of(algorithm, moved()), wanted, scales).sum()
+        total.backward()
+        return total
+
+    try:
+        optimizer.step(loss)
+    except RuntimeError:  # no gradient passes through summarise
+        return base
+    with torch.no_grad():
+        return moved()
+
+
+Means = Float[Tensor, "batch n_query d_out"]
+"""Answers as values, or as the classes' probabilities."""
+
+_TRIAL_PAIRS = 256
+_LEAST_BUILT = 0.6  # the share of the pairs for which a context must be found
+_MOST_ROUNDS = 30
+_TOLERANCE = 1e-3  # of a squared change
+_ROUNDING = 1e-5
+_CLEARER = 0.25  # in the share of the error that swapping every variable removes
+
+
+class _Pairs(NamedTuple):
+    base: Episodes
+    source: Episodes
+    of_base: Variables
+    of_source: Variables
+    wanted: Variables
+
+
+@dataclass(frozen=True, eq=False)
+class Swapping:
+    """How to draw pairs for some parts at one length, as a trial has settled it.
+
+    Attributes:
+        same_latents: Whether a source has its base's latents, and differs only by its examples.
+        moved: The fields of the base that change to give the target's context. With none, that
+            context is the source's.
+        why_no_contexts: If targets cannot have contexts, the reason. They then keep the base's.
+        scales: The usual difference between a base's and a source's variables.
+        matters: Whether the swap changed any answer in the trial.
+        usual_change: The usual squared change of the answers.
+    """
+
+    task: Task
+    algorithm: Algorithm
+    parts: Sequence[LatentPart]
+    scales: Mapping[str, float]
+    same_latents: bool = False
+    moved: Sequence[str] = ()
+    why_no_contexts: str | None = None
+    matters: bool = True
+    usual_change: float = 0.0
+    _drawn: dict[object, tuple[Episodes, ...]] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def settle(
+        cls,
+        task: Task,
+        algorithm: Algorithm,
+        parts: Sequence[LatentPart],
+        n_context: int,
+        n_query: int,
+    ) -> Self:
+        draw = Draw(seeded_generator(0, "swapping"), task.fit_split)
+        sizes = (_TRIAL_PAIRS, n_context, n_query)
+        swapping = cls(task, algorithm, parts, {})
+        pairs = swapping._pairs(sizes, draw)
+        # Xᵀy follows w so closely that carrying w would pass for it, unless the source has that w.
+        if (rival := swapping._gain_of_swapping_all(pairs)) > _CLEARER:
+            sharing = replace(swapping, same_latents=True)
+            shared = sharing._pairs(sizes, draw)
+            if sharing._gain_of_swapping_all(shared) < rival - _CLEARER:
+                swapping, pairs = sharing, shared
+        before, after = (swapping._means(v, pairs.base) for v in (pairs.of_base, pairs.wanted))
+        rounding = _ROUNDING**2 / _TOLERANCE * float(before.square().mean())
+        scales = {n: _scale(pairs.of_base[n], pairs.of_source[n]) for n in pairs.of_base}
+        if not _apart(before, after).max() > _TOLERANCE * rounding:
+            return replace(
+                swapping, scales=scales, matters=False, why_no_contexts="no answer would change"
+            )
+        change = max(float(_apart(before, after).median()), rounding)
+        return replace(swapping, scales=scales, usual_change=change)._with_contexts(pairs)
+
+    def draw(self, sizes: Sizes, draw: Draw, same_query: bool) -> Counterfactuals:
+        """An audit asks for the same pairs several times, and building contexts is slow."""
+        key = (sizes, draw.split, draw.generator.get_state().numpy().tobytes())
+        if key not in self._drawn:
+            self._drawn[key] = self._draw(sizes, draw)
+        base, source, target = self._drawn[key]
+        if same_query:
+            source = self._answered(
+                self._asked(source, base), {n: source.latents[n] for n in self.scales}
+            )
+        return Counterfactuals(base, source, target)
+
+    def _draw(self, sizes: Sizes, draw: Draw) -> tuple[Episodes, ...]:
+        """Pairs for which no context is found are drawn again."""
+        rounds, n_missing = list[list[Episodes]](), sizes[0]
+        for _ in range(_MOST_ROUNDS):
+            pairs = self._pairs((2 * n_missing + 8 if rounds else n_missing, *sizes[1:]), draw)
+            target, is_true = self._target(pairs)
+            sides = zip((pairs.base, pairs.source, target), pairs[2:], strict=True)
+            rows = is_true.nonzero()[:n_missing, 0]
+            rounds.append([self._answered(*side)[rows] for side in sides])
+            if not (n_missing := n_missing - len(rows)):
+                return tuple(map(_joined, zip(*rounds, strict=True)))
+        raise ValueError(
+            f"In the {draw.split} split, too few contexts have another {self.parts[0].name!r} and "
+            f"the same other variables of {self.algorithm.name!r}. Choose another split."
+        )
+
+    def _pairs(self, sizes: Sizes, draw: Draw) -> _Pairs:
+        base = self.task._draw_episodes(sizes, draw)
+        if self.same_latents:
+            source = draw_episodes(self.task, sizes, base.latents, draw)
+        else:
+            source = self.task._draw_episodes(sizes, draw)
+        of_base, of_source = (variables_of(self.algorithm, each) for each in (base, source))
+        return _Pairs(base, source, of_base, of_source, swap(self.parts, of_base, of_source))
+
+    def _gain_of_swapping_all(self, pairs: _Pairs) -> float:
+        before, whole, after = (self._means(each, pairs.base) for each in pairs[2:])
+        return float(1 - _apart(whole, after).mean() / _apart(before, after).mean())
+
+    def _with_contexts(self, pairs: _Pairs) -> Self:
+        """With the first way to build them that works."""
+        base = pairs.base
+        if base.extras:
+            reason = "the task's extras could not be made to fit one"
+            return replace(self, why_no_contexts=reason)
+        if self.task.queries_follow_context and not torch.equal(base.y[:, :-1], base.x[:, 1:]):
+            return replace(self, why_no_contexts="the task's queries follow from its contexts")
+        ways: list[Sequence[str]] = []
+        if all(torch.equal(pairs.wanted[name], each) for name, each in pairs.of_source.items()):
+            ways.append(())
+        if not self.task.queries_follow_context:
+            real = [n for n in ("y_context", "x_context") if getattr(base, n).is_floating_point()]
+            ways += [real[: count + 1] for count in range(len(real))]
+        for moved in ways:
+            if (tried := replace(self, moved=moved))._target(pairs)[
+                1
+            ].double().mean() >= _LEAST_BUILT:
+                return tried
+        how = "descent through summarise finds none" if any(ways) else "the examples are discrete"
+        return replace(self, why_no_contexts=how)
+
+    def _target(self, pairs: _Pairs) -> tuple[Episodes, Bool[Tensor, " batch"]]:
+        """And whether the algorithm, run on each of its contexts, gives the wanted answers."""
+        if self.why_no_contexts:
+            return pairs.base, torch.ones(len(pairs.base), dtype=torch.bool)
+        if self.moved:
+            target = solved(self.algorithm, pairs.base, pairs.wanted, self.scales, self.moved)
+        else:
+            target = self._asked(pairs.source, pairs.base)
+        found = variables_of(self.algorithm, target)
+        before, after, got = (self._means(v, target) for v in (pairs.of_base, pairs.wanted, found))
+        is_true = _apart(got, after) <= _TOLERANCE * (_apart(before, after) + self.usual_change)
+        if self.moved:
+            is_true &= misses(found, pairs.wanted, self.scales) <= _TOLERANCE
+        return target, is_true
+
+    def _asked(self, source: Episodes, base: Episodes) -> Episodes:
+        if base.extras.keys() - {SequenceTask.ANSWERS}:
+            raise ValueError(
+                f"{type(self.task).__name__} has extras, so with algorithm= a source cannot be "
+                "given its base's query. Leave same_query out."
+            )
+        return with_queries_of(source, base, is_chain=self.task.queries_follow_context)
+
+    def _means(self, variables: Variables, episodes: Episodes) -> Means:
+        y = self.task.y
+        answers = answers_of(self.algorithm, variables, episodes.x_query, y).double()
+        return (
+            y.unflatten(answers).softmax(-1).flatten(2) if isinstance(y, Categorical) else answers
+        )
+
+    def _answered(self, episodes: Episodes, variables: Variables) -> Episodes:
+        """With these variables, and the algorithm's answers as the right ones."""
+        y, extras = self.task.y, dict(episodes.extras)
+        answers = y.unflatten(checked_answers(self.algorithm, variables, episodes, y))
+        if isinstance(self.task, SequenceTask):
+            extras[SequenceTask.ANSWERS] = answers.softmax(-1).float()
+        right = (answers.argmax(-1) if isinstance(y, Categorical) else answers).to(episodes.y_query)
+        latents = {**episodes.latents, **variables}
+        return replace(episodes, y_query=right, latents=latents, extras=extras)
+
+
+def _apart(first: Means, second: Means) -> Float[Tensor, " batch"]:
+    return (first - second).square().flatten(1).mean(1)
+
+
+def _scale(first: Tensor, second: Tensor) -> float:
+    """A variable that never changes is measured against its size."""
+    change, size = (
+        float(each.square().mean().sqrt())
+        for each in (first.double() - second.double(), first.double())
+    )
+    return change if change > _ROUNDING * size else size or 1.0
+
+
+def _joined(batches: Sequence[Episodes]) -> Episodes:
+    def join(values: Sequence[Any]) -> Any:
+        if isinstance(values[0], Mapping):
+            return {name: join([each[name] for each in values]) for name in values[0]}
+        return torch.cat(list(values)) if isinstance(values[0], Tensor) else [*chain(*values)]
+
+    return Episodes(**join([vars(each) for each in batches]))
+
+
+_TRIAL_EPISODES = 16
+_SHARED = ("x", "y", "n_context", "has_ood_split", "fit_split", "metric", "reference_name")
+
+
+class AlgorithmTask(Task):
+    """It has another task's episodes and scores, and an algorithm's variables as its latents.
+
+    A variable that is not real numbers, or that grows with the context, is opaque.
+    """
+
+    def __init__(self, task: Task, algorithm: Algorithm, length: int) -> None:
+        self._task, self._algorithm = task, algorithm
+        self._swappings: dict[tuple[object, ...], Swapping] = {}
+        vars(self).update({name: getattr(task, name) for name in _SHARED})
+        trial, other = (
+            task.sample(_TRIAL_EPISODES, n_context=each, split=task.fit_split, seed=0)
+            for each in (length, length - 1 if length > 1 else length + 1)
+        )
+        self._footprint = task._footprint
+        check_algorithm(algorithm, trial, task.y)
+        self._trial = variables_of(algorithm, trial)
+        try:
+            elsewhere = variables_of(algorithm, other)
+        except RuntimeError:  # as when there are too few examples to solve with
+            elsewhere = self._trial
+        self.latents = {
+            name: Continuous(values.shape[1:])
+            if values.is_floating_point() and values.shape == elsewhere[name].shape
+            else Opaque()
+            for name, values in self._trial.items()
+        }
+
+    def part(self, text: str, *, may_grow: bool = False) -> LatentPart:
+        """The variable or component that a user names."""
+        declared = {
+            n: Continuous(each.shape[1:]) for n, each in self._trial.items() if each.numel()
+        }
+        part = find_part(f"variable of {self._algorithm.name}", text, declared)
+        if not self._trial[part.name].is_floating_point():
+            raise ValueError(
+                f"The variable {part.name!r} holds integers, which could be counts or classes. "
+                "Have summarise return counts as floats, and classes as one-hot floats."
+            )
+        if isinstance(self.latents[part.name], Opaque) and not may_grow:
+            raise ValueError(
+                f"The variable {part.name!r} grows with the context, so it can only be probed. To "
+                "test a share that each example adds, make the shares' sum a variable."
+            )
+        return part
+
+    def matters(self, text: str, n_context: int, n_query: int = 1) -> bool:
+        """Whether swapping it ever changes the algorithm's answer."""
+        return self._swapping([self.part(text)], n_context, n_query).matters
+
+    def why_no_contexts(self, text: str, n_context: int, n_query: int = 1) -> str | None:
+        """If targets have the right answers but no context that leads to them, the reason."""
+        if not self.matters(text, n_context, n_query):
+            raise ValueError(
+                f"Swapping {text} changes no answer of {self._algorithm.name!r}, so its use cannot "
+                "be tested. Probe it, or name another variable."
+            )
+        reason = self._swapping([self.part(text)], n_context, n_query).why_no_contexts
+        return reason and (
+            f"there is no context of {n_context} examples in which {text} alone, of all that "
+            f"{self._algorithm.name!r} keeps, has another value ({reason})"
+        )
+
+    def answers_with(self, source: Episodes, base: Episodes) -> Answers:
+        """The algorithm's answers to the base's queries, from all of the source's variables."""
+        variables = {name: source.latents[name] for name in self.latents}
+        return checked_answers(self._algorithm, variables, base, self.y).float()
+
+    def sample_latents(self, batch: int, draw: Draw) -> NoReturn:
+        raise NotImplementedError("An algorithm's variables follow from the episodes.")
+
+    def scored_outputs(self, episodes: Episodes) -> Bool[Tensor, "batch n_items d_out"] | None:
+        return self._task.scored_outputs(episodes)
+
+    def reference(self, episodes: Episodes) -> Answers | None:
+        return self._task.reference(episodes)
+
+    def context_free(self, episodes: Episodes) -> Answers | None:
+        return self._task.context_free(episodes)
+
+    def loss(self, predictions: Answers, episodes: Episodes) -> Float[Tensor, ""]:
+        return self._task.loss(predictions, episodes)
+
+    def score(self, predictions: Answers, episodes: Episodes) -> Float[Tensor, "batch n_query"]:
+        return self._task.score(predictions, episodes)
+
+    def __repr__(self) -> str:
+        return f"{self._task!r}, with the variables of {self._algorithm!r}"
+
+    def _are_of_pool(self, episodes: Episodes) -> bool:
+        return self._task._are_of_pool(episodes)
+
+    def _reference(self, episodes: Episodes) -> Answers | None:
+        return self._task._reference(episodes)
+
+    def _context_free(self, episodes: Episodes) -> Answers | None:
+        return self._task._context_free(episodes)
+
+    def _right_answers(self, episodes: Episodes) -> tuple[Variable, Outputs]:
+        return self._task._right_answers(episodes)
+
+    def _draw_episodes(self, sizes: Sizes, draw: Draw) -> Episodes:
+        with defaults_for(type(self._task)):
+            episodes = self._task._draw_episodes(sizes, draw)
+            variables = variables_of(self._algorithm, episodes)
+        return replace(episodes, latents={**episodes.latents, **variables})
+
+    def _draw_counterfactuals(
+        self, parts: Sequence[LatentPart], sizes: Sizes, draw: Draw, differ: str, same_query: bool
+    ) -> Counterfactuals:
+        """A source is another episode, so it differs in every variable, whatever `differ` is."""
+        with defaults_for(type(self._task)):
+            return self._swapping(parts, *sizes[1:]).draw(sizes, draw, same_query)
+
+    def _swapping(self, parts: Sequence[LatentPart], n_context: int, n_query: int) -> Swapping:
+        if (key := (*parts, n_context, n_query)) not in self._swappings:
+            with defaults_for(type(self._task)):
+                settled = Swapping.settle(self._task, self._algorithm, parts, n_context, n_query)
+            self._swappings[key] = settled
+        return self._swappings[key]
+
+    def _check_declaration(self) -> None:
+        """The other task's was checked."""

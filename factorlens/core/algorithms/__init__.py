@@ -1,1 +1,0 @@
-"""Hypotheses about how a model computes its answers."""
