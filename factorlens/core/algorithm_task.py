@@ -1,9 +1,14 @@
-"""Contexts on which an algorithm's variables take chosen values."""
+"""A task as an algorithm sees it, so that analyses of latents serve for the algorithm's variables.
+
+When a variable is swapped, the right answer comes from the algorithm, with that variable taken from
+the source. A context with those very variables is built where one can be, because ceilings and
+traces need it.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from jaxtyping import Bool, Float
@@ -14,292 +19,30 @@ from factorlens.core.algorithms import (
     Answers,
     Variables,
     answers_of,
+    as_means,
     check_algorithm,
     checked_answers,
     variables_of,
 )
-from factorlens.core.definition import Outputs
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import Draw, defaults_for, seeded_generator
 from factorlens.core.sequences import SequenceTask
 from factorlens.core.task import Counterfactuals, Sizes, Task, draw_episodes
-from factorlens.core.variables import (
-    Categorical,
-    Continuous,
-    LatentPart,
-    Opaque,
-    Variable,
-    find_part,
-    swap,
-)
+from factorlens.core.variables import Categorical, Continuous, LatentPart, Opaque, find_part, swap
 
-_MOST_STEPS, _HISTORY = 120, 8
-_CLOSE_ENOUGH = 1e-8
-
-
-def with_queries_of(context: Episodes, queries: Episodes, *, is_chain: bool) -> Episodes:
-    """In a chain, the last example's output is the first query."""
-    length = context.n_context
-    y_context = context.y_context
-    if is_chain and length:
-        y_context = torch.cat([y_context[:, :-1], queries.x_query[:, :1]], dim=1)
-    factors = {
-        name: torch.cat([own[:, :length], queries.factors[name][:, length:]], dim=1)
-        for name, own in context.factors.items()
-    }
-    asked = replace(context, x_query=queries.x_query, y_query=queries.y_query)
-    return replace(asked, y_context=y_context, factors=factors)
-
-
-def misses(
-    found: Variables, wanted: Variables, scales: Mapping[str, float]
-) -> Float[Tensor, " batch"]:
-    """The sum of the variables' mean squared errors, each in units of its scale."""
-    errors = ((found[name].double() - wanted[name].double()) / scales[name] for name in wanted)
-    return torch.stack([each[..., None].flatten(1).square().mean(1) for each in errors]).sum(0)
-
-
-@torch.inference_mode(False)
-def solved(
-    algorithm: Algorithm,
-    base: Episodes,
-    wanted: Variables,
-    scales: Mapping[str, float],
-    fields: Sequence[str],
-) -> Episodes:
-    """The base, with these fields moved towards the wanted variables as far as descent gets.
-
-    Descent from the base changes its examples little more than it has to.
-    """
-    base = base[:]  # which takes it out of inference mode
-    units = {name: getattr(base, name).std().nan_to_num().clamp(min=1e-30) for name in fields}
-    changes = {name: torch.zeros_like(getattr(base, name), requires_grad=True) for name in fields}
-    optimizer = torch.optim.LBFGS(
-        changes.values(),
-        max_iter=_MOST_STEPS,
-        history_size=_HISTORY,
-        tolerance_change=_CLOSE_ENOUGH * len(base),
-        line_search_fn="strong_wolfe",
-    )
-
-    def moved() -> Episodes:
-        return replace(base, **{n: getattr(base, n) + units[n] * changes[n] for n in fields})
-
-    def loss() -> Float[Tensor, ""]:
-        optimizer.zero_grad()
-        total = misses(variables_of(algorithm, moved()), wanted, scales).sum()
-        total.backward()
-        return total
-
-    try:
-        optimizer.step(loss)
-    except RuntimeError:  # no gradient passes through summarise
-        return base
-    with torch.no_grad():
-        return moved()
-
-
-Means = Float[Tensor, "batch n_query d_out"]
-"""Answers as values, or as the classes' probabilities."""
-
-_TRIAL_PAIRS = 256
+_TRIAL_EPISODES, _TRIAL_PAIRS = 16, 256
 _LEAST_BUILT = 0.6  # the share of the pairs for which a context must be found
 _MOST_ROUNDS = 30
 _TOLERANCE = 1e-3  # of a squared change
 _ROUNDING = 1e-5
 _CLEARER = 0.25  # in the share of the error that swapping every variable removes
+_MOST_STEPS, _HISTORY, _CLOSE_ENOUGH = 120, 8, 1e-8  # of the descent to a context
 
-
-class _Pairs(NamedTuple):
-    base: Episodes
-    source: Episodes
-    of_base: Variables
-    of_source: Variables
-    wanted: Variables
-
-
-@dataclass(frozen=True, eq=False)
-class Swapping:
-    """How to draw pairs for some parts at one length, as a trial has settled it.
-
-    Attributes:
-        same_latents: Whether a source has its base's latents, and differs only by its examples.
-        moved: The fields of the base that change to give the target's context. With none, that
-            context is the source's.
-        why_no_contexts: If targets cannot have contexts, the reason. They then keep the base's.
-        scales: The usual difference between a base's and a source's variables.
-        matters: Whether the swap changed any answer in the trial.
-        usual_change: The usual squared change of the answers.
-    """
-
-    task: Task
-    algorithm: Algorithm
-    parts: Sequence[LatentPart]
-    scales: Mapping[str, float]
-    same_latents: bool = False
-    moved: Sequence[str] = ()
-    why_no_contexts: str | None = None
-    matters: bool = True
-    usual_change: float = 0.0
-    _drawn: dict[object, tuple[Episodes, ...]] = field(default_factory=dict, init=False)
-
-    @classmethod
-    def settle(
-        cls,
-        task: Task,
-        algorithm: Algorithm,
-        parts: Sequence[LatentPart],
-        n_context: int,
-        n_query: int,
-    ) -> Self:
-        draw = Draw(seeded_generator(0, "swapping"), task.fit_split)
-        sizes = (_TRIAL_PAIRS, n_context, n_query)
-        swapping = cls(task, algorithm, parts, {})
-        pairs = swapping._pairs(sizes, draw)
-        # Xᵀy follows w so closely that carrying w would pass for it, unless the source has that w.
-        if (rival := swapping._gain_of_swapping_all(pairs)) > _CLEARER:
-            sharing = replace(swapping, same_latents=True)
-            shared = sharing._pairs(sizes, draw)
-            if sharing._gain_of_swapping_all(shared) < rival - _CLEARER:
-                swapping, pairs = sharing, shared
-        before, after = (swapping._means(v, pairs.base) for v in (pairs.of_base, pairs.wanted))
-        rounding = _ROUNDING**2 / _TOLERANCE * float(before.square().mean())
-        scales = {n: _scale(pairs.of_base[n], pairs.of_source[n]) for n in pairs.of_base}
-        if not _apart(before, after).max() > _TOLERANCE * rounding:
-            return replace(
-                swapping, scales=scales, matters=False, why_no_contexts="no answer would change"
-            )
-        change = max(float(_apart(before, after).median()), rounding)
-        return replace(swapping, scales=scales, usual_change=change)._with_contexts(pairs)
-
-    def draw(self, sizes: Sizes, draw: Draw, same_query: bool) -> Counterfactuals:
-        """An audit asks for the same pairs several times, and building contexts is slow."""
-        key = (sizes, draw.split, draw.generator.get_state().numpy().tobytes())
-        if key not in self._drawn:
-            self._drawn[key] = self._draw(sizes, draw)
-        base, source, target = self._drawn[key]
-        if same_query:
-            source = self._answered(
-                self._asked(source, base), {n: source.latents[n] for n in self.scales}
-            )
-        return Counterfactuals(base, source, target)
-
-    def _draw(self, sizes: Sizes, draw: Draw) -> tuple[Episodes, ...]:
-        """Pairs for which no context is found are drawn again."""
-        rounds, n_missing = list[list[Episodes]](), sizes[0]
-        for _ in range(_MOST_ROUNDS):
-            pairs = self._pairs((2 * n_missing + 8 if rounds else n_missing, *sizes[1:]), draw)
-            target, is_true = self._target(pairs)
-            sides = zip((pairs.base, pairs.source, target), pairs[2:], strict=True)
-            rows = is_true.nonzero()[:n_missing, 0]
-            rounds.append([self._answered(*side)[rows] for side in sides])
-            if not (n_missing := n_missing - len(rows)):
-                return tuple(map(_joined, zip(*rounds, strict=True)))
-        raise ValueError(
-            f"In the {draw.split} split, too few contexts have another {self.parts[0].name!r} and "
-            f"the same other variables of {self.algorithm.name!r}. Choose another split."
-        )
-
-    def _pairs(self, sizes: Sizes, draw: Draw) -> _Pairs:
-        base = self.task._draw_episodes(sizes, draw)
-        if self.same_latents:
-            source = draw_episodes(self.task, sizes, base.latents, draw)
-        else:
-            source = self.task._draw_episodes(sizes, draw)
-        of_base, of_source = (variables_of(self.algorithm, each) for each in (base, source))
-        return _Pairs(base, source, of_base, of_source, swap(self.parts, of_base, of_source))
-
-    def _gain_of_swapping_all(self, pairs: _Pairs) -> float:
-        before, whole, after = (self._means(each, pairs.base) for each in pairs[2:])
-        return float(1 - _apart(whole, after).mean() / _apart(before, after).mean())
-
-    def _with_contexts(self, pairs: _Pairs) -> Self:
-        """With the first way to build them that works."""
-        base = pairs.base
-        if base.extras:
-            reason = "the task's extras could not be made to fit one"
-            return replace(self, why_no_contexts=reason)
-        if self.task.queries_follow_context and not torch.equal(base.y[:, :-1], base.x[:, 1:]):
-            return replace(self, why_no_contexts="the task's queries follow from its contexts")
-        ways: list[Sequence[str]] = []
-        if all(torch.equal(pairs.wanted[name], each) for name, each in pairs.of_source.items()):
-            ways.append(())
-        if not self.task.queries_follow_context:
-            real = [n for n in ("y_context", "x_context") if getattr(base, n).is_floating_point()]
-            ways += [real[: count + 1] for count in range(len(real))]
-        for moved in ways:
-            if (tried := replace(self, moved=moved))._target(pairs)[
-                1
-            ].double().mean() >= _LEAST_BUILT:
-                return tried
-        how = "descent through summarise finds none" if any(ways) else "the examples are discrete"
-        return replace(self, why_no_contexts=how)
-
-    def _target(self, pairs: _Pairs) -> tuple[Episodes, Bool[Tensor, " batch"]]:
-        """And whether the algorithm, run on each of its contexts, gives the wanted answers."""
-        if self.why_no_contexts:
-            return pairs.base, torch.ones(len(pairs.base), dtype=torch.bool)
-        if self.moved:
-            target = solved(self.algorithm, pairs.base, pairs.wanted, self.scales, self.moved)
-        else:
-            target = self._asked(pairs.source, pairs.base)
-        found = variables_of(self.algorithm, target)
-        before, after, got = (self._means(v, target) for v in (pairs.of_base, pairs.wanted, found))
-        is_true = _apart(got, after) <= _TOLERANCE * (_apart(before, after) + self.usual_change)
-        if self.moved:
-            is_true &= misses(found, pairs.wanted, self.scales) <= _TOLERANCE
-        return target, is_true
-
-    def _asked(self, source: Episodes, base: Episodes) -> Episodes:
-        if base.extras.keys() - {SequenceTask.ANSWERS}:
-            raise ValueError(
-                f"{type(self.task).__name__} has extras, so with algorithm= a source cannot be "
-                "given its base's query. Leave same_query out."
-            )
-        return with_queries_of(source, base, is_chain=self.task.queries_follow_context)
-
-    def _means(self, variables: Variables, episodes: Episodes) -> Means:
-        y = self.task.y
-        answers = answers_of(self.algorithm, variables, episodes.x_query, y).double()
-        return (
-            y.unflatten(answers).softmax(-1).flatten(2) if isinstance(y, Categorical) else answers
-        )
-
-    def _answered(self, episodes: Episodes, variables: Variables) -> Episodes:
-        """With these variables, and the algorithm's answers as the right ones."""
-        y, extras = self.task.y, dict(episodes.extras)
-        answers = y.unflatten(checked_answers(self.algorithm, variables, episodes, y))
-        if isinstance(self.task, SequenceTask):
-            extras[SequenceTask.ANSWERS] = answers.softmax(-1).float()
-        right = (answers.argmax(-1) if isinstance(y, Categorical) else answers).to(episodes.y_query)
-        latents = {**episodes.latents, **variables}
-        return replace(episodes, y_query=right, latents=latents, extras=extras)
-
-
-def _apart(first: Means, second: Means) -> Float[Tensor, " batch"]:
-    return (first - second).square().flatten(1).mean(1)
-
-
-def _scale(first: Tensor, second: Tensor) -> float:
-    """A variable that never changes is measured against its size."""
-    change, size = (
-        float(each.square().mean().sqrt())
-        for each in (first.double() - second.double(), first.double())
-    )
-    return change if change > _ROUNDING * size else size or 1.0
-
-
-def _joined(batches: Sequence[Episodes]) -> Episodes:
-    def join(values: Sequence[Any]) -> Any:
-        if isinstance(values[0], Mapping):
-            return {name: join([each[name] for each in values]) for name in values[0]}
-        return torch.cat(list(values)) if isinstance(values[0], Tensor) else [*chain(*values)]
-
-    return Episodes(**join([vars(each) for each in batches]))
-
-
-_TRIAL_EPISODES = 16
-_SHARED = ("x", "y", "n_context", "has_ood_split", "fit_split", "metric", "reference_name")
+_SHARED = (
+    *("x", "y", "n_context", "has_ood_split", "fit_split", "metric", "reference_name"),
+    *("loss", "score", "scored_outputs", "reference", "context_free"),
+    *("_right_answers", "_are_of_pool", "_reference", "_context_free"),
+)
 
 
 class AlgorithmTask(Task):
@@ -310,7 +53,7 @@ class AlgorithmTask(Task):
 
     def __init__(self, task: Task, algorithm: Algorithm, length: int) -> None:
         self._task, self._algorithm = task, algorithm
-        self._swappings: dict[tuple[object, ...], Swapping] = {}
+        self._swappings: dict[tuple[object, ...], _Swapping] = {}
         vars(self).update({name: getattr(task, name) for name in _SHARED})
         trial, other = (
             task.sample(_TRIAL_EPISODES, n_context=each, split=task.fit_split, seed=0)
@@ -373,35 +116,8 @@ class AlgorithmTask(Task):
     def sample_latents(self, batch: int, draw: Draw) -> NoReturn:
         raise NotImplementedError("An algorithm's variables follow from the episodes.")
 
-    def scored_outputs(self, episodes: Episodes) -> Bool[Tensor, "batch n_items d_out"] | None:
-        return self._task.scored_outputs(episodes)
-
-    def reference(self, episodes: Episodes) -> Answers | None:
-        return self._task.reference(episodes)
-
-    def context_free(self, episodes: Episodes) -> Answers | None:
-        return self._task.context_free(episodes)
-
-    def loss(self, predictions: Answers, episodes: Episodes) -> Float[Tensor, ""]:
-        return self._task.loss(predictions, episodes)
-
-    def score(self, predictions: Answers, episodes: Episodes) -> Float[Tensor, "batch n_query"]:
-        return self._task.score(predictions, episodes)
-
     def __repr__(self) -> str:
         return f"{self._task!r}, with the variables of {self._algorithm!r}"
-
-    def _are_of_pool(self, episodes: Episodes) -> bool:
-        return self._task._are_of_pool(episodes)
-
-    def _reference(self, episodes: Episodes) -> Answers | None:
-        return self._task._reference(episodes)
-
-    def _context_free(self, episodes: Episodes) -> Answers | None:
-        return self._task._context_free(episodes)
-
-    def _right_answers(self, episodes: Episodes) -> tuple[Variable, Outputs]:
-        return self._task._right_answers(episodes)
 
     def _draw_episodes(self, sizes: Sizes, draw: Draw) -> Episodes:
         with defaults_for(type(self._task)):
@@ -416,12 +132,212 @@ class AlgorithmTask(Task):
         with defaults_for(type(self._task)):
             return self._swapping(parts, *sizes[1:]).draw(sizes, draw, same_query)
 
-    def _swapping(self, parts: Sequence[LatentPart], n_context: int, n_query: int) -> Swapping:
+    def _swapping(self, parts: Sequence[LatentPart], n_context: int, n_query: int) -> "_Swapping":
         if (key := (*parts, n_context, n_query)) not in self._swappings:
             with defaults_for(type(self._task)):
-                settled = Swapping.settle(self._task, self._algorithm, parts, n_context, n_query)
-            self._swappings[key] = settled
+                sizes = (_TRIAL_PAIRS, n_context, n_query)
+                self._swappings[key] = _Swapping(self._task, self._algorithm, parts, sizes)
         return self._swappings[key]
 
     def _check_declaration(self) -> None:
         """The other task's was checked."""
+
+
+class _Pairs(NamedTuple):
+    base: Episodes
+    source: Episodes
+    of_base: Variables
+    of_source: Variables
+    wanted: Variables
+
+
+class _Swapping:
+    """How to draw pairs for some parts at one length, as a trial settles it.
+
+    Attributes:
+        same_latents: Whether a source has its base's latents, and differs only by its examples.
+        scales: The usual difference between a base's and a source's variables.
+        usual_change: The usual squared change of the answers.
+        matters: Whether the swap changed any answer in the trial.
+        moved: The fields of the base that change to give the target's context. With none, that
+            context is the source's.
+        why_no_contexts: If targets cannot have contexts, the reason. They then keep the base's.
+    """
+
+    def __init__(
+        self, task: Task, algorithm: Algorithm, parts: Sequence[LatentPart], trial: Sizes
+    ) -> None:
+        self.task, self.algorithm, self.parts = task, algorithm, parts
+        self._drawn: dict[object, tuple[Episodes, ...]] = {}
+        draw = Draw(seeded_generator(0, "swapping"), task.fit_split)
+        pairs, self.same_latents = self._pairs(trial, draw, same_latents=False), False
+        # Xᵀy follows w so closely that carrying w would pass for it, unless the source has that w.
+        if (rival := self._gain_of_swapping_all(pairs)) > _CLEARER:
+            shared = self._pairs(trial, draw, same_latents=True)
+            if self._gain_of_swapping_all(shared) < rival - _CLEARER:
+                pairs, self.same_latents = shared, True
+        self.scales = {n: _scale(pairs.of_base[n], pairs.of_source[n]) for n in pairs.of_base}
+        before, after = (self._means(each, pairs.base) for each in (pairs.of_base, pairs.wanted))
+        rounding = _ROUNDING**2 / _TOLERANCE * float(before.square().mean())
+        self.usual_change = max(float(_apart(before, after).median()), rounding)
+        self.matters = bool(_apart(before, after).max() > _TOLERANCE * rounding)
+        self.moved: Sequence[str] = ()
+        self.why_no_contexts = self._find_way(pairs) if self.matters else "no answer would change"
+
+    def draw(self, sizes: Sizes, draw: Draw, same_query: bool) -> Counterfactuals:
+        """An audit asks for the same pairs several times, and building contexts is slow."""
+        key = (sizes, draw.split, draw.generator.get_state().numpy().tobytes())
+        if key not in self._drawn:
+            self._drawn[key] = self._draw(sizes, draw)
+        base, source, target = self._drawn[key]
+        if same_query:
+            variables = {name: source.latents[name] for name in self.scales}
+            source = self._answered(self._asked(source, base), variables)
+        return Counterfactuals(base, source, target)
+
+    def _draw(self, sizes: Sizes, draw: Draw) -> tuple[Episodes, ...]:
+        """Pairs for which no context is found are drawn again."""
+        rounds, n_missing = list[list[Episodes]](), sizes[0]
+        for _ in range(_MOST_ROUNDS):
+            count = 2 * n_missing + 8 if rounds else n_missing
+            pairs = self._pairs((count, *sizes[1:]), draw, self.same_latents)
+            every = torch.ones(count, dtype=torch.bool)
+            target, is_true = (pairs.base, every) if self.why_no_contexts else self._target(pairs)
+            sides = zip((pairs.base, pairs.source, target), pairs[2:], strict=True)
+            rows = is_true.nonzero()[:n_missing, 0]
+            rounds.append([self._answered(*side)[rows] for side in sides])
+            if not (n_missing := n_missing - len(rows)):
+                return tuple(map(_joined, zip(*rounds, strict=True)))
+        raise ValueError(
+            f"In the {draw.split} split, too few contexts have another {self.parts[0].name!r} and "
+            f"the same other variables of {self.algorithm.name!r}. Choose another split."
+        )
+
+    def _pairs(self, sizes: Sizes, draw: Draw, same_latents: bool) -> _Pairs:
+        base = self.task._draw_episodes(sizes, draw)
+        if same_latents:
+            source = draw_episodes(self.task, sizes, base.latents, draw)
+        else:
+            source = self.task._draw_episodes(sizes, draw)
+        of_base, of_source = (variables_of(self.algorithm, each) for each in (base, source))
+        return _Pairs(base, source, of_base, of_source, swap(self.parts, of_base, of_source))
+
+    def _gain_of_swapping_all(self, pairs: _Pairs) -> float:
+        before, whole, after = (self._means(each, pairs.base) for each in pairs[2:])
+        return float(1 - _apart(whole, after).mean() / _apart(before, after).mean())
+
+    def _find_way(self, pairs: _Pairs) -> str | None:
+        """Set `moved` to the first way of building contexts that works, or say why none does."""
+        base, is_chain = pairs.base, self.task.queries_follow_context
+        if base.extras:
+            return "the task's extras could not be made to fit one"
+        if is_chain and not torch.equal(base.y[:, :-1], base.x[:, 1:]):
+            return "the task's queries follow from its contexts"
+        ways: list[Sequence[str]] = []
+        if all(torch.equal(pairs.wanted[name], each) for name, each in pairs.of_source.items()):
+            ways.append(())
+        if not is_chain:
+            real = [n for n in ("y_context", "x_context") if getattr(base, n).is_floating_point()]
+            ways += [real[: count + 1] for count in range(len(real))]
+        for way in ways:
+            self.moved = way
+            if self._target(pairs)[1].double().mean() >= _LEAST_BUILT:
+                return None
+        return "descent through summarise finds none" if any(ways) else "the examples are discrete"
+
+    def _target(self, pairs: _Pairs) -> tuple[Episodes, Bool[Tensor, " batch"]]:
+        """And whether the algorithm, run on each of its contexts, gives the wanted answers."""
+        target = self._solved(pairs) if self.moved else self._asked(pairs.source, pairs.base)
+        found = variables_of(self.algorithm, target)
+        before, after, got = (self._means(v, target) for v in (pairs.of_base, pairs.wanted, found))
+        is_true = _apart(got, after) <= _TOLERANCE * (_apart(before, after) + self.usual_change)
+        if self.moved:
+            is_true &= self._misses(found, pairs.wanted) <= _TOLERANCE
+        return target, is_true
+
+    @torch.inference_mode(False)
+    def _solved(self, pairs: _Pairs) -> Episodes:
+        """The base, moved towards the wanted variables by descent, which changes it little."""
+        base = pairs.base[:]  # which takes it out of inference mode
+        starts = {name: getattr(base, name) for name in self.moved}
+        units = {name: each.std().nan_to_num().clamp(min=1e-30) for name, each in starts.items()}
+        changes = {n: torch.zeros_like(each, requires_grad=True) for n, each in starts.items()}
+        optimizer = torch.optim.LBFGS(
+            changes.values(),
+            max_iter=_MOST_STEPS,
+            history_size=_HISTORY,
+            tolerance_change=_CLOSE_ENOUGH * len(base),
+            line_search_fn="strong_wolfe",
+        )
+
+        def moved() -> Episodes:
+            return replace(base, **{n: starts[n] + units[n] * changes[n] for n in starts})
+
+        def loss() -> Float[Tensor, ""]:
+            optimizer.zero_grad()
+            total = self._misses(variables_of(self.algorithm, moved()), pairs.wanted).sum()
+            total.backward()
+            return total
+
+        try:
+            optimizer.step(loss)
+        except RuntimeError:  # no gradient passes through summarise
+            return base
+        with torch.no_grad():
+            return moved()
+
+    def _misses(self, found: Variables, wanted: Variables) -> Float[Tensor, " batch"]:
+        """The sum of the variables' mean squared errors, each in units of its scale."""
+        errors = ((found[n].double() - wanted[n].double()) / self.scales[n] for n in wanted)
+        return torch.stack([each[..., None].flatten(1).square().mean(1) for each in errors]).sum(0)
+
+    def _asked(self, source: Episodes, base: Episodes) -> Episodes:
+        """The source's context with the base's queries."""
+        if base.extras.keys() - {SequenceTask.ANSWERS}:
+            raise ValueError(
+                f"{type(self.task).__name__} has extras, so with algorithm= a source cannot be "
+                "given its base's query. Leave same_query out."
+            )
+        length, y_context = source.n_context, source.y_context
+        if self.task.queries_follow_context and length:  # the last output is the first query
+            y_context = torch.cat([y_context[:, :-1], base.x_query[:, :1]], dim=1)
+        factors = {
+            name: torch.cat([own[:, :length], base.factors[name][:, length:]], dim=1)
+            for name, own in source.factors.items()
+        }
+        asked = replace(source, x_query=base.x_query, y_query=base.y_query)
+        return replace(asked, y_context=y_context, factors=factors)
+
+    def _means(self, variables: Variables, episodes: Episodes) -> Answers:
+        answers = answers_of(self.algorithm, variables, episodes.x_query, self.task.y)
+        return as_means(answers.double(), self.task.y)
+
+    def _answered(self, episodes: Episodes, variables: Variables) -> Episodes:
+        """With these variables, and the algorithm's answers as the right ones."""
+        y, extras = self.task.y, dict(episodes.extras)
+        answers = y.unflatten(checked_answers(self.algorithm, variables, episodes, y))
+        if isinstance(self.task, SequenceTask):
+            extras[SequenceTask.ANSWERS] = answers.softmax(-1).float()
+        right = (answers.argmax(-1) if isinstance(y, Categorical) else answers).to(episodes.y_query)
+        latents = {**episodes.latents, **variables}
+        return replace(episodes, y_query=right, latents=latents, extras=extras)
+
+
+def _apart(first: Answers, second: Answers) -> Float[Tensor, " batch"]:
+    return (first - second).square().flatten(1).mean(1)
+
+
+def _scale(first: Tensor, second: Tensor) -> float:
+    """A variable that never changes is measured against its size."""
+    change = float((first.double() - second.double()).square().mean().sqrt())
+    size = float(first.double().square().mean().sqrt())
+    return change if change > _ROUNDING * size else size or 1.0
+
+
+def _joined(batches: Sequence[Episodes]) -> Episodes:
+    def join(values: Sequence[Any]) -> Any:
+        if isinstance(values[0], Mapping):
+            return {name: join([each[name] for each in values]) for name in values[0]}
+        return torch.cat(list(values)) if isinstance(values[0], Tensor) else [*chain(*values)]
+
+    return Episodes(**join([vars(each) for each in batches]))

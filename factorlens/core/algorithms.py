@@ -1,4 +1,4 @@
-"""A way to answer queries from a context, in two steps with named variables between them."""
+"""Hypotheses about what a model computes, and calls to them that find their mistakes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,9 +12,12 @@ from torch import Tensor
 
 from factorlens.core.checks import check_name, check_positive
 from factorlens.core.episodes import Episodes
-from factorlens.core.variables import Categorical, Variable
+from factorlens.core.variables import Categorical, Values, Variable
 
 Variables = Mapping[str, Shaped[Tensor, "batch ..."]]
+Answers = Float[Tensor, "batch n_query d_out"]
+
+_TRIAL_EPISODES = 16
 
 
 def _examples(episodes: Episodes) -> Variables:
@@ -73,11 +76,6 @@ class Algorithm:
         return f"Algorithm({self.name!r}{settings})"
 
 
-Answers = Float[Tensor, "batch n_query d_out"]
-
-_TRIAL_EPISODES = 16
-
-
 def variables_of(algorithm: Algorithm, episodes: Episodes) -> Variables:
     # A copy, so that a function that works in place spoils nothing that the model will see.
     # Analyses turn autograd off, and an algorithm such as gradient descent may need it.
@@ -90,34 +88,26 @@ def variables_of(algorithm: Algorithm, episodes: Episodes) -> Variables:
         )
     for name, values in variables.items():
         if not isinstance(values, Tensor) or values.shape[:1] != (len(episodes),):
-            found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else repr(values)
             raise ValueError(
                 f"The variable {name!r} of {algorithm.name!r} must be a tensor with a row for each "
-                f"of the {len(episodes)} episodes, got {found}."
+                f"of the {len(episodes)} episodes, got {_found(values)}."
             )
     if episodes.x_context.requires_grad or episodes.y_context.requires_grad:
         return variables
     return {name: values.detach() for name, values in variables.items()}
 
 
-def answers_of(
-    algorithm: Algorithm, variables: Variables, x_query: Shaped[Tensor, "..."], y: Variable
-) -> Answers:
+def answers_of(algorithm: Algorithm, variables: Variables, x_query: Values, y: Variable) -> Answers:
     with torch.inference_mode(False), torch.enable_grad():
         own = {name: values.detach().clone() for name, values in variables.items()}
         answers = algorithm.answer(own, x_query.clone(), **algorithm.settings)
-    lead = tuple(x_query.shape[:2])
+    lead, classes = x_query.shape[:2], (y.n_classes,) if isinstance(y, Categorical) else ()
     flat = (*lead, y.width)
-    shapes = [
-        flat,
-        (*lead, *y.shape, y.n_classes) if isinstance(y, Categorical) else lead + y.shape,
-    ]
-    shapes += [lead] if y.width == 1 else []
+    shapes = [flat, (*lead, *y.shape, *classes), lead if y.width == 1 else flat]
     if not isinstance(answers, Tensor) or answers.shape not in shapes:
-        found = f"shape {list(answers.shape)}" if isinstance(answers, Tensor) else repr(answers)
         raise ValueError(
             f"The answer of {algorithm.name!r} must be a tensor of shape {list(flat)}, which is "
-            f"[batch, n_query, d_out] with logits for class labels, got {found}."
+            f"[batch, n_query, d_out] with logits for class labels, got {_found(answers)}."
         )
     return answers.detach().reshape(flat)
 
@@ -127,14 +117,17 @@ def checked_answers(
 ) -> Answers:
     with _noting(algorithm, episodes.n_context):
         answers = answers_of(algorithm, variables, episodes.x_query, y).double()
-    is_classes = isinstance(y, Categorical)
-    values = y.unflatten(answers).softmax(-1) if is_classes else answers
-    if not values.isfinite().all():
+    if not as_means(answers, y).isfinite().all():
         raise ValueError(
             f"{algorithm.name!r} answers NaN or infinity with {episodes.n_context} examples. Make "
             "it answer at that length, or choose others with n_context= and context_lengths=."
         )
     return answers
+
+
+def as_means(answers: Answers, y: Variable) -> Answers:
+    """The values or, for class labels, their probabilities."""
+    return y.unflatten(answers).softmax(-1).flatten(2) if isinstance(y, Categorical) else answers
 
 
 def check_algorithm(algorithm: Algorithm, episodes: Episodes, y: Variable) -> None:
@@ -154,6 +147,10 @@ def check_algorithm(algorithm: Algorithm, episodes: Episodes, y: Variable) -> No
             f"{algorithm.name!r} is random, or reads the right answers. Episodes.y includes them: "
             "use x_context and y_context."
         )
+
+
+def _found(value: object) -> str:
+    return f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
 
 
 @contextmanager

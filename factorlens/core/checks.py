@@ -1,4 +1,4 @@
-"""Checks on users' arguments, with errors that name the cause and the fix."""
+"""Refusing bad arguments, and requests too large for the memory, with the cause and the fix."""
 
 import difflib
 import itertools
@@ -15,6 +15,8 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 _MOST_NAMES_LISTED = 12
+_TOO_SMALL_TO_ASK = 2**26  # asking the system would cost more than drawing a training batch
+_CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 _Value = TypeVar("_Value")
 
@@ -85,11 +87,6 @@ def check_finite(what: str, values: Shaped[Tensor, "..."]) -> None:
             f"{what} holds {int(bad.sum())} NaN or infinite values, the first at index "
             f"{bad.nonzero()[0].tolist()}. Remove or replace them."
         )
-
-
-_TOO_SMALL_TO_ASK = 2**26  # asking the system would cost more than drawing a training batch
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def check_memory(what: str, n_bytes: int, fix: str, device: torch.device | str = "cpu") -> None:

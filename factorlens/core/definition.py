@@ -1,4 +1,4 @@
-"""Objects that remember the arguments they were made with."""
+"""What the author of a task declares and writes, and the checks that find mistakes in it."""
 
 import inspect
 import math
@@ -6,8 +6,8 @@ from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from jaxtyping import Bool, Float, Shaped
@@ -17,102 +17,29 @@ from factorlens.core.algorithms import Algorithm
 from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.episodes import ContextLength, Episodes, length_range
 from factorlens.core.randomness import Draw, defaults_for
-from factorlens.core.variables import Categorical, Continuous, Latents, Opaque, Variable
+from factorlens.core.variables import (
+    Categorical,
+    Continuous,
+    Declared,
+    Flat,
+    Latents,
+    Opaque,
+    Scores,
+    Values,
+    Variable,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def _own(value: Any) -> Any:
-    """A copy of a container, so that the caller's later changes to it are not recorded."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_own, value))
-    return {key: _own(item) for key, item in value.items()} if type(value) is dict else value
-
-
-def _is_empty(value: object) -> bool:
-    return isinstance(value, dict | list | set) and not value
-
-
-class _RecordsOptions(ABCMeta):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
-        parameters = list(signature.parameters.values())[1:]
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            for name in kwargs:
-                check_name(f"{cls.__name__} option", name, [known.name for known in parameters])
-        with defaults_for(cls):
-            instance = super().__call__(*args, **kwargs)
-        bound = signature.replace(parameters=parameters).bind(*args, **kwargs)
-        # Defaults are recorded too, so that a saved task outlives a change of default.
-        bound.apply_defaults()
-        options = dict(bound.arguments)
-        for parameter in parameters:
-            if parameter.kind is parameter.VAR_KEYWORD:
-                options.update(options.pop(parameter.name))
-            elif parameter.kind is parameter.VAR_POSITIONAL and not options[parameter.name]:
-                del options[parameter.name]
-        vars(instance)["_options"] = {name: _own(value) for name, value in options.items()}
-        vars(instance)["_caches"] = frozenset(
-            name
-            for name, value in vars(instance).items()
-            if name[0] == "_" and "cache" in name and (value is None or _is_empty(value))
-        )
-        instance._check_declaration()
-        return instance
-
-
-class Configured(metaclass=_RecordsOptions):
-    """Its options are fixed once it is made, so that they always describe it."""
-
-    _options: dict[str, Any]
-    _caches: frozenset[str]  # attributes that do not count among its contents
-    _data_options: tuple[str, ...] = ()  # those that only say where its data came from
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The constructor's arguments, defaults included."""
-        return dict(_own(self._options))
-
-    def replace(self, **options: Any) -> Self:
-        """A new one with some options changed."""
-        return type(self)(**{**self._options, **options})
-
-    def _data_digest(self) -> str | None:
-        """Of the data as it was read. It stands for `_data_options` wherever tasks are compared."""
-        return None
-
-    def _data_tensors(self) -> Mapping[str, Tensor]:
-        """The data to save with a model. Empty if there is none, or too much."""
-        return {}
-
-    @classmethod
-    def _from_data(cls, options: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
-        """From saved options and `_data_tensors`, without opening a file."""
-        raise TypeError(f"{cls.__name__} saves no data")
-
-    @classmethod
-    def _from_options(cls, options: Mapping[str, Any]) -> Self:
-        """From a record with no digest of any data, which is all that earlier releases saved."""
-        return cls(**options)
-
-    def _check_declaration(self) -> None:
-        """Runs after the subclass's own `__init__`."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in vars(self).get("_options", ()):
-            raise AttributeError(
-                f"{name} is fixed once a {type(self).__name__} is made. "
-                f"Use .replace({name}=...) to get a changed copy."
-            )
-        super().__setattr__(name, value)
-
-    def __repr__(self) -> str:
-        listed = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
-        return f"{type(self).__name__}({listed})"
-
+Items = Shaped[Tensor, "batch n ..."]
+Outputs = Shaped[Tensor, "batch n ..."]
+Predictions = Float[Tensor, "batch n d_out"]
+QueryScores = Float[Tensor, "batch n_query"]
 
 _MOST_STEPS = 10**8  # the history has a row for each
+_MOST_NUMBERS = 2**26  # in one value, which then takes 256 MB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,15 +89,36 @@ class TrainingSettings:
         return self.lr * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
 
 
-Items = Shaped[Tensor, "batch n ..."]
-Outputs = Shaped[Tensor, "batch n ..."]
+def copied(value: Any) -> Any:
+    """Of a container, so that the caller's later changes to it are not recorded."""
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    return {key: copied(item) for key, item in value.items()} if type(value) is dict else value
 
 
-class Footprint(NamedTuple):
-    """The bytes that episodes take."""
-
-    per_item: int
-    per_episode: int
+class _RecordsOptions(ABCMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        signature = inspect.signature(partial(cls.__init__, None))  # type: ignore[misc]
+        starred = {each.kind.name: name for name, each in signature.parameters.items()}
+        for name in () if "VAR_KEYWORD" in starred else kwargs:
+            check_name(f"{cls.__name__} option", name, signature.parameters)
+        with defaults_for(cls):
+            task = super().__call__(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()  # so that a saved task outlives a change of default
+        options = dict(bound.arguments)
+        options.update(options.pop(starred.get("VAR_KEYWORD", ""), {}))
+        if (more := starred.get("VAR_POSITIONAL")) and not options[more]:
+            del options[more]
+        vars(task)["_options"] = copied(options)  # a task may be a frozen dataclass
+        vars(task)["_caches"] = frozenset(
+            name
+            for name, value in vars(task).items()
+            if name[0] == "_" and "cache" in name
+            if isinstance(value, dict | list | set | None) and not value
+        )
+        task._check_declaration()
+        return task
 
 
 def _for_queries(score: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -184,7 +132,7 @@ def _for_queries(score: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return of_queries
 
 
-class TaskDefinition(Configured):
+class TaskDefinition(metaclass=_RecordsOptions):
     """The half of `Task` that a subclass fills in, and that the sampling steps call."""
 
     latents: Mapping[str, Variable | Opaque]
@@ -203,12 +151,22 @@ class TaskDefinition(Configured):
     why_no_g: str | None = None
     why_no_latents: str | None = None
 
-    _footprint: Footprint | None = None  # known once trial draws have been checked
+    _options: dict[str, Any]  # fixed once the task is made, so that they always describe it
+    _caches: frozenset[str]  # attributes that do not count among its contents
+    _data_options: tuple[str, ...] = ()  # those that only say where its data came from
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if not hasattr(cls.score, "_takes_queries"):
             cls.score = _for_queries(cls.score)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self).get("_options", ()):
+            raise AttributeError(
+                f"{name} is fixed once a {type(self).__name__} is made. "
+                f"Use .replace({name}=...) to get a changed copy."
+            )
+        super().__setattr__(name, value)
 
     # What a subclass writes
 
@@ -262,16 +220,14 @@ class TaskDefinition(Configured):
         """
         return None
 
-    def decode(
-        self, x: Shaped[Tensor, "batch n ..."], latents: Latents
-    ) -> Float[Tensor, "batch n d_out"]:
+    def decode(self, x: Items, latents: Latents) -> Predictions:
         """A differentiable g in the form of predictions, for the `known_decoder` model.
 
         It gets the inputs as the model sees them, and categorical latents as probabilities on a
         last axis. By default it is `g`, where y and every latent are continuous.
         """
         continuous = all(isinstance(each, Continuous) for each in (self.y, *self.latents.values()))
-        if not continuous or type(self).render is not TaskDefinition.render:
+        if not continuous or is_rendered(self):
             raise NotImplementedError(f"{type(self).__name__} does not define decode(x, latents)")
         return self.y.encode(self.g(x, latents))
 
@@ -317,15 +273,11 @@ class TaskDefinition(Configured):
         """This task as it was when `fitted_tensors` gave these. `load` calls it."""
         return self
 
-    def loss(
-        self, predictions: Float[Tensor, "batch n d_out"], episodes: Episodes
-    ) -> Float[Tensor, ""]:
+    def loss(self, predictions: Predictions, episodes: Episodes) -> Float[Tensor, ""]:
         """The training loss, for predictions of the last `n` examples."""
         return self._over_scored(self.y.loss, predictions, episodes).mean()
 
-    def score(
-        self, predictions: Float[Tensor, "batch n_query d_out"], episodes: Episodes
-    ) -> Float[Tensor, "batch n_query"]:
+    def score(self, predictions: Predictions, episodes: Episodes) -> QueryScores:
         """For each query, the squared error or whether the class is right. See `metric`.
 
         A causal model's answers to the examples are dropped, also before an override gets them.
@@ -337,16 +289,33 @@ class TaskDefinition(Configured):
         """Whether training may use bfloat16, whose three digits are too few for a regression."""
         return isinstance(self.y, Categorical)
 
-    def _encoded_answers(self, x: Items, latents: Latents) -> Float[Tensor, "batch n d_out"]:
+    # What only the built-in tasks write
+
+    def _data_digest(self) -> str | None:
+        """Of the data as it was read. It stands for `_data_options` wherever tasks are compared."""
+        return None
+
+    def _data_tensors(self) -> Mapping[str, Tensor]:
+        """The data to save with a model. Empty if there is none, or too much."""
+        return {}
+
+    @classmethod
+    def _from_data(cls, options: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
+        """From saved options and `_data_tensors`, without opening a file."""
+        raise TypeError(f"{cls.__name__} saves no data")
+
+    @classmethod
+    def _from_options(cls, options: Mapping[str, Any]) -> Self:
+        """From a record with no digest of any data, which is all that earlier releases saved."""
+        return cls(**options)
+
+    def _encoded_answers(self, x: Items, latents: Latents) -> Predictions:
         """The right answer to each input, were it the only query."""
         return self.y.encode(self.g(x, latents))
 
     def _over_scored(
-        self,
-        measure: Callable[[Tensor, Tensor], Tensor],
-        predictions: Float[Tensor, "batch n d_out"],
-        episodes: Episodes,
-    ) -> Float[Tensor, "batch n"]:
+        self, measure: Callable[[Flat, Values], Scores], predictions: Flat, episodes: Episodes
+    ) -> Scores:
         """A mean over the components of the last `n` outputs, leaving out the unscored ones."""
         last = slice(-predictions.shape[1], None)
         targets, scored = episodes.y[:, last], self.scored_outputs(episodes)
@@ -356,7 +325,8 @@ class TaskDefinition(Configured):
         return measure(without_errors, targets) / scored[:, last].float().mean(-1)
 
 
-_MOST_NUMBERS = 2**26  # in one value, which then takes 256 MB
+def is_rendered(task: TaskDefinition) -> bool:
+    return type(task).render is not TaskDefinition.render
 
 
 def check_declaration(task: TaskDefinition, *, own_score: bool) -> None:
@@ -394,9 +364,7 @@ def check_declaration(task: TaskDefinition, *, own_score: bool) -> None:
     length_range(task.n_context)
 
 
-def check_shapes(
-    what: str, declared: Mapping[str, Variable | Opaque], drawn: Latents, lead: Sequence[int]
-) -> None:
+def check_shapes(what: str, declared: Declared, drawn: Latents, lead: Sequence[int]) -> None:
     if not isinstance(drawn, Mapping) or drawn.keys() != declared.keys():
         found = list(drawn) if isinstance(drawn, Mapping) else f"a {type(drawn).__name__}"
         raise ValueError(f"{what}s must be a dict with keys {list(declared)}, got {found}.")

@@ -6,26 +6,19 @@ import matplotlib
 import torch
 from jaxtyping import Float
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from factorlens.core.episodes import Episodes
 from factorlens.core.variables import Categorical, Variable
 
-_Style = dict[str, Any]
-
-_CONTEXT: _Style = {"marker": "o", "s": 22, "label": "context"}
-_QUERY: _Style = {
-    "marker": "*",
-    "s": 130,
-    "label": "query",
-    "edgecolors": "black",
-    "linewidths": 0.6,
-}
-_COLOURS = ("#0072B2", "#D55E00")
+# From the Okabe-Ito palette, which colour-blind readers can tell apart.
+LINE_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 
 
-def prepare_axes(ax: Axes | None, *, height: float) -> Axes:
+def prepare_axes(ax: Axes | None, *, height: float = 3.6) -> Axes:
     if ax is None:
         import matplotlib.pyplot as plt  # it picks a backend, which only a new window needs
 
@@ -36,36 +29,35 @@ def prepare_axes(ax: Axes | None, *, height: float) -> Axes:
 
 def plot_examples(x: Variable, y: Variable, episode: Episodes, ax: Axes) -> None:
     """y against x or, for longer inputs, the inputs in a plane with y as their colour."""
-    inputs = episode.x[0].reshape(-1, x.size).float()
-    outputs = episode.y[0].reshape(-1, y.size)[:, 0]
-    y_label = "y" if y.size == 1 else "y[0]"
-    parts = (slice(episode.n_context), slice(episode.n_context, None))
+    inputs, outputs = episode.x[0].reshape(-1, x.size), episode.y[0].reshape(-1, y.size)[:, 0]
+    y_label, is_class = "y" if y.size == 1 else "y[0]", isinstance(y, Categorical)
     if x.size == 1:
-        for rows, style, colour in zip(parts, (_CONTEXT, _QUERY), _COLOURS, strict=True):
-            ax.scatter(inputs[rows, 0], outputs[rows], color=colour, **style)
+        _scatter(ax, episode, inputs[:, 0], outputs)
         ax.set(xlabel="x", ylabel=y_label)
-        if isinstance(y, Categorical):
+        if is_class:
             ax.yaxis.set_major_locator(MaxNLocator(integer=True))
         ax.legend(frameon=False)
         return
-    points = inputs if x.size == 2 else _principal_plane(x.encode(episode.x[0]))
-    colours: _Style = {
-        "cmap": "viridis",
-        "vmin": float(outputs.min()),
-        "vmax": float(outputs.max()),
-    }
+    points = inputs.float() if x.size == 2 else _principal_plane(x.encode(episode.x[0]))
+    scale = ScalarMappable(Normalize(float(outputs.min()), float(outputs.max())), "viridis")
     if isinstance(y, Categorical):
         palette = matplotlib.colormaps["turbo"].resampled(y.n_classes + 2)
-        classes = matplotlib.colors.ListedColormap(palette(range(1, y.n_classes + 1)))
-        colours = {"cmap": classes, "vmin": -0.5, "vmax": y.n_classes - 0.5}
-    for rows, style in zip(parts, (_CONTEXT, _QUERY), strict=True):
-        dots = ax.scatter(points[rows, 0], points[rows, 1], c=outputs[rows], **colours, **style)
-    ticks = MaxNLocator(integer=isinstance(y, Categorical))
-    ax.figure.colorbar(dots, ax=ax, label=y_label, ticks=ticks)
+        classes = ListedColormap(palette(range(1, y.n_classes + 1)))
+        scale = ScalarMappable(Normalize(-0.5, y.n_classes - 0.5), classes)
+    _scatter(ax, episode, points[:, 0], points[:, 1], scale.to_rgba(outputs.numpy()))
+    ax.figure.colorbar(scale, ax=ax, label=y_label, ticks=MaxNLocator(integer=is_class))
     names = ("x[0]", "x[1]") if x.size == 2 else ("x, principal axis 1", "x, principal axis 2")
     ax.set(xlabel=names[0], ylabel=names[1])
     for handle in ax.legend(frameon=False).legend_handles:
-        handle.set(array=None, facecolor="grey")  # type: ignore[union-attr]
+        handle.set(facecolor="grey")  # type: ignore[union-attr]
+
+
+def _scatter(ax: Axes, episode: Episodes, x: Tensor, y: Tensor, colours: Any = None) -> None:
+    """The context as dots, and the queries as stars."""
+    n = episode.n_context
+    dots, stars = LINE_COLOURS[:2] if colours is None else (colours[:n], colours[n:])
+    ax.scatter(x[:n], y[:n], 22, color=dots, label="context")
+    ax.scatter(x[n:], y[n:], 130, color=stars, label="query", marker="*", edgecolors="k", lw=0.6)
 
 
 def _principal_plane(inputs: Float[Tensor, "n width"]) -> Float[Tensor, "n 2"]:
@@ -78,19 +70,10 @@ def draw_sequence(episode: Episodes, predictive: Float[Tensor, "pos n_tokens"], 
     """The tokens, each over the probabilities that the tokens before it gave."""
     length, n_tokens = predictive.shape
     extent = (0.5, length + 0.5, -0.5, n_tokens - 0.5)
-    image = ax.imshow(
-        predictive.T.numpy(),
-        cmap="Greys",
-        vmin=0,
-        vmax=1,
-        origin="lower",
-        aspect="auto",
-        extent=extent,
-    )
+    image = ax.imshow(predictive.T.numpy(), "Greys", aspect="auto", origin="lower", extent=extent)
+    image.set_clim(0, 1)
     ax.figure.colorbar(image, ax=ax, label="exact probability")
-    parts = (slice(episode.n_context), slice(episode.n_context, None))
-    for rows, style, colour in zip(parts, (_CONTEXT, _QUERY), _COLOURS, strict=True):
-        ax.scatter(torch.arange(length)[rows], episode.x[0, rows], color=colour, **style)
+    _scatter(ax, episode, torch.arange(length), episode.x[0])
     ax.set(xlabel="position", ylabel="token", xlim=(-0.5, length + 0.5))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))

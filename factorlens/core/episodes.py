@@ -1,4 +1,4 @@
-"""A batch of in-context learning problems."""
+"""A batch of in-context learning problems, and the lengths of their contexts."""
 
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -53,10 +53,8 @@ class Episodes:
             expected[f"factors[{name!r}]"] = (value, (batch, n_context + n_query, *value.shape[2:]))
         for name, (value, shape) in expected.items():
             if value.shape != shape:
-                raise ValueError(
-                    f"{name} has shape {list(value.shape)}, but the other fields need "
-                    f"{list(shape)}."
-                )
+                found, needed = list(value.shape), list(shape)
+                raise ValueError(f"{name} has shape {found}, but the other fields need {needed}.")
         for name, extra in self.extras.items():
             if len(extra) != batch:
                 raise ValueError(f"extras[{name!r}] has {len(extra)} entries for {batch} episodes.")
@@ -98,14 +96,11 @@ class Episodes:
     def _take(self, rows: Int[Tensor, " batch"]) -> Self:
         """Unchecked, so that rows on a GPU stay there, unless `extras` holds a list."""
         return self._map(
-            lambda value: (
-                value[rows] if isinstance(value, Tensor) else [value[row] for row in rows.tolist()]
-            )
+            lambda v: v[rows] if isinstance(v, Tensor) else [v[n] for n in rows.tolist()]
         )
 
     def to(self, device: torch.device | str) -> Self:
         """The same episodes on another device."""
-        device = torch.device(device)
         return self._map(lambda value: value.to(device) if isinstance(value, Tensor) else value)
 
     def batches(self, size: int) -> Iterator[Self]:
@@ -122,16 +117,10 @@ class Episodes:
         )
 
     def _map(self, change: Callable[[Any], Any]) -> Self:
-        return type(self)(
-            change(self.x_context),
-            change(self.y_context),
-            change(self.x_query),
-            change(self.y_query),
-            *(
-                {name: change(value) for name, value in group.items()}
-                for group in (self.latents, self.factors, self.extras)
-            ),
-        )
+        examples = (self.x_context, self.y_context, self.x_query, self.y_query)
+        groups = (self.latents, self.factors, self.extras)
+        changed = ({name: change(value) for name, value in group.items()} for group in groups)
+        return type(self)(*map(change, examples), *changed)
 
     def __repr__(self) -> str:
         return (
@@ -166,10 +155,9 @@ def length_range(n_context: ContextLength) -> LengthRange:
         if n_context.step != 1:
             raise ValueError(f"n_context must be a range with step 1, got {n_context}.")
         n_context = (n_context.start, n_context.stop - 1)
-    if isinstance(n_context, str) or not isinstance(n_context, Sequence):
-        length = check_count("n_context", n_context, at_least=0, at_most=MOST_EXAMPLES)
-        return LengthRange(length, length)
-    ends = [check_count("n_context", end, at_least=0, at_most=MOST_EXAMPLES) for end in n_context]
+    is_pair = isinstance(n_context, Sequence) and not isinstance(n_context, str)
+    given: Any = n_context if is_pair else (n_context, n_context)
+    ends = [check_count("n_context", end, at_least=0, at_most=MOST_EXAMPLES) for end in given]
     if len(ends) != 2 or ends[0] > ends[1]:
         raise ValueError(
             f"n_context must be a number or a (shortest, longest) pair, got {n_context!r}."

@@ -1,22 +1,41 @@
-"""A finite set of training latents."""
+"""A finite set of training latents, and the posterior over it.
+
+A task states no likelihood. The one here takes the inputs to say nothing of the latent, and the
+outputs to be exact, to have normal noise, or to follow probabilities that the task gives. A trial
+draw shows whether the task bears that out.
+"""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Self
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from factorlens.core.definition import Items, Outputs, TaskDefinition
+from factorlens.core.algorithms import as_means
+from factorlens.core.definition import Items, Outputs, TaskDefinition, is_rendered
 from factorlens.core.episodes import Episodes, length_range
 from factorlens.core.randomness import Draw, defaults_for, seeded_generator
 from factorlens.core.variables import RULED_OUT, Categorical, Latents
 
+POOL_POSTERIOR = "pool posterior"
+DRAWN_INPUTS = "drawn inputs"
+"""The key in `Episodes.extras` under which an analysis gives x as it was before `render`."""
 
-@dataclass(frozen=True, eq=False)
+Means = Float[Tensor, "batch n d_out"]
+"""The mean of y's encoding: for classes, their probabilities."""
+ByMember = Float[Tensor, "batch member"]
+
+_LARGEST_POOL = 2**16
+_MOST_OUTPUTS = 2**31  # over all pairs of an episode and a latent
+_VALUES_AT_ONCE, _WEIGHTS_AT_ONCE = 2**20, 2**22
+_TRIAL_VALUES = 2**17
+_LEAST_PROBABILITY = 1e-30
+_ROUNDING = 1e-5  # of the outputs' size
+
+
+@dataclass(eq=False)
 class LatentPool:
     """The latents are drawn on the CPU, so that every device has the same pool."""
 
@@ -24,7 +43,7 @@ class LatentPool:
     size: int
     seed: int
     _by_device: dict[torch.device, Latents] = field(default_factory=dict)
-    posteriors: list[Any] = field(default_factory=list)  # keeps the one that a trial has settled
+    posterior: "PoolPosterior | None" = None  # kept once a trial has settled it
 
     def sample(self, batch: int, draw: Draw) -> Latents:
         if draw.device not in self._by_device:
@@ -57,23 +76,6 @@ class LatentPool:
         return torch.cat([values.cpu().double() for values in flat], dim=1)
 
 
-POOL_POSTERIOR = "pool posterior"
-DRAWN_INPUTS = "drawn inputs"
-"""The key in `Episodes.extras` under which an analysis gives x as it was before `render`."""
-
-Means = Float[Tensor, "batch n d_out"]
-"""The mean of y's encoding: for classes, their probabilities."""
-ByMember = Float[Tensor, "batch member"]
-
-_LARGEST_POOL = 2**16
-_MOST_OUTPUTS = 2**31  # over all pairs of an episode and a latent
-_VALUES_AT_ONCE, _WEIGHTS_AT_ONCE = 2**20, 2**22
-_TRIAL_VALUES = 2**17
-_LEAST_PROBABILITY = 1e-30
-_ROUNDING = 1e-5  # of the outputs' size
-
-
-@dataclass(frozen=True, eq=False)
 class PoolPosterior:
     """It takes inputs as `g` does.
 
@@ -82,57 +84,42 @@ class PoolPosterior:
         doubt: If this likelihood is not the task's, the reason.
     """
 
-    task: TaskDefinition
-    pool: LatentPool
-    means: Callable[[Items, Latents], Means]
-    precision: Float[Tensor, " d_out"] | None
-    doubt: str | None
+    precision: Float[Tensor, " d_out"] | None = None
+    doubt: str | None = None
 
-    @classmethod
-    def of(cls, task: TaskDefinition) -> "PoolPosterior":
+    @staticmethod
+    def of(task: TaskDefinition) -> "PoolPosterior":
         pool: LatentPool = vars(task)["_pool"]
-        if not pool.posteriors:
-            pool.posteriors.append(cls._tried(task, pool))
-        found: PoolPosterior = pool.posteriors[0]
-        return found
+        pool.posterior = pool.posterior or PoolPosterior(task, pool)
+        return pool.posterior
 
-    @classmethod
-    def _tried(cls, task: TaskDefinition, pool: LatentPool) -> Self:
-        n_context = max(1, length_range(task.n_context).middle)
-        n_episodes = max(256, _TRIAL_VALUES // (n_context * task.y.width))
-
-        def trial(shift: int) -> tuple[Items, Outputs, Latents]:
-            draw = Draw(seeded_generator(0, "train"), "train")
-            latents = {n: z.roll(shift, 0) for n, z in pool.sample(n_episodes, draw).items()}
-            with defaults_for(type(task)):
-                return *task.sample_examples(n_episodes, n_context, 1, latents, draw), latents
-
-        (x, y, latents), (other_x, other_y, others) = trial(0), trial(1)
-        means: Callable[[Items, Latents], Means] = task._encoded_answers
-        seen, precision, doubt = task.y.encode(y[:, :-1]), None, None
-        expected = means(x[:, :-1], latents)
+    def __init__(self, task: TaskDefinition, pool: LatentPool) -> None:
+        self.task, self.pool = task, pool
+        self.means: Callable[[Items, Latents], Means] = task._encoded_answers
+        (x, y, latents), (other_x, other_y, others) = self._trial(0), self._trial(1)
+        seen, expected = task.y.encode(y[:, :-1]), self.means(x[:, :-1], latents)
         if not isinstance(task.y, Categorical):
             noise, rounding = (seen - expected).double(), _ROUNDING * seen.abs().mean((0, 1))
-            precision = 1 / (noise.square().mean((0, 1)) + rounding.double() ** 2).clamp(min=1e-100)
-            other_noise = task.y.encode(other_y[:, :-1]) - means(other_x[:, :-1], others)
+            variance = noise.square().mean((0, 1)) + rounding.double() ** 2
+            self.precision = 1 / variance.clamp(min=1e-100)
+            other_noise = task.y.encode(other_y[:, :-1]) - self.means(other_x[:, :-1], others)
             is_same = ((other_noise - noise).abs().mean((0, 1)) <= rounding).all()
             if not (is_same and _is_normal(noise[..., noise.abs().mean((0, 1)) > rounding])):
-                doubt = "the noise is not normal"
+                self.doubt = "the noise is not normal"
         elif not _could_give(expected, seen):
-            if _can_decode(task) and _could_give(_decoded(task, x[:, :-1], latents), seen):
-                means = partial(_decoded, task)
+            if _can_decode(task) and _could_give(self._decoded(x[:, :-1], latents), seen):
+                self.means = self._decoded
             else:
-                doubt = (
+                self.doubt = (
                     "the labels are noisy, and the task's decode does not give their probabilities"
                 )
         alone, last = task.g(x[:, -1:], latents), task.g(x, latents)[:, -1:]
         if torch.isclose(alone, last, rtol=1e-2, atol=0).float().mean() < 0.99:
-            doubt = "an answer depends on other inputs than its own"
+            self.doubt = "an answer depends on other inputs than its own"
         # In a chain, every input after the first is an output, whose likelihood is counted.
         own = slice(1 if task.queries_follow_context else None)
         if not torch.equal(x[:, own], other_x[:, own]):
-            doubt = "the inputs depend on the latent, in a way that the task does not state"
-        return cls(task, pool, means, precision, doubt)
+            self.doubt = "the inputs depend on the latent, in a way that the task does not state"
 
     @property
     def why_no_algorithm(self) -> str | None:
@@ -168,14 +155,11 @@ class PoolPosterior:
         self, values: Float[Tensor, "member width"], x: Items, y: Items
     ) -> Float[Tensor, "batch width"]:
         """The posterior mean of anything that each latent has, given these examples."""
-        parts = (self.log_likelihoods(*each).softmax(-1) for each in self._in_parts(x, y))
+        parts = (self.log_likelihoods(*each).softmax(-1) for each in self.in_parts(x, y))
         return torch.cat([weights @ values.double() for weights in parts]).to(values)
 
     def answers(self, x: Items, y: Items, n_context: int) -> Means:
         """To the inputs after the first `n_context`."""
-        return torch.cat([self._answers(*each, n_context) for each in self._in_parts(x, y)])
-
-    def _answers(self, x: Items, y: Items, n_context: int) -> Means:
         fit = self.log_likelihoods(x[:, :n_context], y[:, :n_context])
         if not (self.task.queries_follow_context and torch.equal(x[:, 1:], y[:, :-1])):
             return self.mix(fit.softmax(-1), x[:, n_context:])
@@ -185,9 +169,21 @@ class PoolPosterior:
             fit = fit + self.log_likelihoods(x[:, place, None], y[:, place, None])
         return torch.cat(answers, dim=1)
 
-    def _in_parts(self, x: Items, y: Items) -> Iterator[tuple[Items, Items]]:
+    def in_parts(self, x: Items, y: Items) -> Iterator[tuple[Items, Items]]:
         size = max(1, _WEIGHTS_AT_ONCE // self.pool.size)
         return zip(x.split(size), y.split(size), strict=True)
+
+    def _trial(self, shift: int) -> tuple[Items, Outputs, Latents]:
+        """What one stream gives when each episode has the latents of `shift` episodes before."""
+        length = max(1, length_range(self.task.n_context).middle)
+        batch = max(256, _TRIAL_VALUES // (length * self.task.y.width))
+        draw = Draw(seeded_generator(0, "train"), "train")
+        latents = {name: z.roll(shift, 0) for name, z in self.pool.sample(batch, draw).items()}
+        with defaults_for(type(self.task)):
+            return *self.task.sample_examples(batch, length, 1, latents, draw), latents
+
+    def _decoded(self, x: Items, latents: Latents) -> Means:
+        return as_means(self.task.decode(x, latents), self.task.y)
 
     def _over_pool(self, x: Items) -> Iterator[tuple[slice, Float[Tensor, "member batch n d"]]]:
         items, size = x.flatten(0, 1), self.pool.size
@@ -199,10 +195,6 @@ class PoolPosterior:
             yield members, self.means(repeated, latents).unflatten(1, x.shape[:2])
 
 
-def is_rendered(task: TaskDefinition) -> bool:
-    return type(task).render is not TaskDefinition.render
-
-
 def pool_answers(task: TaskDefinition, episodes: Episodes) -> Means | None:
     """The best possible answers to episodes of the pool's latents, where they can be computed."""
     x = episodes.extras.get(DRAWN_INPUTS) if is_rendered(task) else episodes.x
@@ -211,7 +203,8 @@ def pool_answers(task: TaskDefinition, episodes: Episodes) -> Means | None:
     # The episodes may have lost their context since they were drawn.
     x = torch.cat([x[:, : episodes.n_context], x[:, -episodes.n_query :]], dim=1)
     right = task.y.encode(episodes.y_query)
-    answers = posterior.answers(x, episodes.y, episodes.n_context).to(right)
+    parts = posterior.in_parts(x, episodes.y)
+    answers = torch.cat([posterior.answers(*each, episodes.n_context) for each in parts]).to(right)
     means = answers.exp() if isinstance(task.y, Categorical) else answers
     # Whatever the likelihood is, nothing beats answers that are all right.
     is_perfect = (means - right).abs().max() <= _ROUNDING * right.abs().max()
@@ -220,13 +213,7 @@ def pool_answers(task: TaskDefinition, episodes: Episodes) -> Means | None:
 
 def _can_decode(task: TaskDefinition) -> bool:
     has_classes = any(isinstance(each, Categorical) for each in task.latents.values())
-    return (
-        type(task).decode is not TaskDefinition.decode and not has_classes and not is_rendered(task)
-    )
-
-
-def _decoded(task: TaskDefinition, x: Items, latents: Latents) -> Means:
-    return task.y.unflatten(task.decode(x, latents)).softmax(-1).flatten(2)
+    return not (type(task).decode is TaskDefinition.decode or has_classes or is_rendered(task))
 
 
 def _could_give(probabilities: Means, seen: Means) -> bool:

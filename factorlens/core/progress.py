@@ -1,9 +1,9 @@
 """Progress bars that appear only once some work turns out to be long."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from tqdm.auto import tqdm
 
@@ -26,23 +26,15 @@ def silenced(is_silent: bool = True) -> Iterator[None]:
 @contextmanager
 def progress_bar(what: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
     """It gives the function that advances the bar. Work inside it gets no bar of its own."""
-    if _is_silent.get():
-        yield lambda n: None
-        return
     with _bar(what, total, unit) as bar, silenced():
         yield bar.update
 
 
 def tracked(jobs: Sequence[T], what: str) -> Iterator[T]:
     """For a few long jobs, each of which may show a bar of its own."""
-    if _is_silent.get() or len(jobs) < 2:
-        yield from jobs
-        return
-    with _bar(what, len(jobs), "job") as bar:
-        for job in jobs:
-            yield job
-            bar.update()
+    yield from _bar(what, len(jobs), "job", jobs) if len(jobs) > 1 else jobs
 
 
-def _bar(what: str, total: int, unit: str) -> "tqdm[NoReturn]":
-    return tqdm(desc=what, total=total, unit=unit, delay=_PATIENCE, leave=False, smoothing=0)
+def _bar(what: str, total: int, unit: str, steps: Iterable[T] = ()) -> "tqdm[T]":
+    is_off = _is_silent.get()
+    return tqdm(steps, what, total, False, unit=unit, delay=_PATIENCE, smoothing=0, disable=is_off)

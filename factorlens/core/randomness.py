@@ -1,4 +1,4 @@
-"""Random streams that never touch global state."""
+"""Random streams that never touch global state, and that torch's defaults do not change."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,10 +24,6 @@ def seeded_generator(
     seed: int, *purpose: str | int, device: torch.device | str = "cpu"
 ) -> torch.Generator:
     return torch.Generator(device).manual_seed(derive_seed(seed, *purpose))
-
-
-def _sizes(shape: Sequence[int | Sequence[int]]) -> list[int]:
-    return [size for part in shape for size in (part if isinstance(part, Sequence) else [part])]
 
 
 @dataclass(frozen=True)
@@ -74,6 +70,10 @@ class Draw:
         return drawn.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
 
 
+def _sizes(shape: Sequence[int | Sequence[int]]) -> list[int]:
+    return [size for part in shape for size in (part if isinstance(part, Sequence) else [part])]
+
+
 _users: ContextVar[tuple[torch.dtype, torch.device] | None] = ContextVar("users", default=None)
 
 
@@ -116,7 +116,5 @@ def _defaults(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
 
 def defaults_for(task_class: type) -> AbstractContextManager[None]:
     """A user's own task may hold tensors in their default dtype. The built-in ones never do."""
-    is_built_in = any(
-        base.__module__.startswith("factorlens_tasks.") for base in task_class.__mro__
-    )
+    is_built_in = any(cls.__module__.startswith("factorlens_tasks.") for cls in task_class.__mro__)
     return usual_defaults(torch.float32 if is_built_in else wanted_dtype())

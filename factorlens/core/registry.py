@@ -1,6 +1,7 @@
 """Tasks by name, found through the `factorlens.tasks` entry points."""
 
 import hashlib
+import json
 import numbers
 import os
 from collections.abc import Mapping
@@ -37,8 +38,7 @@ def list_tasks() -> list[str]:
 
 def make_task(name: str, **options: Any) -> Task:
     """Build a registered task. The options are those of its class."""
-    task: Task = _registered(name)(**options)
-    return task
+    return _registered(name)(**options)
 
 
 def _registered(name: str) -> type[Task]:
@@ -132,20 +132,6 @@ def differences(record: TaskRecord, task: Task) -> list[str]:
     return changes
 
 
-def has_unchecked_files(record: TaskRecord, task: Task) -> bool:
-    """Whether the record names files and says nothing of their contents, as old ones may."""
-    if record.data or record.options.get("fingerprint") or not task._data_digest():
-        return False
-    return any(_names_files(record.options.get(name)) for name in task._data_options)
-
-
-def _names_files(value: object) -> bool:
-    listed = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-    )
-    return any(isinstance(each, str) and Path(each).suffix for each in listed)
-
-
 def _files_of(task: Task) -> dict[str, Path]:
     """Those among the options of a task that does not digest its data itself."""
     files = {}
@@ -188,11 +174,7 @@ def _to_json(value: object) -> Any:
     raise TypeError(f"{type(value).__name__} has no JSON form")
 
 
-def _from_json(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_from_json(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if _RANGE in value:
-        return range(*value[_RANGE])
-    return {key: _from_json(item) for key, item in value.items()}
+def _from_json(options: Mapping[str, Any]) -> Any:
+    return json.loads(
+        json.dumps(options), object_hook=lambda x: range(*x[_RANGE]) if _RANGE in x else x
+    )

@@ -1,9 +1,10 @@
-"""A token sequence as an in-context problem: each example is a token and the one after it."""
+"""Token sequences as in-context problems: each example is a token and the one after it."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from factorlens.core.checks import check_count, check_memory
+from factorlens.core.definition import QueryScores
 from factorlens.core.episodes import ContextLength, Episodes, length_range
 from factorlens.core.randomness import Draw
 from factorlens.core.task import Counterfactuals, Sizes, Task, assemble
@@ -30,10 +32,17 @@ if TYPE_CHECKING:
 
 Symbols = Int[Tensor, "batch pos"]
 Probabilities = Float[Tensor, "batch pos n_tokens"]
+Belief = Float[Tensor, "batch ..."]
+Beliefs = Float[Tensor, "batch pos ..."]
+Chances = Float[Tensor, "batch pos"]
 
 BELIEF = "belief"
 
 _MOST_TOKENS = 2**16
+_MOST_CANDIDATES, _CANDIDATE_TOKENS = 2048, 2**18
+_MOST_REDRAWS = 200
+_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 256, 2**24
+_ROUNDING = 1e-5
 
 
 class SequenceTask(Task):
@@ -81,7 +90,7 @@ class SequenceTask(Task):
 
     # What a subclass may write
 
-    def beliefs(self, tokens: Symbols) -> Float[Tensor, "batch pos ..."] | None:
+    def beliefs(self, tokens: Symbols) -> Beliefs | None:
         """After each token of a sequence, the exact posterior. It is the target `"belief"`."""
         return None
 
@@ -118,9 +127,7 @@ class SequenceTask(Task):
             return self.score(predictions, episodes).mean()
         return super().loss(predictions, episodes)
 
-    def score(
-        self, predictions: Probabilities, episodes: Episodes
-    ) -> Float[Tensor, "batch n_query"]:
+    def score(self, predictions: Probabilities, episodes: Episodes) -> QueryScores:
         """For each query, the KL from the exact distribution to the predicted one."""
         variable, exact = self._right_answers(episodes)
         return variable.score(predictions, exact.to(predictions))
@@ -162,37 +169,20 @@ class SequenceTask(Task):
         return replace(episodes, extras={**episodes.extras, self.ANSWERS: exact})
 
     def _with_exact_answers(
-        self, sizes: Sizes, latents: Latents, draw: Draw, queries: Symbols
+        self, sizes: Sizes, latents: Latents, draw: Draw, queries: Symbols | None
     ) -> Episodes:
         return self._answered(super()._with_exact_answers(sizes, latents, draw, queries))
-
-    def _draw_counterfactuals(
-        self, parts: Sequence[LatentPart], sizes: Sizes, draw: Draw, differ: str, same_query: bool
-    ) -> Counterfactuals:
-        drawn = super()._draw_counterfactuals(parts, sizes, draw, differ, same_query)
-        return Counterfactuals(*map(self._answered, drawn))
 
     def _check_declaration(self) -> None:
         super()._check_declaration()
         # As lists, a process's tables are saved with its models.
-        for name, value in self._options.items():
-            self._options[name] = _as_lists(value)
+        self._options.update({name: _as_lists(each) for name, each in self._options.items()})
 
 
-def _as_lists(value: object) -> object:
-    if isinstance(value, Tensor | np.ndarray):
-        return value.tolist()
-    if type(value) is list or type(value) is tuple:
+def _as_lists(value: Any) -> object:
+    if type(value) in (list, tuple):
         return type(value)(map(_as_lists, value))
-    return value
-
-
-Belief = Float[Tensor, "batch ..."]
-
-_MOST_CANDIDATES, _CANDIDATE_TOKENS = 2048, 2**18
-_MOST_REDRAWS = 200
-_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 256, 2**24
-_ROUNDING = 1e-5
+    return value.tolist() if isinstance(value, Tensor | np.ndarray) else value
 
 
 class BeliefTask(SequenceTask):
@@ -232,7 +222,7 @@ class BeliefTask(SequenceTask):
 
     # What a subclass may write
 
-    def filter(self, tokens: Symbols) -> Float[Tensor, "batch pos ..."]:
+    def filter(self, tokens: Symbols) -> Beliefs:
         """`update` from the prior, with NaN at an impossible token. Override it for precision."""
         beliefs, chances = self._follow(self._start(len(tokens), tokens.device), tokens)
         beliefs[~(chances > 0)] = torch.nan
@@ -240,7 +230,7 @@ class BeliefTask(SequenceTask):
 
     # What follows from the above
 
-    def beliefs(self, tokens: Symbols) -> Float[Tensor, "batch pos ..."]:
+    def beliefs(self, tokens: Symbols) -> Beliefs:
         """After each token of a sequence, the exact posterior. It is the target `"belief"`."""
         self._check_tokens(tokens)
         check_memory(
@@ -258,11 +248,13 @@ class BeliefTask(SequenceTask):
         return self._after(self._follow(latents[BELIEF], tokens)[0])
 
     def posterior(self, episodes: Episodes) -> Latents:
-        return {BELIEF: self._believed(episodes.x_context)}
+        if not episodes.n_context:
+            return {BELIEF: self._start(len(episodes), episodes.device)}
+        last = [beliefs[:, -1].clone() for beliefs in self._in_parts(episodes.x_context)]
+        return {BELIEF: torch.cat(last)}
 
     def sample_latents(self, batch: int, draw: Draw) -> Latents:
-        length = length_range(self.n_context).middle
-        return {BELIEF: self._extend(self._start(batch, draw.device), length, draw)[1]}
+        return {BELIEF: self._prefixes(batch, length_range(self.n_context).middle, draw)[1]}
 
     def sample_tokens(self, shape: tuple[int, int], latents: Latents, draw: Draw) -> Symbols:
         """What follows these beliefs."""
@@ -289,11 +281,6 @@ class BeliefTask(SequenceTask):
             self._priors[device] = self.prior.to(device)
         return self._priors[device].expand(batch, *self.prior.shape).clone()
 
-    def _believed(self, prefix: Symbols) -> Belief:
-        if not prefix.shape[1]:
-            return self._start(len(prefix), prefix.device)
-        return torch.cat([each[:, -1].clone() for each in self._in_parts(prefix)])
-
     def _check_tokens(self, tokens: Symbols) -> None:
         if not isinstance(tokens, Tensor) or tokens.ndim != 2:
             got = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
@@ -306,7 +293,7 @@ class BeliefTask(SequenceTask):
         size = max(1, _NUMBERS_AT_ONCE // max(1, tokens.shape[1] * self.prior.numel()))
         return (self._filtered(part, size * n) for n, part in enumerate(tokens.split(size)))
 
-    def _filtered(self, tokens: Symbols, first_row: int) -> Float[Tensor, "batch pos ..."]:
+    def _filtered(self, tokens: Symbols, first_row: int) -> Beliefs:
         beliefs = self.filter(tokens.long())
         if (is_impossible := beliefs.isnan()).any():
             row, place = is_impossible.nonzero()[0, :2].tolist()
@@ -316,12 +303,10 @@ class BeliefTask(SequenceTask):
             )
         return beliefs
 
-    def _after(self, beliefs: Float[Tensor, "batch pos ..."]) -> Probabilities:
+    def _after(self, beliefs: Beliefs) -> Probabilities:
         return self.next_token(beliefs.flatten(0, 1)).reshape(*beliefs.shape[:2], self.n_tokens)
 
-    def _follow(
-        self, belief: Belief, tokens: Symbols
-    ) -> tuple[Float[Tensor, "batch pos ..."], Float[Tensor, "batch pos"]]:
+    def _follow(self, belief: Belief, tokens: Symbols) -> tuple[Beliefs, Chances]:
         """With each token's probability. An impossible one leaves the belief as it was."""
         beliefs = belief.new_empty(*tokens.shape, *self.prior.shape)
         chances = belief.new_empty(tokens.shape)
@@ -341,12 +326,15 @@ class BeliefTask(SequenceTask):
             belief = self.update(belief, token)
         return tokens, belief
 
+    def _prefixes(self, count: int, length: int, draw: Draw) -> tuple[Symbols, Belief]:
+        return self._extend(self._start(count, draw.device), length, draw)
+
     def _allows(self, belief: Belief, tokens: Symbols) -> Bool[Tensor, " batch"]:
         return (self._follow(belief, tokens)[1] > 0).all(-1)
 
     def _candidates(self, length: int, draw: Draw) -> tuple[Symbols, Belief]:
         count = min(_MOST_CANDIDATES, max(2, _CANDIDATE_TOKENS // max(length, 1)))
-        return self._extend(self._start(count, draw.device), length, draw)
+        return self._prefixes(count, length, draw)
 
     def _nearest(self, wanted: Belief, length: int, queries: Symbols, draw: Draw) -> Symbols:
         """Among many drawn prefixes, and if possible among those that the queries can follow."""
@@ -373,12 +361,13 @@ class BeliefTask(SequenceTask):
 
     def _draw_episodes(self, sizes: Sizes, draw: Draw) -> Episodes:
         batch, n_context, n_query = sizes
-        context, belief = self._extend(self._start(batch, draw.device), n_context, draw)
+        context, belief = self._prefixes(batch, n_context, draw)
         return self._episodes(context, self._extend(belief, n_query + 1, draw)[0], belief, draw)
 
     def _with_exact_answers(
-        self, sizes: Sizes, latents: Latents, draw: Draw, queries: Symbols
+        self, sizes: Sizes, latents: Latents, draw: Draw, queries: Symbols | None
     ) -> Episodes:
+        assert queries is not None
         context = self._nearest(latents[BELIEF], sizes[1], queries, draw)
         return self._asked(context, queries, latents[BELIEF], draw)
 
@@ -386,10 +375,7 @@ class BeliefTask(SequenceTask):
         self, parts: Sequence[LatentPart], sizes: Sizes, draw: Draw, differ: str, same_query: bool
     ) -> Counterfactuals:
         batch, n_context, n_query = sizes
-
-        def prefixes(count: int) -> tuple[Symbols, Belief]:
-            return self._extend(self._start(count, draw.device), n_context, draw)
-
+        prefixes = partial(self._prefixes, length=n_context, draw=draw)
         context, belief = prefixes(batch)
         queries, own_queries = (self._extend(belief, n_query, draw)[0] for _ in range(2))
         base_context, base_belief = prefixes(batch)

@@ -41,11 +41,11 @@ class Site:
         if isinstance(self.position, numbers.Integral):
             object.__setattr__(self, "position", int(self.position))
         elif isinstance(self.position, tuple | list | range):
-            object.__setattr__(
-                self,
-                "position",
-                _as_indices(listed("position", self.position, at_most=_MOST_POSITIONS)),
-            )
+            given = listed("position", self.position, at_most=_MOST_POSITIONS)
+            whole = tuple(int(each) for each in given if isinstance(each, numbers.Integral))
+            if not whole or len(set(whole)) < len(given):
+                raise ValueError(f"Several positions must be distinct token indices, got {given}.")
+            object.__setattr__(self, "position", whole)
         elif self.position is not None:
             check_name("role", self.position, (*ROLES, LAST_EXAMPLE, SEPARATOR, ALL_TOKENS))
         if self.head is not None:
@@ -60,10 +60,9 @@ class Site:
     def __str__(self) -> str:
         head, position = "" if self.head is None else f" head {self.head}", self.position
         if isinstance(position, tuple):
-            shown = [*position[:2], "...", position[-1]]
-            position = ", ".join(
-                map(str, shown if len(position) > _MOST_INDICES_SHOWN else position)
-            )
+            is_long = len(position) > _MOST_INDICES_SHOWN
+            shown = [*position[:2], "...", position[-1]] if is_long else position
+            position = ", ".join(map(str, shown))
         return self.hook + head + ("" if position is None else f" @ {position}")
 
 
@@ -152,10 +151,3 @@ def site_from_json(record: Mapping[str, Any] | None) -> AnySite | None:
     if record is None:
         return None
     return Joint(Site(**each) for each in record["sites"]) if "sites" in record else Site(**record)
-
-
-def _as_indices(indices: Sequence[object]) -> tuple[int, ...]:
-    whole = [int(each) for each in indices if isinstance(each, numbers.Integral)]
-    if not whole or len(set(whole)) < len(indices):
-        raise ValueError(f"Several positions must be distinct token indices, got {indices!r}.")
-    return tuple(whole)

@@ -55,11 +55,7 @@ def checksum(tensors: Tensors) -> str:
 
 def under(tensors: Tensors, prefix: str) -> Tensors:
     """The tensors whose names have this prefix, without it."""
-    return {
-        name.removeprefix(prefix): tensor
-        for name, tensor in tensors.items()
-        if name.startswith(prefix)
-    }
+    return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
 
 
 def to_json(record: Mapping[str, Any]) -> str:
@@ -115,10 +111,8 @@ def _writing(path: Path) -> Iterator[None]:
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         fix = "Free some space or choose another folder." if is_full else "Choose another folder."
-        raise OSError(
-            error.errno,
-            f"Cannot write {path}: {error.strerror}. Earlier files are whole. {fix}",
-        ) from error
+        message = f"Cannot write {path}: {error.strerror}. Earlier files are whole. {fix}"
+        raise OSError(error.errno, message) from error
 
 
 def save(
@@ -202,10 +196,8 @@ def interpreting(path: PathLike) -> Iterator[None]:
     try:
         yield
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise FormatError(
-            f"{Path(path) / MANIFEST} is damaged ({type(error).__name__}: {error}). "
-            "Copy or save it again."
-        ) from error
+        cause = f"damaged ({type(error).__name__}: {error})"
+        raise FormatError(f"{Path(path) / MANIFEST} is {cause}. Copy or save it again.") from error
 
 
 def _read_manifest(folder: Path) -> tuple[str, dict[str, Any]]:
@@ -218,9 +210,8 @@ def _read_manifest(folder: Path) -> tuple[str, dict[str, Any]]:
     try:
         manifest = json.loads(file.read_bytes())
     except ValueError as error:
-        raise FormatError(
-            f"{file} is truncated or is not JSON ({error}). Copy or save it again."
-        ) from error
+        cause = f"truncated or is not JSON ({error})"
+        raise FormatError(f"{file} is {cause}. Copy or save it again.") from error
     with interpreting(folder):
         kind = manifest["format"].removeprefix("factorlens.")
         version = check_count("version", manifest["version"])

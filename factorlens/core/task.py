@@ -3,25 +3,27 @@
 import copy
 import secrets
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool
 from torch import Tensor
 
 from factorlens.core.checks import check_count, check_memory, check_name
 from factorlens.core.definition import (
-    Footprint,
     Items,
     Outputs,
+    Predictions,
+    QueryScores,
     TaskDefinition,
     check_declaration,
     check_leaves_arguments,
     check_shapes,
     check_trials,
+    copied,
 )
 from factorlens.core.episodes import MOST_EXAMPLES, ContextLength, Episodes, length_range
 from factorlens.core.pool import POOL_POSTERIOR, LatentPool, pool_answers
@@ -32,27 +34,22 @@ from factorlens.core.variables import (
     Latents,
     Variable,
     parts_to_swap,
-    redraw_until,
     swap,
 )
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-
 SPLITS = ("train", "validation", "test", "ood")
 
-Values = Shaped[Tensor, "batch n ..."]
 Sizes = tuple[int, int, int]
 """The number of episodes, `n_context` and `n_query`."""
 
 _TRIAL_EPISODES = 16
 _LARGEST_POOL = 2**25
 _WORKING_COPIES = 2  # a draw's parts are joined, or have noise added, before they are let go
-
-
-_MOST_REDRAWS = 1000
-_MOST_SPLICED = 0.05
+_MOST_LATENT_DRAWS, _MOST_SEQUENCE_DRAWS = 2000, 1000
+_MOST_SPLICED = 0.05  # the share of sequences that may be given a query they did not lead to
 
 
 class Counterfactuals(NamedTuple):
@@ -100,6 +97,17 @@ class Task(TaskDefinition):
     """
 
     _pool: LatentPool | None = None
+    _footprint: tuple[int, int] | None = None  # bytes an item and an episode, once it was tried
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, defaults included."""
+        return dict(copied(self._options))
+
+    def replace(self, **options: Any) -> Self:
+        """A new task with some options changed, and a latent pool if this one has one."""
+        task, pool = type(self)(**{**self._options, **options}), self._pool
+        return task if pool is None else task.with_latent_pool(pool.size, seed=pool.seed)
 
     def sample(
         self,
@@ -156,7 +164,7 @@ class Task(TaskDefinition):
             same_query: Give the source the base's queries, as Mittal et al. do. A late
                 intervention can then carry the answer instead of the latent.
         """
-        if reason := self.why_no_g or self.why_no_latents:
+        if reason := why_no_counterfactuals(self):
             raise ValueError(f"{type(self).__name__} has no counterfactuals: {reason}.")
         check_name("value of differ", differ, ("one", "all"))
         parts = parts_to_swap(latent, self.latents, self.swap_together)
@@ -175,76 +183,153 @@ class Task(TaskDefinition):
         """
         if reason := self.why_no_g or self.why_no_latents:
             raise ValueError(f"{type(self).__name__} can have no latent pool: {reason}.")
-        pooled = copy.copy(self)
+        size = check_count("The pool's size", size, at_most=_LARGEST_POOL)
+        pooled, draw = copy.copy(self), Draw(seeded_generator(seed, "latent pool"), "train")
         with defaults_for(type(self)):
-            vars(pooled)["_pool"] = draw_pool(self, size, seed)
+            n_bytes = size * sum(z.nbytes for z in self.sample_latents(1, draw.copy()).values())
+            what = f"A pool of {size:,} latents"
+            check_memory(what, _WORKING_COPIES * n_bytes, "Make it smaller.")
+            vars(pooled)["_pool"] = LatentPool(self.sample_latents(size, draw), size, int(seed))
         return pooled
-
-    def replace(self, **options: Any) -> Self:
-        """A new task with some options changed, and a latent pool if this one has one."""
-        task, pool = super().replace(**options), self._pool
-        return task if pool is None else task.with_latent_pool(pool.size, seed=pool.seed)
 
     def plot(self, episodes: Episodes, ax: "Axes | None" = None) -> "Axes":
         """Draw the first of these episodes."""
         from factorlens.core.episode_plot import prepare_axes
 
-        ax = prepare_axes(ax, height=3.6)
+        ax = prepare_axes(ax)
         with defaults_for(type(self)):
             self.draw_episode(episodes[0].to("cpu"), ax)
         return ax
 
     def __repr__(self) -> str:
-        pool = self._pool
-        suffix = "" if pool is None else f".with_latent_pool({pool.size}, seed={pool.seed})"
-        return super().__repr__() + suffix
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        pool = self._pool and f".with_latent_pool({self._pool.size}, seed={self._pool.seed})"
+        return f"{type(self).__name__}({options}){pool or ''}"
+
+    def _check_declaration(self) -> None:
+        """Runs after the subclass's own `__init__`."""
+        check_declaration(self, own_score=type(self).score is not Task.score)
+
+    # What analyses score against
 
     def _right_answers(self, episodes: Episodes) -> tuple[Variable, Outputs]:
-        """What the answers to the queries are scored against."""
         return self.y, episodes.y_query
 
     def _are_of_pool(self, episodes: Episodes) -> bool:
         return self._pool is not None and self._pool.holds(episodes.latents)
 
-    def _reference(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"] | None:
-        """What analyses report. On a pool's latents, a model could beat `reference`."""
-        return (
-            pool_answers(self, episodes)
-            if self._are_of_pool(episodes)
-            else self.reference(episodes)
-        )
+    def _reference(self, episodes: Episodes) -> Predictions | None:
+        """On a pool's latents, a model could beat `reference`."""
+        of_pool = self._are_of_pool(episodes)
+        return pool_answers(self, episodes) if of_pool else self.reference(episodes)
 
     def _reference_name(self, episodes: Episodes) -> str:
         return POOL_POSTERIOR if self._are_of_pool(episodes) else self.reference_name
 
-    def _context_free(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"] | None:
-        """What analyses report. A model can know a pool's mean answer without any context."""
+    def _context_free(self, episodes: Episodes) -> Predictions | None:
+        """A model can know a pool's mean answer without any context."""
         of_pool = self._are_of_pool(episodes)
         answers = pool_answers(self, episodes.without_context()) if of_pool else None
         return self.context_free(episodes) if answers is None else answers
 
-    def _with_exact_answers(
-        self, sizes: Sizes, latents: Latents, draw: Draw, queries: Items
-    ) -> Episodes:
-        """Episodes of chosen latents, with these queries."""
-        return with_exact_answers(self, sizes, latents, draw, queries)
-
-    def _draw_counterfactuals(
-        self,
-        parts: Sequence[LatentPart],
-        sizes: Sizes,
-        draw: Draw,
-        differ: str,
-        same_query: bool,
-    ) -> Counterfactuals:
-        return draw_counterfactuals(self, parts, sizes, draw, differ, same_query)
+    # How episodes are drawn, which other kinds of task override
 
     def _draw_episodes(self, sizes: Sizes, draw: Draw) -> Episodes:
-        latents = draw_latents(self, sizes[0], draw)
-        return draw_episodes(self, sizes, latents, draw)
+        return draw_episodes(self, sizes, draw_latents(self, sizes[0], draw), draw)
+
+    def _draw_counterfactuals(
+        self, parts: Sequence[LatentPart], sizes: Sizes, draw: Draw, differ: str, same_query: bool
+    ) -> Counterfactuals:
+        own, other = _latents_to_swap(self, parts, sizes[0], draw)
+        swapped = swap(parts, own, other)
+        # Base and target replay one stream, so that only the latent sets them apart.
+        for_base, for_target = (replace(draw, counterpart=each) for each in (swapped, own))
+        queries = self.sample_examples(*sizes, swapped, for_target.copy())[0][:, sizes[1] :]
+        target = self._with_exact_answers(sizes, swapped, for_target.copy(), queries)
+        base = self._with_exact_answers(sizes, own, for_base, queries)
+        of_source, asked = swapped if differ == "one" else other, queries if same_query else None
+        source = self._with_exact_answers(sizes, of_source, for_target, asked)
+        return Counterfactuals(base, source, target)
+
+    def _with_exact_answers(
+        self, sizes: Sizes, latents: Latents, draw: Draw, queries: Items | None
+    ) -> Episodes:
+        """Episodes of chosen latents with these queries, or their own, and `g` as the answers."""
+        length = sizes[1]
+        if queries is not None and self.queries_follow_context:
+            x, y = _leading_to(queries, self, sizes, latents, draw)
+        else:
+            x, y = self.sample_examples(*sizes, latents, draw)
+        if queries is not None:
+            x = torch.cat([x[:, :length], queries], dim=1)
+        y = torch.cat([y[:, :length], self.g(x[:, length:], latents)], dim=1)
+        return assemble(self, sizes, latents, x, y, draw)
+
+
+class TextTask(Task):
+    """A task whose answers are texts of any length, among all that a model could say.
+
+    `y` is `Categorical(len(labels) + 1)`. Its last class stands for any other answer, and `g`
+    gives that for an input that has no answer under these latents.
+
+    Attributes:
+        labels: The text of each answer.
+        class_names: For a categorical latent, the name of each class, which `steer` and
+            `function_vector` then accept.
+        why_no_counterfactuals: If no two values of the latents can be swapped, the reason.
+        giveaway: If the inputs alone tell something of the latents, a sentence that says so.
+    """
+
+    labels: Sequence[str]
+    class_names: Mapping[str, Sequence[str]] = {}
+    metric = "accuracy"
+    why_no_counterfactuals: str | None = None
+    giveaway: str | None = None
+
+    @abstractmethod
+    def texts(self, episodes: Episodes) -> Sequence[Sequence[str]]:
+        """Each episode's inputs, the context's and then the queries'."""
+
+    def can_swap(self, base: Latents, target: Latents) -> Bool[Tensor, " batch"] | None:
+        """If not all latents have inputs in common, which of these pairs do.
+
+        Latents are paired with themselves only if they can be with some others. When one side of
+        a pair is drawn, `draw.counterpart` has the other side's latents.
+        """
+        return None
+
+    def score(self, predictions: Predictions, episodes: Episodes) -> QueryScores:
+        """Whether the answer starts right. Labels with one first token have equal predictions."""
+        beats_other_answers = own_prediction(predictions, episodes) > predictions[..., -1]
+        return leads(predictions, episodes) * beats_other_answers
 
     def _check_declaration(self) -> None:
-        check_declaration(self, own_score=type(self).score is not Task.score)
+        super()._check_declaration()
+        if self.y != (needed := Categorical(len(self.labels) + 1)):
+            raise ValueError(
+                f"{type(self).__name__}'s y must be {needed}: a class for each label, and a last "
+                f"one for any other answer. It is {self.y}."
+            )
+
+
+def own_prediction(predictions: Predictions, episodes: Episodes) -> QueryScores:
+    """That for the right answer."""
+    return predictions.gather(-1, episodes.y_query[..., None].long())[..., 0]
+
+
+def leads(predictions: Predictions, episodes: Episodes) -> QueryScores:
+    """Whether no label is ahead of the right answer."""
+    return (own_prediction(predictions, episodes) >= predictions[..., :-1].amax(-1)).float()
+
+
+def listed_texts(task: Task) -> list[list[str]]:
+    """Those that the episodes' numbers stand for, as far as the task lists them."""
+    listed = (getattr(task, name, None) for name in ("inputs", "labels"))
+    return [list(each) for each in listed if isinstance(each, Sequence)]
+
+
+def why_no_counterfactuals(task: Task) -> str | None:
+    return task.why_no_g or task.why_no_latents or getattr(task, "why_no_counterfactuals", None)
 
 
 def check_task(task: object) -> Task:
@@ -301,29 +386,11 @@ def draw_latents(task: Task, batch: int, draw: Draw) -> Latents:
         return task.sample_latents(batch, draw)
     if draw.split == "train":
         return task._pool.sample(batch, draw)
-    return redraw_until(
+    return _redraw_until(
         lambda: task.sample_latents(batch, draw),
         task._pool.lacks,
         f"The pool of {task} holds nearly every latent, so none is unseen. Make it smaller.",
     )
-
-
-def draw_pool(task: Task, size: int, seed: int) -> LatentPool:
-    size = check_count("The pool's size", size, at_most=_LARGEST_POOL)
-    draw = Draw(seeded_generator(seed, "latent pool"), "train")
-    n_bytes = sum(each.nbytes for each in task.sample_latents(1, draw.copy()).values())
-    check_memory(
-        f"A pool of {size:,} latents", _WORKING_COPIES * size * n_bytes, "Make it smaller."
-    )
-    return LatentPool(task.sample_latents(size, draw), size, int(seed))
-
-
-def belongs(task: Task, latents: Latents, split: str) -> Bool[Tensor, " batch"] | None:
-    # A pool is seldom closed under swaps, so training pairs may leave it.
-    own = task.in_split(latents, split)
-    if task._pool is None or split == "train":
-        return own
-    return task._pool.lacks(latents) & (True if own is None else own)
 
 
 def draw_episodes(task: Task, sizes: Sizes, latents: Latents, draw: Draw) -> Episodes:
@@ -331,25 +398,18 @@ def draw_episodes(task: Task, sizes: Sizes, latents: Latents, draw: Draw) -> Epi
 
 
 def draw_examples(
-    task: Task,
-    batch: int,
-    n_context: int,
-    n_query: int,
-    split: str,
-    seed: int,
-    change: Callable[[Latents], Latents] | None = None,
-) -> tuple[Values, Values, Latents, Draw]:
-    """What `sample` draws before it renders, or what its stream gives for changed latents."""
+    task: Task, batch: int, n_context: int, n_query: int, split: str, seed: int
+) -> tuple[Items, Outputs, Latents, Draw]:
+    """What `sample` draws before it renders."""
     with defaults_for(type(task)):
         draw, sizes = begin(task, batch, n_context, n_query, split, seed)
         latents = draw_latents(task, batch, draw)
-        latents = change(latents) if change else latents
         return *task.sample_examples(*sizes, latents, draw), latents, draw
 
 
 def sample_with_answers(
     task: Task, batch: int, n_context: int, n_query: int, split: str, seed: int
-) -> tuple[Episodes, Values]:
+) -> tuple[Episodes, Outputs]:
     """Episodes, and `g` at their queries, which needs the inputs as they were drawn."""
     x, y, latents, draw = draw_examples(task, batch, n_context, n_query, split, seed)
     with defaults_for(type(task)):
@@ -358,38 +418,30 @@ def sample_with_answers(
 
 
 def assemble(
-    task: Task, sizes: Sizes, latents: Latents, x: Values, y: Values, draw: Draw
+    task: Task, sizes: Sizes, latents: Latents, x: Items, y: Outputs, draw: Draw
 ) -> Episodes:
-    batch, n_context, n_query = sizes
-    who, items = type(task).__name__, (batch, n_context + n_query)
+    """Checked episodes, from the inputs and outputs as they were drawn."""
+    batch, length, n_query = sizes
+    who, items = type(task).__name__, (batch, length + n_query)
     shown, factors = task.render(x, draw), task.item_factors(x)
     task.x.check_shape(f"{who}'s x", shown, items)
     task.y.check_shape(f"{who}'s y", y, items)
     check_shapes(f"{who}'s latent", task.latents, latents, (batch,))
     check_shapes(f"{who}'s factor", task.factors, factors, items)
-    return Episodes(
-        x_context=shown[:, :n_context],
-        y_context=y[:, :n_context],
-        x_query=shown[:, n_context:],
-        y_query=y[:, n_context:],
-        latents=dict(latents),
-        factors=dict(factors),
-        extras=dict(task.extras(x, n_query, latents, draw)),
-    )
-
-
-def _latent_size(task: Task) -> int:
-    return sum(each.size for each in task.latents.values() if isinstance(each, Variable))
+    examples = (shown[:, :length], y[:, :length], shown[:, length:], y[:, length:])
+    extras = task.extras(x, n_query, latents, draw)
+    return Episodes(*examples, dict(latents), dict(factors), dict(extras))
 
 
 def _try_sampling(
     task: Task, n_context: int, n_query: int, split: str, step: int | None
-) -> Footprint:
+) -> tuple[int, int]:
     """Trial draws on the CPU, because checking values at every step would stall a GPU."""
-    sizes = (_TRIAL_EPISODES, n_context, n_query)
-    n_values = (n_context + n_query) * (task.x.size + task.y.size) + _latent_size(task)
+    sizes, n_items = (_TRIAL_EPISODES, n_context, n_query), n_context + n_query
+    n_values = n_items * (task.x.size + task.y.size)
+    n_values += sum(each.size for each in task.latents.values() if isinstance(each, Variable))
     check_memory(
-        f"Checking {type(task).__name__} on episodes of {n_context + n_query:,} examples",
+        f"Checking {type(task).__name__} on episodes of {n_items:,} examples",
         _WORKING_COPIES * _TRIAL_EPISODES * n_values * torch.float32.itemsize,
         "Ask for shorter episodes, or make the task smaller.",
     )
@@ -403,93 +455,59 @@ def _try_sampling(
         check_leaves_arguments(task, x[:, n_context:], latents, draw)
         return episodes
 
-    def bytes_each(tensors: Iterable[Tensor], count: int) -> int:
-        return sum(each.nbytes for each in tensors) // count
-
     check_trials(task, episodes := trial(), trial())
-    of_items = (episodes.x, episodes.y, *episodes.factors.values())
-    footprint = vars(task)["_footprint"] = Footprint(  # a task may be a frozen dataclass
-        bytes_each(of_items, _TRIAL_EPISODES * (n_context + n_query)),
-        bytes_each(episodes.latents.values(), _TRIAL_EPISODES),
-    )
-    return footprint
+    per_item = sum(v[0, 0].nbytes for v in (episodes.x, episodes.y, *episodes.factors.values()))
+    per_episode = sum(values[0].nbytes for values in episodes.latents.values())
+    vars(task)["_footprint"] = per_item, per_episode
+    return per_item, per_episode
 
 
-def draw_counterfactuals(
-    task: Task,
-    parts: Sequence[LatentPart],
-    sizes: Sizes,
-    draw: Draw,
-    differ: str,
-    same_query: bool,
-) -> Counterfactuals:
-    n_pairs, length, _ = sizes
-    base_latents, other_latents = _draw_pairs(task, parts, n_pairs, draw)
-    target_latents = swap(parts, base_latents, other_latents)
-
-    # Base and target replay one stream, so that only the latent sets them apart.
-    for_base, for_target = (replace(draw, counterpart=z) for z in (target_latents, base_latents))
-    queries = task.sample_examples(*sizes, target_latents, for_target.copy())[0][:, length:]
-    target = with_exact_answers(task, sizes, target_latents, for_target.copy(), queries)
-    base = with_exact_answers(task, sizes, base_latents, for_base, queries)
-    source_latents = target_latents if differ == "one" else other_latents
-    source = with_exact_answers(
-        task, sizes, source_latents, for_target, queries if same_query else None
-    )
-    return Counterfactuals(base, source, target)
-
-
-def _draw_pairs(
+def _latents_to_swap(
     task: Task, parts: Sequence[LatentPart], n_pairs: int, draw: Draw
 ) -> tuple[Latents, Latents]:
     """The base's latents, and those that the parts are taken from."""
-    if reason := getattr(task, "why_no_counterfactuals", None):
-        raise ValueError(f"{type(task).__name__} has no counterfactuals: {reason}.")
     can_swap = getattr(task, "can_swap", lambda base, target: None)
     sample = partial(draw_latents, task, n_pairs, draw)
-    base = redraw_until(sample, lambda own: can_swap(own, own), f"No latents of {task} can swap.")
+    base = _redraw_until(sample, lambda own: can_swap(own, own), f"No latents of {task} can swap.")
 
     def is_usable(other: Latents) -> Bool[Tensor, " batch"] | None:
         target = swap(parts, base, other)
-        found = [belongs(task, target, draw.split), can_swap(base, target)]
+        found = [task.in_split(target, draw.split), can_swap(base, target)]
+        # A pool is seldom closed under swaps, so training pairs may leave it.
+        if task._pool is not None and draw.split != "train":
+            found.append(task._pool.lacks(target))
         conditions = [each for each in found if each is not None]
         return torch.stack(conditions).all(0) if conditions else None
 
-    return base, redraw_until(
-        sample,
-        is_usable,
-        f"Swapping {parts[0].name!r} keeps leaving the {draw.split} split of {task}. Use "
-        "split='train'.",
-    )
+    failure = f"Swapping {parts[0].name!r} keeps leaving the {draw.split} split of {task}."
+    return base, _redraw_until(sample, is_usable, f"{failure} Use split='train'.")
 
 
-def with_exact_answers(
-    task: Task, sizes: Sizes, latents: Latents, draw: Draw, queries: Values | None
-) -> Episodes:
-    """Episodes with these queries, or with their own, and with `g` as the answers."""
-    x, y = task.sample_examples(*sizes, latents, draw)
-    length = sizes[1]
-    if queries is not None:
-        if task.queries_follow_context:
-            x, y = _leading_to(queries, task, sizes, latents, draw, x, y)
-        x = torch.cat([x[:, :length], queries], dim=1)
-    y = torch.cat([y[:, :length], task.g(x[:, length:], latents)], dim=1)
-    return assemble(task, sizes, latents, x, y, draw)
+def _redraw_until(
+    sample: Callable[[], Latents],
+    accept: Callable[[Latents], Bool[Tensor, " batch"] | None],
+    failure: str,
+) -> Latents:
+    """Rejection sampling, episode by episode. Where `accept` gives `None`, all are accepted."""
+    latents = sample()
+    for _ in range(_MOST_LATENT_DRAWS):
+        kept = accept(latents)
+        if kept is None or kept.all():
+            return latents
+        latents = {
+            name: latents[name].where(kept.reshape(-1, *[1] * (fresh.ndim - 1)), fresh)
+            for name, fresh in sample().items()
+        }
+    raise ValueError(failure)
 
 
 def _leading_to(
-    queries: Values,
-    task: Task,
-    sizes: Sizes,
-    latents: Latents,
-    draw: Draw,
-    x: Values,
-    y: Values,
-) -> tuple[Values, Values]:
-    """Redraw each sequence until its own first query is the wanted one."""
+    queries: Items, task: Task, sizes: Sizes, latents: Latents, draw: Draw
+) -> tuple[Items, Outputs]:
+    """Draw each sequence again until its own first query is the wanted one."""
     n_pairs, length, n_query = sizes
-    x, y = x.clone(), y.clone()
-    for _ in range(_MOST_REDRAWS):
+    x, y = (each.clone() for each in task.sample_examples(*sizes, latents, draw))
+    for _ in range(_MOST_SEQUENCE_DRAWS):
         rows = (x[:, length] != queries[:, 0]).reshape(n_pairs, -1).any(-1).nonzero()[:, 0]
         if not len(rows):
             break
@@ -501,77 +519,3 @@ def _leading_to(
             "query. queries_follow_context needs a few discrete states that every latent can reach."
         )
     return x, y
-
-
-class TextTask(Task):
-    """A task whose answers are texts of any length, among all that a model could say.
-
-    `y` is `Categorical(len(labels) + 1)`. Its last class stands for any other answer, and `g`
-    gives that for an input that has no answer under these latents.
-
-    Attributes:
-        labels: The text of each answer.
-        class_names: For a categorical latent, the name of each class, which `steer` and
-            `function_vector` then accept.
-        why_no_counterfactuals: If no two values of the latents can be swapped, the reason.
-        giveaway: If the inputs alone tell something of the latents, a sentence that says so.
-    """
-
-    labels: Sequence[str]
-    class_names: Mapping[str, Sequence[str]] = {}
-    metric = "accuracy"
-    why_no_counterfactuals: str | None = None
-    giveaway: str | None = None
-
-    @abstractmethod
-    def texts(self, episodes: Episodes) -> Sequence[Sequence[str]]:
-        """Each episode's inputs, the context's and then the queries'."""
-
-    def can_swap(self, base: Latents, target: Latents) -> Bool[Tensor, " batch"] | None:
-        """If not all latents have inputs in common, which of these pairs do.
-
-        Latents are paired with themselves only if they can be with some others. When one side of
-        a pair is drawn, `draw.counterpart` has the other side's latents.
-        """
-        return None
-
-    def score(
-        self, predictions: Float[Tensor, "batch n_query d_out"], episodes: Episodes
-    ) -> Float[Tensor, "batch n_query"]:
-        """Whether the answer starts right. Labels with one first token have equal predictions."""
-        return leads(predictions, episodes) * (
-            own_prediction(predictions, episodes) > predictions[..., -1]
-        )
-
-    def _check_declaration(self) -> None:
-        super()._check_declaration()
-        if self.y != (needed := Categorical(len(self.labels) + 1)):
-            raise ValueError(
-                f"{type(self).__name__}'s y must be {needed}: a class for each label, and a last "
-                f"one for any other answer. It is {self.y}."
-            )
-
-
-def own_prediction(
-    predictions: Float[Tensor, "batch n_query d_out"], episodes: Episodes
-) -> Float[Tensor, "batch n_query"]:
-    """That for the right answer."""
-    return predictions.gather(-1, episodes.y_query[..., None].long())[..., 0]
-
-
-def leads(
-    predictions: Float[Tensor, "batch n_query d_out"], episodes: Episodes
-) -> Float[Tensor, "batch n_query"]:
-    """Whether no label is ahead of the right answer."""
-    return (own_prediction(predictions, episodes) >= predictions[..., :-1].amax(-1)).float()
-
-
-def listed_texts(task: Task) -> list[list[str]]:
-    """Those that the episodes' numbers stand for, as far as the task lists them."""
-    listed = (getattr(task, name, None) for name in ("inputs", "labels"))
-    return [list(each) for each in listed if isinstance(each, Sequence)]
-
-
-def why_no_counterfactuals(task: Task) -> str | None:
-    own = task.why_no_counterfactuals if isinstance(task, TextTask) else None
-    return task.why_no_g or task.why_no_latents or own

@@ -1,36 +1,43 @@
-"""The kinds of value that a task declares. Each owns its encoding, loss and score."""
+"""The kinds of value that a task declares, and names for their parts, such as `"w[0]"`."""
 
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from factorlens.core.checks import check_count, check_finite, check_positive, unknown_name
+
+Values = Shaped[Tensor, "..."]
+Flat = Float[Tensor, "*lead width"]
+"""Encoded values, or a model's predictions of them."""
+Scores = Float[Tensor, "*lead"]
+Latents = Mapping[str, Shaped[Tensor, "batch ..."]]
 
 RULED_OUT = -100.0  # stands in for the logarithm of 0, so that a mean of divergences stays finite
 LEAST_KL = 1e-6  # less is the rounding of float32
 
 _ROUNDING = 1e-3
+_INDEXED = re.compile(r"(?P<name>.+?)\[(?P<index>\s*-?\d+\s*(,\s*-?\d+\s*)*)\]")
 
 
-def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
-    sizes = shape if isinstance(shape, Sequence) else (shape,)
-    return tuple(check_count("Each size in a variable's shape", size) for size in sizes)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Variable(ABC):
     """A value of fixed shape that a model can read and predict."""
 
     shape: tuple[int, ...]
     metric: ClassVar[str]
+
+    def __init__(self, shape: int | Sequence[int], **fields: float) -> None:
+        sizes = shape if isinstance(shape, Sequence) else (shape,)
+        shape = tuple(check_count("Each size in a variable's shape", size) for size in sizes)
+        vars(self).update(shape=shape, **fields)
 
     @property
     def size(self) -> int:
@@ -38,39 +45,36 @@ class Variable(ABC):
         return math.prod(self.shape)
 
     @property
-    @abstractmethod
     def width(self) -> int:
         """The length of the encoding, and of a prediction."""
+        return self.size
 
-    @abstractmethod
-    def encode(self, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:
+    def encode(self, values: Values) -> Flat:
         """Values as flat float vectors."""
+        flat = self._flatten(values)
+        return flat if flat.is_floating_point() else flat.float()
 
-    @abstractmethod
-    def unflatten(self, predictions: Float[Tensor, "*lead width"]) -> Float[Tensor, "..."]:
+    def unflatten(self, predictions: Flat) -> Float[Tensor, "..."]:
         """Flat predictions in the variable's shape, with classes on an extra last axis."""
+        return predictions.reshape((*predictions.shape[:-1], *self.shape))
 
     @abstractmethod
-    def loss(
-        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
-    ) -> Float[Tensor, "*lead"]:
+    def loss(self, predictions: Flat, values: Values) -> Scores:
         """The loss of each prediction, averaged over components."""
 
     @abstractmethod
-    def score(
-        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
-    ) -> Float[Tensor, "*lead"]:
+    def score(self, predictions: Flat, values: Values) -> Scores:
         """The squared error or correctness of each prediction, averaged over components."""
 
-    @abstractmethod
-    def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
+    def check_values(self, what: str, values: Values) -> None:
         """Raise unless the variable can take these values. It waits for the device."""
+        check_finite(what, values)
 
-    def to_standard(self, encoded: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead width"]:
+    def to_standard(self, encoded: Flat) -> Flat:
         """An encoding in the units that models work in."""
         return encoded
 
-    def from_standard(self, outputs: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead width"]:
+    def from_standard(self, outputs: Flat) -> Flat:
         """A model's outputs in the variable's own units."""
         return outputs
 
@@ -86,7 +90,7 @@ class Variable(ABC):
         """The variable that is left after indexing the first axes."""
         return replace(self, shape=self.shape[len(index) :])
 
-    def _flatten(self, values: Shaped[Tensor, "..."]) -> Shaped[Tensor, "*lead size"]:
+    def _flatten(self, values: Values) -> Shaped[Tensor, "*lead size"]:
         return values.reshape(*values.shape[: values.ndim - len(self.shape)], self.size)
 
 
@@ -107,9 +111,7 @@ class Continuous(Variable):
     ) -> None:
         if not math.isfinite(mean):
             raise ValueError(f"mean must be finite, got {mean}.")
-        object.__setattr__(self, "shape", _as_shape(shape))
-        object.__setattr__(self, "mean", float(mean))
-        object.__setattr__(self, "std", check_positive("std", std))
+        super().__init__(shape, mean=float(mean), std=check_positive("std", std))
 
     def __repr__(self) -> str:
         units = "" if self._is_standard else f", mean={self.mean}, std={self.std}"
@@ -119,39 +121,21 @@ class Continuous(Variable):
     def _is_standard(self) -> bool:
         return (self.mean, self.std) == (0, 1)
 
-    def to_standard(self, encoded: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead width"]:
+    def to_standard(self, encoded: Flat) -> Flat:
         return encoded if self._is_standard else (encoded - self.mean) / self.std
 
-    def from_standard(self, outputs: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead width"]:
+    def from_standard(self, outputs: Flat) -> Flat:
         if self._is_standard:
             return outputs
         precise = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
         return precise * self.std + self.mean
 
-    @property
-    def width(self) -> int:
-        return self.size
-
-    def encode(self, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:
-        flat = self._flatten(values)
-        return flat if flat.is_floating_point() else flat.float()
-
-    def unflatten(self, predictions: Float[Tensor, "*lead width"]) -> Float[Tensor, "..."]:
-        return predictions.reshape((*predictions.shape[:-1], *self.shape))
-
-    def loss(
-        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
-    ) -> Float[Tensor, "*lead"]:
+    def loss(self, predictions: Flat, values: Values) -> Scores:
         return self.score(predictions, values) / self.std**2
 
-    def score(
-        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
-    ) -> Float[Tensor, "*lead"]:
+    def score(self, predictions: Flat, values: Values) -> Scores:
         self.check_shape("The target", values, predictions.shape[:-1])
         return (predictions - self.encode(values)).square().mean(-1)
-
-    def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
-        check_finite(what, values)
 
 
 @dataclass(frozen=True, init=False)
@@ -162,35 +146,30 @@ class Categorical(Variable):
     metric: ClassVar[str] = "accuracy"
 
     def __init__(self, n_classes: int, shape: int | Sequence[int] = ()) -> None:
-        object.__setattr__(self, "n_classes", check_count("n_classes", n_classes, at_least=2))
-        object.__setattr__(self, "shape", _as_shape(shape))
+        super().__init__(shape, n_classes=check_count("n_classes", n_classes, at_least=2))
 
     @property
     def width(self) -> int:
         return self.size * self.n_classes
 
-    def encode(self, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:
+    def encode(self, values: Values) -> Flat:
         classes = torch.arange(self.n_classes, device=values.device)
         return (self._flatten(values)[..., None] == classes).flatten(-2).float()
 
-    def unflatten(self, predictions: Float[Tensor, "*lead width"]) -> Float[Tensor, "..."]:
+    def unflatten(self, predictions: Flat) -> Float[Tensor, "..."]:
         return predictions.reshape(*predictions.shape[:-1], *self.shape, self.n_classes)
 
-    def loss(
-        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
-    ) -> Float[Tensor, "*lead"]:
+    def loss(self, predictions: Flat, values: Values) -> Scores:
         self.check_shape("The target", values, predictions.shape[:-1])
         logits = predictions.reshape(-1, self.n_classes)
         losses = F.cross_entropy(logits, values.reshape(-1).long(), reduction="none")
         return losses.reshape(*predictions.shape[:-1], self.size).mean(-1)
 
-    def score(
-        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
-    ) -> Float[Tensor, "*lead"]:
+    def score(self, predictions: Flat, values: Values) -> Scores:
         self.check_shape("The target", values, predictions.shape[:-1])
         return self._flatten(self.unflatten(predictions).argmax(-1) == values).float().mean(-1)
 
-    def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
+    def check_values(self, what: str, values: Values) -> None:
         if values.is_floating_point():
             raise TypeError(f"{what} must hold integer class labels, got {values.dtype}.")
         outside = (values < 0) | (values >= self.n_classes)
@@ -208,35 +187,21 @@ class NextToken(Categorical):
     metric: ClassVar[str] = "kl"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Distribution(Variable):
     """Probabilities along one axis. Models predict logits, and the score is their KL in nats."""
 
     metric: ClassVar[str] = "kl"
 
-    @property
-    def width(self) -> int:
-        return self.size
-
-    def encode(self, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:
-        return values
-
-    def unflatten(self, predictions: Float[Tensor, "*lead width"]) -> Float[Tensor, "..."]:
-        return predictions
-
-    def loss(
-        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
-    ) -> Float[Tensor, "*lead"]:
+    def loss(self, predictions: Flat, values: Values) -> Scores:
         self.check_shape("The target", values, predictions.shape[:-1])
         return -(values * predictions.log_softmax(-1).clamp(min=RULED_OUT)).sum(-1)
 
-    def score(
-        self, predictions: Float[Tensor, "*lead width"], values: Shaped[Tensor, "..."]
-    ) -> Float[Tensor, "*lead"]:
+    def score(self, predictions: Flat, values: Values) -> Scores:
         divergence = self.loss(predictions, values) + values.xlogy(values).sum(-1)
         return divergence.masked_fill(divergence < LEAST_KL, 0)
 
-    def check_values(self, what: str, values: Shaped[Tensor, "..."]) -> None:
+    def check_values(self, what: str, values: Values) -> None:
         is_valid = (values >= 0).all(-1) & ((values.sum(-1) - 1).abs() < _ROUNDING)
         if not is_valid.all():
             found = ", ".join(f"{each:.3g}" for each in values[~is_valid][0, :8].tolist())
@@ -255,12 +220,9 @@ class Opaque:
 
 def infer_variable(what: str, values: Shaped[Tensor, "n ..."]) -> Variable:
     """The variable for a bare tensor: floats are continuous, and integers are class labels."""
-    shape = tuple(values.shape[1:])
-    variable = (
-        Continuous(shape)
-        if values.is_floating_point()
-        else Categorical(max(2, int(values.max()) + 1), shape)
-    )
+    variable: Variable = Continuous(values.shape[1:])
+    if not values.is_floating_point():
+        variable = Categorical(max(2, int(values.max()) + 1), variable.shape)
     variable.check_values(what, values)
     return variable
 
@@ -279,10 +241,7 @@ def variable_from_json(record: Mapping[str, Any]) -> Variable:
     raise ValueError(f"unknown kind of variable {record['kind']!r}")
 
 
-Latents = Mapping[str, Shaped[Tensor, "batch ..."]]
-
-_MOST_REDRAWS = 2000
-_INDEXED = re.compile(r"(?P<name>.+?)\[(?P<index>\s*-?\d+\s*(,\s*-?\d+\s*)*)\]")
+Declared = Mapping[str, Variable | Opaque]
 
 
 @dataclass(frozen=True)
@@ -293,12 +252,12 @@ class LatentPart:
     index: tuple[int, ...]
     variable: Variable | Opaque
 
-    def select(self, values: Shaped[Tensor, "..."], *, n_lead: int = 1) -> Shaped[Tensor, "..."]:
+    def select(self, values: Values, *, n_lead: int = 1) -> Values:
         lead: tuple[slice, ...] = (slice(None),) * n_lead
         return values[lead + self.index]
 
 
-def find_part(what: str, text: str, declared: Mapping[str, Variable | Opaque]) -> LatentPart:
+def find_part(what: str, text: str, declared: Declared) -> LatentPart:
     if not isinstance(text, str):
         raise TypeError(f"Name one {what} with a string such as 'w' or 'w[0]', got {text!r}.")
     if text in declared:
@@ -318,7 +277,7 @@ def find_part(what: str, text: str, declared: Mapping[str, Variable | Opaque]) -
 
 
 def parts_to_swap(
-    text: str, declared: Mapping[str, Variable | Opaque], together: Sequence[Sequence[str]]
+    text: str, declared: Declared, together: Sequence[Sequence[str]]
 ) -> list[LatentPart]:
     """The part that `text` names, with the latents that have to move along with it."""
     part = find_part("latent", text, declared)
@@ -333,13 +292,10 @@ def parts_to_swap(
     return [LatentPart(name, (), declared[name]) for name in group]
 
 
-def leaves_others(parts: Sequence[LatentPart], declared: Mapping[str, Variable | Opaque]) -> bool:
+def leaves_others(parts: Sequence[LatentPart], declared: Declared) -> bool:
     """Whether anything in the latents stays put when these parts are swapped."""
-
-    def size(variable: Variable | Opaque) -> int:
-        return variable.size if isinstance(variable, Variable) else 1
-
-    return sum(size(part.variable) for part in parts) < sum(map(size, declared.values()))
+    moved = sum(getattr(part.variable, "size", 1) for part in parts)
+    return bool(moved < sum(getattr(variable, "size", 1) for variable in declared.values()))
 
 
 def swap(parts: Sequence[LatentPart], base: Latents, source: Latents) -> Latents:
@@ -348,21 +304,3 @@ def swap(parts: Sequence[LatentPart], base: Latents, source: Latents) -> Latents
     for part in parts:
         part.select(swapped[part.name]).copy_(part.select(source[part.name]))
     return swapped
-
-
-def redraw_until(
-    sample: Callable[[], Latents],
-    accept: Callable[[Latents], Bool[Tensor, " batch"] | None],
-    failure: str,
-) -> Latents:
-    """Rejection sampling, episode by episode. Where `accept` gives `None`, all are accepted."""
-    latents = sample()
-    for _ in range(_MOST_REDRAWS):
-        kept = accept(latents)
-        if kept is None or kept.all():
-            return latents
-        latents = {
-            name: latents[name].where(kept.reshape(-1, *[1] * (fresh.ndim - 1)), fresh)
-            for name, fresh in sample().items()
-        }
-    raise ValueError(failure)

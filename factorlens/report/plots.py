@@ -1,96 +1,45 @@
-"""Plots of result tables and training histories."""
+"""Plots of result tables: lines, bars, maps, and beliefs."""
 
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
-from textwrap import fill
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 
 import matplotlib
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, NullFormatter, NullLocator
 
-from factorlens.core.episode_plot import prepare_axes
+from factorlens.core.episode_plot import LINE_COLOURS, prepare_axes
 from factorlens.report.text import MODEL_ROW, format_score, literal, metric_label, row_label
 
-# From the Okabe-Ito palette, which colour-blind readers can tell apart.
-BLUE, _LIGHT_BLUE, GREY = "#0072B2", "#9CCBE8", "#9A9A9A"
-LINE_COLOURS = (BLUE, "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
-_MOST_TICKS = 10
+Heads = Sequence[int | None]
+"""The head of each site, where `None` is the layer's MLP."""
+Points = Float[np.ndarray, "n 2"]
+Beliefs = Float[np.ndarray, "n ..."]
+
+BLUE, _LIGHT_BLUE, GREY = LINE_COLOURS[0], "#9CCBE8", "#9A9A9A"
+_MARKERS, _DASHES = "os^Dv<>P", ("--", ":", "-.")
+_MOST_TICKS, _MOST_MARKED_POINTS = 10, 25
+_MOST_CELLS_LABELLED, _MOST_WIDE_COLUMNS = 60, 4
+_DEPTH, _HEIGHT = 1e-8, 1e2  # of an axis of distances, from the constant answer's
+_MOST_CORNERS, _FEW_POINTS, _GAP, _TITLE_WIDTH = 10, 200, 0.25, 80
 
 
 def plot_history(histories: Mapping[str, pd.DataFrame], ax: Axes | None = None) -> Axes:
     """Smoothed training loss, a line for each run."""
-    ax = prepare_axes(ax, height=3.6)
-    for index, (name, history) in enumerate(histories.items()):
+    ax = prepare_axes(ax)
+    for (name, history), colour in zip(histories.items(), cycle(LINE_COLOURS)):
         smoothed = history["loss"].rolling(max(1, len(history) // 100), min_periods=1).mean()
-        colour = LINE_COLOURS[index % len(LINE_COLOURS)]
         ax.plot(history["step"], smoothed, color=colour, label=literal(name))
     ax.set(xlabel="Step", ylabel="Training loss")
     if all((history["loss"].dropna() > 0).all() for history in histories.values()):
         ax.set_yscale("log")
     ax.legend(frameon=False)
     return ax
-
-
-def plot_curves(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Score against context length, with a line and a 95% band for the model and each control."""
-    ax = prepare_axes(ax, height=3.6)
-    for index, (control, rows) in enumerate(table.groupby("control", sort=False)):
-        rows = rows.astype({"n_context": int}).sort_values("n_context")
-        colour = LINE_COLOURS[index % len(LINE_COLOURS)]
-        style = "o-" if control == MODEL_ROW else ".--"
-        label = literal(row_label(rows.iloc[0]))
-        ax.plot(rows["n_context"], rows["score"], style, color=colour, label=label, markersize=4)
-        ax.fill_between(
-            rows["n_context"], rows["low"], rows["high"], color=colour, alpha=0.15, lw=0
-        )
-    ax.set(xlabel="Context examples", ylabel=literal(metric_label(table["metric"].iloc[0])))
-    if 0 < 20 * table["score"].min() < table["score"].max():
-        ax.set_yscale("log")
-    lengths = sorted(set(table["n_context"]))
-    if 0 < 8 * lengths[0] < lengths[-1]:
-        ax.set_xscale("log", base=2)
-        ax.xaxis.set_minor_locator(NullLocator())
-    if len(lengths) <= _MOST_TICKS:
-        ax.set_xticks(lengths, [str(length) for length in lengths])
-    ax.legend(frameon=False)
-    return ax
-
-
-def plot_bars(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """A bar with a 95% interval for each site, then for each control."""
-    ax = prepare_axes(ax, height=1.0 + 0.3 * len(table))
-    first, is_model = table.iloc[0], table["control"] == MODEL_ROW
-    heights = np.arange(len(table)) + np.where(is_model, 0, 0.5)
-    colours = np.where(is_model, np.where(table["selected"], BLUE, _LIGHT_BLUE), GREY)
-    ax.barh(heights, table["score"], color=colours, height=0.7)
-    ax.hlines(heights, table["low"], table["high"], color="black", linewidth=1)
-    for height, score, high in zip(heights, table["score"], table["high"], strict=True):
-        ax.annotate(
-            format_score(score, first["metric"]),
-            (np.nanmax([high, score, 0]), height),
-            xytext=(4, 0),
-            textcoords="offset points",
-            va="center",
-            fontsize="small",
-        )
-    ax.set_yticks(heights, [literal(row_label(row)) for _, row in table.iterrows()])
-    ax.set_ylim(heights[-1] + 0.7, -0.7)
-    ax.axvline(0, color="black", linewidth=0.8)
-    ax.margins(x=0.14)
-    ax.set_xlabel(literal(f"{metric_label(first['metric'])} for {first['target']}"))
-    return ax
-
-
-_MARKERS = "os^Dv<"
-_GUIDE_STYLES = ("--", ":", "-.")
-_MOST_MARKED_POINTS = 25
 
 
 def plot_lines(
@@ -102,32 +51,19 @@ def plot_lines(
     events: Mapping[str, float] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each name's mean, over faint lines for its seeds.
-
-    Args:
-        lines: A series for each seed, indexed by x.
-        xlabel: The name of x.
-        ylabel: The name of the scores.
-        guides: Curves to compare with, drawn in grey.
-        events: For some of the lines, an x to mark.
-        ax: Where to draw.
-    """
-    ax = prepare_axes(ax, height=3.6)
-    for index, (name, seeds) in enumerate(lines.items()):
-        colour, mean = (
-            LINE_COLOURS[index % len(LINE_COLOURS)],
-            pd.concat(seeds, axis=1).mean(axis=1),
-        )
+    """Each name's mean over faint lines for its seeds, with its event marked. Guides are grey."""
+    ax = prepare_axes(ax)
+    for (name, seeds), colour, marker in zip(lines.items(), cycle(LINE_COLOURS), cycle(_MARKERS)):
         for seed in seeds if len(seeds) > 1 else ():
             ax.plot(seed, color=colour, alpha=0.3, linewidth=0.8)
-        marker = _MARKERS[index % len(_MARKERS)] if len(mean) <= _MOST_MARKED_POINTS else None
+        mean = pd.concat(seeds, axis=1).mean(axis=1)
+        marker = marker if len(mean) <= _MOST_MARKED_POINTS else ""
         ax.plot(mean, color=colour, marker=marker, markersize=4, label=literal(name))
         if events and name in events:
             ax.axvline(events[name], color=colour, linestyle="--", linewidth=0.8)
-    for index, (name, guide) in enumerate((guides or {}).items()):
-        style = _GUIDE_STYLES[index % len(_GUIDE_STYLES)]
-        ax.plot(guide, color=GREY, linestyle=style, label=literal(name), zorder=1)
-    if _are_shares(each for seeds in lines.values() for each in seeds):
+    for (name, guide), dashes in zip((guides or {}).items(), cycle(_DASHES)):
+        ax.plot(guide, dashes, color=GREY, label=literal(name), zorder=1)
+    if all(seed.abs().max() <= 1 for seeds in lines.values() for seed in seeds):
         ax.set_ylim(min(ax.get_ylim()[0], -0.03), 1.03)  # or noise on a plateau looks like learning
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, steps=[1, 2, 5, 10]))
     ax.set(xlabel=literal(xlabel), ylabel=literal(ylabel))
@@ -135,56 +71,82 @@ def plot_lines(
     return ax
 
 
-def _are_shares(curves: Iterable["pd.Series[float]"]) -> bool:
-    return all(curve.abs().max() <= 1 for curve in curves)
-
-
-_CANDIDATE_MARKERS = "os^Dv<>P"
-_CONTROL_STYLES = {"context_free": "--", "constant": ":"}
-_DEPTH, _HEIGHT = 1e-8, 1e2  # of the axis, from the constant answer's distance
+def plot_curves(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Score against context length, with a line and a 95% band for the model and each control."""
+    ax = prepare_axes(ax)
+    for (control, rows), colour in zip(table.groupby("control", sort=False), cycle(LINE_COLOURS)):
+        rows, style = rows.sort_values("n_context"), "o-" if control == MODEL_ROW else ".--"
+        _line_with_band(ax, rows["n_context"], rows, style, colour, row_label(rows.iloc[0]))
+    ax.set(xlabel="Context examples", ylabel=literal(metric_label(table["metric"].iloc[0])))
+    if 0 < 20 * table["score"].min() < table["score"].max():
+        ax.set_yscale("log")
+    _set_x_axis(ax, sorted(set(table["n_context"])), tick_each=True)
+    ax.legend(frameon=False)
+    return ax
 
 
 def plot_distances(table: pd.DataFrame, along: str, ax: Axes | None = None) -> Axes:
     """A line with a 95% band for each candidate, or bars if `along` has one value."""
-    places = sorted(set(table[along]))
-    if len(places) == 1:
+    if len(places := sorted(set(table[along]))) == 1:
         return plot_bars(table, ax)
-    ax = prepare_axes(ax, height=3.6)
+    ax = prepare_axes(ax)
     # An exact match has a distance of zero, and a diverging candidate any distance at all.
     scale = table.loc[table["control"] == "constant", "score"].max() or 1.0
-    floor, is_candidate = _DEPTH * scale, table["control"] == MODEL_ROW
-    for index, (name, rows) in enumerate(table[is_candidate].groupby("label", sort=False)):
-        x, colour = rows[along].astype(int), LINE_COLOURS[index % len(LINE_COLOURS)]
-        score, low, high = (rows[each].clip(lower=floor) for each in ("score", "low", "high"))
-        marker, style = (
-            _CANDIDATE_MARKERS[index % len(_CANDIDATE_MARKERS)],
-            "-" if index < len(LINE_COLOURS) else "-.",
-        )
-        ax.plot(x, score, marker + style, color=colour, markersize=4, label=literal(str(name)))
-        ax.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
-    for control, style in _CONTROL_STYLES.items():
+    floor, candidates = _DEPTH * scale, table[table["control"] == MODEL_ROW]
+    for n, (name, rows) in enumerate(candidates.groupby("label", sort=False)):
+        style = _MARKERS[n % len(_MARKERS)] + ("-" if n < len(LINE_COLOURS) else "-.")
+        shown, colour = rows[["score", "low", "high"]], LINE_COLOURS[n % len(LINE_COLOURS)]
+        _line_with_band(ax, rows[along], shown.clip(lower=floor), style, colour, str(name))
+    for control, dashes in (("context_free", "--"), ("constant", ":")):
         rows = table[table["control"] == control]
         x, score = rows[along].astype(int), rows["score"].clip(lower=floor)
-        ax.plot(x, score, style, color=GREY, label=control.replace("_", " "), zorder=1)
+        ax.plot(x, score, dashes, color=GREY, label=_name(control), zorder=1)
     if (table["score"] < floor).any():
         ax.annotate("or less", (places[0], floor), (4, 4), textcoords="offset points", color=GREY)
     label = f"{metric_label(table['metric'].iloc[0])} from the model"
     ax.set(xlabel="Step" if along == "step" else "Context examples", ylabel=label, yscale="log")
     ax.set_ylim(top=min(ax.get_ylim()[1], _HEIGHT * max(scale, table["score"].median())))
-    if 0 < 8 * places[0] < places[-1]:
-        ax.set_xscale("log", base=2)
-        ax.xaxis.set_minor_locator(NullLocator())
-    else:
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, steps=[1, 2, 5, 10]))
-    if along != "step" and len(places) <= _MOST_TICKS:
-        ax.set_xticks(places, [str(each) for each in places])
+    _set_x_axis(ax, places, tick_each=along != "step")
     handles = ax.get_lines()  # given outright, or a name that starts with "_" would be dropped
     names = [str(each.get_label()) for each in handles]
     ax.legend(handles, names, frameon=False, fontsize="small", loc=(1.02, 0.1))
     return ax
 
 
-_MARKS = ("D", "s", "^", "v", "P")
+def _line_with_band(
+    ax: Axes, x: "pd.Series[int]", rows: pd.DataFrame, style: str, colour: str, label: str
+) -> None:
+    ax.plot(x.astype(int), rows["score"], style, color=colour, markersize=4, label=literal(label))
+    ax.fill_between(x.astype(int), rows["low"], rows["high"], color=colour, alpha=0.15, lw=0)
+
+
+def _set_x_axis(ax: Axes, places: Sequence[int], *, tick_each: bool) -> None:
+    if 0 < 8 * places[0] < places[-1]:
+        ax.set_xscale("log", base=2)
+        ax.xaxis.set_minor_locator(NullLocator())
+    else:
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, steps=[1, 2, 5, 10]))
+    if tick_each and len(places) <= _MOST_TICKS:
+        ax.set_xticks(places, [str(each) for each in places])
+
+
+def plot_bars(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """A bar with a 95% interval for each site, then for each control."""
+    ax = prepare_axes(ax, height=1.0 + 0.3 * len(table))
+    first, is_model = table.iloc[0], table["control"] == MODEL_ROW
+    heights = np.arange(len(table)) + np.where(is_model, 0, 0.5)
+    colours = np.where(is_model, np.where(table["selected"], BLUE, _LIGHT_BLUE), GREY)
+    ax.barh(heights, table["score"], color=colours, height=0.7)
+    ax.hlines(heights, table["low"], table["high"], color="black", linewidth=1)
+    for height, score, high in zip(heights, table["score"], table["high"], strict=True):
+        text, end = format_score(score, first["metric"]), (np.nanmax([high, score, 0]), height)
+        ax.annotate(text, end, (4, 0), textcoords="offset points", va="center", size="small")
+    ax.set_yticks(heights, [literal(row_label(row)) for _, row in table.iterrows()])
+    ax.set_ylim(heights[-1] + 0.7, -0.7)
+    ax.axvline(0, color="black", linewidth=0.8)
+    ax.margins(x=0.14)
+    ax.set_xlabel(literal(f"{metric_label(first['metric'])} for {first['target']}"))
+    return ax
 
 
 def plot_comparison(
@@ -197,12 +159,7 @@ def plot_comparison(
 ) -> Axes:
     """A row for each model, with its mean and a dot for each seed.
 
-    Args:
-        scores: Each model's score for each seed.
-        metric: What the scores measure.
-        lines: Baselines that all the models share.
-        marks: For each further kind of figure, such as a control, the models' values.
-        ax: Where to draw.
+    `lines` are baselines that all share. `marks` has further values by model, such as a control's.
     """
     ax = prepare_axes(ax, height=1.6 + 0.35 * len(scores))
     rows = {model: row for row, model in enumerate(scores)}
@@ -213,25 +170,19 @@ def plot_comparison(
         values, heights = np.array(by_seed).T
         ax.scatter(values, heights, s=8, color="black", label="seeds", zorder=4)
     shown = [value for value, _ in by_seed]
-    for index, (name, by_model) in enumerate((marks or {}).items()):
+    styles = zip((marks or {}).items(), cycle("Ds^vP"), cycle((*LINE_COLOURS[1:], GREY)))
+    for (name, by_model), marker, colour in styles:
         if present := [(value, rows[model]) for model, value in by_model.items() if model in rows]:
             values, heights = np.array(present).T
-            colour = (*LINE_COLOURS[1:], GREY)[index % len(LINE_COLOURS)]
-            style = {
-                "marker": _MARKS[index % len(_MARKS)],
-                "color": colour,
-                "label": _name(name),
-            }
-            ax.plot(values, heights + 0.25, linestyle="", markersize=5, **style)  # type: ignore[arg-type]
+            ax.plot(values, heights + 0.25, marker, color=colour, markersize=5, label=_name(name))
             shown += values.tolist()
     lines = dict(lines or {})
     is_log = metric == "mse" and 0 < 10 * min(shown) < max([*shown, *lines.values()])
-    for index, (name, value) in enumerate(lines.items()):
+    for (name, value), dashes in zip(lines.items(), cycle(_DASHES)):
         if is_log and value < min(shown) / 1000:
             # An exact predictor's error is rounding noise, and would squeeze the rest together.
             ax.plot([], [], " ", label=f"{_name(name)}: {value:.1g}")
         else:
-            dashes = ("--", ":", "-.")[index % 3]
             ax.axvline(value, color="0.35", linestyle=dashes, linewidth=1, label=_name(name))
     if is_log:
         ax.set_xscale("log")
@@ -248,24 +199,17 @@ def _name(text: str) -> str:
     return literal(text.replace("_", " "))
 
 
-_MOST_CELLS_LABELLED = 60
-
-
-def fits_on_map(table: pd.DataFrame, heads: Sequence[int | None]) -> bool:
+def fits_on_map(table: pd.DataFrame, heads: Heads) -> bool:
     """Whether every site is a head or an MLP of `blocks`, and has a cell to itself."""
     sites = table[table["control"] == MODEL_ROW]
     cells = list(zip(sites["layer"].fillna(-1), heads, strict=True))
-    known = (
-        head is not None or hook.endswith("hook_mlp_out")
-        for hook, head in zip(sites["hook"], heads, strict=True)
-    )
-    return all(known) and bool(sites["layer"].notna().all()) and 1 < len(set(cells)) == len(cells)
+    hooks = [hook for hook, head in zip(sites["hook"], heads, strict=True) if head is None]
+    is_known = sites["layer"].notna().all() and all(h.endswith("hook_mlp_out") for h in hooks)
+    return bool(is_known) and 1 < len(set(cells)) == len(cells)
 
 
-def plot_ablation_map(
-    table: pd.DataFrame, heads: Sequence[int | None], ax: Axes | None = None
-) -> Axes:
-    """How far each ablation moves the score. `heads` has the head of each site, in order."""
+def plot_ablation_map(table: pd.DataFrame, heads: Heads, ax: Axes | None = None) -> Axes:
+    """How far each ablation moves the score."""
     sites, first = table[table["control"] == MODEL_ROW], table.iloc[0]
     intact = table.loc[table["control"] == "no_intervention", "score"].iloc[0]
     label = f"Change in {metric_label(first['metric'])}".replace("Accuracy", "accuracy")
@@ -276,11 +220,7 @@ def plot_ablation_map(
 
 
 def plot_share_map(
-    table: pd.DataFrame,
-    heads: Sequence[int | None],
-    embedding: float,
-    biases: float,
-    ax: Axes | None = None,
+    table: pd.DataFrame, heads: Heads, embedding: float, biases: float, ax: Axes | None = None
 ) -> Axes:
     """Each head's and MLP's share. The embedding and the biases have no cell, so they head it."""
     sites, first = table[table["control"] == MODEL_ROW], table.iloc[0]
@@ -292,13 +232,9 @@ def plot_share_map(
 
 
 def plot_map(
-    layers: Sequence[int],
-    heads: Sequence[int | None],
-    values: Sequence[float],
-    label: str,
-    ax: Axes | None = None,
+    layers: Sequence[int], heads: Heads, values: Sequence[float], label: str, ax: Axes | None = None
 ) -> Axes:
-    """A cell for each value, where a head of `None` is the layer's MLP. Zero is white."""
+    """A cell for each value, by layer and head. Zero is white."""
     rows = sorted(set(layers))
     columns = sorted(set(heads), key=lambda head: (head is None, head))
     grid = np.full((len(rows), len(columns)), np.nan)
@@ -306,7 +242,7 @@ def plot_map(
         grid[rows.index(layer), columns.index(head)] = value
     ax = prepare_axes(ax, height=min(1.6 + 0.45 * len(rows), 6.0))
     limit = np.abs(grid[np.isfinite(grid)]).max(initial=0) or 1.0
-    colours = colormaps["RdBu"].with_extremes(bad="#CCCCCC")
+    colours = matplotlib.colormaps["RdBu"].with_extremes(bad="#CCCCCC")
     image = ax.imshow(grid, cmap=colours, vmin=-limit, vmax=limit, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label=literal(label))
     ax.set_xticks(range(len(columns)), ["MLP" if head is None else str(head) for head in columns])
@@ -314,30 +250,18 @@ def plot_map(
     ax.set(xlabel="Head", ylabel="Layer")
     if grid.size <= _MOST_CELLS_LABELLED:
         digits = int(np.clip(2 - np.floor(np.log10(limit) + 0.7), 0, 6))
-        for (row, column), value in np.ndenumerate(grid):
-            if np.isfinite(value):
-                colour = "white" if abs(value) > 0.6 * limit else "black"
-                text = f"{value:z.{digits}f}"
-                ax.text(column, row, text, ha="center", va="center", color=colour, size="small")
+        _write_cells(ax, _texts(grid, digits), np.abs(grid) > 0.6 * limit, "small")
     return ax
-
-
-_FINDING_COLOURS = {"yes": BLUE, "no": "#D9D9D9"}
-_MOST_WIDE_COLUMNS = 4
 
 
 def plot_findings(
     rows: Mapping[str, Sequence[str]], columns: Sequence[str], ax: Axes | None = None
 ) -> Axes:
     ax = prepare_axes(ax, height=0.7 + 0.4 * len(rows))
-    ax.imshow(
-        [[to_rgb(_FINDING_COLOURS.get(each, "white")) for each in row] for row in rows.values()],
-        aspect="auto",
-    )
-    for y, row in enumerate(rows.values()):
-        for x, found in enumerate(row):
-            _write(ax, x, y, found, on_dark=found == "yes")
-    _label(ax, columns, list(rows))
+    found, colours = np.array(list(rows.values())), {"yes": BLUE, "no": "#D9D9D9"}
+    ax.imshow([[to_rgb(colours.get(f, "white")) for f in row] for row in found], aspect="auto")
+    _write_cells(ax, found, found == "yes", "medium")
+    _label_cells(ax, columns, list(rows))
     ax.xaxis.tick_top()
     return ax
 
@@ -354,9 +278,9 @@ def plot_site_map(
     ax = prepare_axes(ax, height=map_height(scores))
     ax.imshow(scores, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     size = "medium" if scores.shape[1] <= _MOST_WIDE_COLUMNS else "x-small"
-    for (y, x), score in np.ndenumerate(scores.to_numpy()):
-        _write(ax, x, y, "" if np.isnan(score) else f"{score:z.2f}", size, on_dark=score > 0.6)
-    _label(ax, [fill(str(each), 8, break_long_words=False) for each in scores], list(scores.index))
+    _write_cells(ax, _texts(scores.to_numpy(), 2), scores.to_numpy() > 0.6, size)
+    names = [textwrap.fill(str(each), 8, break_long_words=False) for each in scores]
+    _label_cells(ax, names, list(scores.index))
     ax.tick_params(axis="x", labelsize=size)
     if marked:
         y, x = list(scores.index).index(marked[0]), list(scores).index(marked[1])
@@ -371,30 +295,26 @@ def map_height(scores: pd.DataFrame) -> float:
     return 1.4 + 0.36 * len(scores)
 
 
-def _write(ax: Axes, x: int, y: int, text: str, size: str = "medium", *, on_dark: bool) -> None:
-    colour = "white" if on_dark else "black"
-    ax.text(x, y, text, ha="center", va="center", color=colour, size=size)
+def _texts(grid: np.ndarray, digits: int) -> np.ndarray:
+    return np.array([[f"{v:z.{digits}f}" if np.isfinite(v) else "" for v in row] for row in grid])
 
 
-def _label(ax: Axes, columns: Sequence[str], rows: Sequence[str]) -> None:
+def _write_cells(ax: Axes, texts: np.ndarray, is_dark: np.ndarray, size: str) -> None:
+    for (y, x), text in np.ndenumerate(texts):
+        colour = "white" if is_dark[y, x] else "black"
+        if text:
+            ax.text(x, y, text, ha="center", va="center", color=colour, size=size)
+
+
+def _label_cells(ax: Axes, columns: Sequence[str], rows: Sequence[str]) -> None:
     ax.set_xticks(range(len(columns)), list(map(literal, columns)))
     ax.set_yticks(range(len(rows)), list(map(literal, rows)))
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
 
 
-Points = Float[np.ndarray, "n 2"]
-Beliefs = Float[np.ndarray, "n state"]
-
-_MOST_CORNERS, _FEW_POINTS = 10, 200
-_GAP, _TITLE_WIDTH = 0.25, 80
-
-
 def plot_beliefs(
-    exact: Float[np.ndarray, "n ..."],
-    decoded: Float[np.ndarray, "n ..."],
-    table: pd.DataFrame,
-    ax: Axes | None = None,
+    exact: Beliefs, decoded: Beliefs, table: pd.DataFrame, ax: Axes | None = None
 ) -> Axes:
     """Up to ten states are the corners of a polygon, and a belief is their weighted mean.
 
@@ -448,10 +368,9 @@ def _side_by_side(ax: Axes, exact: Beliefs, decoded: Beliefs, is_simplex: bool) 
 def _outline(ax: Axes, corners: Points) -> None:
     ax.fill(*corners.T, facecolor="none", edgecolor=GREY, linewidth=0.5, zorder=0)
     for state, corner in enumerate(corners):
-        outward = corner - corners.mean(0)
-        offset = 8 * outward
-        place: dict[str, Any] = {"xytext": tuple(offset), "textcoords": "offset points"}
-        ax.annotate(str(state), tuple(corner), ha="center", va="center", size="small", **place)
+        outward = 8 * (corner - corners.mean(0))
+        label = ax.annotate(str(state), corner, outward, textcoords="offset points")
+        label.set(ha="center", va="center", size="small")
 
 
 def _colours(exact: Beliefs, points: Points, *, by_state: bool) -> Float[np.ndarray, "n 3"]:

@@ -1,4 +1,4 @@
-"""How the rows and metrics of a result table are named for readers."""
+"""Results as text: names of rows and metrics, tables, and self-contained, escaped HTML pages."""
 
 import base64
 import io
@@ -24,41 +24,30 @@ SCORE_NAMES = {
     "icl": "In-context learning score",
 }
 
-_METRICS = {
-    "mse": "MSE",
-    "mae": "MAE",
-    "squared_distance": "Squared distance",
+_AT_MOST_ONE = {
     "r2": "R²",
     "accuracy": "Accuracy",
     "candidate_accuracy": "Accuracy among the candidates",
     "first_token": "Accuracy of the first token",
     "among_labels": "Accuracy among the labels",
+    "iia": "IIA",
+    "adjusted_iia": "Adjusted IIA",
+    "error_removed": "Share of error removed",
+    "kl_removed": "Share of KL removed",
+    "effect": "effect",
+    "accuracy_gain": "Accuracy gained from the context",
+    "variance_share": "Share of variance",
+}
+_METRICS = _AT_MOST_ONE | {
+    "mse": "MSE",
+    "mae": "MAE",
+    "squared_distance": "Squared distance",
     "log_prob": "Log probability",
     "cross_entropy": "Cross-entropy",
     "kl": "KL",
     "kl_drop": "KL removed by the context",
-    "kl_removed": "Share of KL removed",
-    "iia": "IIA",
-    "adjusted_iia": "Adjusted IIA",
-    "error_removed": "Share of error removed",
-    "accuracy_gain": "Accuracy gained from the context",
     "mse_drop": "MSE removed by the context",
-    "variance_share": "Share of variance",
 }
-_AT_MOST_ONE = (
-    "r2",
-    "accuracy",
-    "candidate_accuracy",
-    "first_token",
-    "among_labels",
-    "iia",
-    "adjusted_iia",
-    "error_removed",
-    "kl_removed",
-    "effect",
-    "accuracy_gain",
-    "variance_share",
-)
 
 
 def metric_label(metric: str) -> str:
@@ -101,13 +90,12 @@ def readable_table(table: pd.DataFrame) -> pd.DataFrame:
     """The swept sites and the controls of one result, formatted."""
     is_site = (table["control"] == MODEL_ROW) & table["validation"].notna()
     table = table[table["selected"] | is_site]
-    marks = (table["selected"] & is_site[table.index] & (is_site.sum() > 1)).map(
-        {True: " (selected)", False: ""}
-    )
+    is_marked = table["selected"] & is_site[table.index] & (is_site.sum() > 1)
+    rows = zip(table.iterrows(), is_marked, strict=True)
     ends = zip(table["low"], table["high"], strict=True)
     metric = table["metric"].iloc[0]
     columns = {
-        "": [row_label(row) + mark for (_, row), mark in zip(table.iterrows(), marks, strict=True)],
+        "": [row_label(row) + (" (selected)" if marked else "") for (_, row), marked in rows],
         metric_label(metric): [format_score(score, metric) for score in table["score"]],
         "95% interval": [format_interval(low, high, metric) for low, high in ends],
     }
@@ -170,10 +158,6 @@ def panel_png(panel: Panel, *, titled: bool = False) -> bytes:
     return png.getvalue()
 
 
-def _picture(panel: Panel) -> str:
-    return "data:image/png;base64," + base64.b64encode(panel_png(panel)).decode()
-
-
 @cache
 def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -183,5 +167,5 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["picture"] = _picture
+    environment.filters["picture"] = lambda panel: base64.b64encode(panel_png(panel)).decode()
     return environment

@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 
 from factorlens.analysis.plan import Plan
+from factorlens.core.definition import Items, is_rendered
 from factorlens.core.episodes import Episodes
-from factorlens.core.pool import DRAWN_INPUTS, is_rendered
-from factorlens.core.task import Values, draw_examples
+from factorlens.core.pool import DRAWN_INPUTS
+from factorlens.core.task import draw_examples
 
 
-def redraw(plan: Plan, episodes: Episodes) -> Values:
+def redraw(plan: Plan, episodes: Episodes) -> Items:
     """The drawn inputs of the episodes that `plan.sample()` gave."""
     if not is_rendered(plan.task):
         return episodes.x
