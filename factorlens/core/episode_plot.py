@@ -56,7 +56,7 @@ def _scatter(ax: Axes, episode: Episodes, x: Tensor, y: Tensor, colours: Any = N
     """The context as dots, and the queries as stars."""
     n = episode.n_context
     dots, stars = LINE_COLOURS[:2] if colours is None else (colours[:n], colours[n:])
-    ax.scatter(x[:n], y[:n], 22, color=dots, label="context")
+    ax.scatter(x[:n], y[:n], 22, facecolors=dots, label="context")
     ax.scatter(x[n:], y[n:], 130, color=stars, label="query", marker="*", edgecolors="k", lw=0.6)
 
 
