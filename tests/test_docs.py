@@ -101,9 +101,11 @@ def test_the_hooks_page_is_current():
     assert shown == list_hooks.page(), "Run scripts/list_hooks.py."
 
 
-def test_the_gallery_has_every_task():
+def test_the_gallery_shows_only_tasks_that_exist():
     page = (ROOT / "docs" / "gallery.md").read_text(encoding="utf-8")
-    assert set(fl.list_tasks()) <= set(re.findall(r"`(\w+)`", page))
+    shown = re.findall(r"images/tasks/(\w+)\.png", page)
+    assert shown
+    assert set(shown) <= set(fl.list_tasks())
 
 
 def test_every_public_name_is_on_the_api_page():

@@ -72,7 +72,7 @@ def test_imports_only_point_up_the_layers():
 
 @pytest.mark.parametrize("folder", NEVER_IMPORTS)
 def test_a_subpackage_does_not_import_what_builds_on_it(folder):
-    inside = [names for module, names in IMPORTS.items() if module.startswith(f"{folder}.")]
+    inside = [names for module, names in IMPORTS.items() if f"{module}.".startswith(f"{folder}.")]
     assert inside
     banned = tuple(f"{name}." for name in NEVER_IMPORTS[folder])
     assert not [name for names in inside for name in names if name.startswith(banned)]
@@ -83,7 +83,7 @@ def test_no_modules_import_each_other_even_for_annotations():
         module: {each for name in names for each in (name, name.rpartition(".")[0])} & {*IMPORTS}
         for module, names in IMPORTS.items()
     }
-    assert len(list(TopologicalSorter(graph).static_order())) == len(SOURCES)
+    assert set(TopologicalSorter(graph).static_order()) == set(IMPORTS)  # a cycle raises
 
 
 def test_no_module_imports_anothers_private_name():
@@ -139,6 +139,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         for file in (tmp_path / "site").rglob("*.py")
     }
     assert shipped == set(IMPORTS)
+    assert (tmp_path / "site" / "factorlens" / "__init__.pyi").is_file()
     (tmp_path / "tasks.py").write_text("raise SystemExit('imported the user\\'s tasks.py')")
     code = """
 import sys, factorlens.cli, factorlens_tasks

@@ -1,7 +1,7 @@
 """What released programs rely on. `python tests/test_public_api.py` rewrites the list.
 
-A line of `public_api.txt` may gain an option that has a default, and lines may be added. Any other
-change breaks somebody's program.
+Whatever `public_api.txt` lists must go on working. New names, tasks and options with a default
+need no line there until they are released.
 """
 
 import argparse
@@ -10,6 +10,8 @@ import inspect
 import re
 from importlib.metadata import entry_points
 from pathlib import Path
+
+import pytest
 
 import factorlens as fl
 from factorlens import cli
@@ -88,8 +90,66 @@ def public_api():
     return [*python_names(), *tasks_and_models(), *commands(cli._parser(), "factorlens")]
 
 
-def test_the_public_names_and_signatures_are_the_pinned_ones():
-    assert public_api() == PINNED.read_text(encoding="utf-8").splitlines()
+def parsed(lines):
+    """By name, the parameters that go by position and the others, or `None` for no call."""
+    found = {}
+    for line in lines:
+        if model := re.fullmatch(r"(model \w+): sizes (.*); options (.*)", line):
+            for kind, values in (("size", model[2]), ("option", model[3])):
+                found |= {f"{model[1]} {kind} {value}": None for value in values.split(", ")}
+        elif call := re.fullmatch(r"(.*?)\((.*)\)", line):
+            # A comma inside a default is followed by no parameter's name.
+            parameters = re.split(r", (?=[*/]|[a-z_]\w*(?:=|, |$))", call[2]) if call[2] else []
+            star = next((n for n, each in enumerate(parameters) if each[0] == "*"), len(parameters))
+            found[call[1]] = parameters[:star], set(parameters[star:]) - {"*"}
+        else:
+            found[line] = None
+    return found
+
+
+def still_takes(old, new):
+    if old is None or new is None:
+        return old == new
+    (positional, named), (new_positional, new_named) = old, new
+    now = [*new_positional, *sorted(new_named)]
+    kept = {*now, *(each.partition("=")[0] for each in now)}  # a parameter may gain a default
+    names = [[each.partition("=")[0] for each in side] for side in (positional, new_positional)]
+    required = {each for each in now if "=" not in each and each[0] not in "*/"}
+    return names[0] == names[1][: len(positional)] and required <= {*positional, *named} <= kept
+
+
+def broken(released, current):
+    old, new = parsed(released), parsed(current)
+    return [name for name in old if name not in new or not still_takes(old[name], new[name])]
+
+
+def test_every_released_name_and_option_still_works():
+    assert not broken(PINNED.read_text(encoding="utf-8").splitlines(), public_api())
+
+
+@pytest.mark.parametrize(
+    ("now", "is_broken"),
+    [
+        ("f(a, b=(1, 2), *, c='x', d=0)", False),
+        ("f(a=0, b=(1, 2), d=0, *, c='x', **more)", False),
+        ("g(a, b=(1, 2), *, c='x')", True),
+        ("f(a, b=(1, 2))", True),
+        ("f(a, b=(1, 3), *, c='x')", True),
+        ("f(a, b=(1, 2), *, c)", True),
+        ("f(a, b=(1, 2), *, c='x', d)", True),
+        ("f(a, d=0, b=(1, 2), *, c='x')", True),
+        ("f(a, *, b=(1, 2), c='x')", True),
+        ("f", True),
+    ],
+)
+def test_only_what_would_break_a_program_counts(now, is_broken):
+    assert bool(broken(["f(a, b=(1, 2), *, c='x')"], [now, "added(x)"])) is is_broken
+
+
+def test_a_model_may_gain_options_and_lose_none():
+    few, more = "model m: sizes small; options a", "model m: sizes small, paper; options b, a"
+    assert not broken([few], [more])
+    assert broken([more], [few]) == ["model m size paper", "model m option b"]
 
 
 if __name__ == "__main__":

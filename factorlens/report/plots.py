@@ -167,8 +167,7 @@ def plot_comparison(
     ax.scatter(means, list(rows.values()), s=70, color=BLUE, label="mean", zorder=3)
     by_seed = [(value, rows[model]) for model, values in scores.items() for value in values]
     if len(by_seed) > len(scores):
-        values, heights = np.array(by_seed).T
-        ax.scatter(values, heights, s=8, color="black", label="seeds", zorder=4)
+        ax.scatter(*np.array(by_seed).T, s=8, color="black", label="seeds", zorder=4)
     shown = [value for value, _ in by_seed]
     styles = zip((marks or {}).items(), cycle("Ds^vP"), cycle((*LINE_COLOURS[1:], GREY)))
     for (name, by_model), marker, colour in styles:
@@ -250,7 +249,7 @@ def plot_map(
     ax.set(xlabel="Head", ylabel="Layer")
     if grid.size <= _MOST_CELLS_LABELLED:
         digits = int(np.clip(2 - np.floor(np.log10(limit) + 0.7), 0, 6))
-        _write_cells(ax, _texts(grid, digits), np.abs(grid) > 0.6 * limit, "small")
+        _write_cells(ax, grid, f"z.{digits}f", np.abs(grid) > 0.6 * limit, "small")
     return ax
 
 
@@ -260,7 +259,7 @@ def plot_findings(
     ax = prepare_axes(ax, height=0.7 + 0.4 * len(rows))
     found, colours = np.array(list(rows.values())), {"yes": BLUE, "no": "#D9D9D9"}
     ax.imshow([[to_rgb(colours.get(f, "white")) for f in row] for row in found], aspect="auto")
-    _write_cells(ax, found, found == "yes", "medium")
+    _write_cells(ax, found, "", found == "yes", "medium")
     _label_cells(ax, columns, list(rows))
     ax.xaxis.tick_top()
     return ax
@@ -278,7 +277,7 @@ def plot_site_map(
     ax = prepare_axes(ax, height=map_height(scores))
     ax.imshow(scores, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     size = "medium" if scores.shape[1] <= _MOST_WIDE_COLUMNS else "x-small"
-    _write_cells(ax, _texts(scores.to_numpy(), 2), scores.to_numpy() > 0.6, size)
+    _write_cells(ax, scores.to_numpy(), "z.2f", scores.to_numpy() > 0.6, size)
     names = [textwrap.fill(str(each), 8, break_long_words=False) for each in scores]
     _label_cells(ax, names, list(scores.index))
     ax.tick_params(axis="x", labelsize=size)
@@ -295,15 +294,11 @@ def map_height(scores: pd.DataFrame) -> float:
     return 1.4 + 0.36 * len(scores)
 
 
-def _texts(grid: np.ndarray, digits: int) -> np.ndarray:
-    return np.array([[f"{v:z.{digits}f}" if np.isfinite(v) else "" for v in row] for row in grid])
-
-
-def _write_cells(ax: Axes, texts: np.ndarray, is_dark: np.ndarray, size: str) -> None:
-    for (y, x), text in np.ndenumerate(texts):
-        colour = "white" if is_dark[y, x] else "black"
-        if text:
-            ax.text(x, y, text, ha="center", va="center", color=colour, size=size)
+def _write_cells(ax: Axes, cells: np.ndarray, spec: str, is_dark: np.ndarray, size: str) -> None:
+    for (y, x), cell in np.ndenumerate(cells):
+        if isinstance(cell, str) or np.isfinite(cell):
+            colour = "white" if is_dark[y, x] else "black"
+            ax.text(x, y, format(cell, spec), ha="center", va="center", color=colour, size=size)
 
 
 def _label_cells(ax: Axes, columns: Sequence[str], rows: Sequence[str]) -> None:
@@ -359,8 +354,7 @@ def _side_by_side(ax: Axes, exact: Beliefs, decoded: Beliefs, is_simplex: bool) 
             _outline(ax, plane + side * shift)
     middle = (everything[:, 0].min() + everything[:, 0].max()) / 2
     ax.set_xticks([middle, middle + shift[0]], ["Exact", "Read from the model"])
-    ax.set(aspect="equal", adjustable="datalim", yticks=[])
-    ax.margins(0.06, 0.1)
+    ax.set(aspect="equal", adjustable="datalim", yticks=[], xmargin=0.06, ymargin=0.1)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
 
@@ -384,12 +378,9 @@ def _colours(exact: Beliefs, points: Points, *, by_state: bool) -> Float[np.ndar
 
 
 def _caption(table: pd.DataFrame) -> str:
-    rows = [row for _, row in table[table["selected"]].iterrows()]
-    metric, model = rows[0]["metric"], next(row for row in rows if row["control"] == MODEL_ROW)
+    chosen = table[table["selected"]]
+    model, metric = chosen[chosen["control"] == MODEL_ROW].iloc[0], chosen["metric"].iloc[0]
     score = f"{metric_label(metric)} {format_score(model['score'], metric)} at {model['site']}"
-    controls = ", ".join(
-        f"{row_label(row)} {format_score(row['score'], metric)}"
-        for row in rows
-        if row["control"] in ("untrained", "next_token")
-    )
-    return "\n".join(textwrap.fill(each, _TITLE_WIDTH) for each in (score, controls) if each)
+    rows = chosen[chosen["control"].isin(["untrained", "next_token"])].iterrows()
+    others = ", ".join(f"{row_label(row)} {format_score(row['score'], metric)}" for _, row in rows)
+    return "\n".join(textwrap.fill(each, _TITLE_WIDTH) for each in (score, others) if each)

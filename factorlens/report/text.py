@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +114,16 @@ def text_table(table: pd.DataFrame) -> str:
     )
 
 
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["picture"] = lambda panel: base64.b64encode(panel_png(panel)).decode()
+
+
 @dataclass(frozen=True)
 class Panel:
     """A plot, with its numbers underneath if there is a table."""
@@ -140,12 +149,12 @@ def is_report(path: Path) -> bool:
 
 
 def write_report(path: Path, title: str, sections: Sequence[Section], footer: str) -> None:
-    page = _templates().get_template("report.html")
+    page = _TEMPLATES.get_template("report.html")
     write_file(path, page.render(title=title, sections=sections, footer=footer).encode())
 
 
 def table_html(caption: str, table: pd.DataFrame) -> str:
-    return _templates().get_template("table.html").render(caption=caption, table=table)
+    return _TEMPLATES.get_template("table.html").render(caption=caption, table=table)
 
 
 def panel_png(panel: Panel, *, titled: bool = False) -> bytes:
@@ -156,16 +165,3 @@ def panel_png(panel: Panel, *, titled: bool = False) -> bytes:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=160, metadata={"Software": None})
     return png.getvalue()
-
-
-@cache
-def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["picture"] = lambda panel: base64.b64encode(panel_png(panel)).decode()
-    return environment
