@@ -6,6 +6,6 @@ TransformerLens take seconds to load.
 
 import lazy_loader
 
-__version__ = "0.3.0.dev0"
+from factorlens.core import __version__ as __version__
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from factorlens import __version__
+from factorlens.core import __version__
 
 _INTERRUPTED = 130
 

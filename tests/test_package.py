@@ -34,7 +34,6 @@ NEVER_IMPORTS = {
     "factorlens.training.resuming": ["factorlens.training.train"],
     "factorlens.experiments.sweeps": ["factorlens.experiments.studies"],
 }
-NO_LAYER = "from factorlens import __version__"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
@@ -49,7 +48,7 @@ def imports(file):
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and ast.unparse(node) != NO_LAYER:
+        elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
@@ -88,7 +87,7 @@ def test_no_modules_import_each_other_even_for_annotations():
 
 def test_no_module_imports_anothers_private_name():
     ours = [name for names in IMPORTS.values() for name in names if name.startswith("factorlens")]
-    assert not [name for name in ours if re.search(r"\._(?!support)", name)]
+    assert not [name for name in ours if re.search(r"\._(?!support|_version__)", name)]
 
 
 def test_tasks_use_only_the_public_api_and_their_own_folder():

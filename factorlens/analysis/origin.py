@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import torch
 
-from factorlens import __version__
+from factorlens.core import __version__
 from factorlens.core.protocol import Model
 
 FIRST_TOKENS = {"Answers": "by their first tokens"}

@@ -1,6 +1,6 @@
 """Progress bars that appear only once some work turns out to be long."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -26,15 +26,15 @@ def silenced(is_silent: bool = True) -> Iterator[None]:
 @contextmanager
 def progress_bar(what: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
     """It gives the function that advances the bar. Work inside it gets no bar of its own."""
-    with _bar(what, total, unit) as bar, silenced():
+    with _bar(range(total), what, unit) as bar, silenced():
         yield bar.update
 
 
 def tracked(jobs: Sequence[T], what: str) -> Iterator[T]:
     """For a few long jobs, each of which may show a bar of its own."""
-    yield from _bar(what, len(jobs), "job", jobs) if len(jobs) > 1 else jobs
+    yield from _bar(jobs, what, "job") if len(jobs) > 1 else jobs
 
 
-def _bar(what: str, total: int, unit: str, steps: Iterable[T] = ()) -> "tqdm[T]":
+def _bar(steps: Sequence[T], what: str, unit: str) -> "tqdm[T]":
     is_off = _is_silent.get()
-    return tqdm(steps, what, total, False, unit=unit, delay=_PATIENCE, smoothing=0, disable=is_off)
+    return tqdm(steps, what, unit=unit, delay=_PATIENCE, leave=False, smoothing=0, disable=is_off)

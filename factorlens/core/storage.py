@@ -23,7 +23,7 @@ from filelock import FileLock
 from jaxtyping import Shaped
 from torch import Tensor
 
-from factorlens import __version__
+from factorlens.core import __version__
 from factorlens.core.checks import check_count
 
 PathLike = str | os.PathLike[str]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from factorlens import __version__
 from factorlens.analysis.alignment.das import das
 from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.audit.audit import audit
@@ -15,6 +14,7 @@ from factorlens.analysis.evaluate import EvaluationResult, evaluate
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.probing.result import ProbeResult
 from factorlens.analysis.result import Result
+from factorlens.core import __version__
 from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, check_writable
 from factorlens.models.catalog import make_model

@@ -167,7 +167,8 @@ def plot_comparison(
     ax.scatter(means, list(rows.values()), s=70, color=BLUE, label="mean", zorder=3)
     by_seed = [(value, rows[model]) for model, values in scores.items() for value in values]
     if len(by_seed) > len(scores):
-        ax.scatter(*np.array(by_seed).T, s=8, color="black", label="seeds", zorder=4)
+        values, heights = np.array(by_seed).T
+        ax.scatter(values, heights, s=8, color="black", label="seeds", zorder=4)
     shown = [value for value, _ in by_seed]
     styles = zip((marks or {}).items(), cycle("Ds^vP"), cycle((*LINE_COLOURS[1:], GREY)))
     for (name, by_model), marker, colour in styles:

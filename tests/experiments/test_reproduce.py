@@ -218,7 +218,8 @@ def test_the_docs_list_and_count_every_claim(name):
     rest = f"{n['too close to call']} were too close to call, and {n['not tested']} were not tested"
     assert f"{counted} that were run {tally}, {rest}" in page
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert f"{counted} {tally}" in " ".join(readme.replace("[", "").split())
+    figures = (counted.split()[0], n["held"], n["did not hold"])  # in any words
+    assert re.search(r"\b{}\D+{}\D+{}\b".format(*figures), readme)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, overload
 
 import pandas as pd
 
-from factorlens import __version__
+from factorlens.core import __version__
 from factorlens.core.checks import check_count, check_name, listed
 from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, PathLike, tensors_checksum, write_file

@@ -29,7 +29,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from factorlens import __version__
+from factorlens.core import __version__
 from factorlens.core.task import Task
 from factorlens.models.base import HookedModel
 from factorlens.models.fingerprints import quick_checksum, weights_of
