@@ -58,8 +58,8 @@ from .experiments.diagnose import Diagnosis as Diagnosis
 from .experiments.diagnose import diagnose as diagnose
 from .experiments.studies.reproduce import StudyResult as StudyResult
 from .experiments.studies.reproduce import reproduce as reproduce
-from .experiments.sweeps.sweep import SweepResult as SweepResult
-from .experiments.sweeps.sweep import sweep as sweep
+from .experiments.sweep import SweepResult as SweepResult
+from .experiments.sweep import sweep as sweep
 from .loading import load as load
 from .models.base import HookedModel as HookedModel
 from .models.catalog import make_model as make_model
@@ -68,10 +68,10 @@ from .models.hand_built.family import hand_built as hand_built
 from .models.hand_built.family import list_hand_built as list_hand_built
 from .models.shipped import list_models as list_models
 from .models.wrapped.wrap import wrap as wrap
-from .training.callbacks import Progress as Progress
-from .training.loggers import log_to as log_to
-from .training.minimize import minimize as minimize
+from .training.loop import minimize as minimize
+from .training.run import Progress as Progress
 from .training.run import Run as Run
+from .training.run import log_to as log_to
 from .training.train import train as train
 
 __version__: str

@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 import factorlens as fl
-from factorlens.experiments.studies.mittal_presets import PRESETS
+from factorlens.experiments.studies.mittal import MITTAL
 from factorlens_tasks.alchemy.rules import derive_chemistry
 from factorlens_tasks.alchemy.task import Alchemy
 from factorlens_tasks.raven.rules import RULES
@@ -26,7 +26,7 @@ N_FITTED, N_SCORED = 8000, 2000
 
 def known_decoder(distractors: str, seed: int) -> dict[str, float]:
     """The `cpu` preset's model, and the chance that it gives each rule where that is true."""
-    setting = PRESETS["cpu"]["raven_authors" if distractors == "authors" else "raven"]
+    setting = MITTAL.presets["cpu"]["raven_authors" if distractors == "authors" else "raven"]
     task = fl.make_task("raven", distractors=distractors)
     model = fl.make_model("known_decoder", task, seed=seed)
     fl.train(model, task, seed=seed, progress=False, **setting.training)

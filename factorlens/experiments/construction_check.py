@@ -1,24 +1,25 @@
 """Does a constructed model compute what its algorithm says, layer by layer?"""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from matplotlib.axes import Axes
+from scipy import stats
 from torch import Tensor
 
-from factorlens.analysis.passes import borrowed, hooked
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes, length_range
 from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.core.task import Task, check_task
-from factorlens.experiments.voting import Steps, printed_formulas, run_algorithm
 from factorlens.models.native.constructed import ConstructedModel
 from factorlens.models.nn.tokens import N_FLAGS
 from factorlens.report.plots import plot_lines
-from factorlens.report.text import table_html, text_table
+from factorlens.report.text import ShownAsTable
 
 _BATCH_SIZE = 64
 _MEASURES = {"accuracy": "Accuracy", "factor": "Hidden factor identified"}
@@ -35,7 +36,7 @@ _STEPS = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ConstructionCheck:
+class ConstructionCheck(ShownAsTable):
     """The result of `check_construction`. It is true if the check passed.
 
     Attributes:
@@ -90,12 +91,6 @@ class ConstructionCheck:
         table = self.curves.loc[shown].dropna(axis=1, how="all").T.map("{:.3f}".format)
         return table.rename_axis(index="examples seen", columns=None).reset_index()
 
-    def __repr__(self) -> str:
-        return f"{self._headline()}\n{text_table(self._readable())}"
-
-    def _repr_html_(self) -> str:
-        return table_html(self._headline(), self._readable())
-
 
 @usual_defaults()
 def check_construction(
@@ -130,8 +125,7 @@ def check_construction(
     episodes = task.sample(
         n_episodes, n_context=length, split=split, seed=derive_seed(seed, "construction")
     )
-    with borrowed(model):
-        parts = [_measure(model, batch) for batch in episodes.batches(_BATCH_SIZE)]
+    parts = [_measure(model, batch) for batch in episodes.batches(_BATCH_SIZE)]
     found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     rows = [(layer, f"blocks.{layer}.{hook}", name) for layer, hook, name, _ in _STEPS]
     steps = pd.DataFrame([*rows, (2, "the output", "output")], columns=["layer", "hook", "slice"])
@@ -147,46 +141,34 @@ def check_construction(
     return ConstructionCheck(steps, curves, float(found["read"].mean()), n_episodes)
 
 
+@torch.no_grad()
 def _measure(model: ConstructedModel, episodes: Episodes) -> dict[str, Float[Tensor, "batch ..."]]:
     """For each episode, which steps are wrong and what the model scores."""
-    seen: dict[str, Tensor] = {}
-
-    def keep(activation: Tensor, hook: torch.nn.Module) -> None:
-        seen[str(hook.name)] = activation.detach().cpu().double()
-
-    tokens = model.to_tokens(episodes)
-    names = {f"blocks.{layer}.{hook}" for layer, hook, _, _ in _STEPS}
-    with hooked(model, [(name, keep) for name in names]):
-        votes = model(tokens).cpu().double()
+    tokens, names = model.to_tokens(episodes), [f"blocks.{step[0]}.{step[1]}" for step in _STEPS]
+    votes, seen = model.run_with_cache(tokens, names_filter=names)
     sizes = [variable.width for variable in model.task.factors.values()]
     told = tokens[:, N_FLAGS : N_FLAGS + sum(sizes), ::2].mT.cpu()
     values = torch.stack([part.argmax(-1) for part in told.split(sizes, dim=-1)], dim=-1)
-    expected = run_algorithm(values, episodes.y_context, sizes, votes.shape[-1])
+    expected = _run_algorithm(values, episodes.y_context, sizes, votes.shape[-1])
     got = {
-        name: seen[f"blocks.{layer}.{hook}"][:, int(tokens == "y") :: 2, model.slices[name]]
-        for layer, hook, name, tokens in _STEPS
+        name: seen[f"blocks.{layer}.{hook}"][:, int(role == "y") :: 2, model.slices[name]]
+        for layer, hook, name, role in _STEPS
     }
-    found = dict(_wrong_steps({**got, "output": votes}, expected))
+    got = {name: each.cpu().double() for name, each in (got | {"output": votes}).items()}
+    found = {}
+    for name, each in got.items():
+        if name == "difference":
+            each = each.unflatten(-1, (len(sizes), -1)).abs().sum(-1)
+        if name in ("difference", "mismatch", "total_mismatch"):
+            each = each.sign()  # their size depends on the position code
+        found[name] = (each != expected[name]).flatten(1).any(-1)
     truth = torch.stack([episodes.factors[name] for name in model.task.factors], dim=-1)
     hidden = episodes.latents.get("factor", torch.zeros(len(episodes), dtype=torch.long))
     return found | {
-        "accuracy": _share_of_best(votes, episodes.y),
+        "accuracy": _share_of_best(got["output"], episodes.y),
         "factor": _share_of_best(got["survives"], hidden[:, None].expand(episodes.y.shape)),
         "read": (values == truth).double().mean((1, 2)),
     }
-
-
-def _wrong_steps(got: Mapping[str, Tensor], expected: Steps) -> Iterator[tuple[str, Tensor]]:
-    wanted = {**expected._asdict(), "output": expected.votes}
-    for name, values in got.items():
-        if name in ("mismatch", "total_mismatch"):  # their size depends on the position code
-            right = values.sign() == wanted[name]
-        elif name == "difference":
-            words = values.unflatten(-1, (expected.mismatch.shape[-1], -1))
-            right = words.abs().sum(-1).sign() == expected.mismatch
-        else:
-            right = values == wanted[name]
-        yield name, ~right.flatten(1).all(-1)
 
 
 def _share_of_best(scores: Float[Tensor, "*lead k"], right: Tensor) -> Float[Tensor, "*lead"]:
@@ -208,3 +190,49 @@ def _bayes_curves(task: Task, episodes: Episodes) -> dict[str, "pd.Series[float]
         if (posterior := task.posterior(cut).get("factor")) is not None:
             curves["factor"][n] = float(_share_of_best(posterior, cut.latents["factor"]).mean())
     return {name: pd.Series(curve, dtype="float64") for name, curve in curves.items()}
+
+
+def _run_algorithm(
+    values: Int[Tensor, "batch n_context+1 n_factors"],
+    labels: Int[Tensor, "batch n_context"],
+    factor_sizes: Sequence[int],
+    n_labels: int,
+) -> dict[str, Float[Tensor, "batch item ..."]]:
+    """Fu et al.'s Proposition 5.3, without a transformer: what each of `_STEPS` should hold."""
+    n = labels.shape[1]
+    earlier = torch.ones(n + 1, n, dtype=torch.bool).tril(-1)[..., None]
+    same_value = values[:, :, None] == values[:, None, :n]
+    same_label = (labels[:, :, None] == labels[:, None])[..., None]
+    mismatch = ((same_value[:, :n] != same_label) & earlier[:n]).any(2).double()
+    total = F.pad(mismatch.cummax(1).values, (0, 0, 1, 0))
+    matches, one_hots = (same_value & earlier).double(), F.one_hot(labels, n_labels).double()
+    factor_votes = torch.einsum("bief,bel->bifl", matches, one_hots)
+    votes = (factor_votes * (1 - total)[..., None]).sum(2)
+    copied = [F.one_hot(values[:, :n, f], size) for f, size in enumerate(factor_sizes)]
+    return {
+        "copied_factors": torch.cat(copied, dim=-1),
+        **dict.fromkeys(("difference", "mismatch"), mismatch),  # it contradicts an earlier example
+        "factor_votes": factor_votes.flatten(2),
+        "total_mismatch": total,  # there has been any before this item
+        "survives": 1 - total,
+        **dict.fromkeys(("votes", "output"), votes),
+    }
+
+
+def printed_formulas(factor_sizes: Sequence[int], n_context: int) -> dict[str, "pd.Series[float]"]:
+    """The paper's srs, and its cls plus chance, by examples seen. They assume equal sizes."""
+    if len(set(factor_sizes)) > 1:
+        return {}
+    n_factors, v = len(factor_sizes), factor_sizes[0]
+    tied = np.arange(2, n_factors + 1)
+    missed = []
+    for i in range(n_context + 1):
+        j = np.arange(i + 1)
+        pattern = ((v - 1) / v) ** (i - j) * (1 / v) ** j
+        wrong = stats.binom.pmf(tied, n_factors, pattern[:, None]) @ ((tied - 1) / tied)
+        missed.append(stats.binom.pmf(j, i, 1 / v) @ (wrong / np.maximum(pattern, 1e-300)))
+    identified = 1 - np.cumprod(missed)
+    seen_before = 1 - ((v - 1) / v) ** (np.arange(n_context + 1) - 1.0)
+    accuracy = (v - 1) / v * seen_before * identified + 1 / v
+    accuracy[0] = np.nan  # the formula starts at one example
+    return {"factor": pd.Series(identified), "accuracy": pd.Series(accuracy)}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -59,15 +59,9 @@ def run_demo(
     findings = {}
     for kind, n_query in QUERIES_BY_KIND.items():
         model = make_model(kind, task, seed=seed)
+        resuming: dict[str, Any] = {"overwrite": overwrite, "accept_old": accept_old}
         run = train(
-            model,
-            task,
-            steps=steps,
-            seed=seed,
-            n_query=n_query,
-            out=out / kind,
-            overwrite=overwrite,
-            accept_old=accept_old,
+            model, task, steps=steps, seed=seed, n_query=n_query, out=out / kind, **resuming
         )
         print(f"Evaluating, probing and running DAS on {kind}", flush=True)
         findings[kind] = DemoResults(

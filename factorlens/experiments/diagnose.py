@@ -11,33 +11,32 @@ from matplotlib.axes import Axes
 
 from factorlens.analysis.answers import standard_score
 from factorlens.analysis.evaluate import episodes_seed, evaluate
-from factorlens.analysis.plan import usual_length
 from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.episodes import length_range
 from factorlens.core.storage import PathLike
 from factorlens.core.task import SPLITS, Task, check_task, sample_with_answers
-from factorlens.experiments.sweeps.measures import Parts, parts_of
-from factorlens.experiments.sweeps.slurm_options import Slurm
-from factorlens.experiments.sweeps.sweep import (
-    MOST_SEEDS,
-    mean_and_interval,
-    sweep,
-)
+from factorlens.experiments.jobs import parts_of
+from factorlens.experiments.slurm import Slurm
+from factorlens.experiments.sweep import MOST_SEEDS, mean_and_interval, sweep
 from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
 from factorlens.models.native.latent_head import UnavailableVariantError
 from factorlens.report.plots import plot_comparison
 from factorlens.report.text import (
+    ShownAsTable,
     format_interval,
     format_score,
     metric_label,
-    table_html,
-    text_table,
 )
 from factorlens.training.train import train
 
 _KINDS = ("explicit_mlp", "explicit_transformer")
-_VARIANTS = ("model", "known_decoder", "known_latent", "auxiliary")
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "model": {},
+    "known_decoder": {},
+    "known_latent": {"known_latent": True},
+    "auxiliary": {"auxiliary_weight": 1.0},
+}
 _BASELINES = ("reference", "true_latent", "context_free")
 _N_EPISODES, _N_QUERY = 2048, 8
 _NEGLIGIBLE = 0.002  # of the way from the best error to the context-free one
@@ -45,7 +44,7 @@ _SHARE_TO_BLAME = 0.25
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Diagnosis:
+class Diagnosis(ShownAsTable):
     """The result of `diagnose`. A finding is `None` if seeds disagree or nothing could show it.
 
     Attributes:
@@ -84,15 +83,12 @@ class Diagnosis:
         heading = f"{metric_label(self.metric)} ({self.split})"
         return pd.DataFrame(rows, columns=["", heading, "95% interval over seeds"])
 
-    def __repr__(self) -> str:
-        return f"{self.verdict}\n{text_table(self._readable())}"
-
-    def _repr_html_(self) -> str:
-        return table_html(self.verdict, self._readable())
+    def _headline(self) -> str:
+        return self.verdict
 
 
 @parts_of.register
-def _(found: Diagnosis) -> Parts:
+def _(found: Diagnosis) -> Mapping[str, object]:
     findings = ("fails", "fails_at_inferring", "fails_at_using")
     means = found.table.drop(columns="seed").mean()
     return {**{name: getattr(found, name) for name in findings}, **dict(means)}
@@ -144,9 +140,9 @@ def diagnose(
     if taken := {*options, *training} & {"seed", "known_latent", "auxiliary_weight"}:
         raise ValueError(f"diagnose sets {min(taken)} itself. Leave it out.")
     lengths = training.get("n_context")
-    n_context = usual_length(
-        task, None if lengths is None or callable(lengths) else length_range(lengths).middle
-    )
+    n_context = length_range(
+        task.n_context if lengths is None or callable(lengths) else lengths
+    ).middle
     task.sample(1, n_context=n_context, split=split, seed=0)  # a bad split fails before training
     unavailable = {}
     for variant in _VARIANTS:
@@ -158,15 +154,8 @@ def diagnose(
         raise ValueError(f"diagnose cannot run: {unavailable['known_latent']}")
 
     variants = [variant for variant in _VARIANTS if variant not in unavailable]
-    job = partial(
-        _train_and_score,
-        task=task,
-        kind=kind,
-        options=options,
-        training=training,
-        split=split,
-        n_context=n_context,
-    )
+    bound = {"task": task, "kind": kind, "options": options, "training": training}
+    job = partial(_train_and_score, **bound, split=split, n_context=n_context)
     grid = {"variant": variants, "seed": range(seeds)}
     swept = sweep(
         job, grid, out=out, workers=workers, slurm=slurm, accept_old=accept_old, progress=progress
@@ -243,11 +232,7 @@ def _make_variant(
     if variant == "known_decoder":
         encoder = {name: value for name, value in options.items() if "predictor" not in name}
         return make_model(variant, task, seed=seed, **encoder)
-    help_given: dict[str, dict[str, Any]] = {
-        "known_latent": {"known_latent": True},
-        "auxiliary": {"auxiliary_weight": 1.0},
-    }
-    return make_model(kind, task, seed=seed, **options, **help_given.get(variant, {}))
+    return make_model(kind, task, seed=seed, **options, **_VARIANTS[variant])
 
 
 def _train_and_score(

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,6 +156,22 @@ def write_report(path: Path, title: str, sections: Sequence[Section], footer: st
 
 def table_html(caption: str, table: pd.DataFrame) -> str:
     return _TEMPLATES.get_template("table.html").render(caption=caption, table=table)
+
+
+class ShownAsTable(ABC):
+    """It prints as a headline over a table, in a console and in a notebook."""
+
+    @abstractmethod
+    def _headline(self) -> str: ...
+
+    @abstractmethod
+    def _readable(self) -> pd.DataFrame: ...
+
+    def __repr__(self) -> str:
+        return f"{self._headline()}\n{text_table(self._readable())}"
+
+    def _repr_html_(self) -> str:
+        return table_html(self._headline(), self._readable())
 
 
 def panel_png(panel: Panel, *, titled: bool = False) -> bytes:

@@ -62,13 +62,12 @@ class Batches:
         return sorted({end for lengths in ranges for end in lengths})
 
     @property
-    def redraws_a_fixed_set(self) -> bool:
-        return not isinstance(self.fixed, Episodes | None)
-
-    @property
     def largest_size(self) -> int:
         size = len(self.fixed) if isinstance(self.fixed, Episodes) else self.fixed
         return min(self.batch_size, size or self.batch_size)
+
+    def lengths_at(self, step: int) -> LengthRange:
+        return self.lengths if isinstance(self.lengths, LengthRange) else self.lengths[step]
 
     def at(self, step: int) -> Episodes:
         if isinstance(self.fixed, Episodes):
@@ -77,8 +76,7 @@ class Batches:
         if self.fixed is not None:
             number = int(self._epochs.rows_at(step))
             size = min(size, self.fixed - number * size)
-        lengths = self.lengths if isinstance(self.lengths, LengthRange) else self.lengths[step]
-        n_context = lengths.pick(derive_seed(self.seed, "length", number))
+        n_context = self.lengths_at(step).pick(derive_seed(self.seed, "length", number))
         episodes = self.task.sample(
             size,
             n_context=n_context,

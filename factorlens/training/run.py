@@ -1,22 +1,108 @@
-"""What training returns."""
+"""What a run shows: to its callbacks and loggers as it goes, and to the caller at its end."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 import pandas as pd
 from matplotlib.axes import Axes
 
 from factorlens.core import storage
+from factorlens.core.checks import check_count
 from factorlens.core.definition import TrainingSettings
 from factorlens.core.registry import TASK_TENSORS
 from factorlens.core.task import Task
-from factorlens.models.catalog import load_model, restore_model
+from factorlens.models.catalog import restore_model
 from factorlens.report.plots import plot_history
-from factorlens.training.wrapped import WRAPPED, TrainedModel, Trainee, WrappedWeights
+from factorlens.training.loop import Loop
+from factorlens.training.wrapped import TrainedModel, Trainee, WrappedWeights
 
-HISTORY_COLUMNS = ("step", "loss", "lr")
+_HISTORY_COLUMNS = ("step", "loss", "lr")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a callback receives.
+
+    Attributes:
+        step: The number of updates made: 0 before the first.
+        steps: The number that the run will make.
+        model: The model being trained, in eval mode.
+        task: The task it is trained on.
+        metrics: What the callbacks before this one in the list returned at this step.
+    """
+
+    step: int
+    steps: int
+    model: TrainedModel
+    task: Task
+    metrics: Mapping[str, float]
+    _loop: Loop = field(repr=False)
+
+    @property
+    def loss(self) -> float | None:
+        """This step's loss, or `None` at step 0. On a GPU, reading it waits for the device."""
+        return self._loop.losses[self.step - 1] if self.step else None
+
+
+Callback = Callable[[Progress], Mapping[str, SupportsFloat] | None]
+
+
+def run_callbacks(
+    callbacks: Iterable[Callback], model: TrainedModel, loop: Loop
+) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for callback in callbacks:
+        progress = Progress(loop.step, loop.settings.steps, model, model.task, dict(metrics), loop)
+        returned = callback(progress)
+        if not isinstance(returned, Mapping | None):
+            raise TypeError(f"A callback returned {returned!r}. Return a dict of numbers, or None.")
+        for name, value in (returned or {}).items():
+            if name in _HISTORY_COLUMNS:
+                raise ValueError(f"A callback returned {name!r}, which the history has. Rename it.")
+            loop.catch_up()  # no logger may get a figure for a step that turns out not to be made
+            metrics[name] = float(value)
+    return metrics
+
+
+def log_to(logger: Any, *, every: int = 50) -> Callable[[Progress], None]:
+    """A callback for `train` that sends metrics to Weights & Biases or TensorBoard.
+
+    It sends the loss every so many steps and at the last, and whatever the callbacks before it
+    return, whenever they do. Steps that a resumed run repeats are sent again under their own
+    numbers.
+
+    Args:
+        logger: A run from `wandb.init`, whose charts then have `step` as their x axis, or a
+            `SummaryWriter`. It stays open.
+        every: Steps between losses. Reading one makes the host wait for the GPU.
+    """
+    check_count("every", every)
+    is_tensorboard, charted = hasattr(logger, "add_scalar"), set[str]()
+    if not is_tensorboard and not (hasattr(logger, "log") and hasattr(logger, "define_metric")):
+        raise TypeError(
+            "log_to needs a run from wandb.init() or a TensorBoard SummaryWriter, got "
+            f"{type(logger).__name__}. For anything else, write a callback."
+        )
+
+    def log(progress: Progress) -> None:
+        values = dict(progress.metrics)
+        is_due = progress.step % every == 0 or progress.step == progress.steps
+        if is_due and (loss := progress.loss) is not None:
+            values["loss"] = loss
+        if values and is_tensorboard:
+            for name, value in values.items():
+                logger.add_scalar(name, value, progress.step)
+            logger.flush()  # or a job that is killed loses steps that it will not repeat
+        elif values:
+            # Not log(step=), which drops every step below the highest so far, as after a resume.
+            for name in values.keys() - charted:
+                logger.define_metric(name, step_metric="step")
+                charted.add(name)
+            logger.log({"step": progress.step, **values})
+
+    return log
 
 
 class Snapshots(Mapping[int, TrainedModel]):
@@ -49,15 +135,12 @@ class Snapshots(Mapping[int, TrainedModel]):
     def __getitem__(self, step: int) -> TrainedModel:
         if step not in (steps := list(self)):
             raise KeyError(f"No snapshot at step {step}; there are {steps}. See train(keep=).")
+        on_disk = self._folder and storage.load(self._folder / f"step-{step}", "model")
+        record, weights = on_disk or self._in_memory[step]
         if self._wrapped is not None:
-            on_disk = self._folder and storage.load(self._folder / f"step-{step}", "model")
-            return self._wrapped.copy_with((on_disk or self._in_memory[step])[1])
+            return self._wrapped.copy_with(weights)
         # The task was checked when the run was opened.
-        if self._folder is not None:
-            return load_model(self._folder / f"step-{step}", self._task, accept_old=True)
-        return restore_model(
-            f"snapshot {step}", *self._in_memory[step], self._task, accept_old=True
-        )
+        return restore_model(f"snapshot {step}", record, weights, self._task, accept_old=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,11 +172,9 @@ class Run:
         """
         record, tensors = storage.load(path, "run")
         with storage.interpreting(path):
-            described = record["identity"]["model"]
-            saved = record["identity"]["settings"]
-            settings = TrainingSettings(**{**saved, "betas": tuple(saved["betas"])})
+            described, precision = record["identity"]["model"], record["identity"]["precision"]
+            settings = saved_settings(record)
             history = history_table(tensors["losses"].tolist(), record["metrics"], settings)
-            precision = record["identity"]["precision"]
         fitted = {name: each for name, each in tensors.items() if name.startswith(TASK_TENSORS)}
         weights = {**storage.under(tensors, "weights/"), **fitted}
         model = restore_model(path, described, weights, task, accept_old=accept_old)
@@ -106,7 +187,7 @@ class Run:
 
     @property
     def _kind(self) -> str:
-        return getattr(self.model, "kind", WRAPPED)
+        return getattr(self.model, "kind", WrappedWeights.kind)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """The loss over time."""
@@ -120,12 +201,15 @@ class Run:
         )
 
 
+def saved_settings(record: Mapping[str, Any]) -> TrainingSettings:
+    saved = record["identity"]["settings"]
+    return TrainingSettings(**saved | {"betas": tuple(saved["betas"])})
+
+
 def history_table(
     losses: Sequence[float], metrics: Sequence[Mapping[str, Any]], settings: TrainingSettings
 ) -> pd.DataFrame:
     steps = range(1, len(losses) + 1)
     rates = [settings._rate_at(step - 1) for step in steps]
-    table = pd.DataFrame(dict(zip(HISTORY_COLUMNS, (steps, losses, rates), strict=True)))
-    if not metrics:
-        return table
-    return table.merge(pd.DataFrame(metrics), on="step", how="outer", sort=True)
+    table = pd.DataFrame({"step": steps, "loss": losses, "lr": rates})
+    return table.merge(pd.DataFrame(metrics), "outer", on="step", sort=True) if metrics else table

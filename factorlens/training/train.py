@@ -1,20 +1,20 @@
 """Training a model on a task."""
 
 import math
+import signal
+import threading
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from factorlens.core import storage
-from factorlens.core.checks import check_count, check_memory, check_name
+from factorlens.core.checks import check_count, check_memory, check_name, listed
 from factorlens.core.definition import TrainingSettings
 from factorlens.core.episodes import (
     MOST_EXAMPLES,
@@ -29,16 +29,9 @@ from factorlens.core.task import Task, check_task
 from factorlens.models.base import HookedModel
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
-from factorlens.training.callbacks import Callback as Callback
-from factorlens.training.callbacks import Progress as Progress
-from factorlens.training.callbacks import run_callbacks
-from factorlens.training.hardware import pick_device, pick_precision
-from factorlens.training.loop import Loop
-from factorlens.training.muon import hidden_matrices
-from factorlens.training.resuming.checkpoints import Checkpoints, defaults_of
-from factorlens.training.resuming.folder import RunFolder
-from factorlens.training.resuming.interrupts import Interrupts
-from factorlens.training.run import Run, Snapshots, history_table
+from factorlens.training.checkpoints import RunFolder, defaults_of
+from factorlens.training.loop import Loop, hidden_matrices
+from factorlens.training.run import Callback, Run, Snapshots, history_table, run_callbacks
 from factorlens.training.shortfall import warn_of_shortfall
 from factorlens.training.training_pass import TrainingPass
 from factorlens.training.wrapped import Trainee, WrappedWeights
@@ -47,7 +40,6 @@ _LARGEST_BATCH = 2**16
 _LARGEST_SET = 10**9
 _MOST_SNAPSHOTS = 100_000
 _LONGEST_CURRICULUM = 10**7  # it is worked out before the first step
-_OWN_LENGTHS = "Given episodes have their own n_context and n_query. Leave both out."
 
 
 @torch.inference_mode(False)
@@ -115,32 +107,36 @@ def train(
         OSError: `out` is full or read-only.
     """
     _check_pairing(model, task)
-    path = None if out is None else Path(out).expanduser()
-    defaults, queries = defaults_of(task, None if overwrite else path, accept_old=accept_old)
-    resolved = _resolve_settings(defaults, settings, steps, episodes, epochs)
-    queries = _resolve_queries(model, queries, n_query, episodes)
-    snapshot_steps = _snapshot_steps(keep, resolved.steps)
-    wrapped = None
-    if isinstance(model, WrappedModel):
-        wrapped = _weights_of(model, device, resolved, compile, has_snapshots=bool(snapshot_steps))
-        trainee: Trainee = wrapped
-        chosen_device, compile = model.device, False
-    else:
-        trainee, chosen_device = model, pick_device(device)
-    batches = _plan_batches(
-        trainee, task, resolved, episodes, n_context, queries, seed, chosen_device
-    )
     check_count("checkpoint_every", checkpoint_every)
     if not isinstance(compile, bool | None):
         raise TypeError(f"compile must be True, False or None, got {compile!r}.")
-    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    precision = _resolve_precision(precision, chosen_device, task, None if overwrite else path)
-    _check_room(trainee, batches, precision, n_snapshots=len(snapshot_steps) if out is None else 0)
+    path = None if out is None else Path(out).expanduser()
+    defaults, queries, had_precision = defaults_of(task, None if overwrite else path, accept_old)
+    resolved = _resolve_settings(defaults, settings, steps, episodes, epochs)
+    kept = _snapshot_steps(keep, resolved.steps)
+    if isinstance(model, WrappedModel):
+        wrapped = _weights_of(model, device, resolved, compile, has_snapshots=bool(kept))
+        trainee: Trainee = wrapped
+        device, queries, snapshots = model.device, 1, Snapshots(task, path, wrapped)
+    else:
+        trainee, device, snapshots = model, pick_device(device), Snapshots(task, path)
+        queries = 1 if model.causal else queries
+    lengths, n_query = _resolve_lengths(task, resolved.steps, episodes, n_context, n_query)
+    batches = Batches(
+        task, episodes, resolved.batch_size, lengths, n_query or queries, seed, device
+    )
+    for length in batches.range_ends:
+        trainee._check_context(length)
+    precision = _pick_precision(precision, device, task, had_precision)
+    _check_memory(trainee, batches, precision, n_snapshots=0 if path else len(kept))
 
     # The blocks have no dropout or batch statistics, so eval mode trains them the same.
-    training_pass = TrainingPass(trainee.to(chosen_device).eval(), batches, precision)
+    training_pass = TrainingPass(trainee.to(device).eval(), batches, precision)
     loop = Loop(trainee, training_pass, resolved)
-    snapshots = Snapshots(task, path, wrapped)
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    metrics: list[dict[str, Any]] = []
+    if folder := path and RunFolder(path, trainee, loop, batches, precision, callbacks, metrics):
+        callbacks = [partial(folder.call, number) for number in range(len(callbacks))]
     finished: int | None = None  # the last step whose callbacks ran and whose files are written
 
     def finish_step() -> None:
@@ -149,55 +145,68 @@ def train(
             metrics.append({"step": loop.step, **returned})
         if callbacks and loop.step < resolved.steps:
             training_pass.follow_model(loop)
-        if loop.step in snapshot_steps:
+        if loop.step in kept:
             loop.catch_up()
             snapshots.add(loop.step, trainee)
         # Last, so that whatever a checkpoint counts as done has been written.
-        if checkpoints and (loop.step % checkpoint_every == 0 or loop.step == resolved.steps):
-            checkpoints.save(metrics)
+        if folder and (loop.step % checkpoint_every == 0 or loop.step == resolved.steps):
+            folder.save()
         finished = loop.step
 
     def may_stop(presses: int) -> bool:
         """A second Ctrl-C does not wait for the callbacks."""
         return not loop.is_updating and (finished == loop.step or presses > 1)
 
-    with RunFolder(path) if path else nullcontext() as folder:
-        checkpoints = folder and Checkpoints(folder, trainee, loop, batches, precision, callbacks)
-        if checkpoints:
-            callbacks = [partial(checkpoints.call, number) for number in range(len(callbacks))]
-        with Interrupts(may_stop) as interrupts, training_pass:
-            metrics = []
-            if checkpoints:
-                metrics = checkpoints.open(
-                    snapshot_steps, overwrite=overwrite, accept_old=accept_old
-                )
-            model.task = task
-            _warn_of_lost_snapshots(snapshot_steps - set(snapshots), loop.step, path)
-            training_pass.choose(compile, loop)
-            if loop.step == 0:
-                finish_step()
-            had_finished = loop.step == resolved.steps
-            finished, label = loop.step, f"Training {trainee.kind}"
-            bar = tqdm(desc=label, total=resolved.steps, initial=loop.step, disable=not progress)
+    claim = folder.claimed(kept, overwrite, accept_old) if folder else nullcontext()
+    with _held_interrupts(may_stop) as presses, claim, closing(training_pass):
+        model.task = task
+        if lost := sorted(step for step in kept - {*snapshots} if 0 < loop.step >= step):
+            warnings.warn(f"{path} is past steps {lost}, and did not keep them.", stacklevel=3)
+        training_pass.choose(compile, loop)
+        if loop.step == 0:
+            finish_step()
+        finished = first = loop.step
+        label = f"Training {trainee.kind}"
+        with tqdm(desc=label, total=resolved.steps, initial=first, disable=not progress) as bar:
             try:
                 while loop.step < resolved.steps:
-                    interrupts.check()
+                    if presses:
+                        raise KeyboardInterrupt
                     training_pass.update(loop)
                     finish_step()
-                    if loop.last_loss_read is not None:
-                        bar.set_postfix_str(f"loss {loop.last_loss_read:.4g}", refresh=False)
+                    if loop.losses_read:
+                        bar.set_postfix_str(f"loss {loop.losses_read[-1]:.4g}", refresh=False)
                     bar.update()
             except KeyboardInterrupt:
-                if checkpoints and may_stop(presses=1):
-                    checkpoints.save(metrics)
+                if folder and may_stop(presses=1):
+                    folder.save()
                 raise
-            finally:
-                bar.close()
-    history = history_table(loop.losses, metrics, resolved)
     trainee.eval()
-    if not had_finished:
+    if first < resolved.steps:
         warn_of_shortfall(trainee, batches, loop.losses)
-    return Run(model, history, snapshots, resolved, precision)
+    return Run(model, history_table(loop.losses, metrics, resolved), snapshots, resolved, precision)
+
+
+@contextmanager
+def _held_interrupts(may_stop: Callable[[int], bool]) -> Iterator[list[int]]:
+    """It gives the presses of Ctrl-C, which raise only if their number `may_stop`, or at its end."""
+    presses: list[int] = []
+
+    def handle(number: int, frame: object) -> None:
+        presses.append(number)
+        if may_stop(len(presses)):
+            raise KeyboardInterrupt
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, handle)  # a program's own handler is left alone
+    try:
+        yield presses
+    finally:
+        if signal.getsignal(signal.SIGINT) is handle:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+    if presses:
+        raise KeyboardInterrupt
 
 
 def _check_pairing(model: HookedModel | WrappedModel, task: Task) -> None:
@@ -225,7 +234,7 @@ def _weights_of(
     *,
     has_snapshots: bool,
 ) -> WrappedWeights:
-    if compile not in (None, False):
+    if compile:
         raise ValueError("A wrapped model cannot be compiled by train. Leave compile= out.")
     if device is not None:
         model.model.to(pick_device(device))
@@ -252,14 +261,11 @@ def _resolve_settings(
     for name in overrides:
         check_name("training option", name, [item.name for item in fields(TrainingSettings)])
     settings = replace(defaults, **overrides)
-    if episodes is not None:
-        size = check_count(
-            "episodes",
-            len(episodes) if isinstance(episodes, Episodes) else episodes,
-            at_most=_LARGEST_SET,
-        )
+    size = len(episodes) if isinstance(episodes, Episodes) else episodes
+    if size is not None:
+        check_count("episodes", size, at_most=_LARGEST_SET)
     if epochs is not None:
-        if episodes is None or steps is not None:
+        if size is None or steps is not None:
             raise ValueError(
                 "epochs= needs a fixed set in episodes=, and takes the place of steps=."
             )
@@ -267,60 +273,57 @@ def _resolve_settings(
     return settings if steps is None else replace(settings, steps=steps)
 
 
-def _resolve_queries(
-    model: HookedModel | WrappedModel,
-    default: int | None,
-    n_query: int | None,
-    episodes: int | Episodes | None,
-) -> int | None:
-    if isinstance(episodes, Episodes):
-        if n_query is not None:
-            raise ValueError(_OWN_LENGTHS)
-        n_query = episodes.n_query
-    if n_query is not None:
-        return check_count("n_query", n_query, at_most=MOST_EXAMPLES)
-    return 1 if isinstance(model, WrappedModel) or model.causal else default
-
-
-def _resolve_precision(asked: str, device: torch.device, task: Task, folder: Path | None) -> str:
-    """With `"auto"`, a run in float32 may move between a CPU and CUDA, and keeps what it had."""
-    chosen = pick_precision(asked, device, task_allows_bf16=task.allows_bf16)
-    if folder and asked == "auto" and chosen != "bf16":
-        with suppress(OSError, storage.FormatError), storage.interpreting(folder):
-            saved: str = storage.load(folder, "run").record["identity"]["precision"]
-            return chosen if saved == "bf16" else saved
-    return chosen
-
-
-def _plan_batches(
-    model: Trainee,
+def _resolve_lengths(
     task: Task,
-    settings: TrainingSettings,
+    steps: int,
     episodes: int | Episodes | None,
     n_context: ContextLength | Curriculum | None,
     n_query: int | None,
-    seed: int,
-    device: torch.device,
-) -> Batches:
+) -> tuple[LengthRange | list[LengthRange], int | None]:
     if isinstance(episodes, Episodes):
-        if n_context is not None:
-            raise ValueError(_OWN_LENGTHS)
+        if n_context is not None or n_query is not None:
+            raise ValueError("Given episodes have their own n_context and n_query. Leave both out.")
         task.x.check_values("episodes.x", episodes.x)
         task.y.check_values("episodes.y", episodes.y)
-        n_context = episodes.n_context
-    lengths: LengthRange | list[LengthRange]
+        n_context, n_query = episodes.n_context, episodes.n_query
+    if n_query is not None:
+        n_query = check_count("n_query", n_query, at_most=MOST_EXAMPLES)
     if callable(n_context):
-        check_count("With a curriculum, steps", settings.steps, at_most=_LONGEST_CURRICULUM)
-        lengths = [length_range(n_context(step)) for step in range(settings.steps)]
-    else:
-        lengths = length_range(task.n_context if n_context is None else n_context)
-    batches = Batches(task, episodes, settings.batch_size, lengths, n_query, seed, device)
-    for length in batches.range_ends:
-        model._check_context(length)
-    return batches
+        check_count("With a curriculum, steps", steps, at_most=_LONGEST_CURRICULUM)
+        return [length_range(n_context(step)) for step in range(steps)], n_query
+    return length_range(task.n_context if n_context is None else n_context), n_query
 
 
-def _check_room(model: Trainee, batches: Batches, precision: str, n_snapshots: int) -> None:
+def pick_device(device: torch.device | str | None) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if device is None:
+        return torch.device(next((name for name, found in present.items() if found), "cpu"))
+    device = torch.device(device)
+    if not present.get(device.type, True):
+        raise ValueError(f"This machine has no {device.type} device. Leave device= out.")
+    return device
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bfloat16 is slower than float32, so it does not count."""
+    if device.type == "cuda":
+        return torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
+    checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")  # private, so optional
+    return device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in checks)
+
+
+def _pick_precision(asked: str, device: torch.device, task: Task, had: str | None) -> str:
+    check_name("precision", asked, ("auto", "fp32", "tf32", "bf16"))
+    if asked != "auto":
+        return asked
+    if task.allows_bf16 and has_native_bf16(device):
+        return "bf16"
+    if had in ("fp32", "tf32"):  # such a run may move between a CPU and CUDA
+        return had
+    return "tf32" if device.type == "cuda" else "fp32"
+
+
+def _check_memory(model: Trainee, batches: Batches, precision: str, n_snapshots: int) -> None:
     """The estimates are low, so that nothing that fits is refused."""
     longest = batches.range_ends[-1]
     weights = sum(each.nbytes for each in model.parameters() if each.requires_grad)
@@ -350,16 +353,8 @@ def _snapshot_steps(keep: int | Iterable[int] | None, steps: int) -> set[int]:
         return set()
     if not isinstance(keep, Iterable):
         keep = range(0, steps, check_count("keep", keep))
-    if len(listed := list(islice(keep, _MOST_SNAPSHOTS + 1))) > _MOST_SNAPSHOTS:
-        raise ValueError(
-            f"keep asks for more than the limit of {_MOST_SNAPSHOTS:,} snapshots. Keep fewer."
-        )
-    chosen = {check_count("A step in keep", step, at_least=0) for step in listed} | {0, steps}
+    given = listed("keep", keep, at_most=_MOST_SNAPSHOTS)
+    chosen = {check_count("A step in keep", step, at_least=0) for step in given} | {0, steps}
     if max(chosen) > steps:
         raise ValueError(f"keep asks for step {max(chosen)}, but the run has {steps} steps.")
     return chosen
-
-
-def _warn_of_lost_snapshots(missing: set[int], steps_done: int, folder: Path | None) -> None:
-    if lost := sorted(step for step in missing if 0 < steps_done >= step):
-        warnings.warn(f"{folder} is past steps {lost}, and did not keep them.", stacklevel=4)

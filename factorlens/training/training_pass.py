@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from types import FunctionType
-from typing import Any, Self
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -18,59 +18,46 @@ from factorlens.models.nn.layers import MLP, Residual
 from factorlens.models.nn.observers import is_observed
 from factorlens.models.nn.tokens import Layout
 from factorlens.models.wrapped.foreign import all_modules
+from factorlens.training import graphs
 from factorlens.training.batches import Batches
-from factorlens.training.hardware import tf32_as_in
-from factorlens.training.heap import HeapAnchor
+from factorlens.training.graphs import Outputs, ReplayedSteps, error_summary, is_recordable
 from factorlens.training.loop import Loop
-from factorlens.training.replaying import graphs
-from factorlens.training.replaying.safety import is_recordable
-from factorlens.training.replaying.steps import Outputs, Replays
 from factorlens.training.wrapped import Trainee, WrappedWeights
 
+_ANCHOR_BYTES = 2**24  # more than the gaps between activations, so that it lands above them
 _SECONDS_TO_COMPILE = 20
 # On an H100, compiled blocks saved 2 ms a step: 12 blocks of width 128, on 128 rows of 81 tokens.
 _SECONDS_SAVED_A_NUMBER = 0.002 / (12 * 128 * 128 * 81)
 
 
 class TrainingPass:
-    """It leaves the model as it is between steps. Leaving its context frees its graphs."""
+    """It leaves the model as it is between steps. Closing it frees its graphs."""
 
     def __init__(self, model: Trainee, batches: Batches, precision: str) -> None:
         self._model, self._batches, self._precision = model, batches, precision
         self._dtype = next(model.parameters()).dtype
         self._compiled: Callable[..., Residual] | None = None
         self._ran_compiled = False
-        self._replays: Replays | None = None
+        self._replays: ReplayedSteps | None = None
         self._anchor = HeapAnchor() if batches.device.type == "cpu" else None
-        self._find_parts()
+        self._modules = tuple(all_modules(model))
         self._trained = self._find_trained()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *details: object) -> None:
+    def close(self) -> None:
         if self._replays is not None:
             self._replays.free()
 
     def follow_model(self, loop: Loop) -> None:
         """Call it when parts of the model may have been frozen, unfrozen or replaced."""
-        if tuple(all_modules(self._model)) != self._modules:
-            self._find_parts()
+        self._modules = tuple(all_modules(self._model))
         if (trained := self._find_trained()) != self._trained:
             self._trained = trained
             loop.follow_module()
 
     def _find_trained(self) -> list[int]:
         """The loop holds these parameters, so nothing else can come to have their ids."""
-        tables = (module._parameters for module in self._modules)
-        return [
-            id(p) for each in tables for p in each.values() if p is not None and p.requires_grad
-        ]
-
-    def _find_parts(self) -> None:
-        self._modules = tuple(all_modules(self._model))
-        self._mlps = [each for each in self._modules if isinstance(each, MLP)]
-        self._stacks = [each for each in self._modules if isinstance(each, Blocks)]
+        parameters = (p for module in self._modules for p in module._parameters.values())
+        return [id(p) for p in parameters if p is not None and p.requires_grad]
 
     def choose(self, compile: bool | None, loop: Loop) -> None:
         """Whether to replay and to compile. `None` compiles where it should repay its time."""
@@ -81,12 +68,12 @@ class TrainingPass:
         if compile is None:
             saved = (loop.settings.steps - loop.step) * _seconds_saved_a_step(model, batches)
             compile = may_replay and saved >= _SECONDS_TO_COMPILE and is_recordable(model)
-        if compile and self._stacks:
+        if compile and any(isinstance(each, Blocks) for each in self._modules):
             self._compiled = _compiled_block(is_static=len(batches.range_ends) == 1)
         if may_replay:
             # The first pass fills a cache of einops, so the second compiles again.
             warm_up_steps = 1 if self._compiled is None else 2
-            self._replays = Replays(model, self._predict, self._task_loss, loop, warm_up_steps)
+            self._replays = ReplayedSteps(model, self._predict, loop, warm_up_steps)
 
     def update(self, loop: Loop) -> None:
         """The loop's next update, made again uncompiled if the compiler fails in either pass."""
@@ -96,7 +83,7 @@ class TrainingPass:
         except Exception as error:
             if not self._ran_compiled or loop.is_updating:
                 raise
-            self._compiled, reason = None, graphs.summary(error)
+            self._compiled, reason = None, error_summary(error)
         self._update(loop, batch)  # an error that is not the compiler's comes again here
         _warn(reason)
 
@@ -120,13 +107,10 @@ class TrainingPass:
         model, seed = self._model, self._batches.seed
         with model.stepping(seed, step) if isinstance(model, WrappedWeights) else nullcontext():
             predictions, auxiliary_loss = self._predict(batch)
-        loss = self._task_loss(predictions, batch)
+        loss = self._batches.task.loss(predictions, batch)
         if self._anchor is not None:
             self._anchor.raise_to_top()
         return loss + auxiliary_loss
-
-    def _task_loss(self, predictions: Tensor, batch: Episodes) -> Float[Tensor, ""]:
-        return self._batches.task.loss(predictions, batch)
 
     def _predict(self, batch: Episodes) -> Outputs:
         # Inside a user's own autocast, ours would use the first step's copies of the weights.
@@ -145,16 +129,18 @@ class TrainingPass:
         is_alone = not is_observed(*self._modules)
         is_whole = len(batch) == self._batches.largest_size  # an epoch's rest is not worth it
         self._ran_compiled = is_alone and is_whole and self._compiled is not None
+        stacks = [each for each in self._modules if isinstance(each, Blocks)]
+        mlps = [each for each in self._modules if isinstance(each, MLP)]
         try:
-            for stack in self._stacks:
+            for stack in stacks:
                 vars(stack)["compiled_block"] = self._compiled if self._ran_compiled else None
-            for mlp in self._mlps:
+            for mlp in mlps:
                 vars(mlp)["in_training_pass"] = is_alone and not self._ran_compiled
             yield
         finally:
-            for stack in self._stacks:
+            for stack in stacks:
                 del stack.compiled_block
-            for mlp in self._mlps:
+            for mlp in mlps:
                 del mlp.in_training_pass
 
 
@@ -177,7 +163,7 @@ def _compiled_block(*, is_static: bool) -> Callable[..., Residual] | None:
     try:
         return torch.compile(own_copy, fullgraph=True, dynamic=False if is_static else None)
     except RuntimeError as error:  # such as a Python that is too new for this torch
-        _warn(graphs.summary(error))
+        _warn(error_summary(error))
         return None
 
 
@@ -187,3 +173,53 @@ def _warn(reason: str) -> None:
         f"attempt. {reason}",
         stacklevel=2,
     )
+
+
+@contextmanager
+def tf32_as_in(precision: str, device: torch.device) -> Iterator[None]:
+    """torch's settings for `"tf32"` or `"fp32"` on CUDA, and afterwards the user's own."""
+    with ExitStack() as stack:
+        if device.type == "cuda" and precision != "bf16":
+            matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+            with suppress(RuntimeError):  # as below
+                if torch.get_float32_matmul_precision() == "medium":  # which the flag cannot say
+                    stack.callback(torch.set_float32_matmul_precision, "medium")
+            _allow_tf32(stack, matmul, matmul, precision == "tf32")
+            _allow_tf32(stack, cudnn, getattr(cudnn, "rnn", None), precision == "tf32")
+        yield
+
+
+def _allow_tf32(stack: ExitStack, older: Any, newer: Any, is_wanted: bool) -> None:
+    """torch 2.9 added a second setting, and refuses to read the first while they disagree."""
+    if hasattr(newer, "fp32_precision"):
+        stack.callback(setattr, newer, "fp32_precision", newer.fp32_precision)
+    try:
+        was_allowed = older.allow_tf32
+    except RuntimeError:
+        newer.fp32_precision = "tf32" if is_wanted else "ieee"
+        return
+    if was_allowed != is_wanted:
+        stack.callback(setattr, older, "allow_tf32", was_allowed)
+        older.allow_tf32 = is_wanted
+
+
+class HeapAnchor:
+    """An untouched block that stops glibc from shrinking the heap after every backward pass.
+
+    Getting those pages back from the system can cost a quarter of a step. Unlike `mallopt`, this
+    ends with the training. With another allocator it does nothing.
+    """
+
+    def __init__(self) -> None:
+        _block(3 * _ANCHOR_BYTES // 2)  # once this is freed, glibc keeps smaller ones in the heap
+        self._held = _block(1)
+
+    def raise_to_top(self) -> None:
+        """Call it when the most memory is in use, after the forward pass."""
+        block = _block(_ANCHOR_BYTES)
+        if len(self._held) == 1 or block.data_ptr() > self._held.data_ptr():
+            self._held = block
+
+
+def _block(n_bytes: int) -> torch.Tensor:
+    return torch.empty(n_bytes, dtype=torch.uint8, device="cpu")

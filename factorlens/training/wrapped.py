@@ -1,65 +1,71 @@
-"""A wrapped model, with what training asks of our own."""
+"""Training a wrapped model, and a bridge just as the Hugging Face model inside it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
-from factorlens.core.randomness import derive_seed
+from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.core.registry import describe_task
 from factorlens.core.task import Task
 from factorlens.models.base import HookedModel
 from factorlens.models.network import Predictions
+from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.model import WrappedModel
-from factorlens.training.bridges import added_bias, block_matrices, fused_layers, with_all_dropout
 
-WRAPPED = "wrapped"
+_SPLITS = {"split_qkv_matrix": ("q", "k", "v"), "split_gate_up_matrix": ("gate", "in")}
 
 
 class WrappedWeights(nn.Module):
     """It holds the model's own tensors, each once, because a bridge's `state_dict` lacks some."""
 
-    kind = WRAPPED
+    kind = "wrapped"
 
     def __init__(self, wrapped: WrappedModel) -> None:
         super().__init__()
-        self.wrapped, self.parts, seen = wrapped, nn.ModuleList(), set[int]()
-        self._its_modules = list(wrapped.modules())
-        added = added_bias(wrapped.model)
+        self.wrapped, self.ablation = wrapped, wrapped._ablation
+        self._its_modules, self.parts = list(wrapped.modules()), nn.ModuleList()
+        added, seen = _added_bias(wrapped.model), set[int]()
         for module in self._its_modules:
-            part = nn.Module()
+            self.parts.append(part := nn.Module())
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                is_saved = tensor is not None and name not in module._non_persistent_buffers_set
-                if is_saved and id(tensor) not in seen:
+                is_saved = name not in module._non_persistent_buffers_set
+                if tensor is not None and is_saved and id(tensor) not in seen:
                     seen.add(id(tensor))
-                    if added is not None and tensor is added:
-                        part.register_buffer(name, added.detach())
-                    elif isinstance(tensor, nn.Parameter):
+                    if isinstance(tensor, nn.Parameter) and tensor is not added:
                         part.register_parameter(name, tensor)
                     else:
-                        part.register_buffer(name, tensor)
-            self.parts.append(part)
+                        part.register_buffer(name, tensor.detach() if tensor is added else tensor)
         if any(parameter.is_meta for parameter in self.parameters()):
             raise ValueError(
                 "Some of this model's weights are offloaded, and would not be trained. Load it "
                 "whole, without device_map=."
             )
-        self._fused = fused_layers(self._its_modules)
-        self.hidden_matrices = set(block_matrices(wrapped.model))
+        self._fused = [
+            _FusedLayer(_inner(module), split, [_inner(module._modules[name]) for name in names])
+            for module in self._its_modules
+            for attribute, names in _SPLITS.items()
+            if (split := vars(module).get(attribute))
+        ]
+        blocks = getattr(wrapped.model, "blocks", ()) if foreign.is_bridge(wrapped.model) else ()
+        self.hidden_matrices = {
+            module.weight
+            for block in blocks
+            for module in foreign.all_modules(block)
+            if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+        }
         self._set_mode(training=False)
 
     @property
     def task(self) -> Task:
         return self.wrapped.task
-
-    @property
-    def ablation(self) -> str | None:
-        return self.wrapped._ablation
 
     def fingerprint(self) -> str:
         return storage.checksum(self.state_dict())
@@ -101,7 +107,7 @@ class WrappedWeights(nn.Module):
                 torch.cuda.default_generators[device.index].manual_seed(own)
             self._set_mode(training=True)
             try:
-                with with_all_dropout(self._its_modules):
+                with _all_dropout(self._its_modules):
                     yield
             finally:
                 self._set_mode(training=False)
@@ -111,11 +117,10 @@ class WrappedWeights(nn.Module):
             vars(module)["training"] = training
 
     def _describe(self) -> dict[str, Any]:
-        shapes = [list(each.shape) for each in self.state_dict().values()]
         return {
             "kind": self.kind,
             "class": type(self.wrapped.model).__name__,
-            "shapes": shapes,
+            "shapes": [list(each.shape) for each in self.state_dict().values()],
             "task": describe_task(self.task),
         }
 
@@ -131,5 +136,94 @@ TrainedModel = HookedModel | Any
 """One of ours or a wrapped one. `Any` spares a caller from asking which."""
 
 
-def as_given(trainee: Trainee) -> TrainedModel:
-    return trainee.wrapped if isinstance(trainee, WrappedWeights) else trainee
+class _FusedLayer:
+    """A layer such as GPT-2's `c_attn`. The bridge runs pieces of it, and the model saves it whole.
+
+    The pieces are views of it in some families until the model is moved, and copies in others.
+    """
+
+    def __init__(self, owner: nn.Module, split: Callable[..., Any], pieces: Sequence[Any]) -> None:
+        size = sum(piece.weight.numel() for piece in pieces)
+        name, self.whole = next(
+            (name, _inner(child))
+            for name, child in owner.named_children()
+            if isinstance(weight := getattr(_inner(child), "weight", None), Tensor)
+            and weight.numel() == size
+        )
+        if not self.whole.weight.requires_grad and all(p.weight.requires_grad for p in pieces):
+            raise ValueError(
+                f"{name} is frozen, but the pieces of it that the bridge runs are not. Freeze them "
+                f"too, as with block.attn.q.requires_grad_(False), or to train them unfreeze {name}."
+            )
+        self.pieces, self._rows = pieces, self._find_rows(lambda: split(owner))
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        """Write the pieces into the whole."""
+        for piece, rows in zip(self.pieces, self._rows, strict=True):
+            for whole, part in ((self._by_output(), piece.weight), (self.whole.bias, piece.bias)):
+                if whole is not None and part is not None and not _share_memory(whole, part):
+                    whole[rows] = part.to(whole)
+
+    def _by_output(self) -> Tensor:
+        weight: Tensor = self.whole.weight
+        return weight if isinstance(self.whole, nn.Linear) else weight.T  # GPT-2's Conv1D
+
+    @usual_defaults()
+    @torch.no_grad()
+    def _find_rows(self, split: Callable[[], Any]) -> list[Int[Tensor, " row"]]:
+        """Each family has its own order, so the bridge splits a matrix of row numbers."""
+        weight = self.whole.weight
+        self.whole.weight = nn.Parameter(torch.empty(weight.shape))
+        try:
+            numbered = self._by_output()
+            numbered.copy_(torch.arange(len(numbered))[:, None])
+            with torch.random.fork_rng(devices=[]):  # it makes new layers
+                return [piece.weight[:, 0].long() for piece in split()]
+        finally:
+            self.whole.weight = weight
+
+
+@contextmanager
+def _all_dropout(modules: Iterable[Any]) -> Iterator[None]:
+    """A bridge computes fused attention layers itself, and leaves out some of its dropout."""
+    with ExitStack() as stack:
+        for module in (each for each in modules if "split_qkv_matrix" in vars(each)):
+            inner = _inner(module)
+            own = vars(inner)
+            if (after := inner._modules.get("resid_dropout")) is not None:
+                hook = partial(_passed_through, after)
+                stack.enter_context(_inner(module.o).register_forward_hook(hook))
+            rate = own.get("attn_dropout", own.get("attention_dropout"))
+            if isinstance(rate, float) and rate:  # it applies only a function of that name
+                if "attn_dropout" in own:
+                    stack.callback(own.update, attn_dropout=rate)
+                else:
+                    stack.callback(own.pop, "attn_dropout")
+                own["attn_dropout"] = nn.Dropout(rate)
+        yield
+
+
+def _passed_through(dropout: nn.Module, layer: nn.Module, inputs: object, output: Tensor) -> Any:
+    return dropout(output)
+
+
+def _added_bias(model: Any) -> Tensor | None:
+    """TransformerLens 3 gives an unembedding a bias to train, even if the model has none."""
+    if not foreign.is_bridge(model) or not hasattr(inner := model.original_model, "_from_config"):
+        return None
+    head = _inner(inner.get_output_embeddings())
+    if not isinstance(bias := getattr(head, "bias", None), nn.Parameter):
+        return None
+    with torch.device("meta"):
+        plain = type(inner)._from_config(copy.deepcopy(inner.config))
+    return bias if plain.get_output_embeddings().bias is None else None
+
+
+def _inner(module: Any) -> Any:
+    inner = getattr(module, "original_component", None)
+    return module if inner is None else _inner(inner)
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

@@ -8,7 +8,7 @@ import torch
 
 import factorlens as fl
 from factorlens.models.nn.linear import linear
-from factorlens.training.hardware import has_native_bf16
+from factorlens.training.train import has_native_bf16
 from harness import now, print_ratios, timed
 from peers import installed_twins
 

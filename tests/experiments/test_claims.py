@@ -1,11 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
-from factorlens.experiments.studies.claims import judge_claims
 from factorlens.experiments.studies.fu import FU
 from factorlens.experiments.studies.mittal import MITTAL
+from factorlens.experiments.studies.study import judge_claims
 
 HELD, FAILED, CLOSE, UNTESTED = "held", "did not hold", "too close to call", "not tested"
 
@@ -32,7 +34,7 @@ def judged(paper, text, models, **shared):
         frames.append(rows.assign(analysis=figure.analysis, target=claim.target))
         frames.append(rows.assign(analysis="evaluate", target="validation", **learned))
     table = pd.concat(frames, ignore_index=True)
-    return judge_claims(paper, {number: figure._replace(claims=[claim])}, table).iloc[0]
+    return judge_claims(paper, {number: replace(figure, claims=[claim])}, table).iloc[0]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,6 @@ def test_errors_are_compared_as_ratios(unit):
 
 @pytest.mark.parametrize("paper", [FU, MITTAL], ids=["fu", "mittal"])
 def test_every_claim_can_be_counted_and_none_holds_on_scores_of_zero(paper):
-    assert min(each.seeds for preset in paper.presets.values() for each in preset.values()) == 3
     rules = {c.rule: c for figure in paper.figures.values() for c in figure.claims}
     for rule, claim in rules.items():
         assert rule.smallest >= 0.01

@@ -3,7 +3,7 @@ import math
 import pytest
 
 import factorlens as fl
-from factorlens.experiments.voting import printed_formulas
+from factorlens.experiments.construction_check import printed_formulas
 from helpers import classification, tiny
 
 # Six factors of ten values, from 40,000 simulated episodes and from the paper's formulas.

@@ -6,10 +6,10 @@ import pytest
 from matplotlib.figure import Figure
 
 import factorlens as fl
-from factorlens.experiments.studies import report, score_curves
+from factorlens.core.migrations_runs import old_key
+from factorlens.experiments.studies import measuring, report
 from factorlens.experiments.studies import reproduce as studies
 from factorlens.experiments.studies.fu import FU
-from factorlens.experiments.sweeps.old_folders import old_key
 from helpers import classification, write_treebank
 
 
@@ -20,9 +20,9 @@ def quick(monkeypatch):
         setting = FU.presets["cpu"][name]
         setting = replace(setting, task_options={**setting.task_options, "n_context": 4})
         monkeypatch.setitem(FU.presets["cpu"], name, setting)
-    monkeypatch.setattr(score_curves, "_ERASED_EPISODES", 128)
-    for name, (score, own) in score_curves._SCORES.items():
-        monkeypatch.setitem(score_curves._SCORES, name, (score, own | {"n_episodes": 64}))
+    monkeypatch.setattr(measuring, "_ERASED_EPISODES", 128)
+    for name, (score, own, controls) in measuring._SCORES.items():
+        monkeypatch.setitem(measuring._SCORES, name, (score, own | {"n_episodes": 64}, controls))
 
 
 @pytest.mark.slow
@@ -48,9 +48,9 @@ def test_every_study_runs_on_shared_runs(quick, tmp_path):
 
 @pytest.mark.slow
 def test_erasing_the_factors_does_harm_only_where_they_are_still_needed(monkeypatch):
-    monkeypatch.setattr(score_curves, "_ERASED_EPISODES", 128)
+    monkeypatch.setattr(measuring, "_ERASED_EPISODES", 128)
     model = fl.load("hidden-factor-fix-and-rnd")
-    _, columns = score_curves.measure_scores(model, model.task, "erased", None, 0, probed_layer=0)
+    _, columns = measuring.measure_scores(model, model.task, "erased", None, 0, probed_layer=0)
     assert columns["harm"] > 0.2
     assert columns["layer_3"] > columns["layer_0"] + 0.5
 

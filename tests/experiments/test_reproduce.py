@@ -9,9 +9,9 @@ import pytest
 import factorlens as fl
 from factorlens import cli
 from factorlens.experiments.studies import reproduce as studies
-from factorlens.experiments.studies.claims import judge_claims
+from factorlens.experiments.studies.measuring import measure_job
 from factorlens.experiments.studies.mittal import MITTAL
-from factorlens.experiments.studies.study import measure_job
+from factorlens.experiments.studies.study import judge_claims
 from helpers import ROOT
 
 FIGURES = ["2a", "2b", "2c", "3a", "3b", "3c", "3d"]
@@ -233,7 +233,7 @@ def test_results_of_another_version_are_taken_only_when_asked_for(tmp_path, monk
     monkeypatch.setattr(studies, "write_study", lambda *given, **named: None)
     assert cli.main(command) == 0
     runs, jobs = written("runs/*/*.json"), written("jobs/*/finished/*")
-    monkeypatch.setattr("factorlens.training.resuming.code.package_digest", lambda name: "edited")
+    monkeypatch.setattr("factorlens.training.digests.package_digest", lambda name: "edited")
     assert cli.main(command) == 1
     assert re.search("code of factorlens has changed.*--accept-old", capsys.readouterr().err)
     assert cli.main([*command, "--accept-old"]) == 0

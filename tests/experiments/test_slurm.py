@@ -13,8 +13,8 @@ from submitit.core.submission import process_job
 
 import factorlens as fl
 from factorlens import cli
+from factorlens.experiments import slurm
 from factorlens.experiments.studies import reproduce as studies
-from factorlens.experiments.sweeps import slurm
 from helpers import regression
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the pretended programs are shell")

@@ -15,8 +15,8 @@ import torch
 from scipy import stats
 
 import factorlens as fl
+from factorlens.experiments import jobs
 from factorlens.experiments.diagnose import judge
-from factorlens.experiments.sweeps import workers
 from helpers import ROOT, Shift, regression, run_python, tiny
 
 sweep = partial(fl.sweep, workers=0, progress=False)
@@ -240,11 +240,11 @@ def test_workers_are_spread_over_the_visible_gpus(monkeypatch, visible, count, g
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-    monkeypatch.setattr(workers.loky, "ProcessPoolExecutor", executor)
-    monkeypatch.setattr(workers.loky, "cpu_count", lambda: 64)
+    monkeypatch.setattr(jobs.loky, "ProcessPoolExecutor", executor)
+    monkeypatch.setattr(jobs.loky, "cpu_count", lambda: 64)
     assert sweep(lambda seed: seed, {"seed": range(9)}, workers=4).failures.empty
     assert started == given
-    assert workers.default_workers() == (2 * count or 8)
+    assert jobs.default_workers() == (2 * count or 8)
 
 
 def test_objects_that_differ_are_different_jobs(tmp_path):

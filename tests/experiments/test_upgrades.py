@@ -9,16 +9,14 @@ import write_jobs
 from write_release import FIXTURES
 
 import factorlens as fl
-from factorlens.experiments.sweeps.job_keys import key_of
+from factorlens.experiments.jobs import key_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "factorlens.experiments.sweeps.jobs.Job.run", lambda job: pytest.fail("it ran")
-    )
+    monkeypatch.setattr("factorlens.experiments.jobs.Job.run", lambda job: pytest.fail("it ran"))
     return shutil.copytree(FIXTURES / "jobs-0.1.0", tmp_path / "jobs")
 
 

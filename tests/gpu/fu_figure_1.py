@@ -8,9 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 import factorlens as fl
-from factorlens.experiments.studies.fu_presets import PRESETS, VARIANTS
+from factorlens.experiments.studies.fu import FU
 
-SETTING = PRESETS["paper"]["images"]
+SETTING = FU.presets["paper"]["images"]
 SCHEDULES = ("D_rnd", "D_fix∧rnd")
 ITEMS = {"rendered": {"code_dim": SETTING.task_options["code_dim"]}, "tangled": {}}
 TRIAL_ITEMS = {"rendered": {"code_dim": 8, "vae_steps": 2}, "tangled": {}}
@@ -24,10 +24,10 @@ def scores_of_a_run(schedule, seed, items, runs, trial):
     if trial:
         training |= {"steps": 2, "batch_size": 4, "episodes": 6}
         options, size["n_layers"], n_episodes = TRIAL_ITEMS[items] | {"factor_sizes": (3, 3)}, 1, 16
-    options = options | VARIANTS[schedule].task_options(training["steps"])
+    options = options | FU.variants[schedule].task_options(training["steps"])
     task = fl.make_task(SETTING.task, items=items, **options)
     run = fl.train(
-        fl.make_model(VARIANTS[schedule].kind, task, seed=seed, **size),
+        fl.make_model(FU.variants[schedule].kind, task, seed=seed, **size),
         task,
         seed=seed,
         out=runs / ("figure-1" + "-trial" * trial) / f"{items}-{schedule}-seed{seed}",

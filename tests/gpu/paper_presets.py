@@ -28,7 +28,7 @@ def offline_tasks():
             if "data" in setting.task_options:
                 print(f"Skipping {task} of {name}, which needs a download.")
             else:
-                steps = len(own) * setting.seeds * setting.training["steps"]
+                steps = len(own) * setting.training["steps"]
                 found.append((steps, name, task, setting))
     return [each[1:] for each in sorted(found)]
 

@@ -41,7 +41,7 @@ class SimulatedGPU(TorchFunctionMode):
             patch.setattr(torch, "autocast", _AutocastAnywhere)
             patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", _grouped)
             patch.setattr("factorlens.training.train.pick_device", torch.device)
-            patch.setattr("factorlens.training.hardware.has_native_bf16", lambda device: False)
+            patch.setattr("factorlens.training.train.has_native_bf16", lambda device: False)
             patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**34, 2**34))
             for name in ("memory_reserved", "memory_allocated"):
                 patch.setattr(torch.cuda, name, lambda device: 0)

@@ -15,7 +15,7 @@ import torch
 from gpu.simulated_gpu import SimulatedGPU, is_on_host, needs_values, tensors_in
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from factorlens.training.replaying import graphs
+from factorlens.training import graphs
 
 
 class Graphs:

@@ -9,8 +9,8 @@ import factorlens as fl
 from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.rerunning.reruns import Reruns
 from factorlens.models import pass_sizes
+from factorlens.training import graphs
 from factorlens.training.loop import Loop
-from factorlens.training.replaying import graphs
 from helpers import Shift, regression, scrambled, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:A step could not be recorded")

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import factorlens as fl
 from factorlens.models.nn.layers import MLP
-from factorlens.training.replaying import steps as replaying
+from factorlens.training import graphs
 from factorlens.training.training_pass import TrainingPass
 from helpers import Shift, classification, regression, tiny
 
@@ -336,7 +336,7 @@ def test_graphs_are_freed_without_the_collector_and_it_is_left_as_it_was(gpu):
 
 
 def test_further_shapes_than_the_limit_run_plainly(gpu, monkeypatch):
-    monkeypatch.setattr(replaying, "_MOST_SHAPES", 1)
+    monkeypatch.setattr(graphs, "_MOST_SHAPES", 1)
     assert replayed_steps(gpu, small, n_context=lambda step: 2 + step % 2) == STEPS // 2 - 1
 
 

@@ -52,7 +52,7 @@ def test_a_users_autocast_around_the_run_does_not_keep_the_first_steps_weights()
 
 SETTINGS = """
 import torch
-from factorlens.training.hardware import tf32_as_in
+from factorlens.training.training_pass import tf32_as_in
 matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
 is_new = hasattr(cudnn, "rnn") and hasattr(cudnn.rnn, "fp32_precision")
 

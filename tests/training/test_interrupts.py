@@ -15,7 +15,7 @@ import torch
 
 import factorlens as fl
 from factorlens.core import storage
-from factorlens.training.muon import Muon
+from factorlens.training.loop import Muon
 from helpers import Shift, tiny
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.training import muon
+from factorlens.training import loop
 from helpers import noise_like, regression, tiny
 
 
@@ -10,10 +10,10 @@ from helpers import noise_like, regression, tiny
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape):
     matrix = noise_like(torch.empty(shape))
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    core = left.T @ muon.orthogonalise(torch.stack([9 * matrix.flip(0), matrix]))[1] @ right.T
+    core = left.T @ loop.orthogonalise(torch.stack([9 * matrix.flip(0), matrix]))[1] @ right.T
     torch.testing.assert_close(core, core.diag().diag(), atol=1e-4, rtol=0)
     assert ((core.diag() - 1).abs() < 0.35).all()
-    assert not muon.orthogonalise(0 * matrix[None]).any()
+    assert not loop.orthogonalise(0 * matrix[None]).any()
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
@@ -21,7 +21,7 @@ def test_updates_are_those_of_torchs_muon_with_all_heads_as_one_matrix():
     by_head = torch.nn.Parameter(noise_like(torch.empty(2, 12, 4)))
     start = by_head.detach().mT.flatten(0, 1).clone()
     flat = torch.nn.Parameter(start.clone())
-    ours = muon.Muon({"attn.W_Q": by_head}, momentum=0.9, weight_decay=0.1)
+    ours = loop.Muon({"attn.W_Q": by_head}, momentum=0.9, weight_decay=0.1)
     ours.param_groups[0]["lr"] = 0.1
     theirs = torch.optim.Muon(
         [flat], lr=0.1, momentum=0.9, weight_decay=0.1, ns_steps=4, adjust_lr_fn="match_rms_adamw"

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.training import hardware
+from factorlens.training.train import pick_device
 from helpers import KINDS, Rotate, Shift, classification, regression, tiny
 
 
@@ -162,7 +162,7 @@ def test_frozen_parameters_stay_put():
     ],
 )
 def test_bf16_needs_both_the_hardware_and_the_task(native, task, expected, monkeypatch):
-    monkeypatch.setattr(hardware, "has_native_bf16", lambda device: native)
+    monkeypatch.setattr("factorlens.training.train.has_native_bf16", lambda device: native)
     model, dtypes = tiny("gpt2", task), set()
     model.add_hook("blocks.0.mlp.hook_pre", lambda value, hook: dtypes.add(value.dtype))
     run = train(model)
@@ -179,7 +179,7 @@ def test_bf16_needs_both_the_hardware_and_the_task(native, task, expected, monke
 def test_the_order_of_devices(cuda, mps, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    assert hardware.pick_device(None).type == expected
+    assert pick_device(None).type == expected
 
 
 def test_the_progress_bar(capsys):

@@ -9,7 +9,7 @@ from torch import nn
 
 import factorlens as fl
 from factorlens.models.nn.lens import HookedRootModule
-from factorlens.training.muon import orthogonalise
+from factorlens.training.loop import orthogonalise
 from factorlens.training.wrapped import WrappedWeights
 
 TASK = fl.make_task("mess3", n_context=7)

@@ -26,8 +26,8 @@ from factorlens.core.site import (
 )
 from factorlens.report.text import MODEL_ROW
 from factorlens.training.batches import Epochs
+from factorlens.training.graphs import replayed
 from factorlens.training.loop import Loop
-from factorlens.training.replaying.reruns import replayed
 
 Rows = Int[Tensor, " batch"]
 Outputs = Float[Tensor, "batch ..."]

@@ -18,8 +18,7 @@ from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.task import Task, check_task
 from factorlens.report.plots import plot_lines
 from factorlens.report.text import MODEL_ROW, SCORE_NAMES
-from factorlens.training.callbacks import Callback, Progress
-from factorlens.training.run import Run
+from factorlens.training.run import Callback, Progress, Run
 
 _PLOTS = ("step", "layer")
 

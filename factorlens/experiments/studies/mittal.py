@@ -1,18 +1,19 @@
-"""The experiments of Mittal et al.: what each figure compares, claims and found."""
+"""The experiments of Mittal et al.: what each figure compares, claims and found, and our presets."""
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 
-from factorlens.experiments.studies.mittal_presets import PRESETS
 from factorlens.experiments.studies.study import (
     IN_DISTRIBUTION,
     OTHER_QUERIES,
-    Claim,
+    PAPERS_ADAM,
     Figure,
-    Lineup,
+    Options,
     Paper,
     Rule,
+    Setting,
     Variant,
 )
 
@@ -44,8 +45,6 @@ _PROBED = {
     "raven_authors": ("rules",),
 }
 
-_A_TENTH_MORE = math.log(1.1)
-
 
 def _of_errors(text: str, effect: Callable[..., float]) -> Rule:
     """`effect` is given the logarithms of the errors."""
@@ -53,7 +52,7 @@ def _of_errors(text: str, effect: Callable[..., float]) -> Rule:
     def of_logarithms(*errors: float) -> float:
         return effect(*(math.log(max(error, sys.float_info.min)) for error in errors))
 
-    return Rule(text, of_logarithms, _A_TENTH_MORE, is_ratio=True)
+    return Rule(text, of_logarithms, math.log(1.1), is_ratio=True)
 
 
 # The paper states its claims in words. Its own figures are on the claim's side of each rule.
@@ -78,162 +77,98 @@ _BOTTLENECK_AHEAD = Rule(
 )
 
 
-def _scores(settings: Sequence[str], models: Sequence[str]) -> list[Lineup]:
-    return [Lineup(setting, models, _SPLITS) for setting in settings]
+_FIGURES: dict[str, Figure] = {}
 
-
-def _claims(
-    text: str, settings: Sequence[str], targets: Sequence[str], models: Sequence[str], rule: Rule
-) -> list[Claim]:
-    return [Claim(text, each, target, models, rule) for each in settings for target in targets]
-
-
-_BEST_AT_THE_BOTTLENECK = _claims(
-    "Interventions work best at the bottleneck",
-    ["alchemy"],
-    _ALCHEMY_LATENTS[:2],
-    _MAIN,
-    _BOTTLENECK_AHEAD,
+_FIGURES["2a"] = figure = Figure(
+    "Regression",
+    "evaluate",
+    "Implicit and explicit models, on queries like the context's and on tripled ones.",
 )
+figure.compare((*_PARAMETRIC, "gaussian_process"), _MAIN, _SPLITS)
+figure.claim("The models perform similarly", _SIMILAR_ERROR, _MAIN, _PARAMETRIC, _SPLITS)
+text = "The implicit model is better without a finite latent"
+figure.claim(text, _FIRST_LOWEST, _MAIN, ["gaussian_process"], _SPLITS)
 
-_FIGURES = {
-    "2a": Figure(
-        "Regression",
-        "evaluate",
-        "Implicit and explicit models, on queries like the context's and on tripled ones.",
-        _scores((*_PARAMETRIC, "gaussian_process"), _MAIN),
-        [
-            *_claims("The models perform similarly", _PARAMETRIC, _SPLITS, _MAIN, _SIMILAR_ERROR),
-            *_claims(
-                "The implicit model is better without a finite latent",
-                ["gaussian_process"],
-                _SPLITS,
-                _MAIN,
-                _FIRST_LOWEST,
-            ),
-        ],
-    ),
-    "2b": Figure(
-        "Classification",
-        "evaluate",
-        "Out of distribution, queries are tripled, or Alchemy's environments are held out.",
-        _scores(_CLASSIFICATION, _MAIN),
-        [
-            *_claims(
-                "The implicit model is better", _CLASSIFICATION[:2], _SPLITS, _MAIN, _FIRST_HIGHEST
-            ),
-            *_claims("The implicit model is better", ["alchemy"], ["ood"], _MAIN, _FIRST_HIGHEST),
-        ],
-    ),
-    "2c": Figure(
-        "Raven's matrices and gene expression",
-        "evaluate",
-        "Out of distribution, rule combinations and perturbations are held out. The distractors of "
-        "raven_authors give much of the answer away, and those of raven do not. The published gene "
-        "scores are on 5,000 genes and held-out pairs, and say nothing about other data.",
-        _scores((*_RAVENS, "gene_expression"), _MAIN),
-        _claims(
-            "The models do not differ",
-            (*_RAVENS, "gene_expression"),
-            ["ood"],
-            _MAIN,
-            _SIMILAR_SCORE,
-        ),
-    ),
-    "3a": Figure(
-        "Known decoder",
-        "evaluate",
-        "The task's own g takes the place of the learned predictor.",
-        _scores((*_LOW_DIMENSIONAL, *_RAVENS), _WITH_DECODER),
-        [
-            *_claims(
-                "A known decoder generalises far better",
-                _LOW_DIMENSIONAL,
-                ["ood"],
-                ("known_decoder", "explicit_mlp"),
-                _TENFOLD,
-            ),
-            *_claims(
-                "A known decoder generalises better",
-                _RAVENS,
-                ["ood"],
-                ("known_decoder", *_MAIN),
-                _FIRST_HIGHEST,
-            ),
-        ],
-    ),
-    "3b": Figure(
-        "Known latent",
-        "evaluate",
-        "The true latent takes the place of the encoder, or is the target of an auxiliary loss.",
-        _scores(_LOW_DIMENSIONAL, (*_EXPLICIT, *_TOLD)),
-        [
-            claim
-            for text, told, plain in (
-                ("A known latent does not help", "known_latent_mlp", "explicit_mlp"),
-                (
-                    "A known latent does not help",
-                    "known_latent_transformer",
-                    "explicit_transformer",
-                ),
-                (
-                    "An auxiliary loss does not help",
-                    "auxiliary_transformer",
-                    "explicit_transformer",
-                ),
-            )
-            for claim in _claims(text, _LOW_DIMENSIONAL, ["ood"], (told, plain), _NO_CURE)
-        ],
-    ),
-    "3c": Figure(
-        "Decoding the latent",
-        "probe",
-        "A linear probe on the bottleneck, or on the implicit model's best layer at the query. "
-        "Compare each with its untrained control.",
-        [Lineup(setting, _MAIN, latents) for setting, latents in _PROBED.items()],
-        [
-            claim
-            for setting, latents in _PROBED.items()
-            for claim in _claims(
-                "The latent can be read from the bottleneck",
-                [setting],
-                latents,
-                _EXPLICIT,
-                _DECODABLE,
-            )
-        ],
-    ),
-    "3d": Figure(
-        "Intervening on the latent",
-        "das",
-        "DAS at rank 10 on the bottleneck, or on each of the implicit model's layers. As in the "
-        "paper, base and source differ in one latent and share their queries, which may stand in "
-        "either context, so a late layer can carry the answer instead of the latent. The null has "
-        "shuffled sources, the ceiling is the model on a true counterfactual, and isolation has "
-        "sources that differ in all latents.",
-        [Lineup("alchemy", _MAIN, _ALCHEMY_LATENTS)],
-        _BEST_AT_THE_BOTTLENECK,
-    ),
-    "queries": Figure(
-        "Intervening with other queries",
-        OTHER_QUERIES,
-        "This is Figure 3d under our protocol. The source has other queries than the base, and no "
-        "query stands in its context, so a swap that carries only an answer fails.",
-        [Lineup("alchemy", _MAIN, _ALCHEMY_LATENTS)],
-        _BEST_AT_THE_BOTTLENECK,
-    ),
-    "mechanisms": Figure(
-        "Each architecture's mechanism",
-        "audit",
-        "This is the audit's verdict for each seed. The score is how much of the right change the "
-        "answers make when the latent truly changes.",
-        [Lineup("alchemy", _MAIN, _ALCHEMY_LATENTS)],
-        [],
-    ),
-}
+_FIGURES["2b"] = figure = Figure(
+    "Classification",
+    "evaluate",
+    "Out of distribution, queries are tripled, or Alchemy's environments are held out.",
+)
+figure.compare(_CLASSIFICATION, _MAIN, _SPLITS)
+figure.claim("The implicit model is better", _FIRST_HIGHEST, _MAIN, _CLASSIFICATION[:2], _SPLITS)
+figure.claim("The implicit model is better", _FIRST_HIGHEST, _MAIN, ["alchemy"], ["ood"])
+
+_FIGURES["2c"] = figure = Figure(
+    "Raven's matrices and gene expression",
+    "evaluate",
+    "Out of distribution, rule combinations and perturbations are held out. The distractors of "
+    "raven_authors give much of the answer away, and those of raven do not. The published gene "
+    "scores are on 5,000 genes and held-out pairs, and say nothing about other data.",
+)
+figure.compare(settings := (*_RAVENS, "gene_expression"), _MAIN, _SPLITS)
+figure.claim("The models do not differ", _SIMILAR_SCORE, _MAIN, settings, ["ood"])
+
+_FIGURES["3a"] = figure = Figure(
+    "Known decoder", "evaluate", "The task's own g takes the place of the learned predictor."
+)
+figure.compare((*_LOW_DIMENSIONAL, *_RAVENS), _WITH_DECODER, _SPLITS)
+text = "A known decoder generalises far better"
+figure.claim(text, _TENFOLD, ("known_decoder", "explicit_mlp"), _LOW_DIMENSIONAL, ["ood"])
+text = "A known decoder generalises better"
+figure.claim(text, _FIRST_HIGHEST, ("known_decoder", *_MAIN), _RAVENS, ["ood"])
+
+_FIGURES["3b"] = figure = Figure(
+    "Known latent",
+    "evaluate",
+    "The true latent takes the place of the encoder, or is the target of an auxiliary loss.",
+)
+figure.compare(_LOW_DIMENSIONAL, (*_EXPLICIT, *_TOLD), _SPLITS)
+for told in _TOLD:
+    text = f"{'A known latent' if 'known' in told else 'An auxiliary loss'} does not help"
+    figure.claim(text, _NO_CURE, (told, _VARIANTS[told].kind), _LOW_DIMENSIONAL, ["ood"])
+
+_FIGURES["3c"] = figure = Figure(
+    "Decoding the latent",
+    "probe",
+    "A linear probe on the bottleneck, or on the implicit model's best layer at the query. "
+    "Compare each with its untrained control.",
+)
+for task, latents in _PROBED.items():
+    figure.compare([task], _MAIN, latents)
+    figure.claim(
+        "The latent can be read from the bottleneck", _DECODABLE, _EXPLICIT, [task], latents
+    )
+
+_FIGURES["3d"] = Figure(
+    "Intervening on the latent",
+    "das",
+    "DAS at rank 10 on the bottleneck, or on each of the implicit model's layers. As in the "
+    "paper, base and source differ in one latent and share their queries, which may stand in "
+    "either context, so a late layer can carry the answer instead of the latent. The null has "
+    "shuffled sources, the ceiling is the model on a true counterfactual, and isolation has "
+    "sources that differ in all latents.",
+)
+_FIGURES["queries"] = Figure(
+    "Intervening with other queries",
+    OTHER_QUERIES,
+    "This is Figure 3d under our protocol. The source has other queries than the base, and no "
+    "query stands in its context, so a swap that carries only an answer fails.",
+)
+for figure in (_FIGURES["3d"], _FIGURES["queries"]):
+    figure.compare(["alchemy"], _MAIN, _ALCHEMY_LATENTS)
+    text = "Interventions work best at the bottleneck"
+    figure.claim(text, _BOTTLENECK_AHEAD, _MAIN, ["alchemy"], _ALCHEMY_LATENTS[:2])
+
+_FIGURES["mechanisms"] = figure = Figure(
+    "Each architecture's mechanism",
+    "audit",
+    "This is the audit's verdict for each seed. The score is how much of the right change the "
+    "answers make when the latent truly changes.",
+)
+figure.compare(["alchemy"], _MAIN, _ALCHEMY_LATENTS)
 
 # Means of the authors' result files, in the order of _WITH_DECODER.
-_MEANS = {
+_MEANS: dict[tuple[str, str, str], tuple[float, ...]] = {
     ("linear_regression", "evaluate", IN_DISTRIBUTION): (0.0107, 0.0111, 0.0111, 0.0108),
     ("linear_regression", "evaluate", "ood"): (0.359, 0.186, 0.429, 0.013),
     ("sinusoid", "evaluate", IN_DISTRIBUTION): (0.0003, 0.0015, 0.0006, 0.0003),
@@ -254,11 +189,89 @@ _MEANS = {
     ("alchemy", "das", "stone_map"): (0.75, 0.17, 0.19),
 }
 
-_PUBLISHED = {
-    key: dict(zip(_WITH_DECODER, map(float, scores), strict=False))
-    for key, scores in _MEANS.items()
-}
+_PUBLISHED = {key: dict(zip(_WITH_DECODER, means, strict=False)) for key, means in _MEANS.items()}
 _PUBLISHED["sinusoid", "evaluate", "ood"] |= dict.fromkeys(_TOLD[1:], 0.164)
+
+# The settings of the authors' code, since those produced the published figures.
+_SYNTHETIC: dict[str, Options] = {
+    "linear_regression": {"bias": True},
+    "sinusoid": {"frequencies": (3.7882, 1.3966, 2.0153), "angular": True},
+    "mlp_regression": {"dim": 2},
+    "gaussian_process": {},
+    "hodgkin_huxley": {},
+    "linear_classification": {"temperature": 0.1 / math.sqrt(2)},
+    "mlp_classification": {"dim": 2, "n_classes": 10, "temperature": 0.1},
+}
+
+
+def _analyses(n_query: int, n_episodes: int, steps: int) -> dict[str, Options]:
+    das = {"rank": 10, "n_query": n_query, "n_episodes": n_episodes, "steps": steps}
+    as_published = {
+        "same_query": True,
+        "task_options": {"seen_queries": True},  # the paper asks every possible query
+        "controls": ("null", "ceiling", "isolation", "random_subspace"),
+    }
+    return {
+        "evaluate": {"n_query": 8, "n_episodes": 2048},
+        "das": das | as_published,
+        OTHER_QUERIES: das | {"controls": ("null", "ceiling")},
+        "audit": {"steps": 120},
+    }
+
+
+def _cpu() -> dict[str, Setting]:
+    def small(task: str, options: Options, **training: object) -> Setting:
+        training = {"optimizer": "muon", "lr": 5e-3, "batch_size": 32, "n_query": 16} | training
+        analyses = _analyses(n_query=8, n_episodes=2048, steps=200)
+        return Setting(task, options, {"size": "small"}, training, analyses=analyses)
+
+    steps = dict.fromkeys(_SYNTHETIC, 3000) | {
+        "linear_regression": 2000,
+        "linear_classification": 2000,
+    }
+    puzzles: Options = {"steps": 2500, "n_query": 4}
+    # At width 64 the graph takes up some 20 directions, which rank 10 cannot hold. The MLP
+    # predictor keeps that width, because at 24 it stays on its plateau.
+    narrow = {"d_model": 24, "d_head": 8, "d_mlp": 128}
+    longer = {"steps": 9000, "warmup_steps": 900, "n_query": 32}
+    genes = small("gene_expression", {"data": "causalhg"}, steps=2000, lr=2e-3)
+    return {
+        **{t: small(t, {**own, "n_context": 32}, steps=steps[t]) for t, own in _SYNTHETIC.items()},
+        "alchemy": replace(
+            small("alchemy", {}, steps=4000, batch_size=64, n_query=24, weight_decay=0.1),
+            by_model={
+                "implicit": {"model_options": narrow, "training": {"steps": 3000}},
+                "explicit_transformer": {
+                    "model_options": narrow,
+                    "training": longer | {"lr": 1e-2, "weight_decay": 0.16},
+                },
+            },
+        ),
+        "raven_authors": small("raven", {"distractors": "authors"}, **puzzles, batch_size=128),
+        "raven": small("raven", {}, **puzzles, batch_size=256),
+        "gene_expression": replace(
+            genes, analyses={"evaluate": {"n_query": 16, "n_episodes": 8192, "metric": "r2"}}
+        ),
+    }
+
+
+def _paper() -> dict[str, Setting]:
+    def full(task: str, options: Options, steps: int) -> Setting:
+        training = {**PAPERS_ADAM, "steps": steps}
+        analyses = _analyses(n_query=12, n_episodes=4096, steps=400)
+        return Setting(task, options, {"size": "paper"}, training, analyses=analyses)
+
+    # The paper gives no number of steps, and the last four are ours.
+    return {task: full(task, options, 7000) for task, options in _SYNTHETIC.items()} | {
+        "alchemy": full("alchemy", {}, 100_000),
+        "raven_authors": full("raven", {"distractors": "authors"}, 50_000),
+        "raven": full("raven", {}, 50_000),
+        "gene_expression": replace(
+            full("gene_expression", {"data": "cpa"}, 20_000),
+            analyses={"evaluate": {"n_query": 16, "n_episodes": 256, "metric": "r2"}},
+        ),
+    }
+
 
 MITTAL = Paper(
     title="Mittal et al., Explicit Knowledge Factorization Meets In-Context Learning",
@@ -266,7 +279,7 @@ MITTAL = Paper(
     "smaller models, shorter contexts and another optimiser, so compare its orderings and not its "
     "values. Scores on validation data are in distribution.",
     variants=_VARIANTS,
-    presets=PRESETS,
+    presets={"cpu": _cpu(), "paper": _paper()},
     figures=_FIGURES,
     published=_PUBLISHED,
 )

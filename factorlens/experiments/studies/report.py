@@ -6,16 +6,15 @@ from pathlib import Path
 import pandas as pd
 
 from factorlens.core.storage import write_file
-from factorlens.experiments.studies.claims import select
-from factorlens.experiments.studies.score_curves import ON_FIXED, RANDOM_ERASURES
+from factorlens.experiments.studies.measuring import ON_FIXED, RANDOM_ERASURES
 from factorlens.experiments.studies.study import (
-    DAS_PROTOCOLS,
     IN_DISTRIBUTION,
+    OTHER_QUERIES,
     Figure,
-    Lineup,
     Paper,
+    select,
 )
-from factorlens.experiments.sweeps.sweep import mean_and_interval
+from factorlens.experiments.sweep import mean_and_interval
 from factorlens.report.plots import plot_comparison, plot_lines
 from factorlens.report.text import (
     SCORE_NAMES,
@@ -43,7 +42,6 @@ def write_study(
     figures: Mapping[str, Figure],
     table: pd.DataFrame,
     claims: pd.DataFrame,
-    *,
     settings: pd.DataFrame,
     footer: str,
 ) -> None:
@@ -58,12 +56,16 @@ def write_study(
         sections.append(Section("Failed jobs", text, table=errors))
     for number, figure in figures.items():
         panels = []
-        for comparison in figure.comparisons:
-            for target in comparison.targets:
-                if panel := _panel(paper, figure, comparison, target, table):
-                    name = f"{number}-{comparison.setting}-{target}.png"
-                    write_file(folder / "figures" / name, panel_png(panel, titled=True))
-                    panels.append(panel)
+        for setting, models, targets in figure.comparisons:
+            for target in targets:
+                rows = select(table, setting, figure.analysis, target).dropna(axis=1, how="all")
+                found = {
+                    m: rows[rows["model"] == m] for m in models if m in {*rows.get("model", ())}
+                }
+                if found:
+                    panels.append(panel := _panel(paper, figure, found, setting, target))
+                    file = folder / "figures" / f"{number}-{setting}-{target}.png"
+                    write_file(file, panel_png(panel, titled=True))
         own_claims = claims[claims["figure"] == number]
         reasons = own_claims.drop_duplicates(["claim", "reason"])
         rules = "".join(f" {row.claim}: {row.reason}." for row in reasons.itertuples())
@@ -78,46 +80,33 @@ def write_study(
 
 
 def _readable_claims(claims: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "Claim": claims["claim"],
-            "On": claims["task"] + ", " + claims["target"],
-            "Outcome": claims["outcome"],
-            "Models": claims["models"],
-            "Published": claims["published"],
-            "Ours": claims["ours"],
-            "Seeds": claims["seeds"],
-            "Effect, 95% over seeds": [
-                "" if pd.isna(low) else f"{low:.3f} to {high:.3f}"
-                for low, high in zip(claims["effect_low"], claims["effect_high"], strict=True)
-            ],
-        }
-    )
+    table = claims[["claim", "outcome", "models", "published", "ours", "seeds"]]
+    table = table.rename(columns=str.capitalize)
+    table.insert(1, "On", claims["task"] + ", " + claims["target"])
+    ends = zip(claims["effect_low"], claims["effect_high"], strict=True)
+    effects = ["" if pd.isna(low) else f"{low:.3f} to {high:.3f}" for low, high in ends]
+    return table.assign(**{"Effect, 95% over seeds": effects})
 
 
 def _panel(
-    paper: Paper, figure: Figure, comparison: Lineup, target: str, table: pd.DataFrame
-) -> Panel | None:
-    analysis = figure.analysis
-    rows = select(table, comparison.setting, analysis, target).dropna(axis=1, how="all")
-    if rows.empty or (rows := rows[rows["model"].isin(comparison.models)]).empty:
-        return None
+    paper: Paper, figure: Figure, by_model: Mapping[str, pd.DataFrame], setting: str, target: str
+) -> Panel:
+    analysis, rows = figure.analysis, pd.concat(by_model.values())
     metric = rows["metric"].iloc[0]
-    by_model = {m: rows[rows["model"] == m] for m in comparison.models if m in set(rows["model"])}
     if figure.along:
-        return _curves_panel(by_model, figure.along, comparison.setting, target, metric)
+        return _curves_panel(by_model, figure.along, setting, target, metric)
     scores = {model: each["score"].tolist() for model, each in by_model.items()}
-    marks = {"published": paper.published.get((comparison.setting, analysis, target), {})}
+    marks = {"published": paper.published.get((setting, analysis, target), {})}
     for control in rows.filter(_OWN_CONTROLS):
         marks[str(control)] = {model: each[control].mean() for model, each in by_model.items()}
-    if analysis in DAS_PROTOCOLS:  # its context-free score depends on the model
-        lines = {}
-    else:
-        lines = {str(name): rows[name].mean() for name in rows.filter(_SHARED_BASELINES)}
+    shared = (
+        () if analysis in ("das", OTHER_QUERIES) else _SHARED_BASELINES
+    )  # DAS's are a model's own
+    lines = {str(name): rows[name].mean() for name in rows.filter(shared)}
     layers = [name for name in rows.columns if name.startswith("layer_")]
     columns = [*rows.filter([*_SHARED_BASELINES, *_OWN_CONTROLS, "effect"]), *layers]
     return Panel(
-        f"{comparison.setting}, {_TARGETS.get(target, target)}",
+        f"{setting}, {_TARGETS.get(target, target)}",
         lambda ax: plot_comparison(scores, metric, lines=lines, marks=marks, ax=ax),
         _numbers(by_model, metric, list(map(str, columns))),
         height=1.4 + 0.35 * len(scores),

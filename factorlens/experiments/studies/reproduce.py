@@ -6,6 +6,8 @@ import shlex
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
@@ -15,31 +17,24 @@ from factorlens.core import __version__
 from factorlens.core.checks import check_count, check_name, listed
 from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, PathLike, tensors_checksum, write_file
-from factorlens.experiments.studies.claims import judge_claims
+from factorlens.experiments.slurm import Slurm
 from factorlens.experiments.studies.fu import FU
+from factorlens.experiments.studies.measuring import Recipe, data_digest, measure_job, train_job
 from factorlens.experiments.studies.mittal import MITTAL
 from factorlens.experiments.studies.report import write_study
 from factorlens.experiments.studies.study import (
+    FEWEST_SEEDS,
     IN_DISTRIBUTION,
     Figure,
     Paper,
-    Recipe,
     Setting,
-    data_digest,
-    measure_job,
-    train_job,
+    judge_claims,
 )
-from factorlens.experiments.sweeps.job_keys import JobKeys
-from factorlens.experiments.sweeps.slurm_options import Slurm
-from factorlens.experiments.sweeps.sweep import (
-    MOST_SEEDS,
-    mean_and_interval,
-    run_sweep,
-)
-from factorlens.report.text import table_html, text_table
+from factorlens.experiments.sweep import MOST_SEEDS, Outcome, mean_and_interval, run_jobs
+from factorlens.report.text import ShownAsTable, text_table
 
 _PAPERS = {"mittal": MITTAL, "fu": FU}
-_MEASURES = ("metric", "score", "low", "high", "context_free")
+_NO_RESULT = dict.fromkeys(("metric", "score", "low", "high", "context_free"), math.nan)
 
 
 class _Run(NamedTuple):
@@ -49,7 +44,7 @@ class _Run(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class StudyResult:
+class StudyResult(ShownAsTable):
     """The result of `reproduce`. The three tables are also beside the report, as CSV files.
 
     Attributes:
@@ -72,16 +67,16 @@ class StudyResult:
         """The rows of `table` that have no result."""
         return self.table[self.table["error"].notna()]
 
+    def _headline(self) -> str:
+        return f"Report: {self.report}"
+
     def _readable(self) -> pd.DataFrame:
         return self.claims[["claim", "figure", "task", "target", "published", "ours", "outcome"]]
 
     def __repr__(self) -> str:
         # A Windows console in cp1252 cannot print the signs in the names of Fu et al.'s schedules.
         table = self._readable().replace({"∧": "&", "→": "->"}, regex=True)
-        return f"{text_table(table)}\n\nReport: {self.report}"
-
-    def _repr_html_(self) -> str:
-        return table_html(f"Report: {self.report}", self._readable())
+        return f"{text_table(table)}\n\n{self._headline()}"
 
 
 @overload
@@ -89,20 +84,7 @@ def reproduce(name: None = None) -> dict[str, str]: ...
 
 
 @overload
-def reproduce(
-    name: str,
-    *,
-    preset: str = ...,
-    seeds: int | None = ...,
-    out: PathLike = ...,
-    tasks: str | Iterable[str] | None = ...,
-    data: PathLike | None = ...,
-    steps: int | None = ...,
-    workers: int | None = ...,
-    slurm: Slurm = ...,
-    accept_old: bool = ...,
-    progress: bool = ...,
-) -> StudyResult: ...
+def reproduce(name: str, **options: Any) -> StudyResult: ...
 
 
 def reproduce(
@@ -135,7 +117,10 @@ def reproduce(
         accept_old: Take the runs and measurements in `out` that another version of factorlens made.
         progress: Show progress bars.
     """
-    studies = _studies()
+    studies = {}
+    for author, paper in _PAPERS.items():
+        studies[author] = paper, paper.figures
+        studies |= {f"{author}-{n}": (paper, {n: figure}) for n, figure in paper.figures.items()}
     if name is None:
         return {
             study: " ".join(f.title for f in figures.values()) if len(figures) == 1 else paper.title
@@ -150,15 +135,17 @@ def reproduce(
         raise ValueError(f"The {preset} preset of {name} reads no data on {chosen}. Leave it out.")
     if data is not None and len(with_data) > 1:
         raise ValueError(f"data could be for any of {with_data}. Run those tasks one at a time.")
-    settings = {task: _adjust(paper.presets[preset][task], data, steps) for task in chosen}
+    if steps is not None:
+        steps = check_count("steps", steps)
     if seeds is not None:
         check_count("seeds", seeds, at_most=MOST_SEEDS)
-    measurements = _measurements(figures, settings, seeds)
+    settings = {task: _adjust(paper.presets[preset][task], data, steps) for task in chosen}
+    measurements = _measurements(figures, settings, seeds or FEWEST_SEEDS)
     recipes = {run: _recipe(paper, settings[run.task], run.model, steps) for run in measurements}
 
     root = Path(out).expanduser()
-    jobs = {"out": root / "jobs", "workers": workers, "slurm": slurm, "progress": progress}
-    table = _run(recipes, measurements, settings, jobs | {"accept_old": accept_old})
+    run = partial(run_jobs, workers=workers, slurm=slurm, accept_old=accept_old, progress=progress)
+    table = _train_and_measure(recipes, measurements, settings, root / "jobs", run)
     claims, summary = judge_claims(paper, figures, table), _summarise(table)
     changed = [f"{n}-{unit}" for unit, n in (("seeds", seeds), ("steps", steps)) if n is not None]
     if data is not None:  # other data must not replace this report
@@ -173,7 +160,7 @@ def reproduce(
     command += [str(word) for pair in options.items() if pair[1] is not None for word in pair]
     command += [word for task in chosen if tasks is not None for word in ("--task", task)]
     footer = f"factorlens {__version__}. To make this page: {shlex.join(command)}"
-    write_study(folder, paper, figures, table, claims, settings=_listed(recipes), footer=footer)
+    write_study(folder, paper, figures, table, claims, _listed(recipes), footer)
     result = StudyResult(table, summary, claims, folder / "report.html")
     if len(failed := result.failures):
         first = failed.iloc[0]
@@ -185,23 +172,13 @@ def reproduce(
     return result
 
 
-def _studies() -> dict[str, tuple[Paper, Mapping[str, Figure]]]:
-    studies: dict[str, tuple[Paper, Mapping[str, Figure]]] = {}
-    for name, paper in _PAPERS.items():
-        studies[name] = paper, paper.figures
-        studies |= {f"{name}-{n}": (paper, {n: figure}) for n, figure in paper.figures.items()}
-    return studies
-
-
 def _choose_tasks(
     figures: Mapping[str, Figure], preset: Mapping[str, Setting], tasks: str | Iterable[str] | None
 ) -> list[str]:
     offered = list(dict.fromkeys(c.setting for each in figures.values() for c in each.comparisons))
-    usual = [task for task in offered if not preset[task].on_request]
-    usual = usual or offered  # a figure that has no other task asks for it
-    wanted = (
-        usual if tasks is None else [tasks] if isinstance(tasks, str) else listed("tasks", tasks)
-    )
+    if tasks is None:  # a figure that has no other task asks for one that is on request
+        return [task for task in offered if not preset[task].on_request] or offered
+    wanted = [tasks] if isinstance(tasks, str) else listed("tasks", tasks)
     if not wanted:
         raise ValueError("tasks is empty. Name at least one, or leave it out.")
     for task in wanted:
@@ -217,38 +194,30 @@ def _adjust(setting: Setting, data: PathLike | None, steps: int | None) -> Setti
         task = make_task(setting.task, **task_options)
         task_options["fingerprint"] = task.options["fingerprint"]
         setting = replace(setting, task_options=task_options, data_digest=data_digest(task, file))
-    if steps is not None:
-        fits = {
-            name: {**options, "steps": min(options["steps"], check_count("steps", steps))}
-            for name, options in setting.analyses.items()
-            if "steps" in options
-        }
-        setting = replace(setting, analyses={**setting.analyses, **fits})
-    return setting
+    fits = {
+        name: {**options, "steps": min(options["steps"], steps)}
+        for name, options in setting.analyses.items()
+        if steps and "steps" in options
+    }
+    return replace(setting, analyses={**setting.analyses, **fits})
 
 
 def _measurements(
-    figures: Mapping[str, Figure], settings: Mapping[str, Setting], seeds: int | None
+    figures: Mapping[str, Figure], settings: Mapping[str, Setting], seeds: int
 ) -> dict[_Run, list[tuple[str, str]]]:
     """The analyses and targets of each run. Every claim needs to know if its models learned."""
     wanted: dict[_Run, list[tuple[str, str]]] = {}
     for figure in figures.values():
         for task, models, targets in figure.comparisons:
-            for model in models if task in settings else ():
-                for seed in range(seeds or settings[task].seeds):
-                    own = wanted.setdefault(
-                        _Run(task, model, seed), [("evaluate", IN_DISTRIBUTION)]
-                    )
-                    own += [each for t in targets if (each := (figure.analysis, t)) not in own]
+            for model, seed in product(models if task in settings else (), range(seeds)):
+                own = wanted.setdefault(_Run(task, model, seed), [("evaluate", IN_DISTRIBUTION)])
+                own += [each for t in targets if (each := (figure.analysis, t)) not in own]
     return wanted
 
 
 def _recipe(paper: Paper, setting: Setting, model: str, steps: int | None) -> Recipe:
-    variant = paper.variants[model]
-    own = setting.by_model.get(model, {})
-    training = {**setting.training, **own.get("training", {})}
-    if steps is not None:
-        training["steps"] = check_count("steps", steps)
+    variant, own = paper.variants[model], setting.by_model.get(model, {})
+    training = {**setting.training, **own.get("training", {})} | ({"steps": steps} if steps else {})
     if setting.snapshots:
         training["keep"] = math.ceil(training["steps"] / setting.snapshots)
     options = {**setting.model_options, **own.get("model_options", {}), **variant.options}
@@ -260,54 +229,41 @@ def _recipe(paper: Paper, setting: Setting, model: str, steps: int | None) -> Re
     return Recipe(setting.task, task_options, variant.kind, options, training, contents)
 
 
-def _run(
+def _train_and_measure(
     recipes: Mapping[_Run, Recipe],
     measurements: Mapping[_Run, list[tuple[str, str]]],
     settings: Mapping[str, Setting],
-    jobs: Mapping[str, Any],
+    jobs: Path,
+    run_all: Callable[..., list[Outcome]],
 ) -> pd.DataFrame:
+    """A point has the digests of its data and weights, so the jobs' files need no watching."""
+
+    def is_lost(point: Mapping[str, Any]) -> bool:
+        return not (point["recipe"].folder(jobs, point["seed"]) / MANIFEST).is_file()
+
     # The longest runs go first, so that no worker is left alone with one at the end.
     runs = sorted(recipes, key=lambda run: -recipes[run].training.get("steps", 0))
+    points = [{"recipe": recipes[run], "seed": run.seed} for run in runs]
+    trained = run_all(train_job, points, jobs, watch_files=False, is_lost=is_lost)
+    failed = {run: each for run, each in zip(runs, trained, strict=True) if each.error}
+    for each in failed.values():
+        if (error := str(each.error)).startswith("FileExistsError"):
+            raise FileExistsError(error.partition(": ")[2])
     wanted = [(run, *each) for run, own in measurements.items() for each in own]
-
-    def is_deleted(point: Mapping[str, Any]) -> bool:
-        return not (point["recipe"].folder(jobs["out"], point["seed"]) / MANIFEST).is_file()
-
-    points: list[dict[str, Any]] = [{"recipe": recipes[run], "seed": run.seed} for run in runs]
-    trained = _sweep(train_job, points, {**jobs, "is_lost": is_deleted}).set_axis(runs)
-    failed = {run: e for run, e in zip(runs, trained["error"], strict=True) if pd.notna(e)}
-    if refused := [error for error in failed.values() if error.startswith("FileExistsError")]:
-        raise FileExistsError(refused[0].partition(": ")[2])
-    possible = [index for index, (run, *_) in enumerate(wanted) if run not in failed]
     points = [
         {"recipe": recipes[run], "seed": run.seed, "analysis": analysis, "target": target}
         | {"options": settings[run.task].analyses.get(analysis, {})}
-        | {"weights": tensors_checksum(recipes[run].folder(jobs["out"], run.seed))}
-        for run, analysis, target in (wanted[index] for index in possible)
+        | {"weights": tensors_checksum(recipes[run].folder(jobs, run.seed))}
+        for run, analysis, target in wanted
+        if run not in failed
     ]
-    measured = pd.DataFrame(columns=["error"])
-    if points:
-        measured = _sweep(measure_job, points, jobs).drop(columns=list(points[0]))
-    table = pd.DataFrame(
-        [(*run, analysis, target) for run, analysis, target in wanted],
-        columns=[*_Run._fields, "analysis", "target"],
-    )
-    results = measured.drop(columns="error").set_axis(possible)
-    table = table.join(results.reindex(columns=list(dict.fromkeys([*_MEASURES, *results]))))
-    errors = dict(zip(possible, measured["error"], strict=True))
-    by_row = [failed.get(run) or errors[index] for index, (run, *_) in enumerate(wanted)]
-    return table.assign(error=pd.Series(by_row, dtype="string"))
-
-
-def _sweep(
-    job: Callable[..., Any], points: list[dict[str, Any]], options: Mapping[str, Any]
-) -> pd.DataFrame:
-    """A row for each point. Two may be equal: in a very short run, two switches are one."""
-    keys = list(map(JobKeys(job).key, points))
-    distinct = dict(zip(keys, points, strict=True))
-    # A point has the digests of its data and weights, wherever their files are.
-    swept, _ = run_sweep(job, list(distinct.values()), watch_files=False, **options)
-    return swept.table.set_axis(list(distinct)).loc[keys]
+    measured = iter(run_all(measure_job, points, jobs, watch_files=False))
+    outcomes = [failed.get(run) or next(measured) for run, _, _ in wanted]
+    rows = [
+        run._asdict() | {"analysis": analysis, "target": target, **_NO_RESULT, **each.measures}
+        for (run, analysis, target), each in zip(wanted, outcomes, strict=True)
+    ]
+    return pd.DataFrame(rows).assign(error=pd.Series([e.error for e in outcomes], dtype="string"))
 
 
 def _summarise(table: pd.DataFrame) -> pd.DataFrame:
@@ -323,14 +279,8 @@ def _listed(recipes: Mapping[_Run, Recipe]) -> pd.DataFrame:
         return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
     rows = [
-        (
-            run.task,
-            text(each.task_options),
-            run.model,
-            text(each.model_options),
-            text(each.training),
-        )
-        for run, each in recipes.items()
-        if run.seed == 0
+        (task, text(each.task_options), model, text(each.model_options), text(each.training))
+        for (task, model, seed), each in recipes.items()
+        if seed == 0
     ]
     return pd.DataFrame(rows, columns=["Task", "Its options", "Model", "Its size", "Training"])

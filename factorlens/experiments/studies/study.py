@@ -1,30 +1,15 @@
-"""What a study is made of, and the jobs that carry it out."""
+"""What a paper's study is made of, and whether our scores bear its claims out."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from itertools import product
 from typing import Any, NamedTuple
 
-from factorlens.analysis.alignment.das import das
-from factorlens.analysis.audit.audit import audit
-from factorlens.analysis.audit.verdict import FINDINGS, Verdict
-from factorlens.analysis.components.tracking import by_layer
-from factorlens.analysis.evaluate import evaluate
-from factorlens.analysis.probing.probe import probe
-from factorlens.analysis.result import Result
-from factorlens.core.registry import make_task
-from factorlens.core.storage import PathLike
-from factorlens.core.task import Task
-from factorlens.experiments.studies.score_curves import measure_scores
-from factorlens.experiments.sweeps.job_keys import key_of
-from factorlens.experiments.sweeps.old_folders import old_key
-from factorlens.loading import load
-from factorlens.models.catalog import make_model
-from factorlens.training.hardware import pick_device
-from factorlens.training.resuming.accepting import is_accepting
-from factorlens.training.resuming.files import file_digest
-from factorlens.training.train import train
+import pandas as pd
+
+from factorlens.experiments.sweep import mean_and_interval
+from factorlens.report.text import format_score
 
 Options = Mapping[str, Any]
 
@@ -32,43 +17,26 @@ IN_DISTRIBUTION = "validation"
 """Fresh episodes of the training distribution, in every task. No study selects anything on it."""
 OTHER_QUERIES = "das_other_queries"
 """DAS whose source has other queries than its base, so that a swap cannot carry the answer."""
-DAS_PROTOCOLS = ("das", OTHER_QUERIES)
+FEWEST_SEEDS = 3
+PAPERS_ADAM: Options = {
+    "lr": 1e-4,
+    "batch_size": 128,
+    "schedule": "constant",
+    "warmup_steps": 0,
+} | {"optimizer": "adamw", "betas": (0.9, 0.999), "weight_decay": 0, "clip_norm": None}
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that decides a trained model, apart from its seed. Studies share runs by it.
-
-    Attributes:
-        task_contents: The task's options, with the digest of any data in place of its path.
-    """
-
-    task: str
-    task_options: Options = field(compare=False, metadata={"old_key": True})
-    kind: str
-    model_options: Options
-    training: Options
-    task_contents: Options = field(metadata={"old_key": False})
-
-    def __str__(self) -> str:
-        return f"{self.task}-{self.kind}"
-
-    def folder(self, jobs_folder: Path, seed: int) -> Path:
-        """Beside the jobs, and found from them, so that the whole output can be moved."""
-        runs, start = jobs_folder.parent / "runs", f"{self}-seed{seed}-"
-        own, old = runs / (start + key_of(self)), runs / (start + old_key(self))
-        return old if old.exists() and not own.exists() else own
-
-    def make_task(self) -> Task:
-        task = make_task(self.task, **self.task_options)
-        file = self.task_options.get("data")
-        if file and data_digest(task, file) != self.task_contents["data"]:
-            raise ValueError(f"{file} has changed since the study began. Run the study again.")
-        return task
-
-
-def data_digest(task: Task, file: PathLike) -> str | None:
-    return task._data_digest() or file_digest(Path(file))
+_CLAIM_COLUMNS = (
+    *("figure", "claim", "task", "target", "models", "metric"),
+    *("published", "ours", "seeds", "outcome", "reason"),
+    *("effect", "effect_low", "effect_high", "smallest_effect"),
+)
+_STATISTICS = {
+    "change": "change over training",
+    "mean": "mean over training",
+    "accuracy": "accuracy with the context",
+    "trend": "last layer less first",
+    "harm": "accuracy lost beyond the random erasures",
+}
 
 
 @dataclass(frozen=True)
@@ -77,7 +45,6 @@ class Setting:
 
     Attributes:
         task: Its registered name.
-        seeds: How many seeds it gets, unless the user says.
         by_model: Changes for single models, to `model_options` or `training`.
         analyses: Options for each analysis, by its name, with any changes to the task under
             `task_options`.
@@ -90,7 +57,6 @@ class Setting:
     task_options: Options
     model_options: Options
     training: Options
-    seeds: int
     by_model: Mapping[str, Options] = field(default_factory=dict)
     analyses: Mapping[str, Options] = field(default_factory=dict)
     snapshots: int = 0
@@ -145,19 +111,40 @@ class Claim(NamedTuple):
     target: str
     models: Sequence[str]
     rule: Rule
-    statistic: str = "score"
-    needs_learning: bool = True
+    statistic: str
+    needs_learning: bool
 
 
-class Figure(NamedTuple):
+@dataclass(frozen=True)
+class Figure:
     """With `along`, it has curves: over each `"step"`, `"layer"` or number of `"examples"`."""
 
     title: str
     analysis: str
     text: str
-    comparisons: Sequence[Lineup]
-    claims: Sequence[Claim]
     along: str | None = None
+    comparisons: list[Lineup] = field(default_factory=list)
+    claims: list[Claim] = field(default_factory=list)
+
+    def compare(
+        self, settings: Iterable[str], models: Sequence[str], targets: Sequence[str]
+    ) -> None:
+        self.comparisons.extend(Lineup(setting, models, targets) for setting in settings)
+
+    def claim(
+        self,
+        text: str,
+        rule: Rule,
+        models: Sequence[str],
+        settings: Iterable[str],
+        targets: Sequence[str],
+        statistic: str = "score",
+        needs_learning: bool = True,
+    ) -> None:
+        for setting, target in product(settings, targets):
+            self.claims.append(
+                Claim(text, setting, target, models, rule, statistic, needs_learning)
+            )
 
 
 class Paper(NamedTuple):
@@ -177,69 +164,101 @@ class Paper(NamedTuple):
     published: Mapping[tuple[str, str, str], Mapping[str, float]]
 
 
-def train_job(*, recipe: Recipe, seed: int, out: Path) -> dict[str, Any]:
-    task = recipe.make_task()
-    model = make_model(recipe.kind, task, seed=seed, **recipe.model_options)
-    folder, start = recipe.folder(out.parent, seed), time.monotonic()
-    if not recipe.training:
-        model.save(folder, overwrite=True)
-        return {}
-    run = train(model, task, seed=seed, out=folder, progress=False, **recipe.training)
-    return {
-        "steps": run.settings.steps,
-        "minutes": (time.monotonic() - start) / 60,
-        "device": model.device.type,
-    }
+def judge_claims(paper: Paper, figures: Mapping[str, Figure], table: pd.DataFrame) -> pd.DataFrame:
+    """A row for each claim about a task of the table."""
+    rows = [
+        _judge(paper, number, figure.analysis, claim, table)
+        for number, figure in figures.items()
+        for claim in figure.claims
+        if (table["task"] == claim.setting).any()
+    ]
+    return pd.DataFrame(rows, columns=list(_CLAIM_COLUMNS))
 
 
-def measure_job(
-    *,
-    recipe: Recipe,
-    seed: int,
-    analysis: str,
-    target: str,
-    options: Options,
-    weights: str,
-    out: Path,
-) -> dict[str, Any]:
-    """`weights` is the run's checksum, so that a model that is trained anew is measured anew."""
-    folder = recipe.folder(out.parent, seed)
-    model = load(folder, task=recipe.make_task(), accept_old=is_accepting()).to(pick_device(None))
-    task, options = model.task, dict(options)  # it has the run's own image encoder
-    if changes := options.pop("task_options", None):
-        task = task.replace(**changes)
-    if analysis == "audit":
-        found = audit(model, task, target, maps=False, progress=False, seed=seed, **options)
-        return _columns_of(found.verdicts[target])
-    result: Result
-    further: dict[str, float] = {}
-    if analysis == "scores":
-        result, further = measure_scores(model, task, target, folder, seed, **options)
-    elif analysis == "evaluate":
-        result = evaluate(model, task, split=target, context_lengths=[], seed=seed, **options)
+def select(table: pd.DataFrame, task: str, analysis: str, target: str) -> pd.DataFrame:
+    """The rows of the jobs that finished."""
+    wanted = table[["task", "analysis", "target"]] == (task, analysis, target)
+    return table[wanted.all(axis=1) & table["score"].notna()]
+
+
+def _judge(
+    paper: Paper, number: str, analysis: str, claim: Claim, table: pd.DataFrame
+) -> tuple[object, ...]:
+    rule, rows = claim.rule, select(table, claim.setting, analysis, claim.target)
+    rows = rows[rows["model"].isin(claim.models)]
+    by_seed = (
+        rows.reindex(columns=["seed", "model", claim.statistic])
+        .pivot_table(claim.statistic, "seed", "model")
+        .reindex(columns=list(claim.models))
+        .astype(float)
+    )
+    # Models with one seed have the same episodes, so each seed gives one effect.
+    effects = [rule.effect(*scores) for scores in by_seed.dropna().to_numpy()]
+    effect, low, high, _ = mean_and_interval(effects)
+    if reason := _why_untested(claim, by_seed, rows, table):
+        outcome = "not tested"
     else:
-        sites = "hook_bottleneck" if "hook_bottleneck" in model.hook_dict else None
-        analyse = probe if analysis == "probe" else das
-        result = analyse(model, task, target, sites=sites, seed=seed, **options)
-    return {
-        "metric": result.metric,
-        "score": result.score,
-        **dict(zip(("low", "high"), result.interval, strict=True)),
-        **result.controls,
-        **({"effect": getattr(result, "effect", None)} if analysis in DAS_PROTOCOLS else {}),
-        **({} if result.site is None else {"site": result.site.hook}),
-        **{f"layer_{layer}": score for layer, score in by_layer(result).items()},
-        **further,
-    }
+        is_clear = abs(effect) >= rule.smallest and (low > 0 or high < 0)
+        outcome = "too close to call" if not is_clear else "held" if effect > 0 else "did not hold"
+        spare = (
+            f"a factor of {math.exp(rule.smallest):g}" if rule.is_ratio else f"{rule.smallest:g}"
+        )
+        reason = f"it holds if {rule.text}, with {spare} to spare"
+    published = paper.published.get((claim.setting, analysis, claim.target), {})
+    target, metric = claim.target, str(rows["metric"].iloc[0]) if len(rows) else ""
+    if claim.statistic != "score":
+        published, target = {}, f"{target}, {_STATISTICS[claim.statistic]}"
+    return (
+        *(number, claim.text, claim.setting, target, " / ".join(claim.models), metric),
+        _listed(f"{published[model]:g}" if model in published else "" for model in claim.models),
+        _listed(format_score(mean, metric) if pd.notna(mean) else "" for mean in by_seed.mean()),
+        " / ".join(map(str, by_seed.count())),
+        *(outcome, reason, effect, low, high, rule.smallest),
+    )
 
 
-def _columns_of(verdict: Verdict) -> dict[str, Any]:
-    """Its score is how far the answers follow the latent."""
-    response = verdict.response or (None, None, None)
-    return {
-        "metric": "effect",
-        **dict(zip(("score", "low", "high"), response, strict=True)),
-        "mechanism": str(verdict.mechanism),
-        "site": ", ".join(map(str, verdict.sites)),
-        **{name: getattr(verdict, name) for name in FINDINGS},
-    }
+def _why_untested(
+    claim: Claim, by_seed: pd.DataFrame, rows: pd.DataFrame, table: pd.DataFrame
+) -> str | None:
+    if missing := list(by_seed.columns[by_seed.count() == 0]):
+        return f"there is no result for {', '.join(missing)} on {claim.setting}"
+    # A model has learned if every seed's interval, in distribution, is clear of the baseline.
+    own = select(table, claim.setting, "evaluate", IN_DISTRIBUTION)
+    is_error, baseline = own["metric"] == "mse", own["context_free"]
+    beats = (
+        (own["high"] < baseline).where(is_error, own["low"] > baseline).groupby(own["model"]).all()
+    )
+    unlearned = ", ".join(model for model in claim.models if not beats.get(model, False))
+    if claim.needs_learning and unlearned:
+        return f"the context-free baseline on {claim.setting} is not beaten by {unlearned}"
+    if (n_seeds := len(by_seed.dropna())) < FEWEST_SEEDS:
+        return f"it needs {FEWEST_SEEDS} seeds of every model, and has {n_seeds}"
+    # An error has no ceiling, and `needs_learning` guards its floor.
+    return None if claim.rule.is_ratio else _why_no_room(claim, rows)
+
+
+def _why_no_room(claim: Claim, rows: pd.DataFrame) -> str | None:
+    """Whether the score is stuck at a bound, where it could not have shown an effect."""
+    room = claim.rule.smallest
+    means = rows.groupby("model").mean(numeric_only=True).dropna(axis=1, how="all")
+
+    def highest(columns: str) -> float:
+        return float(means.filter(regex=f"^({columns})$").max().max())
+
+    if rows["metric"].iloc[0] == "accuracy_gain":
+        floor, ceiling = 0.0, means["reference"].mean() if "reference" in means else 1.0
+    else:
+        floor, ceiling = highest("constant|context_free"), 1.0
+    if (untrained := highest("untrained|step_0")) > ceiling - room:
+        return f"an untrained model scores {untrained:.3f}, which is at the ceiling"
+    if highest(r"score|no_intervention|step_\d+") < floor + room:
+        return f"the score never leaves its floor of {floor:.3f}"
+    needs_a_gap = len(means) > 1 and claim.rule.effect(*[ceiling] * len(means)) <= 0
+    if needs_a_gap and claim.statistic == "score" and means["score"].min() > ceiling - room:
+        return f"every model is at the ceiling of {ceiling:.3f}"
+    return None
+
+
+def _listed(texts: Iterable[str]) -> str:
+    listed = list(texts)
+    return " / ".join(text or "none" for text in listed) if any(listed) else "none"

@@ -4,60 +4,85 @@ A pickle's bytes will not do. They name an importable function and not its code,
 set's order, a file's path and a cache. So only its account of an object's state is used.
 """
 
+from bisect import bisect_left
+from collections.abc import Iterable
+from collections.abc import Iterator
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from dataclasses import is_dataclass
+from factorlens.core import __version__
+from factorlens.core.task import Task
+from factorlens.models.base import HookedModel
+from factorlens.models.fingerprints import quick_checksum
+from factorlens.models.fingerprints import weights_of
+from factorlens.models.wrapped.foreign import all_modules
+from factorlens.models.wrapped.model import WrappedModel
+from factorlens.models.wrapped.untrained import UntrainedCopies
+from factorlens.training.sources import IMPORTED_MODULES
+from factorlens.training.sources import OURS
+from factorlens.training.sources import READ_UNSEEN
+from factorlens.training.sources import file_digest
+from factorlens.training.sources import is_users
+from factorlens.training.sources import named_path
+from factorlens.training.sources import package_digest
+from factorlens.training.sources import package_of
+from factorlens.training.sources import text_digest
+from functools import cached_property
+from functools import partial
+from importlib.util import resolve_name
+from itertools import groupby
+from itertools import pairwise
+from itertools import takewhile
+from pathlib import Path
+from torch import Tensor
+from torch import nn
+from tqdm import tqdm
+from types import BuiltinFunctionType
+from types import CodeType
+from types import FunctionType
+from types import ModuleType
+from typing import Any
+from weakref import ReferenceType
+from weakref import WeakKeyDictionary
+import cloudpickle
 import copyreg
+import dis
 import hashlib
 import io
 import logging
 import numbers
+import numpy as np
 import os
+import pandas as pd
+import re
 import secrets
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import fields, is_dataclass
-from functools import cached_property, partial
-from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
-from weakref import ReferenceType, WeakKeyDictionary
-
-import cloudpickle
-import numpy as np
-import pandas as pd
+import time
 import torch
-from torch import Tensor, nn
-from tqdm import tqdm
 
-from factorlens.core import __version__
-from factorlens.core.task import Task
-from factorlens.models.base import HookedModel
-from factorlens.models.fingerprints import quick_checksum, weights_of
-from factorlens.models.wrapped.foreign import all_modules
-from factorlens.models.wrapped.model import WrappedModel
-from factorlens.models.wrapped.untrained import UntrainedCopies
-from factorlens.training.resuming import code
-from factorlens.training.resuming.files import (
-    IMPORTED_MODULES,
-    READ_UNSEEN,
-    file_digest,
-    named_path,
-)
 
-_CODE = "the code of"
+CODE = "the code of"
 _MOST_PATHS = 1000  # in a longer list, no text is looked up as a path
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OF_ANY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _PLAIN = bool | int | float | str | None
-_STATELESS = (
-    logging.Logger,
-    tqdm,
-    WeakKeyDictionary,
-    type(threading.Lock()),
-    type(threading.RLock()),
-)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_STATELESS = (logging.Logger, tqdm, WeakKeyDictionary, *_LOCKS)
 # Where a model is and where it came from, and what merely running it sets.
 _NO_SETTINGS = ("device", "name", "path", "version", "commit", "cache", "caching", "level")
+# These differ with the layout of lines, and between a script and a notebook's cells.
+_LAYOUT = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_HEAP_TYPE = 1 << 9
+_CLOCKS = {"time", "perf_counter", "monotonic"}
+_SETTERS = {"load_state_dict", "Parameter", "add_hook", "add_perma_hook", "register_hook", "prune"}
+_SETTERS |= {"register_forward_hook", "register_forward_pre_hook", "vector_to_parameters"}
+_SETTERS |= {n for n in (*dir(torch.Tensor), *dir(torch.nn.init)) if n[0] != "_" and n[-1] == "_"}
+# With one of these, an assignment can change a parameter.
+_UNGUARDS = {"no_grad", "inference_mode", "data", "state_dict", "requires_grad", "grad"}
+_UNGUARDS |= {"parameters", "named_parameters"}
 
 
 class Contents:
@@ -75,28 +100,22 @@ class Contents:
         codes: The user's own code on the way.
     """
 
-    def __init__(
-        self, project: Path, stand_ins: Iterable[object] = (), *, deep: bool = True
-    ) -> None:
-        self.parts: dict[str, str] = {}
-        self.files: set[Path] = set()
-        self.codes: list[CodeType] = []
+    def __init__(self, project: Path, stand_ins: Iterable[object] = (), deep: bool = True) -> None:
+        self.parts, self.files, self.codes = dict[str, str](), set[Path](), list[CodeType]()
         self._unseen: tuple[str, ...] = READ_UNSEEN  # how the files end whose reading is not seen
         self._root, self._deep = f"{project}{os.sep}", deep
         # Each object is kept, or a later one might get its id.
         self._seen = {id(each): (each, f"stand-in {n}") for n, each in enumerate(stand_ins)}
         if deep:
-            own = [__version__, *map(code.package_digest, code.OURS)]
-            self.parts[f"{_CODE} factorlens"] = self.digest(own)
-            self.parts["Python's version"] = self.digest(sys.version_info[:2])
+            self.add(f"{CODE} factorlens", [*map(package_digest, OURS)])
+            self.add("Python's version", sys.version_info[:2])
 
-    def add(self, name: str, value: object) -> str:
-        self.parts[name] = digest = self.digest(value)
-        return digest
+    def add(self, name: str, value: object) -> None:
+        self.parts[name] = self.digest(value)
 
     def digest(self, value: object) -> str:
         try:
-            return _hashed(self._text(value))
+            return text_digest(self._text(value))
         except RecursionError:
             return self._unknown(value)
 
@@ -107,16 +126,14 @@ class Contents:
             return self._path_or_text(os.fspath(value))
         if isinstance(value, np.number | np.bool_ | np.str_) and value.dtype != np.longdouble:
             return self._text(value.item())
-        if type(value) in (list, tuple):  # a saved task's tuples come back as lists
-            is_data = len(value) > _MOST_PATHS and {*map(type, value)} <= {int, float, str}
-            return _hashed(ascii([*value])) if is_data else self._listed(value, value)
-        return self._listed(value, self._state(value))
-
-    def _listed(self, owner: object, state: Any) -> str:
-        if id(owner) not in self._seen:
-            self._seen[id(owner)] = owner, f"a {type(owner).__name__} that holds this"
-            self._seen[id(owner)] = owner, _hashed(",".join(map(self._text, state)))
-        return self._seen[id(owner)][1]
+        is_list = type(value) in (list, tuple)  # a saved task's tuples come back as lists
+        if is_list and len(value) > _MOST_PATHS and {*map(type, value)} <= {int, float, str}:
+            return text_digest(ascii([*value]))
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, f"a {type(value).__name__} that holds this"
+            state = value if is_list else self._state(value)
+            self._seen[id(value)] = value, text_digest(",".join(map(self._text, state)))
+        return self._seen[id(value)][1]
 
     def _path_or_text(self, text: str) -> str:
         if self._deep and (path := named_path(text)):
@@ -126,13 +143,13 @@ class Contents:
         return ascii(text)
 
     def _state(self, value: Any) -> Iterator[object]:
-        """It is lazy, so that nothing is worked out for an object that was seen before."""
+        """What stands for an object: as pickle sees it, unless that is too much or too little."""
         if isinstance(value, type):
             yield from self._class(value)
         elif isinstance(value, FunctionType):
             yield from self._function(value)
         elif isinstance(value, CodeType):
-            yield from code.steps_of(value)
+            yield from _steps_of(value)
         elif isinstance(value, ModuleType):
             yield from self._namespace(value)
         elif type(value) is dict:
@@ -156,8 +173,6 @@ class Contents:
             yield getattr(value.dtype, "categories", None)
         elif isinstance(value, partial):
             yield from (value.func, value.args, sorted(value.keywords.items()))
-        elif isinstance(value, MethodType):
-            yield from (value.__func__, value.__self__)
         elif isinstance(value, cached_property):
             yield value.func
         elif isinstance(value, ReferenceType):
@@ -179,7 +194,7 @@ class Contents:
             builder = value._make_untrained
             yield "from its configuration" if isinstance(builder, UntrainedCopies) else builder
         elif isinstance(value, nn.Module):
-            yield from (architecture(value), hooks(value), weights_of(all_modules(value)))
+            yield from (architecture(value), hooks_on(value), weights_of(all_modules(value)))
             yield value.task if isinstance(value, HookedModel) else None
         elif hasattr(value, "backend_tokenizer"):
             backend = value.backend_tokenizer  # calls set its padding and truncation
@@ -193,11 +208,11 @@ class Contents:
         yield kind.__qualname__
         if not self._deep:
             return
-        if not code.is_users_class(kind):
+        if not _is_users_class(kind):
             yield self._library(kind.__module__)
             if issubclass(kind, Task):  # a method may have been replaced
                 members = (each for base in kind.__mro__ for each in vars(base).values())
-                yield from filter(code.is_users_function, members)
+                yield from filter(_is_users_function, members)
             return
         yield kind.__bases__
         for name, member in sorted(vars(kind).items()):
@@ -210,9 +225,9 @@ class Contents:
         for name, cell in zip(own.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # a variable that is not assigned yet
                 captured[name] = cell.cell_contents
-        if not code.is_users_function(function):
+        if not _is_users_function(function):
             yield from (own.co_qualname, function.__qualname__, self._library(home))
-            if code.is_users(function.__module__) or "<locals>" in function.__qualname__:
+            if is_users(function.__module__) or "<locals>" in function.__qualname__:
                 yield from (captured, function.__defaults__)
                 yield [*getattr(function, "registry", {}).items()]  # of `singledispatch`
             return
@@ -220,13 +235,13 @@ class Contents:
         if not self._deep:
             yield from (function.__qualname__, captured)
             return
-        self._noted(f"{_CODE} {own.co_qualname}", own)
+        self._noted(f"{CODE} {own.co_qualname}", own)
         yield vars(function)
-        codes = list(code.code_objects(own))
+        codes = list(_code_objects(own))
         names = {name for each in codes for name in each.co_names}
-        read = captured | code.globals_read(function)
+        read = captured | _globals_read(function)
         self.codes += codes
-        self.files |= {Path(n) for each in codes for n in code.file_patterns(each, self._unseen)}
+        self.files |= {Path(n) for each in codes for n in _file_patterns(each, self._unseen)}
         if {"environ", "getenv"} & names:
             texts = (text for each in codes for text in each.co_consts if isinstance(text, str))
             read |= {f"${text}": os.environ[text] for text in texts if text in os.environ}
@@ -235,12 +250,12 @@ class Contents:
         if "argv" in names:
             read["sys.argv"] = sys.argv[1:]
         for name, value in read.items():
-            if not code.is_only_for_logging(function, name, value):
+            if not _is_only_for_logging(function, name, value):
                 yield name, self._noted(name, value)
 
     def _namespace(self, module: ModuleType) -> Iterator[object]:
         yield module.__name__
-        if not code.is_users(module.__name__):
+        if not is_users(module.__name__):
             yield self._library(module.__name__)
         elif self._deep:
             for name, value in sorted(vars(module).items()):
@@ -248,10 +263,10 @@ class Contents:
                     yield name, self._noted(f"{module.__name__}.{name}", value)
 
     def _library(self, module: object) -> str:
-        package = code.package_of(module)
-        if self._deep and package not in (*code.OURS, *sys.stdlib_module_names):
-            self.parts[f"the package {package}"] = code.package_digest(package)
-        return package if package in code.OURS else str(module)
+        package = package_of(module)
+        if self._deep and package not in (*OURS, *sys.stdlib_module_names):
+            self.parts[f"the package {package}"] = package_digest(package)
+        return package if package in OURS else str(module)
 
     def _task(self, task: Task) -> Iterator[object]:
         data = task._data_digest()
@@ -296,7 +311,7 @@ class Contents:
         """A function or class is left out, so that a message names the one that was edited."""
         text = self._text(value)
         if not isinstance(value, FunctionType | type | ModuleType | Task):
-            self.parts.setdefault(name, _hashed(text))
+            self.parts.setdefault(name, text_digest(text))
         return text
 
     def _unknown(self, value: object) -> str:
@@ -317,12 +332,25 @@ class CallbackContents(Contents):
     def _pickled(self, value: Any) -> Iterator[object]:
         kind = type(value)
         is_data = kind.__module__ in ("argparse", "types", "collections", "builtins")
-        if is_data or _is_ours(kind) or code.is_users_class(kind):
+        if is_data or _is_ours(kind) or _is_users_class(kind):
             yield from super()._pickled(value)
 
+    def may_change_a_model(self) -> bool:
+        """By its code, since the callback of a finished run is never called."""
+        steps = [step for code in self.codes for step in dis.get_instructions(code)]
+        names = {step.argval for step in steps if isinstance(step.argval, str)}
+        assigns = any(
+            step.opname in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
+            or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
+            for step in steps
+        )
+        return bool(names & _SETTERS or (assigns and names & _UNGUARDS))
 
-def is_code(part: str) -> bool:
-    return part.startswith(_CODE)
+    def may_stop(self) -> bool:
+        """Whether it has a `raise` that is no `assert`, or ends its process."""
+        steps = [step.opname for code in self.codes for step in dis.get_instructions(code)]
+        exits = any({"kill", "exit", "_exit"} & {*code.co_names} for code in self.codes)
+        return exits or steps.count("RAISE_VARARGS") > sum("ASSERTION" in step for step in steps)
 
 
 def architecture(model: nn.Module) -> list[object]:
@@ -330,7 +358,7 @@ def architecture(model: nn.Module) -> list[object]:
     described: list[object] = []
     for module in all_modules(model):
         state = {n: v for n, v in _attributes(module).items() if n not in _OF_ANY_MODULE}
-        if code.is_users_class(type(module)):
+        if _is_users_class(type(module)):
             state |= {name: module._buffers[name] for name in module._non_persistent_buffers_set}
             state = {name: state[name] for name in sorted(state.keys() - {"mod_dict", "hook_dict"})}
         else:
@@ -341,16 +369,12 @@ def architecture(model: nn.Module) -> list[object]:
     return described
 
 
-def hooks(model: nn.Module) -> list[object]:
+def hooks_on(model: nn.Module) -> list[object]:
     """TransformerLens's and torch's, and the methods that were replaced on an instance."""
-    found: list[object] = [
-        [*getattr(nn.modules.module, f"_global{table}").values()] for table in _HOOKS
-    ]
+    found: list[object] = [[*getattr(nn.modules.module, f"_global{t}").values()] for t in _HOOKS]
     for number, module in enumerate(all_modules(model)):
         tables = [getattr(module, table) for table in _HOOKS]
-        tables += [
-            getattr(each, "_backward_hooks", 0) or {} for each in module._parameters.values()
-        ]
+        tables += [getattr(p, "_backward_hooks", 0) or {} for p in module._parameters.values()]
         methods = {n: v for n, v in vars(module).items() if callable(getattr(type(module), n, 0))}
         kept = [[f for f in table.values() if not _is_plumbing(f)] for table in (*tables, methods)]
         if any(kept):
@@ -358,12 +382,8 @@ def hooks(model: nn.Module) -> list[object]:
     return found
 
 
-def _hashed(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
 def _is_ours(kind: type) -> bool:
-    return code.package_of(kind.__module__) in code.OURS
+    return package_of(kind.__module__) in OURS
 
 
 def _is_log(stream: io.IOBase) -> bool:
@@ -391,7 +411,7 @@ def _settings(state: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, list | tuple | dict):
             return all(map(is_plain, value.values() if isinstance(value, dict) else value))
         if isinstance(value, FunctionType):  # such as an activation function
-            return not value.__closure__ or code.is_users_function(value)
+            return not value.__closure__ or _is_users_function(value)
         return isinstance(value, _PLAIN | numbers.Real | BuiltinFunctionType)
 
     return {
@@ -406,6 +426,113 @@ def _private_names(kind: type) -> set[str]:
     """Those that our own classes use, for what follows from a task's options and data."""
     members = (each for base in kind.__mro__ if _is_ours(base) for each in vars(base).values())
     functions = (getattr(each, "fget", each) for each in members)
-    codes = (code.code_objects(f.__code__) for f in functions if isinstance(f, FunctionType))
+    codes = (_code_objects(f.__code__) for f in functions if isinstance(f, FunctionType))
     names = {name for each in codes for inner in each for name in inner.co_names}
     return {name for name in names if name[0] == "_"} | {"_footprint", "_caches"}
+
+
+def _is_users_class(kind: type) -> bool:
+    if kind.__module__ in ("abc", "types", "builtins") and kind.__flags__ & _HEAP_TYPE:
+        # One that is made by a call of `type`, or by `exec`, names such a module as its own.
+        return getattr(sys.modules[kind.__module__], kind.__name__, None) is not kind
+    return is_users(kind.__module__)
+
+
+def _is_users_function(value: object) -> bool:
+    """`functools.wraps` gives a function another's `__module__`, but not its globals."""
+    return isinstance(value, FunctionType) and is_users(value.__globals__.get("__name__"))
+
+
+def _steps_of(code: CodeType) -> list[object]:
+    """What runs, with no trace of its file, lines or docstring.
+
+    The source cannot stand for it, since a file may have been edited after it was imported.
+    """
+    listing, steps = dis.Bytecode(code), list[object]()
+    kept = [each for each in listing if each.opname not in _LAYOUT]
+    offsets = [each.offset for each in kept]
+    for each, following in zip(kept, [*kept[1:], kept[-1]], strict=True):
+        if each.opcode in dis.hasjrel:
+            steps.append([each.opname, bisect_left(offsets, each.argval)])
+        elif following.argval != "__firstlineno__":
+            value = code.co_consts[each.arg or 0] if each.opcode in dis.hasconst else each.argval
+            steps.append([each.opname.replace("LOAD_METHOD", "LOAD_ATTR"), value])
+    handlers = getattr(listing, "exception_entries", ())
+    guarded = [[bisect_left(offsets, offset) for offset in entry[:3]] for entry in handlers]
+    return [steps, guarded, code.co_varnames, code.co_argcount, code.co_kwonlyargcount]
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _code_objects(each)
+
+
+def _is_only_for_logging(function: FunctionType, name: str, value: object) -> bool:
+    """A list that the function only appends to, or a recent reading of a clock that it names."""
+    codes = list(_code_objects(function.__code__))
+    if isinstance(value, float) and not value.is_integer():
+        clocks = _CLOCKS & {each for code in codes for each in code.co_names}
+        return any(0.9 < value / getattr(time, clock)() <= 1 for clock in clocks)
+    if type(value) is not list:
+        return False
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    uses = {
+        following.argval if following.opname in _ATTRIBUTES else None
+        for step, following in pairwise(steps)
+        if name in (step.argval if isinstance(step.argval, tuple) else [step.argval])
+        if step.opname.startswith("LOAD")
+    }
+    return uses == {"append"}
+
+
+def _file_patterns(code: CodeType, suffixes: tuple[str, ...]) -> Iterator[str]:
+    """Globs for the names that a line may put together, as `f"cells/day{day}.h5"` does."""
+    for _, line in groupby(dis.get_instructions(code), lambda s: s.positions and s.positions[0]):
+        texts = [s.argval for s in line if s.opname == "LOAD_CONST" and isinstance(s.argval, str)]
+        texts = [text for text in texts if re.fullmatch(r"[\w./=-]{1,60}", text)]
+        for end, text in enumerate(texts):
+            if Path(f"a{text}").suffix and text.endswith(suffixes):
+                yield from (f"*{text}", f"*/{text}")
+                for start in texts[:end]:
+                    yield from (f"{start}*{text}", f"{start}/*{text}", f"{start}/*/{text}")
+
+
+def _globals_read(function: FunctionType) -> dict[str, object]:
+    """By name, with what it imports as it runs. Of a user's module, only what it names."""
+    found: dict[str, object] = {}
+    namespace = function.__globals__
+    for code in _code_objects(function.__code__):
+        steps = [each for each in dis.get_instructions(code) if each.opname not in _LAYOUT]
+        for index, each in enumerate(steps):
+            name = each.argval
+            if each.opname == "IMPORT_NAME":
+                level, names = (step.argval for step in steps[index - 2 : index])
+                found |= _imported("." * level + name, names, namespace.get("__package__"))
+            elif each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name in namespace:
+                value = namespace[name]
+                for step in takewhile(lambda s: s.opname in _ATTRIBUTES, steps[index + 1 :]):
+                    is_own = isinstance(value, ModuleType) and is_users(value.__name__)
+                    if not is_own or step.argval not in vars(value):
+                        break
+                    name, value = f"{name}.{step.argval}", vars(value)[step.argval]
+                found[name] = value
+        if {"globals", "eval"} & {*code.co_names}:
+            found |= {
+                name: value
+                for name, value in namespace.items()
+                if name[0] != "_" and isinstance(value, FunctionType | type | int | float | str)
+            }
+    found.pop("__name__", None)
+    return found
+
+
+def _imported(name: str, names: tuple[str, ...] | None, package: str | None) -> dict[str, object]:
+    with suppress(ImportError):  # the function will fail in the same way, or does without it
+        if not is_users(name := resolve_name(name, package)):
+            return {f"the package {package_of(name)}": package_digest(package_of(name))}
+        module = __import__(name, fromlist=names or ())  # with no names, the outermost package
+        named = {f"{name}.{each}": getattr(module, each, None) for each in names or ()}
+        return named or {module.__name__: module}
+    return {}

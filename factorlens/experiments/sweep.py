@@ -4,15 +4,16 @@ import inspect
 import itertools
 import math
 import numbers
-import tempfile
+import shutil
 import warnings
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,16 +22,30 @@ from tqdm.auto import tqdm
 
 from factorlens.core import storage
 from factorlens.core.checks import check_count, listed
+from factorlens.core.migrations_runs import old_job_folders
 from factorlens.core.protocol import Model
-from factorlens.experiments.sweeps.job_keys import JobKeys, Point, key_of
-from factorlens.experiments.sweeps.jobs import ERROR_COLUMN, RECORD, Job
-from factorlens.experiments.sweeps.old_folders import old_folders
-from factorlens.experiments.sweeps.slurm import check_cluster, run_on_slurm
-from factorlens.experiments.sweeps.slurm_options import Slurm, executor_parameters
-from factorlens.experiments.sweeps.workers import default_workers, run_jobs
-from factorlens.report.text import format_score, table_html, text_table
-from factorlens.training.resuming import accepting
-from factorlens.training.resuming.files import changed_files, file_digest
+from factorlens.experiments.jobs import (
+    RECORD,
+    Job,
+    JobKeys,
+    Point,
+    default_workers,
+    key_of,
+    run_locally,
+)
+from factorlens.experiments.slurm import (
+    Slurm,
+    run_on_slurm,
+    slurm_parameters,
+)
+from factorlens.report.text import ShownAsTable, format_score
+from factorlens.training.sources import (
+    accept_or_refuse,
+    accepting,
+    changed_files,
+    changed_parts,
+    file_digest,
+)
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
@@ -40,8 +55,14 @@ _MOST_JOBS = 100_000
 _MOST_LOCAL_WORKERS = 1024
 
 
+class Outcome(NamedTuple):
+    folder: Path
+    measures: Mapping[str, Any]
+    error: str | None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class SweepResult:
+class SweepResult(ShownAsTable):
     """The result of `sweep`.
 
     Attributes:
@@ -57,7 +78,7 @@ class SweepResult:
     @property
     def failures(self) -> pd.DataFrame:
         """The rows of the jobs that failed."""
-        return self.table[self.table[ERROR_COLUMN].notna()]
+        return self.table[self.table["error"].notna()]
 
     def _headline(self) -> str:
         return f"sweep of {len(self.table)} jobs, of which {len(self.failures)} failed"
@@ -67,12 +88,6 @@ class SweepResult:
         for name in ("mean", "low", "high"):
             table[name] = [format_score(value, "mse") for value in self.summary[name]]
         return table
-
-    def __repr__(self) -> str:
-        return f"{self._headline()}\n{text_table(self._readable())}"
-
-    def _repr_html_(self) -> str:
-        return table_html(self._headline(), self._readable())
 
 
 def sweep(
@@ -110,71 +125,72 @@ def sweep(
     Raises:
         FileExistsError: `out` holds results for these points that other code or data may have made.
     """
-    result, failed = run_sweep(
-        function,
-        _expand(grid),
-        out=out,
-        workers=workers,
-        slurm=slurm,
-        accept_old=accept_old,
-        progress=progress,
-    )
-    if failed:
+    points, keys = _expand(grid), JobKeys(function)
+    _check_points(function, points, keys)
+    outcomes = run_jobs(function, points, out, workers, slurm, accept_old, progress)
+    result = _tabulate(points, outcomes, keys)
+    if failed := [each for each in outcomes if each.error]:
         kept = failed[0].folder / "error.txt"
         warnings.warn(
-            f"{len(failed)} of {len(result.table)} jobs failed; see .failures. The first: "
-            f"{result.failures[ERROR_COLUMN].iloc[0]}" + f" Details: {kept}" * kept.is_file(),
+            f"{len(failed)} of {len(points)} jobs failed; see .failures. The first: "
+            f"{failed[0].error}" + f" Details: {kept}" * kept.is_file(),
             stacklevel=2,
         )
     return result
 
 
-def run_sweep(
+def run_jobs(
     function: Callable[..., Any],
     points: Sequence[Point],
-    *,
     out: storage.PathLike | None,
     workers: int | None,
     slurm: Slurm,
     accept_old: bool,
     progress: bool,
+    *,
     watch_files: bool = True,
     is_lost: Callable[[Point], bool] = lambda point: False,
-) -> tuple[SweepResult, list[Job]]:
-    """The result, and the jobs that failed. A job that `is_lost` runs again."""
-    _check_arguments(function, points)
-    run, keys = _runner(out, workers, slurm), JobKeys(function)
-    with ExitStack() as stack:
-        stack.enter_context(accepting.accepting(accept_old))
-        scratch = partial(tempfile.TemporaryDirectory, prefix="factorlens-")
-        folder = (
-            Path(stack.enter_context(scratch()) if out is None else out).expanduser().absolute()
+) -> list[Outcome]:
+    """An outcome for each point. Equal points share a job, and one that `is_lost` runs again."""
+    if workers is not None:
+        check_count("workers", workers, at_least=0)
+    if slurm is False or slurm is None:
+        check_count("workers", workers or 1, at_most=_MOST_LOCAL_WORKERS)
+        run = partial(run_locally, workers=default_workers() if workers is None else workers)
+    else:
+        run = partial(
+            run_on_slurm, workers=workers, parameters=slurm_parameters(slurm, out, workers)
         )
-        jobs = []
-        for point, own in zip(points, _folders(function, keys, points, folder), strict=True):
+    with accepting(accept_old), ExitStack() as stack:
+        kept_in = out if out is not None else stack.enter_context(TemporaryDirectory("-factorlens"))
+        root, keys = Path(kept_in).expanduser().absolute(), JobKeys(function)
+        folders, present = [root / keys.folder_name(p) for p in points], set(root.glob("*-*"))
+        distinct = dict(zip(folders, points, strict=True))
+        new = {folder: point for folder, point in distinct.items() if folder not in present}
+        old, jobs = old_job_folders(function, new, present - distinct.keys()), {}
+        for name, point in distinct.items():
             contents, files = (None, None) if out is None else keys.contents(point)
-            files, accepts = files if watch_files else None, accepting.is_accepting()
-            jobs.append(Job(function, point, own, contents, files, keys.project, accepts))
-            if is_lost(point):
-                jobs[-1].mark_unfinished()
-        records = {job.folder: job.record() for job in jobs}
-        _check_records(jobs, records, folder, cache(file_digest))
-        if waiting := [job for job in jobs if records[job.folder] is None]:
-            storage.check_writable(folder)
+            folder, files = old.get(name, name), files if watch_files else None
+            jobs[folder] = Job(function, point, folder, contents, files, keys.project)
+            if is_lost(point):  # the rest of its folder stays, because a process may hold its lock
+                shutil.rmtree(folder / RECORD, ignore_errors=True)
+        records, errors = {folder: job.record() for folder, job in jobs.items()}, {}
+        _check_records(jobs.values(), records, root, cache(file_digest))
+        if waiting := [job for folder, job in jobs.items() if records[folder] is None]:
+            storage.check_writable(root)
             if workers == 0:
                 stack.callback(keys.note_use)
-        errors = {}
-        done = len(jobs) - len(waiting)
-        bar = tqdm(desc="Jobs", total=len(jobs), initial=done, disable=not progress, smoothing=0)
-        with bar, closing(run(waiting)) as ended:
-            for job, error in ended:
-                records[job.folder], errors[job.folder] = job.record(), error
-                bar.update()
-        _check_records(waiting, records, folder, None)  # an earlier call may have started them
-    measures = [(records[job.folder] or {}).get("measures", {}) for job in jobs]
-    settings = [keys.key({n: v for n, v in point.items() if n != "seed"}) for point in points]
-    result = _tabulate(points, settings, measures, [errors.get(job.folder) for job in jobs])
-    return result, [job for job in jobs if errors.get(job.folder)]
+            done = len(jobs) - len(waiting)
+            bar = tqdm(
+                desc="Jobs", total=len(jobs), initial=done, disable=not progress, smoothing=0
+            )
+            with bar, closing(run(waiting)) as ended:
+                for job, error in ended:
+                    records[job.folder], errors[job.folder] = job.record(), error
+                    bar.update()
+            _check_records(waiting, records, root, None)  # an earlier call may have started them
+    folders = [old.get(name, name) for name in folders]
+    return [Outcome(f, (records[f] or {}).get("measures", {}), errors.get(f)) for f in folders]
 
 
 def mean_and_interval(values: Iterable[float]) -> tuple[float, float, float, int]:
@@ -185,27 +201,6 @@ def mean_and_interval(values: Iterable[float]) -> tuple[float, float, float, int
         margin = stats.t.ppf(0.975, len(present) - 1) * present.std() / np.sqrt(len(present))
     mean = float(present.mean())
     return mean, mean - margin, mean + margin, len(present)
-
-
-def _runner(
-    out: storage.PathLike | None, workers: int | None, slurm: Slurm
-) -> Callable[[Sequence[Job]], Generator[tuple[Job, str | None], None, None]]:
-    if workers is not None:
-        check_count("workers", workers, at_least=0)
-    if slurm is False or slurm is None:
-        check_count("workers", workers or 1, at_most=_MOST_LOCAL_WORKERS)
-        return partial(run_jobs, workers=default_workers() if workers is None else workers)
-    parameters = executor_parameters(slurm)
-    if out is None:
-        raise ValueError("slurm needs out=, a folder that the cluster's nodes share with this one.")
-    if "%" in str(folder := Path(out).expanduser().absolute()):
-        raise ValueError(
-            f"Slurm would take the % in {folder} for a pattern. Choose another folder."
-        )
-    if workers == 0:
-        raise ValueError("workers=0 runs the jobs in this process. Leave out either it or slurm.")
-    check_cluster()
-    return partial(run_on_slurm, out=folder, workers=workers, parameters=parameters)
 
 
 def _expand(grid: Grid) -> list[Point]:
@@ -231,10 +226,15 @@ def _expand(grid: Grid) -> list[Point]:
     return points
 
 
-def _check_arguments(function: Callable[..., Any], points: Sequence[Point]) -> None:
-    signature = inspect.signature(function)
+def _check_points(function: Callable[..., Any], points: Sequence[Point], keys: JobKeys) -> None:
+    signature, counts = inspect.signature(function), Counter(map(keys.key, points))
     for point in points:
-        if taken := point.keys() & {"out", ERROR_COLUMN, *_SUMMARY_COLUMNS}:
+        if counts[keys.key(point)] > 1:
+            raise ValueError(
+                f"The grid has {point} twice. Remove one; tasks of different classes need "
+                "different class names."
+            )
+        if taken := point.keys() & {"out", "error", *_SUMMARY_COLUMNS}:
             raise ValueError(f"A sweep uses the name {min(taken)!r} itself. Rename that argument.")
         try:
             signature.bind(**point, **({"out": None} if "out" in signature.parameters else {}))
@@ -242,26 +242,8 @@ def _check_arguments(function: Callable[..., Any], points: Sequence[Point]) -> N
             raise TypeError(f"The function does not take {list(point)}: {error}.") from None
 
 
-def _folders(
-    function: Callable[..., Any], keys: JobKeys, points: Sequence[Point], out: Path
-) -> list[Path]:
-    folders = [out / keys.folder_name(point) for point in points]
-    counts = Counter(folders)
-    if repeated := [point for point, own in zip(points, folders, strict=True) if counts[own] > 1]:
-        raise ValueError(
-            f"The grid has {repeated[0]} twice. Remove one; tasks of different classes need "
-            "different class names."
-        )
-    present = set(out.glob("*-*"))
-    new = [number for number, folder in enumerate(folders) if folder not in present]
-    found = old_folders(function, [points[number] for number in new], present - counts.keys())
-    for index, folder in found.items():
-        folders[new[index]] = folder
-    return folders
-
-
 def _check_records(
-    jobs: Sequence[Job],
+    jobs: Iterable[Job],
     records: Mapping[Path, Mapping[str, Any] | None],
     out: Path,
     digest: Callable[..., str | None] | None,
@@ -271,37 +253,27 @@ def _check_records(
     for job in jobs:
         if (record := records[job.folder]) and job.contents is not None:
             with storage.interpreting(job.folder / RECORD):
-                changes = accepting.changed_parts(record["contents"], job.contents)
+                changes = changed_parts(record["contents"], job.contents)
                 changes += changed_files(record["files"], job.folder, digest) if digest else []
             doubts += [changes] * bool(changes)
     if doubts:
         what = f"results for {len(doubts)} of these jobs"
-        accepting.accept_or_refuse(out, what, doubts[0], "Choose another folder to run them again")
+        accept_or_refuse(out, what, doubts[0], "Choose another folder to run them again")
 
 
-def _tabulate(
-    points: Sequence[Point],
-    settings: Sequence[str],
-    measures: Sequence[Mapping[str, Any]],
-    errors: Sequence[str | None],
-) -> SweepResult:
+def _tabulate(points: Sequence[Point], outcomes: Sequence[Outcome], keys: JobKeys) -> SweepResult:
     arguments = pd.DataFrame([{name: _shown(v) for name, v in point.items()} for point in points])
-    returned = pd.DataFrame(measures, index=arguments.index)
+    returned = pd.DataFrame([each.measures for each in outcomes], index=arguments.index)
     table = pd.concat([arguments, returned], axis=1)
-    table[ERROR_COLUMN] = pd.Series(list(errors), dtype=object).astype("string")
-    rows_by_setting: dict[str, list[int]] = {}
-    for row, setting in enumerate(settings):
-        rows_by_setting.setdefault(setting, []).append(row)
-    names = [name for name in arguments if name != "seed"]
+    table["error"] = pd.Series([each.error for each in outcomes], dtype="string")
+    names, rows_by_setting = [name for name in arguments if name != "seed"], defaultdict(list)
+    for row, point in enumerate(points):
+        rows_by_setting[keys.key({**point, "seed": None})].append(row)
     summary = [
-        (
-            *(arguments[name][rows[0]] for name in names),
-            measure,
-            *mean_and_interval(returned[measure][rows]),
-        )
+        (*(arguments[n][rows[0]] for n in names), measure, *mean_and_interval(values[rows]))
         for rows in rows_by_setting.values()
-        for measure in returned.select_dtypes("number")
-        if any(measure in measures[row] for row in rows)
+        for measure, values in returned.select_dtypes("number").items()
+        if any(measure in outcomes[row].measures for row in rows)
     ]
     return SweepResult(table, pd.DataFrame(summary, columns=[*names, *_SUMMARY_COLUMNS]))
 

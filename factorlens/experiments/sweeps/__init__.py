@@ -1,1 +1,0 @@
-"""One function over a grid, in local processes or on Slurm."""
