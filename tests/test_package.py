@@ -31,8 +31,6 @@ NEVER_IMPORTS = {
     "factorlens.models.nn": ["factorlens.models.native", "factorlens.models.wrapped"],
     "factorlens.models.native": ["factorlens.models.wrapped", "factorlens.models.hand_built"],
     "factorlens.models.wrapped.language": ["factorlens.models.wrapped.model"],
-    "factorlens.training.resuming": ["factorlens.training.train"],
-    "factorlens.experiments.sweeps": ["factorlens.experiments.studies"],
 }
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 

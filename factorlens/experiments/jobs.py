@@ -189,8 +189,7 @@ class Job:
                 if name.startswith(CODE) and self.contents.get(name, digest) != digest:
                     raise RuntimeError(
                         f"A module's file is not what the sweep's own process had imported ({name} "
-                        "has changed). Restart that process or reload the module, and run the sweep "
-                        "again."
+                        "has changed). Restart that process or reload the module, and sweep again."
                     )
         wants_shortfall_warning.set(False)
         own = {"out": self.folder} if "out" in inspect.signature(self.function).parameters else {}

@@ -68,8 +68,8 @@ def defaults_of(
 class RunFolder:
     """It saves and restores the loop, and the `metrics` that the callbacks returned.
 
-    A run with another *identity* is always refused. One with other *contents*, which are the digests
-    of its code and data, is a doubt that `accept_old` settles.
+    A run with another *identity* is always refused. One with other *contents*, which are digests of
+    its code and data, is a doubt that `accept_old` settles.
     """
 
     path: Path
@@ -230,9 +230,9 @@ class RunFolder:
             self.batches.drawn_on = torch.device("cpu")
         elif not _are_close(saved["moments"], self._record["fixed_set"]["moments"]):
             raise FileExistsError(
-                f"The run in {self.path} drew its fixed set on a {saved['device']} device, and this "
-                f"{self.batches.device.type} device draws another set from the same seed. Resume "
-                "it on the hardware where it began, or pass overwrite=True to start again."
+                f"The run in {self.path} drew its fixed set on a {saved['device']} device, and "
+                f"this {self.batches.device.type} device draws another set from the same seed. "
+                "Resume it on the hardware where it began, or pass overwrite=True to start again."
             )
         self._record["fixed_set"] = saved
 

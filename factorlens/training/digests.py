@@ -4,64 +4,54 @@ A pickle's bytes will not do. They name an importable function and not its code,
 set's order, a file's path and a cache. So only its account of an object's state is used.
 """
 
-from bisect import bisect_left
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import fields
-from dataclasses import is_dataclass
-from factorlens.core import __version__
-from factorlens.core.task import Task
-from factorlens.models.base import HookedModel
-from factorlens.models.fingerprints import quick_checksum
-from factorlens.models.fingerprints import weights_of
-from factorlens.models.wrapped.foreign import all_modules
-from factorlens.models.wrapped.model import WrappedModel
-from factorlens.models.wrapped.untrained import UntrainedCopies
-from factorlens.training.sources import IMPORTED_MODULES
-from factorlens.training.sources import OURS
-from factorlens.training.sources import READ_UNSEEN
-from factorlens.training.sources import file_digest
-from factorlens.training.sources import is_users
-from factorlens.training.sources import named_path
-from factorlens.training.sources import package_digest
-from factorlens.training.sources import package_of
-from factorlens.training.sources import text_digest
-from functools import cached_property
-from functools import partial
-from importlib.util import resolve_name
-from itertools import groupby
-from itertools import pairwise
-from itertools import takewhile
-from pathlib import Path
-from torch import Tensor
-from torch import nn
-from tqdm import tqdm
-from types import BuiltinFunctionType
-from types import CodeType
-from types import FunctionType
-from types import ModuleType
-from typing import Any
-from weakref import ReferenceType
-from weakref import WeakKeyDictionary
-import cloudpickle
 import copyreg
 import dis
 import hashlib
 import io
 import logging
 import numbers
-import numpy as np
 import os
-import pandas as pd
 import re
 import secrets
 import sys
 import threading
 import time
-import torch
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from functools import cached_property, partial
+from importlib.util import resolve_name
+from itertools import groupby, pairwise, takewhile
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+from weakref import ReferenceType, WeakKeyDictionary
 
+import cloudpickle
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from factorlens.core.task import Task
+from factorlens.models.base import HookedModel
+from factorlens.models.fingerprints import quick_checksum, weights_of
+from factorlens.models.wrapped.foreign import all_modules
+from factorlens.models.wrapped.model import WrappedModel
+from factorlens.models.wrapped.untrained import UntrainedCopies
+from factorlens.training.sources import (
+    IMPORTED_MODULES,
+    OURS,
+    READ_UNSEEN,
+    file_digest,
+    is_users,
+    named_path,
+    package_digest,
+    package_of,
+    text_digest,
+)
 
 CODE = "the code of"
 _MOST_PATHS = 1000  # in a longer list, no text is looked up as a path

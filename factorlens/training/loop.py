@@ -217,7 +217,7 @@ def hidden_matrices(module: nn.Module) -> set[str]:
 class Muon(torch.optim.Optimizer):
     """Muon (Jordan et al. 2024): momentum, with each matrix's update made nearly orthogonal.
 
-    torch's takes no weights with a head axis, and works in bfloat16, which most CPUs emulate slowly.
+    torch's takes no weights with a head axis, and works in bfloat16, which most CPUs only emulate.
     Matrices of one shape are updated together, since small ones are bound by kernel launches.
 
     Attributes:

@@ -189,7 +189,7 @@ def train(
 
 @contextmanager
 def _held_interrupts(may_stop: Callable[[int], bool]) -> Iterator[list[int]]:
-    """It gives the presses of Ctrl-C, which raise only if their number `may_stop`, or at its end."""
+    """It gives the presses of Ctrl-C, which raise only if `may_stop` says so, or at its end."""
     presses: list[int] = []
 
     def handle(number: int, frame: object) -> None:

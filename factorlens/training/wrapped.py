@@ -153,7 +153,7 @@ class _FusedLayer:
         if not self.whole.weight.requires_grad and all(p.weight.requires_grad for p in pieces):
             raise ValueError(
                 f"{name} is frozen, but the pieces of it that the bridge runs are not. Freeze them "
-                f"too, as with block.attn.q.requires_grad_(False), or to train them unfreeze {name}."
+                f"too, as with block.attn.q.requires_grad_(False), or else unfreeze {name}."
             )
         self.pieces, self._rows = pieces, self._find_rows(lambda: split(owner))
 

@@ -1,4 +1,4 @@
-"""The experiments of Mittal et al.: what each figure compares, claims and found, and our presets."""
+"""The experiments of Mittal et al.: each figure's models, claims and scores, and our presets."""
 
 import math
 import sys
