@@ -75,9 +75,7 @@ class AlgorithmTask(Task):
 
     def part(self, text: str, *, may_grow: bool = False) -> LatentPart:
         """The variable or component that a user names."""
-        declared = {
-            n: Continuous(each.shape[1:]) for n, each in self._trial.items() if each.numel()
-        }
+        declared = {n: Continuous(v.shape[1:]) for n, v in self._trial.items() if v.numel()}
         part = find_part(f"variable of {self._algorithm.name}", text, declared)
         if not self._trial[part.name].is_floating_point():
             raise ValueError(

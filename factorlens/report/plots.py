@@ -18,7 +18,6 @@ from factorlens.report.text import MODEL_ROW, format_score, literal, metric_labe
 
 Heads = Sequence[int | None]
 """The head of each site, where `None` is the layer's MLP."""
-Points = Float[np.ndarray, "n 2"]
 Beliefs = Float[np.ndarray, "n ..."]
 
 BLUE, _LIGHT_BLUE, GREY = LINE_COLOURS[0], "#9CCBE8", "#9A9A9A"
@@ -352,7 +351,11 @@ def _side_by_side(ax: Axes, exact: Beliefs, decoded: Beliefs, is_simplex: bool) 
         x, y = (beliefs @ plane + side * shift).T
         ax.scatter(x, y, s=2 if side else size, c=colours, linewidths=0, rasterized=True)
         if has_corners:
-            _outline(ax, plane + side * shift)
+            corners = plane + side * shift
+            ax.fill(*corners.T, facecolor="none", edgecolor=GREY, linewidth=0.5, zorder=0)
+            for state, corner in enumerate(corners):
+                name = ax.annotate(str(state), corner, 8 * plane[state], textcoords="offset points")
+                name.set(ha="center", va="center", size="small")
     middle = (everything[:, 0].min() + everything[:, 0].max()) / 2
     ax.set_xticks([middle, middle + shift[0]], ["Exact", "Read from the model"])
     ax.set(aspect="equal", adjustable="datalim", yticks=[], xmargin=0.06, ymargin=0.1)
@@ -360,15 +363,7 @@ def _side_by_side(ax: Axes, exact: Beliefs, decoded: Beliefs, is_simplex: bool) 
     ax.spines[:].set_visible(False)
 
 
-def _outline(ax: Axes, corners: Points) -> None:
-    ax.fill(*corners.T, facecolor="none", edgecolor=GREY, linewidth=0.5, zorder=0)
-    for state, corner in enumerate(corners):
-        outward = 8 * (corner - corners.mean(0))
-        label = ax.annotate(str(state), corner, outward, textcoords="offset points")
-        label.set(ha="center", va="center", size="small")
-
-
-def _colours(exact: Beliefs, points: Points, *, by_state: bool) -> Float[np.ndarray, "n 3"]:
+def _colours(exact: Beliefs, points: np.ndarray, *, by_state: bool) -> Float[np.ndarray, "n 3"]:
     """By the exact belief on both sides, so that a point in the wrong place shows."""
     if by_state:
         own = matplotlib.colormaps["tab10"](np.arange(exact.shape[1]))[:, :3]
