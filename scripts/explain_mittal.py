@@ -4,21 +4,20 @@ python scripts/explain_mittal.py raven
 python scripts/explain_mittal.py alchemy MODEL [MODEL ...]
 """
 
-import argparse
-from typing import Any
-
-import pandas as pd
-import torch
+from factorlens.experiments.studies.mittal import MITTAL
+from factorlens_tasks.alchemy import Alchemy
+from factorlens_tasks.alchemy import Chemistry
+from factorlens_tasks.raven import RULES
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
-
+from typing import Any
+import argparse
 import factorlens as fl
-from factorlens.experiments.studies.mittal import MITTAL
-from factorlens_tasks.alchemy.rules import derive_chemistry
-from factorlens_tasks.alchemy.task import Alchemy
-from factorlens_tasks.raven.rules import RULES
+import pandas as pd
+import torch
+
 
 LOGITS = "predictor.head.hook_latents"
 N_FITTED, N_SCORED = 8000, 2000
@@ -52,7 +51,7 @@ class Fixed(Alchemy):
 def edges(graph: Tensor) -> Tensor:
     """Which of the cube's 12 edges each graph has."""
     pairs = [(corner, corner | bit) for bit in (1, 2, 4) for corner in range(8) if not corner & bit]
-    reachable = derive_chemistry().reachable[graph]
+    reachable = Chemistry.shared().reachable[graph]
     return torch.stack([reachable[:, start, end] for start, end in pairs], dim=1).long()
 
 

@@ -91,9 +91,11 @@ def test_no_module_imports_anothers_private_name():
 def test_tasks_use_only_the_public_api_and_their_own_folder():
     for module, names in IMPORTS.items():
         if module.startswith("factorlens_tasks."):
-            assert not [name for name in names if name.startswith("factorlens.")], module
+            inside = [name for name in names if name.startswith("factorlens.")]
+            # How earlier releases read a task's data is kept with all else that opens old files.
+            assert all(name.startswith("factorlens.core.migrations") for name in inside), module
             folders = {name.split(".")[1] for name in names if name.startswith("factorlens_tasks.")}
-            assert folders <= {module.split(".")[1], "_support", "algorithms"}, module
+            assert folders <= {module.split(".")[1], "_support"}, module
 
 
 def test_whatever_is_imported_is_declared():

@@ -1,7 +1,6 @@
 """What Fu et al.'s tasks share: labels that permute one factor's values, on a schedule."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -9,7 +8,7 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .device_tables import on_device
+from .lookup import Lookup
 from .options import check_count, check_share
 
 DrawnItems = Int[Tensor, "batch n n_factors+1"]
@@ -18,8 +17,9 @@ DrawnItems = Int[Tensor, "batch n n_factors+1"]
 FixedFraction = float | Callable[[int], float]
 
 
-class _Sizes(NamedTuple):
-    sizes: Int[Tensor, " n_factors"]
+class _Sizes(Lookup):
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        self.sizes: Int[Tensor, " n_factors"] = torch.tensor(sizes)
 
 
 class MappedLabels(fl.Task):
@@ -45,6 +45,7 @@ class MappedLabels(fl.Task):
         self.fixed_fraction, self.fixed_until = fixed_fraction, fixed_until
         self.test_fixed_fraction = check_share("test_fixed_fraction", test_fixed_fraction)
         self.factor_sizes = tuple(factor_sizes.values())
+        self._factor_sizes = _Sizes.shared(self.factor_sizes)
         self.n_labels = max(self.factor_sizes)
         self.factors = {name: fl.Categorical(size) for name, size in factor_sizes.items()}
         self.y = fl.Categorical(self.n_labels)
@@ -57,7 +58,7 @@ class MappedLabels(fl.Task):
         factor = draw.integers(len(self.factor_sizes), batch)
         values = torch.arange(self.n_labels, device=draw.device)
         is_random = draw.uniform(batch, 1) >= self._fixed_share(draw)
-        shuffled = is_random & (values < self._sizes(draw.device)[factor, None])
+        shuffled = is_random & (values < self._factor_sizes.on(draw.device).sizes[factor, None])
         # Keys of 1 and above sort last and in order, so those values map to themselves.
         keys = torch.where(shuffled, draw.uniform(batch, self.n_labels), values + 1.0)
         return self._declared(factor=factor, mapping=keys.argsort(dim=-1))
@@ -95,7 +96,7 @@ class MappedLabels(fl.Task):
         self, episodes: fl.Episodes, asked: Int[Tensor, "batch n_factors n"]
     ) -> tuple[Float[Tensor, "batch n_factors"], Float[Tensor, "batch n label"]]:
         """P(factor | context), and P(label | context) for items that have these values."""
-        sizes = self._sizes(episodes.device)
+        sizes = self._factor_sizes.on(episodes.device).sizes
         every = torch.arange(self.n_labels, device=episodes.device)
         values = self._values(episodes)[..., : episodes.n_context]
         labels = episodes.y_context[:, None].expand_as(values)
@@ -138,23 +139,19 @@ class MappedLabels(fl.Task):
         if draw.split != "train":
             return self.test_fixed_fraction
         share, step = self.fixed_fraction, draw.step
-        if step is None and (callable(share) or self.fixed_until is not None):
+        if not callable(share) and self.fixed_until is None:
+            return float(share)
+        if step is None:
             raise ValueError(
                 "The share of fixed mappings depends on the training step, so the train split "
                 "needs one. Pass step= to sample. A latent pool needs a constant share."
             )
-        if step is not None and self.fixed_until is not None and step >= self.fixed_until:
+        if self.fixed_until is not None and step >= self.fixed_until:
             return 0.0
-        if callable(share):
-            assert step is not None
-            return check_share(f"fixed_fraction({step})", share(step))
-        return float(share)
+        return check_share(f"fixed_fraction({step})", share(step) if callable(share) else share)
 
     def _declared(self, **latents: Tensor) -> fl.Latents:
         return {name: latents[name] for name in self.latents}
-
-    def _sizes(self, device: torch.device) -> Int[Tensor, " n_factors"]:
-        return on_device(_as_table, device, self.factor_sizes).sizes
 
 
 def item_numbers(episodes: fl.Episodes) -> Int[Tensor, "batch n"]:
@@ -163,10 +160,6 @@ def item_numbers(episodes: fl.Episodes) -> Int[Tensor, "batch n"]:
         raise ValueError("These episodes do not say which items they hold. Use task.sample.")
     numbers: Tensor = episodes.extras["items"]
     return numbers[:, -(episodes.n_context + episodes.n_query) :]  # the context may be cut off
-
-
-def _as_table(sizes: tuple[int, ...]) -> _Sizes:
-    return _Sizes(torch.tensor(sizes))
 
 
 def pick(pool: Int[Tensor, " n"], shape: tuple[int, int], draw: fl.Draw) -> Int[Tensor, "batch n"]:

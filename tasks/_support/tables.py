@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from .spelling import plain
 
+SEPARATORS = "\t;|,"
+
 _FIRST_LINES = 100
 _BLANK = " \t\r\n,;|"
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
@@ -30,14 +32,6 @@ class Row(NamedTuple):
     def width(self) -> int:
         """Without the empty cells at its end."""
         return next((n for n in range(len(self.cells), 0, -1) if self.cells[n - 1]), 0)
-
-
-class Table(NamedTuple):
-    """Each of `rows` has a cell for each of the header's. An index column is called `""`."""
-
-    titles: list[Row]
-    header: Row
-    rows: Iterator[Row]
 
 
 def read_text(path: Path, most_bytes: int, encodings: Sequence[str] | None = None) -> str:
@@ -63,15 +57,8 @@ def read_text(path: Path, most_bytes: int, encodings: Sequence[str] | None = Non
     return _FENCE.sub("", text) if text.startswith("```") else text
 
 
-def parse_table(
-    text: str,
-    path: Path,
-    separators: str,
-    names: Sequence[Collection[str]] = (),
-    *,
-    any_text: bool = False,
-) -> Table:
-    """The rows are read as they are asked for.
+class Table:
+    """A header, the titles above it, and rows that are read as they are asked for.
 
     Args:
         text: The file's contents.
@@ -80,17 +67,115 @@ def parse_table(
         names: For each column that the header must have, what it may be called.
         any_text: A cell may hold anything, or be missing. Nothing in the values then shows that a
             row was misread, so a doubtful one is refused.
+
+    Attributes:
+        columns: The header's names. An index column is called `""`.
+        rows: Each has a cell for each of `columns`.
     """
-    filled = ((number, line) for number, line in _lines(text) if line.strip().strip(_BLANK))
-    if not (first := list(itertools.islice(filled, _FIRST_LINES))):
-        raise ValueError(f"{path} is empty.")
-    offered = [each for each in separators if any(each in line for _, line in first)]
-    layouts = {each: _find_header(first, each, names) for each in offered or ","}
-    separator = max(layouts, key=lambda each: layouts[each][0])
-    *titles, header = layouts[separator][1]
-    is_literal = separator == "\t" and _has_literal_quotes(text, header, path)
-    rows = _rows(text, header.line, separator, is_literal, path)
-    return Table(titles, *_checked(rows, separator, path, any_text))
+
+    def __init__(
+        self,
+        text: str,
+        path: Path,
+        separators: str = SEPARATORS,
+        names: Sequence[Collection[str]] = (),
+        *,
+        any_text: bool = False,
+    ) -> None:
+        filled = ((number, line) for number, line in _lines(text) if line.strip().strip(_BLANK))
+        if not (first := list(itertools.islice(filled, _FIRST_LINES))):
+            raise ValueError(f"{path} is empty.")
+        offered = [each for each in separators if any(each in line for _, line in first)]
+        layouts = {each: _find_header(first, each, names) for each in offered or ","}
+        self.path, self._separator = path, max(layouts, key=lambda each: layouts[each][0])
+        *self.titles, self.header = layouts[self._separator][1]
+        rows = self._parse(text)
+        self.header, *below = itertools.islice(rows, _FIRST_LINES)
+        if below and all(map(_RULE.fullmatch, below[0].cells)):  # it underlines the header
+            del below[0]
+        self.columns = self.header.cells[: self.header.width]
+        # Without R's quotes, each row may as well have a separator inside its last text.
+        is_sure = all(row.text.startswith('"') for row in (self.header, *below))
+        is_doubtful = not is_sure and (any_text or self._separator == ",")
+        if _has_row_names(self.header, below) and not is_doubtful:
+            self.columns.insert(0, "")
+        self.rows = self._checked(below, rows, any_text)
+
+    def error(self, line: int, problem: str) -> ValueError:
+        return ValueError(f"Line {line} of {self.path} {problem}")
+
+    def _parse(self, text: str) -> Iterator[Row]:
+        """The header and the rows that are not blank. `csv` alone would mend bad quotes silently."""
+        separator, line = self._separator, self.header.line
+        quote = None if separator == "\t" and self._has_literal_quotes(text) else '"'
+        lines, copies = itertools.tee(each for _, each in _lines(text, line))
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quotechar=quote)
+        cell = rf'(?:{_QUOTED}|(?! *")[^{re.escape(separator)}]*+)'
+        whole, start = re.compile(rf"{cell}(?:{re.escape(separator)}{cell})*+\s*"), line
+        try:
+            for cells in reader:
+                written = "".join(itertools.islice(copies, start + reader.line_num - line))
+                if quote and quote in written:
+                    swallowed = (separator in each and re.search("[\r\n]", each) for each in cells)
+                    if any(swallowed) or not whole.fullmatch(written):
+                        raise csv.Error
+                if any(stripped := [each.strip() for each in cells]):
+                    yield Row(line, stripped, written)
+                line = start + reader.line_num
+        except csv.Error as error:
+            raise ValueError(
+                f"In line {line} of {self.path}, a quote is left open or closed too early, or a "
+                "cell runs on. Put quotes around a cell that holds a quote, and double the one "
+                'inside: "5"" nail". No cell may hold both a line break and the separator.'
+            ) from error
+
+    def _has_literal_quotes(self, text: str) -> bool:
+        """Some programs put quotes around the cells between tabs, and others write them as typed."""
+        header = self.header
+        if '"' in header.text:
+            return False
+        lines = {n: line.rstrip("\r\n") for n, line in _lines(text, header.line) if '"' in line}
+        cells = [(n, cell) for n, line in lines.items() for cell in line.split("\t") if '"' in cell]
+        if broken := {lines[n] for n, cell in cells if not re.fullmatch(_QUOTED, cell)}:
+            # Unless quotes hold a tab or a line break, which gives those lines another width.
+            fit = (x.rstrip().count("\t") < header.width <= x.count("\t") + 1 for x in broken)
+            body = "".join(line for _, line in _lines(text, header.line))
+            return '"' in re.sub(rf"(?<![^\t\r\n]){_QUOTED}(?![^\t\r\n])", "", body) or all(fit)
+        if cells and not any('"' in cell.strip()[1:-1] for _, cell in cells):
+            raise self.error(
+                cells[0][0],
+                f"has {cells[0][1][:80]}, whose quotes may or may not be part of the text. If they "
+                "are not, remove them or put the header's names in quotes too. If they are, double "
+                'them and put quotes around the cell: """text""".',
+            )
+        return False
+
+    def _checked(self, first: list[Row], rest: Iterator[Row], any_text: bool) -> Iterator[Row]:
+        header, width, spaced = self.header, len(self.columns), f"{self._separator} "
+        # Where the last cell may be empty, a row can be shifted into it and look whole.
+        may_shift = any(row.width < width for row in first)
+        most_cells = max(len(header.cells), width, min((len(r.cells) for r in first), default=0))
+        may_hide = any_text and width > 2 and spaced != "\t " and spaced not in header.text
+        hiding = re.compile(f'{re.escape(spaced)}+[^\\s"]')
+        for row in itertools.chain(first, rest):
+            pairs = itertools.zip_longest(row.cells, header.cells, fillvalue="")
+            if not any_text and all(column_name(own) == column_name(name) for own, name in pairs):
+                continue  # the header again, as where files were joined
+            n_fields = len(row.cells) if may_shift and row.cells[most_cells:] else row.width
+            if n_fields > width or (len(row.cells) < width and not any_text):
+                raise self.error(
+                    row.line,
+                    f"has {n_fields} fields, but the header in line {header.line} has {width}. "
+                    "Give every column a name and every row all its values, put quotes around "
+                    "values that hold the separator, and remove any notes.",
+                )
+            if may_hide and hiding.search(re.sub(_QUOTED, '"', row.text)):
+                raise self.error(
+                    row.line,
+                    f"has {spaced!r}, which may end a cell or be part of a text. Remove the space, "
+                    "or put quotes around the text.",
+                )
+            yield row._replace(cells=row.cells[:width] + [""] * (width - len(row.cells)))
 
 
 def column_name(cell: str) -> str:
@@ -136,100 +221,3 @@ def _has_row_names(header: Row, below: Sequence[Row]) -> bool:
     """R gives the column of row names no place in the header."""
     is_one_wider = all(row.width == header.width + 1 and row.cells[0] for row in below)
     return is_one_wider and len({row.cells[0] for row in below}) == len(below) > 1
-
-
-def _has_literal_quotes(text: str, header: Row, path: Path) -> bool:
-    """Some programs put quotes around the cells between tabs, and others write them as they are."""
-    if '"' in header.text:
-        return False
-    lines = [(n, line.rstrip("\r\n")) for n, line in _lines(text, header.line) if '"' in line]
-    cells = [(n, cell) for n, line in lines for cell in line.split("\t") if '"' in cell]
-    if broken := {n for n, cell in cells if not re.fullmatch(_QUOTED, cell)}:
-        # Unless quotes hold a tab or a line break, which gives those lines another width.
-        widths = [(line.rstrip().count("\t"), line.count("\t")) for n, line in lines if n in broken]
-        body = "".join(line for _, line in _lines(text, header.line))
-        has_strays = '"' in re.sub(rf"(?<![^\t\r\n]){_QUOTED}(?![^\t\r\n])", "", body)
-        return has_strays or all(least < header.width <= most + 1 for least, most in widths)
-    if cells and not any('"' in cell.strip()[1:-1] for _, cell in cells):
-        raise ValueError(
-            f"Line {cells[0][0]} of {path} has {cells[0][1][:80]}, whose quotes may or may not be "
-            "part of the text. If they are not, remove them or put the header's names in quotes "
-            'too. If they are, double them and put quotes around the cell: """text""".'
-        )
-    return False
-
-
-def _rows(text: str, start: int, separator: str, is_literal: bool, path: Path) -> Iterator[Row]:
-    """Those from line `start` on that are not blank."""
-    lines, copies = itertools.tee(line for _, line in _lines(text, start))
-    quote = None if is_literal else '"'
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quotechar=quote)
-    cell = rf'(?:{_QUOTED}|(?! *")[^{re.escape(separator)}]*+)'
-    whole = re.compile(rf"{cell}(?:{re.escape(separator)}{cell})*+\s*")
-    line = start
-    try:
-        for cells in reader:
-            written = "".join(itertools.islice(copies, start + reader.line_num - line))
-            if '"' in written and not is_literal:
-                swallowed = (separator in each and re.search("[\r\n]", each) for each in cells)
-                if any(swallowed) or not whole.fullmatch(written):
-                    raise csv.Error
-            if any(stripped := [each.strip() for each in cells]):
-                yield Row(line, stripped, written)
-            line = start + reader.line_num
-    except csv.Error as error:
-        raise ValueError(
-            f"In line {line} of {path}, a quote is left open or closed too early, or a cell runs "
-            "on. Put quotes around a cell that holds a quote, and double the one inside: "
-            '"5"" nail". No cell may hold both a line break and the separator.'
-        ) from error
-
-
-def _checked(
-    rows: Iterator[Row], separator: str, path: Path, any_text: bool
-) -> tuple[Row, Iterator[Row]]:
-    header, *below = itertools.islice(rows, _FIRST_LINES)
-    if below and all(map(_RULE.fullmatch, below[0].cells)):  # it underlines the header
-        del below[0]
-    names = header.cells[: header.width]
-    # Without R's quotes, each row may as well have a separator inside its last text.
-    is_sure = all(row.text.startswith('"') for row in (header, *below))
-    if _has_row_names(header, below) and (is_sure or not (any_text or separator == ",")):
-        names = ["", *names]
-    # Where the last cell may be empty, a row can be shifted into it and look whole.
-    may_shift = any(row.width < len(names) for row in below)
-    most_cells = max(len(header.cells), len(names), min((len(r.cells) for r in below), default=0))
-    spaced = f"{separator} "
-    may_hide = any_text and len(names) > 2 and separator != "\t" and spaced not in header.text
-
-    def checked() -> Iterator[Row]:
-        for row in itertools.chain(below, rows):
-            cells = row.cells[: len(names)]
-            if not any_text and _repeats(row, header):
-                continue
-            if any_text:
-                cells += [""] * (len(names) - len(cells))
-            n_fields = len(row.cells) if may_shift and row.cells[most_cells:] else row.width
-            if len(cells) < len(names) or n_fields > len(names):
-                raise ValueError(
-                    f"Line {row.line} of {path} has {n_fields} fields, but the header in line "
-                    f"{header.line} has {len(names)}. Give every column a name and every row all "
-                    "its values, put quotes around values that hold the separator, and remove any "
-                    "notes."
-                )
-            if may_hide and re.search(
-                f'{re.escape(spaced)}+[^\\s"]', re.sub(_QUOTED, '"', row.text)
-            ):
-                raise ValueError(
-                    f"Line {row.line} of {path} has {spaced!r}, which may end a cell or be part of "
-                    "a text. Remove the space, or put quotes around the text."
-                )
-            yield Row(row.line, cells, row.text)
-
-    return Row(header.line, names, header.text), checked()
-
-
-def _repeats(row: Row, header: Row) -> bool:
-    """As where files were joined."""
-    pairs = itertools.zip_longest(row.cells, header.cells, fillvalue="")
-    return all(column_name(own) == column_name(name) for own, name in pairs)

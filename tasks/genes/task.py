@@ -1,8 +1,8 @@
 """Masked gene expression under CRISPR perturbations, from Mittal et al."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -10,37 +10,47 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import factorlens as fl
+from factorlens.core.migrations_tasks import (
+    Rules,
+    read_as_saved,
+    warn_if_misread,
+)
 
-from .._support.held_data import HoldsData
+from .._support.held_data import Held, HoldsData
+from .._support.lookup import Lookup
 from .._support.options import check_choice, check_count, longest_context
-from .conditions import Conditions
-from .imputation import LowRankGaussian
-from .reading import Choices, Relabel, read_cells
-from .table import TableOptions
+from .cells import Cells, Choices, Relabel, read_cells
+from .screens import Layout
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_SPLITS = ("train", "validation", "test", "ood")
 _VALIDATION_ONE_IN = 5
 _GENES_PLOTTED = 24
+_RANK = 32
+_CHANGED = (
+    "The data gives other genes, conditions or cells than when the task was saved. Restore the "
+    "file, or leave out fingerprint= to make a new task of it."
+)
 
 
-class _Split(NamedTuple):
-    """A condition has `size` cells from `start` in `order`. The first `fresh` may be queries."""
+class _Split(Lookup):
+    """A condition has `size` cells from `start` on. The first `fresh` of them may be queries."""
 
-    drawn: Int[Tensor, " n_drawn"]  # the conditions that have enough cells
-    start: Int[Tensor, " conditions"]
-    size: Int[Tensor, " conditions"]
-    fresh: Int[Tensor, " conditions"]
-
-
-class _Tables(NamedTuple):
-    order: Int[Tensor, " cells"]
-    row_starts: Int[Tensor, " cells_and_end"]
-    columns: Int[Tensor, " stored"]
-    values: Float[Tensor, " stored"]
-    targets: Int[Tensor, "conditions n_targets"]
-    splits: dict[str, _Split]
+    @torch.inference_mode(False)
+    def __init__(self, cells: Cells, split: str, n_needed: int) -> None:
+        # Cells with no label sort first, and belong to no condition.
+        counts = torch.from_numpy(np.bincount(cells.of_cell + 1))
+        is_test = split in ("test", "ood")
+        self.start = counts.cumsum(0)[:-1]
+        self.size = counts[1:] * torch.from_numpy(cells.is_held_out == is_test)
+        reserved = self.size // _VALIDATION_ONE_IN * (not is_test)
+        has_enough = self.size - reserved >= n_needed
+        if split == "train":
+            self.start, self.size = self.start + reserved, self.size - reserved
+        self.fresh = reserved if split == "validation" else self.size
+        self.drawn = (has_enough & (self.fresh > 0)).nonzero()[:, 0]
 
 
 class GeneExpression(HoldsData):
@@ -67,6 +77,11 @@ class GeneExpression(HoldsData):
         relabel: What some labels mean, as `"A"` or `"A+B"`: a dict, or a function of the label.
         fingerprint: Refuse data that gives other genes, cells or splits than the task that had
             this among its `options`. Saved models use it.
+
+    Attributes:
+        genes: The names of y's components.
+        conditions: Every condition, as `"control"`, `"A"` or `"A+B"`.
+        targets: The genes that some condition perturbs. They need not be among `genes`.
     """
 
     has_ood_split = True
@@ -103,65 +118,51 @@ class GeneExpression(HoldsData):
             check_choice("scale", scale, ("counts", "log"))
         if decimal is not None:
             check_choice("decimal", decimal, (".", ","))
-        if not (relabel is None or isinstance(relabel, Mapping) or callable(relabel)):
-            raise TypeError(f"relabel must be a dict or a function of the label, got {relabel!r}.")
-        table = TableOptions(_as_list(not_genes), _as_list(also_genes), decimal)
+        left_out, kept = ([n] if isinstance(n, str) else list(n) for n in (not_genes, also_genes))
+        layout = Layout(column, left_out, kept, decimal)
         choices = Choices(n_genes, held_out, split_seed, scale, control, relabel)
-        held, found = read_cells(data, column, table, choices, fingerprint)
-        self._conditions, self._is_held_out, self._expression, relabel = found
-        self.n_context, self._digest = n_context, found.digest()
-        self._as_read = {
-            "data": held,
-            "fingerprint": found.fingerprint(),
-            "relabel": relabel or None,
-        }
-        self._as_read |= table._asdict()
 
-        self._splits = _make_splits(found.conditions, found.is_held_out, longest + 1)
-        self._widest_row = int(np.diff(self._expression.row_starts).max())
-        self._tables_by_device: dict[torch.device, _Tables] = {}
+        def read(rules: Rules) -> tuple[tuple[Held, Cells], str]:
+            found = read_cells(data, layout, choices, rules)
+            return found, found[1].fingerprint
+
+        held, cells = read_as_saved(read, fingerprint, _CHANGED)
+        warn_if_misread(Rules(held.record["rules"]))
+        self._as_read = {"data": held, "fingerprint": cells.fingerprint}
+        self._as_read |= layout._asdict() | {"relabel": cells.relabel or None}
+        self._cells, self.n_context = cells, n_context
+        self.genes, self.conditions, self.targets = cells.genes, cells.conditions, cells.targets
+        self._splits = {name: _Split(cells, name, longest + 1) for name in _SPLITS}
         self._gaussian: LowRankGaussian | None = None
-        self._warn_of_small_conditions(longest)
-        mean, std = self._expression.mean, self._expression.std
-        self.x = fl.Continuous((2, len(self.genes)), mean=mean, std=std)
-        self.y = fl.Continuous(len(self.genes), mean=mean, std=std)
+        self.x = fl.Continuous((2, len(self.genes)), mean=cells.mean, std=cells.std)
+        self.y = fl.Continuous(len(self.genes), mean=cells.mean, std=cells.std)
         self.latents = {
             "condition": fl.Categorical(len(self.conditions)),
             "targets": fl.Categorical(2, shape=len(self.targets)),
         }
-
-    @property
-    def genes(self) -> tuple[str, ...]:
-        """The names of y's components."""
-        return self._expression.genes
-
-    @property
-    def conditions(self) -> tuple[str, ...]:
-        """Every condition, as `"control"`, `"A"` or `"A+B"`."""
-        return self._conditions.names
+        drawn = {*self._splits["train"].drawn.tolist(), *self._splits["test"].drawn.tolist()}
+        if small := [name for index, name in enumerate(self.conditions) if index not in drawn]:
+            warnings.warn(
+                f"{len(small)} of {len(self.conditions)} conditions, such as {small[:5]}, have too "
+                f"few cells for {longest} context cells and a query, and are never drawn. A "
+                "smaller n_context keeps more of them.",
+                stacklevel=2,
+            )
 
     @property
     def training_conditions(self) -> tuple[str, ...]:
         """The conditions of the `train` and `validation` splits."""
-        return tuple(np.array(self.conditions)[~self._is_held_out].tolist())
+        return tuple(np.array(self.conditions)[~self._cells.is_held_out].tolist())
 
     @property
     def held_out_conditions(self) -> tuple[str, ...]:
         """The conditions of the `test` and `ood` splits."""
-        return tuple(np.array(self.conditions)[self._is_held_out].tolist())
-
-    @property
-    def targets(self) -> tuple[str, ...]:
-        """The genes that some condition perturbs. They need not be among `genes`."""
-        names = {name for targets in self._conditions.targets for name in targets}
-        return tuple(sorted(names, key=str.casefold))
+        return tuple(np.array(self.conditions)[self._cells.is_held_out].tolist())
 
     def replace(self, **options: Any) -> Self:
         held = self._as_read["data"]
-        reading = {"column", *TableOptions._fields, *(() if held.is_saved else Choices._fields)}
-        changed = [
-            name for name in reading & options.keys() if options[name] != self._options.get(name)
-        ]
+        reading = {*Layout._fields, *(() if held.is_saved else Choices._fields)}
+        changed = [n for n in reading & options.keys() if options[n] != self._options.get(n)]
         if changed and "data" not in options:
             if held.source is held or not self._is_as_read(held.source):
                 raise ValueError(
@@ -173,17 +174,16 @@ class GeneExpression(HoldsData):
 
     def _is_as_read(self, source: Any) -> bool:
         try:
-            again = super().replace(data=source, fingerprint=self._as_read["fingerprint"])
+            again = super().replace(data=source, fingerprint=self._cells.fingerprint)
         except (OSError, ValueError):
             return False
-        return again._digest == self._digest
+        return again._cells.digest == self._cells.digest
 
     def _data_digest(self) -> str:
-        return self._digest
+        return self._cells.digest
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
-        tables = self._tables(draw.device)
-        drawn = tables.splits[draw.split].drawn
+        drawn = self._splits[draw.split].on(draw.device).drawn
         if len(drawn) == 0:
             raise ValueError(
                 f"No condition of the {draw.split} split has enough cells for "
@@ -193,12 +193,13 @@ class GeneExpression(HoldsData):
                 "n_context, or with more cells."
             )
         condition = drawn[draw.integers(len(drawn), batch)]
-        return {"condition": condition, "targets": tables.targets[condition]}
+        return {"condition": condition, "targets": self._cells.on(draw.device).targeted[condition]}
 
     def sample_examples(
         self, batch: int, n_context: int, n_query: int, latents: fl.Latents, draw: fl.Draw
     ) -> tuple[Float[Tensor, "batch n 2 genes"], Float[Tensor, "batch n genes"]]:
-        y = self._read_cells(self._choose_cells(latents["condition"], n_context, n_query, draw))
+        places = self._choose_cells(latents["condition"], n_context, n_query, draw)
+        y = self._cells.on(draw.device).read(places)
         chosen = draw.uniform(y.shape).topk(len(self.genes) // 2, sorted=False).indices
         mask = torch.zeros_like(y).scatter_(-1, chosen, 1.0)
         return torch.stack([y.masked_fill(mask > 0, 0.0), mask], dim=-2), y
@@ -215,7 +216,7 @@ class GeneExpression(HoldsData):
     def context_free(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query genes"]:
         """A linear prediction from the query's visible genes, fitted on training cells."""
         if self._gaussian is None:
-            self._gaussian = LowRankGaussian.fit(self._typical_training_cells())
+            self._gaussian = LowRankGaussian(self._typical_training_cells())
         values, mask = episodes.x_query.unbind(2)
         return self._gaussian.impute(values, mask > 0.5)
 
@@ -256,8 +257,10 @@ class GeneExpression(HoldsData):
                 f"condition of the {draw.split} split has only {int(sizes.min())}. Use "
                 f"task.replace(n_context={n_context}), which leaves such conditions out."
             )
-        tables = self._tables(draw.device)
-        start, size, fresh = (each[condition, None] for each in tables.splits[draw.split][1:])
+        split = on_host.on(draw.device)
+        start, size, fresh = (
+            each[condition, None] for each in (split.start, split.size, split.fresh)
+        )
         places = torch.arange(int(sizes.max()), device=draw.device)
         # Fresh cells sort first, so that the queries get them before the context does.
         keys = draw.uniform(len(condition), len(places)).add_(places >= fresh, alpha=2)
@@ -266,18 +269,7 @@ class GeneExpression(HoldsData):
         n_distinct = torch.minimum(size - n_context, fresh).clamp(max=n_query)
         queries = torch.arange(n_query, device=draw.device) % n_distinct
         context = torch.arange(n_context, device=draw.device) + n_distinct
-        return tables.order[start + shuffled.gather(1, torch.cat([context, queries], dim=1))]
-
-    def _read_cells(self, cells: Int[Tensor, "*lead"]) -> Float[Tensor, "*lead genes"]:
-        """Rows of the sparse matrix. Reading a fixed width keeps the host from waiting."""
-        tables = self._tables(cells.device)
-        stored = tables.row_starts[cells, None] + torch.arange(
-            self._widest_row, device=cells.device
-        )
-        is_beyond = stored >= tables.row_starts[cells + 1, None]
-        values = tables.values[stored.masked_fill_(is_beyond, 0)].masked_fill_(is_beyond, 0.0)
-        rows = values.new_zeros(*cells.shape, len(self.genes))
-        return rows.scatter_add_(-1, tables.columns[stored].long(), values)
+        return start + shuffled.gather(1, torch.cat([context, queries], dim=1))
 
     def _typical_training_cells(self) -> Float[Tensor, "n genes"]:
         """Cells with the conditions equally likely, as in episodes."""
@@ -285,64 +277,37 @@ class GeneExpression(HoldsData):
         n_cells = min(2**17, 2**25 // len(self.genes))
         condition, split = self.sample_latents(n_cells, draw)["condition"], self._splits["train"]
         places = split.start[condition] + draw.integers(2**62, n_cells) % split.size[condition]
-        cells = self._tables(draw.device).order[places]
-        return torch.cat([self._read_cells(part) for part in cells.split(1024)])
-
-    def _tables(self, device: torch.device) -> _Tables:
-        if device not in self._tables_by_device:
-            data, of_cell = self._expression, self._conditions.of_cell
-            order = data.shuffled[np.argsort(of_cell[data.shuffled], kind="stable")]
-            names = np.array(self.targets)
-            targets = np.stack([np.isin(names, each) for each in self._conditions.targets])
-            arrays = (order, data.row_starts, data.columns, data.values, targets.astype(np.int64))
-            with torch.inference_mode(False):
-                splits = {
-                    name: _Split(*(each.to(device) for each in split))
-                    for name, split in self._splits.items()
-                }
-                tensors = [torch.from_numpy(array).to(device) for array in arrays]
-            self._tables_by_device[device] = _Tables._make([*tensors, splits])
-        return self._tables_by_device[device]
-
-    def _warn_of_small_conditions(self, n_context: int) -> None:
-        drawn = {*self._splits["train"].drawn.tolist(), *self._splits["test"].drawn.tolist()}
-        if small := [name for index, name in enumerate(self.conditions) if index not in drawn]:
-            warnings.warn(
-                f"{len(small)} of {len(self.conditions)} conditions, such as {small[:5]}, have too "
-                f"few cells for {n_context} context cells and a query, and are never drawn. A "
-                "smaller n_context keeps more of them.",
-                stacklevel=2,
-            )
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The tables would double the size of a pickle, and may be on a device that others lack.
-        return {**vars(self), "_tables_by_device": {}}
+        return torch.cat([self._cells.read(part) for part in places.split(1024)])
 
 
-def _as_list(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+class LowRankGaussian:
+    """Probabilistic PCA with each column's own variance. Up to 33 columns, nothing is lost."""
 
+    def __init__(self, rows: Float[Tensor, "n d"]) -> None:
+        from sklearn.utils.extmath import randomized_svd  # slow to import
 
-def _make_splits(
-    conditions: Conditions, is_held_out: Bool[np.ndarray, " conditions"], n_needed: int
-) -> dict[str, _Split]:
-    # Cells with no label sort first, and belong to no condition.
-    counts = torch.from_numpy(np.bincount(conditions.of_cell + 1))
-    start, size, held_out = counts.cumsum(0)[:-1], counts[1:], torch.from_numpy(is_held_out)
-    reserved = size // _VALIDATION_ONE_IN
-    training = (size - reserved) * ~held_out
-    is_trained = training >= n_needed
+        mean, rank = rows.mean(0), min(_RANK, rows.shape[1] - 1)
+        scaled = (rows - mean) / len(rows) ** 0.5
+        _, singular, axes = randomized_svd(scaled.numpy(), rank, random_state=0)
+        strengths = torch.from_numpy(singular).double() ** 2
+        variances = scaled.square().sum(0).double()
+        rest = (variances.sum() - strengths.sum()) / (rows.shape[1] - rank)
+        loadings = torch.from_numpy(axes).double().T * (strengths - rest).clamp(min=0).sqrt()
+        floor = 1e-4 * float(variances.mean()) + 1e-12
+        self.mean, self.loadings = mean.double(), loadings
+        self.noise = (variances - loadings.square().sum(1)).clamp(min=floor)
 
-    def split(is_drawn: Bool[Tensor, " conditions"], *cells: Int[Tensor, " conditions"]) -> _Split:
-        return _Split(is_drawn.nonzero()[:, 0], *cells)
-
-    test = split(held_out & (size >= n_needed), start, size * held_out, size)
-    return {
-        "train": split(is_trained, start + reserved, training, training),
-        "validation": split(is_trained & (reserved > 0), start, size * ~held_out, reserved),
-        "test": test,
-        "ood": test,
-    }
+    def impute(
+        self, values: Float[Tensor, "*lead d"], masked: Bool[Tensor, "*lead d"]
+    ) -> Float[Tensor, "*lead d"]:
+        """The conditional mean of the masked values, beside the visible ones."""
+        mean, loadings, noise = self.mean, self.loadings, self.noise
+        rank, weights = loadings.shape[1], ~masked.cpu() / noise
+        outer = (loadings[:, :, None] * loadings[:, None, :]).flatten(1)
+        precision = (weights @ outer).unflatten(-1, (rank, rank)) + noise.new_ones(rank).diag()
+        evidence = (weights * (values.cpu() - mean)) @ loadings
+        scores = torch.linalg.solve(precision, evidence[..., None])[..., 0]
+        return torch.where(masked, (mean + scores @ loadings.T).to(values), values)
 
 
 def _literal(name: str) -> str:

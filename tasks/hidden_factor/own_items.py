@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,33 +16,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import factorlens as fl
+from factorlens.core.migrations_tasks import Rules, first_factor_value
 
-from .._support import first_rules
-from .._support.first_rules import Rules
 from .._support.held_data import MOST_SAVED_BYTES, Held, located
-from .._support.label_mappings import DrawnItems, numbered, pick
-from .._support.numerals import decimal_mark, read_number, with_point
-from .._support.spelling import outline, plain
-from .._support.tables import parse_table, read_text
-from .factor_items import Items, Numbers, split_items, why_no_test
+from .._support.label_mappings import DrawnItems
+from .._support.spelling import decimal_mark, outline, plain, read_number, with_point
+from .._support.tables import Table, read_text
+from .items import Items, Numbers, split_items, why_no_test
 
 _MOST_VALUES = 256  # a mapping has a label for each, and the posterior their square
-_SEPARATORS = "\t;|,"  # names and values may hold spaces
 _MOST_BYTES = 10**9
 _STRAY_TEXT = 0.1  # a smaller share of texts among numbers is taken for a mistake
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")
 
 
-class _Tables(NamedTuple):
-    embeddings: Float[Tensor, "n_items d"]
-    values: Int[Tensor, "n_items n_factors"]
-    train: Int[Tensor, " n_train"]
-    test: Int[Tensor, " n_test"]
-
-
 class OwnItems(Items):
     """Row i of the table describes row i of the embeddings."""
 
+    @torch.inference_mode(False)
     def __init__(
         self, embeddings: Any, factor_table: Any, held_out: float, seed: int, rules: Rules
     ) -> None:
@@ -60,46 +51,32 @@ class OwnItems(Items):
                 f"There are {len(vectors)} embeddings, but factor_table has {len(codes)} rows. "
                 "It needs a header, and then one row for each embedding, in the same order."
             )
-        coded = {
-            name: _encode(name, pd.Series(np.array(texts, dtype=object)[own]), rules is Rules.FIRST)
-            for (name, texts), own in zip(factor_table.record.items(), codes.T, strict=True)
-        }
-        self._values = {name: names for name, (_, names) in coded.items()}
-        self.factor_sizes = {name: len(names) for name, names in self._values.items()}
-        values = np.stack([numbers for numbers, _ in coded.values()], axis=-1)
-        train, test = _split(vectors, values, list(self.factor_sizes.values()), held_out, seed)
-        self._why_no_test = why_no_test(values[test]) if held_out else None
+        self.factor_values: dict[str, tuple[Any, ...]] = {}
+        columns = []
+        for (name, texts), own in zip(factor_table.record.items(), codes.T, strict=True):
+            numbers, names = _encode(name, pd.Series(np.array(texts, dtype=object)[own]), rules)
+            self.factor_values[name] = names
+            columns.append(numbers)
+        sizes = {name: len(names) for name, names in self.factor_values.items()}
+        values = np.stack(columns, axis=-1)
+        train, test = _split(vectors, values, list(sizes.values()), held_out, seed)
+        self.why_no_test = why_no_test(values[test]) if held_out else None
+        self.vectors, self.table = torch.from_numpy(vectors), torch.from_numpy(values)
+        self.train, self.test = torch.from_numpy(train), torch.from_numpy(test)
         seen = vectors[train].astype(np.float64)
         # Rounded, so that a saved model finds equal units on any machine.
         mean, std = (float(f"{each:.4g}") for each in (seen.mean(), seen.std() or 1.0))
         self.x = fl.Continuous(vectors.shape[1], mean=mean, std=std)
-        digest = hashlib.sha256(repr(list(self.factor_sizes.items())).encode())
+        digest = hashlib.sha256(repr(list(sizes.items())).encode())
         for array in (vectors, values):
             digest.update(array.tobytes())
         self.fingerprint = digest.hexdigest()[:16]
-        with torch.inference_mode(False):
-            tables = _Tables(*map(torch.from_numpy, (vectors, values, train, test)))
-        self._by_device = {torch.device("cpu"): tables}
 
-    @property
-    def factor_values(self) -> Mapping[str, tuple[Any, ...]]:
-        return self._values
-
-    def draw(self, shape: tuple[int, int], draw: fl.Draw) -> DrawnItems:
-        if draw.split == "test" and self._why_no_test:
-            raise ValueError(self._why_no_test)
-        tables = self._tables(draw.device)
-        numbers = pick(tables.test if draw.split == "test" else tables.train, shape, draw)
-        return numbered(tables.values[numbers], numbers)
+    def values(self, numbers: Int[Tensor, "*n"]) -> Int[Tensor, "*n n_factors"]:
+        return self.table[numbers]
 
     def render(self, drawn: DrawnItems) -> Float[Tensor, "batch n d_x"]:
-        return self._tables(drawn.device).embeddings[drawn[..., -1]]
-
-    def _tables(self, device: torch.device) -> _Tables:
-        if device not in self._by_device:
-            here = self._by_device[torch.device("cpu")]
-            self._by_device[device] = _Tables(*(table.to(device) for table in here))
-        return self._by_device[device]
+        return self.vectors[drawn[..., -1]]
 
 
 def _split(
@@ -170,8 +147,8 @@ def _hold_table(given: Any, n_items: int, rules: Rules) -> Held:
 
 
 def _read_file(path: Path, n_items: int, rules: Rules) -> pd.DataFrame:
-    table = parse_table(read_text(path, _MOST_BYTES), path, _SEPARATORS)
-    header, rows = table.header, list(table.rows)
+    table = Table(read_text(path, _MOST_BYTES), path)
+    header, rows = table.header._replace(cells=table.columns), list(table.rows)
     # Values come again further down, and names do not.
     while rows[1:] and not any(any(map(str.__eq__, rows[0].cells, row.cells)) for row in rows[1:]):
         if rules is Rules.NEW:
@@ -194,9 +171,10 @@ def _read_file(path: Path, n_items: int, rules: Rules) -> pd.DataFrame:
     return frame.loc[:, (frame.columns != "") | (frame != "").any().to_numpy()]
 
 
-def _encode(name: str, column: "pd.Series[Any]", as_first: bool) -> tuple[Numbers, tuple[Any, ...]]:
+def _encode(name: str, column: "pd.Series[Any]", rules: Rules) -> tuple[Numbers, tuple[Any, ...]]:
     """Each row's value as a number from 0, and the values in that order."""
-    text = column.map(first_rules.factor_value if as_first else plain)
+    as_first = rules is Rules.FIRST
+    text = column.map(first_factor_value if as_first else plain)
     if (missing := text.str.casefold().isin(_MISSING)).any():
         item = missing.to_numpy().argmax()
         raise ValueError(
@@ -215,9 +193,7 @@ def _encode(name: str, column: "pd.Series[Any]", as_first: bool) -> tuple[Number
     codes, values = pd.factorize(text if numbers.isna().any() else numbers, sort=True)
     written = text.str.replace(r"\.0+$", "", regex=True).groupby(codes).unique()
     if merged := [list(each) for each in written if len(each) > 1]:
-        raise ValueError(
-            f"The factor {name!r} writes one number as {merged[0]}. Use one, or names."
-        )
+        raise ValueError(f"The factor {name!r} writes one number as {merged[0]}. Choose one.")
     if not 2 <= len(values) <= min(_MOST_VALUES, len(column) // 2):
         raise ValueError(
             f"The column {name!r} has {len(values)} values for {len(column)} items. A factor needs "

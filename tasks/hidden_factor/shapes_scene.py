@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int, UInt8
 from torch import Tensor
@@ -42,23 +41,8 @@ _RAYS_A_SIDE = 2  # of a pixel. With one, neighbouring scales and angles can giv
 _RENDERED_TOGETHER = 32  # so that the floats stay in the processor's cache
 
 
-def check_items(items: Int[Tensor, " n"]) -> Int[Tensor, " n"]:
-    """Row numbers of the data set, as int64 on the CPU."""
-    # The copy is for reversed and read-only arrays, which torch does not take.
-    items = (items if isinstance(items, Tensor) else torch.from_numpy(np.array(items))).cpu()
-    if items.ndim != 1:
-        raise ValueError(f"items must be 1-D, got shape {list(items.shape)}.")
-    if len(items) and (items.is_floating_point() or items.dtype == torch.bool):
-        raise TypeError(f"items must be whole numbers, got {items.dtype}.")
-    items = items.long()
-    if len(outside := items[(items < 0) | (items >= N_ITEMS)]):
-        raise ValueError(f"Items are numbered from 0 to {N_ITEMS - 1}, got {int(outside[0])}.")
-    return items
-
-
 def render(items: Int[Tensor, " n"]) -> Images:
     """The images of these rows of 3D Shapes, which is in C order over `FACTORS`."""
-    items = check_items(items)
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         masks, palettes = _masks(), _palettes()
         images = torch.empty(len(items), SIZE * SIZE, 3, dtype=torch.uint8)

@@ -6,28 +6,37 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
 import factorlens as fl
+from factorlens.core.migrations_tasks import (
+    Rules,
+    read_as_saved,
+    warn_if_misread,
+)
 
-from .._support import first_rules
-from .._support.first_rules import Rules
 from .._support.held_data import HoldsData, located
-from .._support.label_mappings import DrawnItems, FixedFraction, MappedLabels, item_numbers
+from .._support.label_mappings import (
+    DrawnItems,
+    FixedFraction,
+    MappedLabels,
+    item_numbers,
+    numbered,
+)
 from .._support.options import check_count, check_share, check_width
-from .factor_items import Items, SyntheticItems
-from .image_embeddings import DEFAULT_STEPS
-from .image_items import ImageItems, draw_images
+from .images import Embedder, ImageItems, Recipe, draw_images
+from .items import CodedItems, Items, Sizes, TangledItems
 from .own_items import OwnItems
 from .shapes_scene import FACTORS
-from .tangled_items import TangledItems
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _IMAGES, _TANGLED = ("rendered", "shapes3d"), ("tangled", "untangled")
 _SYNTHETIC = ("code", "one_hot", *_TANGLED)
+_WIDEST_IMAGE_CODE = 2048  # the embeddings of all the images then take 4 GB
 _CHANGED = (
     "The embeddings or their factors differ from when the task was saved. Restore them, or leave "
     "out fingerprint= to make a new task of them."
@@ -64,6 +73,10 @@ class HiddenFactor(HoldsData, MappedLabels):
         item_seed: Fixes the split of the items, the code and the VAE.
         fingerprint: Refuse other embeddings than those of the task that had this among its
             `options`. Saved models use it.
+
+    Attributes:
+        factor_values: What each factor's values 0, 1, … stand for: in your table, or in 3D
+            Shapes's order.
     """
 
     training = fl.TrainingSettings(
@@ -84,85 +97,85 @@ class HiddenFactor(HoldsData, MappedLabels):
         n_context: fl.ContextLength = 40,
         held_out: float = 0.2,
         code_dim: int = 32,
-        vae_steps: int = DEFAULT_STEPS,
+        vae_steps: int = 6000,
         item_seed: int = 0,
         fingerprint: str | None = None,
     ) -> None:
         if check_share("held_out", held_out) == 1:
             raise ValueError("held_out must be below 1, or no item is left to train on.")
-        check_width("code_dim", code_dim)
-        check_count("vae_steps", vae_steps)
-        check_count("item_seed", item_seed, at_least=0)
+        dim, steps = check_width("code_dim", code_dim), check_count("vae_steps", vae_steps)
+        seed = check_count("item_seed", item_seed, at_least=0)
         kind = _kind_of(items, factor_table, factor_sizes, data)
         self._as_read = {"data": located(data)}
         self._items: Items
-        if kind in _IMAGES:
-            sizes = _named(factor_sizes, list(FACTORS))
-            file = self._as_read["data"]
-            self._items = ImageItems(kind, file, sizes, code_dim, vae_steps, held_out, item_seed)
-        elif kind in _TANGLED:
-            signed = kind == "tangled"
-            self._items = TangledItems(_named(factor_sizes, []), signed, held_out, item_seed)
-        elif kind in _SYNTHETIC:
-            width = code_dim if kind == "code" else None
-            self._items = SyntheticItems(_named(factor_sizes, []), width, held_out, item_seed)
-        else:
+        self._embedder: Embedder | None = None
+        if kind is None:
 
-            def read(rules: Rules) -> tuple[OwnItems, str | None]:
-                own = OwnItems(items, factor_table, held_out, item_seed, rules)
+            def read(rules: Rules) -> tuple[OwnItems, str]:
+                own = OwnItems(items, factor_table, held_out, seed, rules)
                 return own, own.fingerprint
 
-            self._items = own = first_rules.read_as_saved(read, fingerprint, _CHANGED)
+            self._items = own = read_as_saved(read, fingerprint, _CHANGED)
             self._as_read = {**own.held, "fingerprint": own.fingerprint}
-            if own.rules is Rules.FIRST:
-                first_rules.warn_of_misreading()
-        if fingerprint not in (None, self._items.fingerprint):
+            warn_if_misread(own.rules)
+        elif fingerprint is not None:
             raise ValueError(_CHANGED)
-        super().__init__(self._items.factor_sizes, fixed_fraction, fixed_until, test_fixed_fraction)
+        elif kind in _IMAGES:
+            check_count("For images, code_dim", dim, at_most=_WIDEST_IMAGE_CODE)
+            images = ImageItems.shared(_named(factor_sizes, list(FACTORS)), dim, held_out, seed)
+            recipe = Recipe(kind, located(data), dim, steps, seed, held_out)
+            self._items, self._embedder = images, Embedder(recipe, images)
+        elif kind in _TANGLED:
+            signed = kind == "tangled"
+            self._items = TangledItems.shared(_named(factor_sizes, []), signed, held_out, seed)
+        else:
+            width = dim if kind == "code" else None
+            self._items = CodedItems.shared(_named(factor_sizes, []), width, held_out, seed)
+        self.factor_values = dict(self._items.factor_values)
+        sizes = {name: len(values) for name, values in self.factor_values.items()}
+        super().__init__(sizes, fixed_fraction, fixed_until, test_fixed_fraction)
         self.x, self.n_context = self._items.x, n_context
 
-    @property
-    def factor_values(self) -> dict[str, tuple[Any, ...]]:
-        """What each factor's values 0, 1, … stand for: in your table, or in 3D Shapes's order."""
-        return dict(self._items.factor_values)
-
     def replace(self, **options: Any) -> Self:
-        kept: dict[str, Any] = {}
-        if isinstance(options.get("items"), str) and options["items"] in _IMAGES + _SYNTHETIC:
-            kept |= {"factor_table": None} | (
-                {} if options["items"] == "shapes3d" else {"data": None}
-            )
-        task = super().replace(**{**kept, **options})
-        if isinstance(self._items, ImageItems) and isinstance(task._items, ImageItems):
-            task._items = task._items.inheriting_from(self._items)
+        if isinstance(kind := options.get("items"), str) and kind in _IMAGES + _SYNTHETIC:
+            stale = ["factor_table"] if kind == "shapes3d" else ["factor_table", "data"]
+            options = dict.fromkeys(stale) | options
+        task = super().replace(**options)
+        if self._embedder and task._embedder:
+            task._embedder.inherit(self._embedder)
         return task
 
     def images(self, episodes: fl.Episodes) -> UInt8[Tensor, "batch n 64 64 3"]:
         """The pictures behind x, the context's and then the queries'."""
-        if not isinstance(self._items, ImageItems):
+        if not self._embedder:
             raise ValueError("These items have no images. Use items='rendered' or 'shapes3d'.")
-        return self._items.images(item_numbers(episodes).cpu())
+        numbers = item_numbers(episodes).cpu()
+        return torch.unflatten(self._embedder.images(numbers.flatten()), 0, numbers.shape)
 
     def sample_inputs(
         self, shape: tuple[int, int], latents: fl.Latents, draw: fl.Draw
     ) -> DrawnItems:
-        return self._items.draw(shape, draw)
+        items = self._items.on(draw.device)
+        numbers = items.draw(shape, draw)
+        return numbered(items.values(numbers), numbers)
 
     def render(self, x: DrawnItems, draw: fl.Draw) -> Float[Tensor, "batch n d_x"]:
-        return self._items.render(x)
+        if self._embedder:
+            return self._embedder.embed(x[..., -1])
+        return self._items.on(x.device).render(x)
 
     def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
-        if isinstance(self._items, ImageItems):
+        if self._embedder:
             draw_images(self.images(episode)[0], episode.y[0].tolist(), episode.n_context, ax)
         else:
             super().draw_episode(episode, ax)
 
     def fitted_tensors(self) -> Mapping[str, Tensor]:
         """The VAE's encoder, which other hardware would train to other weights."""
-        return self._items.encoder() if isinstance(self._items, ImageItems) else {}
+        return self._embedder.weights() if self._embedder else {}
 
     def with_fitted_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
-        if not isinstance(self._items, ImageItems) or self._items.has_encoder(tensors):
+        if not self._embedder or self._embedder.has_weights(tensors):
             return self
         warnings.warn(
             "This model was trained through a VAE that this machine's cache does not hold. "
@@ -171,12 +184,12 @@ class HiddenFactor(HoldsData, MappedLabels):
             stacklevel=5,
         )
         restored = copy.copy(self)
-        restored._items = self._items.with_encoder(tensors)
+        restored._embedder = self._embedder.with_weights(tensors)
         return restored
 
     def _data_digest(self) -> str | None:
-        if isinstance(self._items, ImageItems) and self._options["items"] == "shapes3d":
-            return self._items.identity
+        if self._embedder and self._embedder.recipe.kind == "shapes3d":
+            return self._embedder.identity(checked=False)
         return super()._data_digest()
 
 
@@ -197,7 +210,7 @@ def _kind_of(items: Any, factor_table: Any, factor_sizes: Any, data: Any) -> str
     return kind
 
 
-def _named(sizes: Sequence[int] | Mapping[str, int] | None, names: list[str]) -> dict[str, int]:
+def _named(sizes: Sequence[int] | Mapping[str, int] | None, names: list[str]) -> Sizes:
     sizes = FACTORS if sizes is None else sizes
     check_width("The number of factors", len(sizes), at_least=0)
     if not isinstance(sizes, Mapping):
@@ -205,4 +218,4 @@ def _named(sizes: Sequence[int] | Mapping[str, int] | None, names: list[str]) ->
         sizes = dict(zip(names, sizes, strict=False))
     if len(sizes) < 2:
         raise ValueError(f"factor_sizes needs two or more factors, got {dict(sizes)}.")
-    return {n: check_width(f"factor_sizes' {n}", size, at_least=2) for n, size in sizes.items()}
+    return tuple((n, check_width(f"factor_sizes' {n}", v, at_least=2)) for n, v in sizes.items())

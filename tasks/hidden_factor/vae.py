@@ -102,7 +102,7 @@ class _VAE(nn.Module):
 
 
 @torch.inference_mode(False)
-def train_encoder(images: Images, *, dim: int, steps: int, seed: int) -> dict[str, Tensor]:
+def train_encoder(images: Images, dim: int, steps: int, seed: int) -> dict[str, Tensor]:
     """The weights of an `Encoder`, on the CPU. The images must come in a random order."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     generator = torch.Generator().manual_seed(seed)
@@ -129,29 +129,15 @@ def train_encoder(images: Images, *, dim: int, steps: int, seed: int) -> dict[st
 def load_encoder(weights: Mapping[str, Tensor]) -> Encoder:
     """An encoder on the CPU, from weights that may come from a user's file."""
     problem = "These are not the weights of this version's image encoder"
-    mean = weights.get("mean")
-    dim = max(1, mean.numel()) if isinstance(mean, Tensor) else 1
     with torch.device("meta"):
-        encoder = Encoder(dim)
-    expected = encoder.state_dict()
-    if missing := sorted(expected.keys() - weights.keys()):
-        raise ValueError(f"{problem}: they lack {', '.join(missing)}.")
-    if extra := sorted(weights.keys() - expected.keys()):
-        raise ValueError(f"{problem}: it has no {', '.join(extra)}.")
-    for name, value in weights.items():
-        if not isinstance(value, Tensor) or not value.is_floating_point():
-            raise ValueError(f"{problem}: {name} is not a tensor of floats.")
-        if value.shape != expected[name].shape:
-            raise ValueError(
-                f"{problem}: {name} has shape {list(value.shape)}, and {dim} dimensions need "
-                f"{list(expected[name].shape)}."
-            )
-        if not value.isfinite().all():
-            raise ValueError(f"{problem}: {name} holds NaN or infinity.")
-    if not (weights["scale"] > 0).all():
-        raise ValueError(f"{problem}: scale must be above 0.")
+        encoder = Encoder(weights["mean"].numel() if "mean" in weights else 1)
     own = {name: value.detach().to("cpu", torch.float32) for name, value in weights.items()}
-    encoder.load_state_dict(own, assign=True)
+    try:
+        encoder.load_state_dict(own, assign=True)
+    except RuntimeError as error:
+        raise ValueError(f"{problem}. {error}") from error
+    if not (all(each.isfinite().all() for each in own.values()) and (encoder.scale > 0).all()):
+        raise ValueError(f"{problem}: all must be finite, and scale must be above 0.")
     return encoder.requires_grad_(False)
 
 
@@ -170,22 +156,17 @@ def _repeatable_convolutions() -> Iterator[None]:
 def _initial_vae(dim: int, generator: torch.Generator) -> _VAE:
     with torch.device("meta"):  # where torch's own initialisation draws no global random numbers
         vae = _VAE(dim)
-    weights = {
-        name: torch.zeros(value.shape, dtype=torch.float32, device="cpu")
-        for name, value in vae.state_dict().items()
-    }
-    weights["encoder.scale"] += 1
-    for name, layer in vae.named_modules():
-        if isinstance(layer, nn.ConvTranspose2d):
-            fan_in = layer.in_channels * (layer.kernel_size[0] // layer.stride[0]) ** 2
-        elif isinstance(layer, nn.Conv2d | nn.Linear):
-            fan_in = math.prod(layer.weight.shape[1:])
-        else:
-            continue
-        weights[f"{name}.weight"].normal_(std=fan_in**-0.5, generator=generator)
-    for name, value in weights.items():
+    weights = {}
+    for name, value in vae.state_dict().items():
+        weights[name] = torch.zeros(value.shape, dtype=torch.float32, device="cpu")
+        if name.endswith("weight"):
+            layer = vae.get_submodule(name.removesuffix(".weight"))
+            # Four of a transposed convolution's 16 taps reach each output.
+            fan_in = 4 * len(value) if isinstance(layer, nn.ConvTranspose2d) else value[0].numel()
+            weights[name].normal_(std=fan_in**-0.5, generator=generator)
         if value.ndim == 4:
-            weights[name] = value.contiguous(memory_format=torch.channels_last)
+            weights[name] = weights[name].contiguous(memory_format=torch.channels_last)
+    weights["encoder.scale"] += 1
     vae.load_state_dict(weights, assign=True)
     return vae
 

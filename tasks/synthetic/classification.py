@@ -10,15 +10,9 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .._support.normal_inputs import PAPER_CONTEXT, Inputs, NormalInputs
-from .._support.options import check_positive, check_width
-from ..algorithms.classification import (
-    label_counts,
-    nearest_label,
-    one_gradient_step,
-    ridge_on_labels,
-)
-from .random_mlp import RandomMLP
+from .._support.options import PAPER_CONTEXT, WITH_MUON, check_size, check_width
+from .algorithms import Inputs, usual_classifiers, with_intercept
+from .regression import NormalInputs, RandomMLP
 
 Logits = Float[Tensor, "batch n n_classes"]
 Labels = Int[Tensor, "batch n"]
@@ -37,7 +31,7 @@ class _Classification(NormalInputs):
     ) -> None:
         super().__init__(dim, n_context)
         self.n_classes = check_width("n_classes", n_classes, at_least=2)
-        self.temperature = check_positive("temperature", temperature)
+        self.temperature = check_size("temperature", temperature)
         self.y = fl.Categorical(n_classes)
         self._n_scores = 1 if n_classes == 2 else n_classes
 
@@ -63,8 +57,7 @@ class _Classification(NormalInputs):
         return episodes.x_query.new_zeros(len(episodes), episodes.n_query, self.n_classes)
 
     def algorithms(self) -> list[fl.Algorithm]:
-        usual = (ridge_on_labels, one_gradient_step, nearest_label, label_counts)
-        return [make(fl.Categorical(self.n_classes)) for make in usual]
+        return usual_classifiers(fl.Categorical(self.n_classes))
 
 
 class LinearClassification(_Classification):
@@ -106,7 +99,7 @@ class LinearClassification(_Classification):
         """The logits of the most probable `w` and `b` under the true prior."""
         answers = []
         for part in episodes.to("cpu").batches(_EPISODES_AT_ONCE):
-            x = F.pad(part.x.double(), (0, 1), value=1.0)
+            x = with_intercept(part.x.double())
             weights = self._most_probable(x[:, : part.n_context], part.y_context)
             answers.append(self._logits(x[:, part.n_context :] @ weights.mT))
         return torch.cat(answers).to(episodes.x_query)
@@ -148,7 +141,7 @@ class MLPClassification(_Classification):
     """
 
     reference_name = "nearest neighbours"
-    training = fl.TrainingSettings(steps=3000, batch_size=32, optimizer="muon", lr=5e-3)
+    training = WITH_MUON
 
     def __init__(
         self,
@@ -160,7 +153,7 @@ class MLPClassification(_Classification):
         n_context: fl.ContextLength = PAPER_CONTEXT,
     ) -> None:
         super().__init__(dim, n_classes, temperature, n_context)
-        self._network = RandomMLP(dim, check_width("hidden", hidden), self._n_scores).checked()
+        self._network = RandomMLP(dim, hidden, self._n_scores)
         self.latents = {"weights": fl.Opaque()}
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:

@@ -9,21 +9,24 @@ import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 
-from .._support.first_rules import ENCODINGS
-from .._support.tables import Table, column_name, parse_table, read_text
+from factorlens.core.migrations_tasks import OLD_ENCODINGS
+
+from .._support.held_data import Held, located
+from .._support.tables import SEPARATORS, Row, Table, column_name, read_text
 
 Pair = tuple[str, str]
-PairSource = str | os.PathLike[str] | Iterable[Any]
 
 MOST_PAIRS = 200_000
 MOST_BYTES = 50_000_000
+_MOST_RELATIONS = 256
+_MOST_PAIRS_IN_ALL = 10_000_000
+_LASTING = (str, os.PathLike, list, tuple, dict, np.ndarray, pd.DataFrame, pd.Series)
 _MOST_NAMED = 20
-_SEPARATORS = "\t;|,"
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _INPUT_NAMES = ("input", "inputs")
 _ANSWER_NAMES = ("output", "outputs", "answer", "answers")
@@ -39,19 +42,67 @@ class _Object(tuple[tuple[Any, Any], ...]):
     """The items of a JSON object. A dict would hide all but the last answer of a repeated key."""
 
 
-def read_pairs(name: str, source: PairSource, *, as_saved: bool = False) -> list[Pair]:
+def read_lists(relations: Any, *, as_saved: bool = False) -> Held:
+    """The sorted texts, and the numbers of each list's pairs. Their order makes no difference."""
+    inputs: dict[str, int] = {}
+    labels: dict[str, int] = {}
+    sources, xs, ys = {}, [], []
+    for name, source in _by_name(relations).items():
+        pairs = sorted(read_pairs(name, source, as_saved=as_saved))
+        sources[name] = located(source) if isinstance(source, _LASTING) else pairs
+        xs.append(np.array([inputs.setdefault(x, len(inputs)) for x, _ in pairs], dtype=np.int32))
+        ys.append(np.array([labels.setdefault(y, len(labels)) for _, y in pairs], dtype=np.int32))
+        if sum(map(len, xs)) > _MOST_PAIRS_IN_ALL:
+            raise ValueError(
+                f"With {name!r}, the relations have over {_MOST_PAIRS_IN_ALL:,} pairs in all, the "
+                "limit. Give fewer lists, or a sample of each."
+            )
+    record = {"names": list(sources), "inputs": sorted(inputs), "labels": sorted(labels)}
+    arrays = {"lengths": np.array([len(each) for each in xs], dtype=np.int64)}
+    for key, seen, lists in (("x", inputs, xs), ("y", labels, ys)):
+        ranks = np.argsort([seen[text] for text in sorted(seen)]).astype(np.int32)
+        arrays[key] = ranks[np.concatenate(lists)]
+    return Held(sources, record, arrays)
+
+
+def _by_name(relations: Any) -> Mapping[str, Any]:
+    def is_path(value: object) -> bool:
+        return isinstance(value, str | os.PathLike)
+
+    def is_word(value: object) -> bool:
+        return isinstance(value, str) and not (Path(value).suffix or Path(value).exists())
+
+    if is_path(relations):
+        relations = [relations]
+    if isinstance(relations, Sequence) and relations and all(map(is_path, relations)):
+        paths = relations
+        relations = {Path(each).name.partition(".")[0]: each for each in paths}
+        if len(relations) < len(paths):
+            raise ValueError("Two of these files have one name. Pass a dict from names to paths.")
+    if not isinstance(relations, Mapping):
+        return {"relation": relations}
+    if not all(isinstance(name, str) for name in relations):
+        raise TypeError(f"The relations' names must be strings, got {list(relations)!r}.")
+    if relations and all(is_word(each) for each in relations.values()):
+        raise ValueError(
+            "relations= maps each list's name to its pairs or its file, but these values name no "
+            "file. For one list from inputs to answers, pass relations={'name': your_dict}."
+        )
+    if not 0 < len(relations) <= _MOST_RELATIONS:
+        raise ValueError(
+            f"There are {len(relations)} relations, and a task takes 1 to {_MOST_RELATIONS}. Pass "
+            "them by name, as in {'plural': [('cat', 'cats'), ...]}."
+        )
+    return relations
+
+
+def read_pairs(name: str, source: Any, *, as_saved: bool = False) -> list[Pair]:
     """The pairs of the relation `name`, in their order, each once.
 
-    Args:
-        name: What messages call the relation.
-        source: The path of a JSON, JSON-lines, CSV or TSV file; or a list of (input, answer)
-            pairs, a list of `{"input", "output"}` records, a dict from input to answer, or a
-            DataFrame with two columns. At most 200,000 pairs, and 50 MB.
-        as_saved: Read a file as release 0.2.0 did for a model that it saved: in one of four
-            encodings, with any line above the header for a title, and any below it for a pair.
-
     Pairs that lack an input or an answer, and all pairs of an input that has several answers, are
-    dropped with one warning.
+    dropped with one warning. `as_saved` reads a file as release 0.2.0 did for a model that it
+    saved: in one of four encodings, with any line above the header for a title, and any below it
+    for a pair.
     """
     try:
         if isinstance(source, str | os.PathLike):
@@ -135,12 +186,15 @@ def _columns(names: Sequence[Any], where: str) -> tuple[int, int]:
 
 
 def _from_memory(source: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(source, pd.DataFrame):
-        return _from_frame(source)
     if isinstance(source, Mapping | pd.Series):
         source = _Object(source.items())
     if isinstance(source, _Object):
-        return _from_items(source)
+        has_lists = all(isinstance(value, list | np.ndarray | pd.Series) for _, value in source)
+        if not (has_lists and all(_places(key for key, _ in source))):
+            return source
+        source = pd.DataFrame({key: list(column) for key, column in source}, dtype=object)
+    if isinstance(source, pd.DataFrame):
+        return _from_frame(source)
     if isinstance(source, str | bytes) or not isinstance(source, Iterable):
         raise ValueError(f"{_short(source)} holds no pairs. {_FORMS}")
     return itertools.starmap(_from_entry, enumerate(source, 1))
@@ -156,18 +210,6 @@ def _from_frame(frame: pd.DataFrame) -> Iterable[tuple[Any, Any]]:
     columns = [frame.iloc[:, place] for place in places]
     x, y = (column.convert_dtypes() if column.hasnans else column for column in columns)
     return zip(x.array, y.array, strict=True)
-
-
-def _from_items(items: _Object) -> Iterable[tuple[Any, Any]]:
-    """A dict from input to answer, or of two columns."""
-    if not all(isinstance(value, list | np.ndarray | pd.Series) for _, value in items):
-        return items
-    if not all(_places(names := [key for key, _ in items])):
-        return items
-    x, y = (items[place][1] for place in _columns(names, "The dict"))
-    if len(x) != len(y):
-        raise ValueError(f"It has {len(x):,} inputs and {len(y):,} answers. Give one for each.")
-    return zip(x, y, strict=True)
 
 
 def _from_entry(number: int, entry: Any) -> tuple[Any, Any]:
@@ -195,7 +237,7 @@ def _from_file(path: Path, as_saved: bool) -> Iterable[tuple[Any, Any]]:
             f"There is no file {path.absolute()}. Give the path of a JSON, JSON-lines, CSV or TSV "
             "file, or the pairs themselves."
         )
-    text = read_text(path, MOST_BYTES, ENCODINGS if as_saved else None)
+    text = read_text(path, MOST_BYTES, OLD_ENCODINGS if as_saved else None)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _JSON_SUFFIXES:
         return _from_table(text, path, as_saved)
@@ -234,30 +276,44 @@ def _json_word(value: Any) -> Any:
 
 
 def _from_table(text: str, path: Path, as_saved: bool) -> list[Pair]:
-    table = parse_table(text, path, _SEPARATORS, (_INPUT_NAMES, _ANSWER_NAMES), any_text=True)
-    x, y = _named_columns(table._replace(titles=[]) if as_saved else table, path)
+    table = Table(text, path, names=(_INPUT_NAMES, _ANSWER_NAMES), any_text=True)
+    header = table.header
+    if len(table.columns) == 1:
+        raise ValueError(
+            f"{path} has one column. Put a comma, a semicolon or a tab between each input and its "
+            "answer, below a header such as 'input,output'."
+        )
+    # Only its names tell a header from a pair: `country,capital` looks just like `cat,cats`.
+    if not all(_places(table.columns)):
+        raise ValueError(
+            f"No line of {path} names the columns 'input' and 'output', so line {header.line}, "
+            f"{_short(header.text.strip())}, may be a header or a pair. If it is a header, give "
+            "the two columns those names. If it is a pair, add such a header above it. A file holds "
+            "one list, and other columns are skipped. (A JSON file must end in .json or .jsonl.)"
+        )
+    x, y = _columns(table.columns, f"The header of {path} (line {header.line})")
     rows = list(itertools.islice(table.rows, MOST_PAIRS + 1))
     pairs = [(row.cells[x], row.cells[y]) for row in rows]
-    for row, pair in () if as_saved else zip(rows, pairs, strict=True):
-        is_one_cell = row.width == 1 and row.text.rstrip("\r\n")[-1] not in _SEPARATORS
-        if is_one_cell and re.search(f"[{_SEPARATORS}]", row.cells[0]):
-            raise ValueError(
-                f"Line {row.line} of {path}, {_short(row.cells[0])}, is one cell. If it is a pair, "
-                "give it the header's separator, and no quotes around both. If not, remove it."
-            )
+    if as_saved:
+        return pairs
+
+    def refuse(row: Row, doubt: str) -> NoReturn:
+        raise table.error(row.line, f"({_short(row.text.strip())}) {doubt}")
+
+    for row in table.titles:
+        if max(x, y) < row.width <= len(table.columns) and not row.text.startswith("# "):
+            refuse(row, "may be a title or a pair. Remove it, or move the header above it.")
+    or_json = "If it is a pair, save the list as JSON."
+    for row, pair in zip(rows, pairs, strict=True):
+        is_one_cell = row.width == 1 and row.text.rstrip("\r\n")[-1] not in SEPARATORS
+        if is_one_cell and re.search(f"[{SEPARATORS}]", row.cells[0]):
+            refuse(row, "is one cell. Remove it, or use the header's separator outside any quotes.")
         is_total = row is rows[-1] and re.fullmatch(r"(?i)(total|count):?", row.cells[0])
-        if (is_total and pair[1] == str(len(rows) - 1)) or (
-            re.match(r"#+ +\w", row.text) and all(pair)
-        ):
-            raise ValueError(
-                f"Line {row.line} of {path}, {_short(row.text.strip())}, may be a note or a pair. "
-                "Remove it or, if it is a pair, save the list as JSON."
-            )
+        is_comment = re.match(r"#+ +\w", row.text) and all(pair)
+        if is_comment or (is_total and pair[1] == str(len(rows) - 1)):
+            refuse(row, f"may be a note or a pair. Remove a note. {or_json}")
         if len(pair[0]) < 10 and all(_places(pair)) and not _is_opposite(pair, pairs):
-            raise ValueError(
-                f"Line {row.line} of {path} repeats the header. Remove it, and if another list "
-                "starts there, give that a file of its own. If it is a pair, save the list as JSON."
-            )
+            refuse(row, f"repeats the header. Remove it, and keep to one list a file. {or_json}")
     return pairs
 
 
@@ -265,30 +321,3 @@ def _is_opposite(pair: Pair, pairs: Sequence[Pair]) -> bool:
     """Whether this is the pair (output, input), in a list that has other pairs both ways round."""
     others = {each for each in pairs if set(each) != set(pair) and each[0] != each[1]}
     return _places(pair)[0] == [1] and any((y, x) in others for x, y in others)
-
-
-def _named_columns(table: Table, path: Path) -> tuple[int, int]:
-    """Only its names tell a header from a pair: `country,capital` looks just like `cat,cats`."""
-    header = table.header
-    if header.width == 1:
-        raise ValueError(
-            f"{path} has one column. Put a comma, a semicolon or a tab between each input and its "
-            "answer, below a header such as 'input,output'."
-        )
-    if not all(_places(header.cells)):
-        raise ValueError(
-            f"No line of {path} names the columns 'input' and 'output', so line {header.line}, "
-            f"{_short(header.text.strip())}, may be a header or a pair. If it is a header, "
-            "give the two columns those names. If it is a pair, add such a header above it. "
-            "A file holds one list, and other columns are skipped. "
-            "(A JSON file must end in .json or .jsonl.)"
-        )
-    x, y = _columns(header.cells, f"The header of {path} (line {header.line})")
-    for title in table.titles:
-        if max(x, y) < title.width <= header.width and not title.text.startswith("# "):
-            raise ValueError(
-                f"Line {title.line} of {path}, {_short(title.text.strip())}, is above the header "
-                f"in line {header.line}, and may be a title or a pair. Remove it, or move the "
-                "header to the top."
-            )
-    return x, y

@@ -1,27 +1,32 @@
 """Lists of pairs, such as countries and capitals. The latent is which list an episode is from."""
 
+import hashlib
 import warnings
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from scipy import sparse
 from torch import Tensor
 
 import factorlens as fl
 
 from .._support.held_data import Held, HoldsData
+from .._support.lookup import Lookup
 from .._support.options import check_choice, check_count, check_share, longest_context
-from .held_out import SPLITS, assign_splits
-from .input_pools import Pools
-from .named_lists import read_lists
-from .pair_plot import draw_pairs
+from .pair_lists import read_lists
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+SPLITS = ("train", "validation", "test")
+
 _USUAL_LENGTH = 5
+_LONG_LIST = 50
+_MOST_DRAWN = 12
 _LEAST_GIVEAWAY = 0.1  # of the way from chance to certainty
 _TIE_BREAK = 1e-6
 
@@ -70,15 +75,13 @@ class TextRelations(HoldsData, fl.TextTask):
         self.labels = tuple(held.record["labels"])
         self.latents = {"relation": fl.Categorical(max(2, len(self._names)))}
         self.class_names = {"relation": self._names}
-        self.x, self.y = (
-            fl.Categorical(max(2, len(self.inputs))),
-            fl.Categorical(len(self.labels) + 1),
-        )
+        self.x = fl.Categorical(max(2, len(self.inputs)))
+        self.y = fl.Categorical(len(self.labels) + 1)
 
-        lengths, inputs, answers = (held.arrays[name] for name in ("lengths", "x", "y"))
-        lists = np.split(inputs, lengths.cumsum()[:-1])
-        split_of = assign_splits(self.inputs, lists, held_out, seed)
-        pools = Pools.of(*map(torch.from_numpy, (lengths, inputs, answers, split_of)))
+        lists = np.split(held.arrays["x"], held.arrays["lengths"].cumsum()[:-1])
+        self._pools = pools = _Pools(
+            held.arrays, _assign_splits(self.inputs, lists, held_out, seed)
+        )
         shared = pools.count_shared()
         if not self._holds_out:  # every split is the training split
             shared = shared[..., :1].repeat(1, 1, len(SPLITS))
@@ -87,10 +90,9 @@ class TextRelations(HoldsData, fl.TextTask):
         self.n_context = max(1, min(_USUAL_LENGTH, fewest - 1)) if n_context is None else n_context
         longest = longest_context(self.n_context)
         self._check_sizes(longest + 1)
-        swaps = (shared[..., 0] > longest) & (shared > 0).all(-1)
+        pools.swaps = swaps = (shared[..., 0] > longest) & (shared > 0).all(-1)
         swaps.diagonal().copy_(swaps.sum(1) > 1)
         self._fewest_shared = int(shared[..., 0][swaps].min()) if swaps.any() else None
-        self._by_device = {torch.device("cpu"): (pools, swaps)}
         self.why_no_counterfactuals = self._why_no_swaps(shared, longest)
         self.giveaway = _giveaway(lists, len(self.inputs))
         if self.giveaway:
@@ -105,14 +107,12 @@ class TextRelations(HoldsData, fl.TextTask):
 
     def pairs(self, relation: str, split: str | None = None) -> list[tuple[str, str]]:
         """A relation's pairs as they were read, or those whose inputs are a split's queries."""
-        pools = self._tables(torch.device("cpu"))[0]
         own = self._names.index(check_choice("relation", relation, self._names))
         splits = range(len(SPLITS)) if split is None else [self._number_of(split)]
-        inputs = torch.cat([pools.inputs(own, each) for each in splits]).sort().values
-        answers = pools.look_up(inputs.new_tensor(own), inputs, -1).tolist()
-        return [
-            (self.inputs[x], self.labels[y]) for x, y in zip(inputs.tolist(), answers, strict=True)
-        ]
+        inputs = torch.cat([self._pools.inputs(own, each) for each in splits]).sort().values
+        answers = self._pools.look_up(inputs.new_tensor(own), inputs, -1)
+        numbers = torch.stack([inputs, answers], dim=1).tolist()
+        return [(self.inputs[x], self.labels[y]) for x, y in numbers]
 
     def texts(self, episodes: fl.Episodes) -> list[list[str]]:
         self.x.check_shape("These episodes' x", episodes.x, episodes.x.shape[:2])
@@ -123,12 +123,12 @@ class TextRelations(HoldsData, fl.TextTask):
         return {"relation": draw.integers(len(self._names), batch)}
 
     def can_swap(self, base: fl.Latents, target: fl.Latents) -> Bool[Tensor, " batch"]:
-        return self._tables(base["relation"].device)[1][base["relation"], target["relation"]]
+        return self._pools.on(base["relation"].device).swaps[base["relation"], target["relation"]]
 
     def sample_examples(
         self, batch: int, n_context: int, n_query: int, latents: fl.Latents, draw: fl.Draw
     ) -> tuple[Inputs, Int[Tensor, "batch n"]]:
-        pools, own = self._tables(draw.device)[0], latents["relation"]
+        pools, own = self._pools.on(draw.device), latents["relation"]
         split = self._number_of(draw.split)
         n_distinct = n_context + (0 if split else n_query)
         n_needed = n_context + (split == 0)
@@ -141,9 +141,8 @@ class TextRelations(HoldsData, fl.TextTask):
                     "counterfactual contexts would differ in the inputs too. To pair only "
                     f"relations that share enough, make the task with n_context={n_context}."
                 )
-            other = draw.counterpart["relation"].where(
-                self.can_swap(latents, draw.counterpart), own
-            )
+            can_swap = self.can_swap(latents, draw.counterpart)
+            other = draw.counterpart["relation"].where(can_swap, own)
         uniform = draw.uniform(batch, n_context + n_query)
         x = pools.draw(own, other, 0, uniform[:, :n_distinct], n_context)
         if split:
@@ -151,7 +150,7 @@ class TextRelations(HoldsData, fl.TextTask):
         return x, self.g(x, latents)
 
     def g(self, x: Inputs, latents: fl.Latents) -> Int[Tensor, "batch n"]:
-        return self._tables(x.device)[0].look_up(latents["relation"][:, None], x, len(self.labels))
+        return self._pools.on(x.device).look_up(latents["relation"][:, None], x, len(self.labels))
 
     def posterior(self, episodes: fl.Episodes) -> fl.Latents:
         """Given the context and the first query, for one who knows the lists."""
@@ -173,21 +172,16 @@ class TextRelations(HoldsData, fl.TextTask):
         draw_pairs(self.texts(episode)[0], self.labels, episode, ax)
 
     def __repr__(self) -> str:
-        sizes = self._tables(torch.device("cpu"))[0].sizes.sum(1).tolist()
-        lists = ", ".join(
-            f"{name!r}: <{n} pairs>" for name, n in zip(self._names, sizes, strict=True)
-        )
-        options = (f"{n}={v!r}" for n, v in self._options.items() if n != "relations")
-        pool = super().__repr__().rpartition(")")[0].rpartition(".with_latent_pool")
-        suffix = f"{pool[1]}{pool[2]})" if self._pool else ""
-        return f"{type(self).__name__}(relations={{{lists}}}, {', '.join(options)}){suffix}"
+        sizes = zip(self._names, self._pools.sizes.sum(1).tolist(), strict=True)
+        lists = ", ".join(f"{name!r}: <{size} pairs>" for name, size in sizes)
+        return super().__repr__().replace(repr(self._as_read["relations"]), f"{{{lists}}}", 1)
 
     def _number_of(self, split: str) -> int:
         return SPLITS.index(check_choice("split", split, SPLITS)) * self._holds_out
 
     def _every_answer(self, x: Inputs) -> Int[Tensor, "batch n relation"]:
         relations = torch.arange(len(self._names), device=x.device)
-        return self._tables(x.device)[0].look_up(relations, x[..., None], len(self.labels))
+        return self._pools.on(x.device).look_up(relations, x[..., None], len(self.labels))
 
     def _posteriors(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query relation"]:
         n, sizes = episodes.n_context, self._sizes.to(episodes.device)
@@ -197,7 +191,7 @@ class TextRelations(HoldsData, fl.TextTask):
             raise ValueError("No one relation explains some of these episodes.")
         # A short list is the likelier source of any inputs that it has.
         of_context = (sizes[:, :1] - torch.arange(n, device=sizes.device)).float().log().sum(1)
-        split = self._tables(episodes.device)[0].split_of[episodes.x_query]
+        split = self._pools.on(episodes.device).split_of[episodes.x_query]
         of_query = (sizes.T[split] - n * (split == 0)[..., None]).clamp(min=1).float().log()
         return (-of_context - of_query).where(fits, -torch.inf).softmax(-1)
 
@@ -226,14 +220,6 @@ class TextRelations(HoldsData, fl.TextTask):
             f"{n_context} examples and a query in each split"
         )
 
-    def _tables(self, device: torch.device) -> tuple[Pools, Bool[Tensor, "relation relation"]]:
-        """The pairs, and which relations can be swapped."""
-        if device not in self._by_device:
-            pools, swaps = self._by_device[torch.device("cpu")]
-            with torch.inference_mode(False):
-                self._by_device[device] = pools.to(device), swaps.to(device)
-        return self._by_device[device]
-
 
 def _giveaway(lists: list[Int[np.ndarray, " _"]], n_inputs: int) -> str | None:
     chance, likeliest = 1 / len(lists), np.zeros(n_inputs)
@@ -247,3 +233,116 @@ def _giveaway(lists: list[Int[np.ndarray, " _"]], n_inputs: int) -> str | None:
         f"{best:.0%} of episodes, where chance is {chance:.0%}. A probe can read it without any "
         "inference from the examples."
     )
+
+
+class _Pools(Lookup):
+    """The pairs of many relations, in memory that grows only with their number.
+
+    A pool is the inputs that a relation has in a split. Each pair has a key, which sorts by
+    relation, then split, then input. `starts` and `sizes` are `[relation, split]`.
+    """
+
+    swaps: Bool[Tensor, "relation relation"]
+
+    def __init__(self, arrays: Mapping[str, Any], split_of: Int[np.ndarray, " inputs"]) -> None:
+        lengths, inputs, answers = (torch.from_numpy(arrays[n]) for n in ("lengths", "x", "y"))
+        self.split_of = torch.from_numpy(split_of)
+        pools = torch.arange(len(lengths)).repeat_interleave(lengths) * len(SPLITS)
+        pools += self.split_of[inputs]
+        sizes = pools.bincount(minlength=len(lengths) * len(SPLITS))
+        self.keys, order = (pools * len(split_of) + inputs).sort()
+        self.answers, self.sizes = answers[order], sizes.view(-1, len(SPLITS))
+        self.starts = (sizes.cumsum(0) - sizes).view_as(self.sizes)
+
+    def inputs(self, relation: int, split: int) -> Int[Tensor, " n"]:
+        start = int(self.starts[relation, split])
+        return self.keys[start : start + int(self.sizes[relation, split])] % len(self.split_of)
+
+    def look_up(
+        self, relation: Int[Tensor, "*#n"], x: Int[Tensor, "*#n"], missing: int
+    ) -> Int[Tensor, "*n"]:
+        keys = (relation * len(SPLITS) + self.split_of[x]) * len(self.split_of) + x
+        places = torch.searchsorted(self.keys, keys.contiguous()).clamp(max=len(self.keys) - 1)
+        return self.answers[places].long().where(self.keys[places] == keys, missing)
+
+    def count_shared(self) -> Int[Tensor, "relation relation split"]:
+        n_inputs = len(self.split_of)
+        places = (self.keys // n_inputs).numpy(), (self.keys % n_inputs).numpy()
+        ones = np.ones(len(self.keys), dtype=np.int32)
+        has = sparse.csr_matrix((ones, places), shape=(self.sizes.numel(), n_inputs))
+        by_split = [has[split :: len(SPLITS)] for split in range(len(SPLITS))]
+        return torch.from_numpy(np.dstack([(own @ own.T).toarray() for own in by_split])).long()
+
+    def draw(
+        self,
+        own: Int[Tensor, " batch"],
+        other: Int[Tensor, " batch"] | None,
+        split: int,
+        uniform: Float[Tensor, "batch n"],
+        n_context: int | None,
+    ) -> Int[Tensor, "batch n"]:
+        """Inputs of a relation, which the `other` has too.
+
+        With `n_context` they are distinct, except that queries repeat once none is left.
+        """
+        if other is None:
+            places = _places(self.sizes[own, split], uniform, n_context)
+            return self.keys[self.starts[own, split, None] + places] % len(self.split_of)
+        drawn = torch.empty_like(uniform, dtype=torch.long)
+        for first, second in set(zip(own.tolist(), other.tolist(), strict=True)):
+            inputs, rows = self.inputs(first, split), (own == first) & (other == second)
+            shared = inputs[self.look_up(own.new_tensor(second), inputs, -1) >= 0]
+            drawn[rows] = shared[_places(own.new_tensor([len(shared)]), uniform[rows], n_context)]
+        return drawn
+
+
+def _places(
+    sizes: Int[Tensor, " #batch"], uniform: Float[Tensor, "batch n"], n_context: int | None
+) -> Int[Tensor, "batch n"]:
+    steps = torch.arange(uniform.shape[1], device=uniform.device)
+    left = (sizes[:, None] - steps * (n_context is not None)).clamp(min=1)
+    picks = (uniform * left).long().minimum(left - 1)
+    if n_context is None:
+        return picks
+    for step in range(1, uniform.shape[1]):
+        # From a rank among those not yet taken to a place among all.
+        free_below = picks[:, :step].sort().values - steps[:step]
+        picks[:, step] += (free_below <= picks[:, step, None]).sum(1)
+    again = n_context + (steps - n_context) % (sizes[:, None] - n_context).clamp(min=1)
+    return picks.gather(1, steps.where(steps < sizes[:, None], again).expand_as(picks))
+
+
+def _assign_splits(
+    inputs: Sequence[str], relations: Sequence[Int[np.ndarray, " _"]], held_out: float, seed: int
+) -> Int[np.ndarray, " inputs"]:
+    """An input's own text decides, so adding a relation or a pair moves no other input.
+
+    A short list could be left with an empty split in that way, so its inputs are dealt out.
+    """
+    hashes = (hashlib.sha256(f"{seed}/{text}".encode()).digest() for text in inputs)
+    places = np.fromiter((int.from_bytes(each[:6]) / 2**48 for each in hashes), float)
+    splits = (places < held_out).astype(np.int64) + (places < held_out / 2)
+    short = {x for own in relations if len(own) < _LONG_LIST for x in own.tolist()}
+    dealt = sorted(short, key=places.__getitem__)
+    together: dict[bytes, list[int]] = defaultdict(list)
+    owners = np.stack([np.isin(dealt, own) for own in relations], 1)
+    for x, its_owners in zip(dealt, owners, strict=True):
+        together[its_owners.tobytes()].append(x)
+    for group in together.values():
+        n_each = min(max(1, int(len(group) * held_out / 2)), len(group) // 3) if held_out else 0
+        for rank, x in enumerate(group):
+            splits[x] = (rank < 2 * n_each) + (rank < n_each)
+    return splits
+
+
+def draw_pairs(
+    inputs: Sequence[str], labels: Sequence[str], episode: fl.Episodes, ax: "Axes"
+) -> None:
+    shown = list(enumerate(zip(inputs, episode.y[0].tolist(), strict=True)))[-_MOST_DRAWN:]
+    for row, (index, (text, label)) in enumerate(shown):
+        is_query = index >= episode.n_context
+        line = f"{text} → {labels[label]}" + (" (query)" if is_query else "")
+        color = "#D55E00" if is_query else "black"
+        ax.text(0, row, line, va="center", color=color, parse_math=False)
+    ax.set(xlim=(0, 1), ylim=(len(shown) - 0.5, -0.5))
+    ax.set_axis_off()

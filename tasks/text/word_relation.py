@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +12,10 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .._support.device_tables import on_device
+from .._support.held_data import HoldsData
+from .._support.lookup import Lookup
 from .._support.options import check_choice
-from .pair_plot import draw_pairs
-from .verbs import VERBS
+from .relations import draw_pairs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,14 +26,57 @@ _MOST_VERBS = 50_000  # each episode sorts them all
 
 Verbs = Int[Tensor, "batch n"]
 
+# Common English verbs. With a space before it, every form is one token of GPT-2's.
+_ADD_ED = """
+    add allow answer ask attack avoid boil borrow burn call check clean climb collect cook
+    count cover cross destroy discuss enjoy enter explain fill finish fix follow help hunt join jump
+    kick laugh learn lift listen look mix offer open paint pick play pour pull push reach shout
+    start talk touch turn visit wait walk wash watch work
+"""
+_ADD_D = """
+    achieve argue arrive bake believe blame care cause celebrate change chase close compare
+    create dance decide describe escape explore hate hope improve include introduce invite joke live
+    love measure move prepare produce promise prove provide raise receive reduce refuse remove
+    replace save serve share smile solve stare trade use vote wave
+"""
+_OTHERS = """
+    become became becoming, begin began beginning, blow blew blowing, break broke breaking,
+    bring brought bringing, build built building, buy bought buying, catch caught catching,
+    choose chose choosing, come came coming, dig dug digging, draw drew drawing,
+    drink drank drinking, drive drove driving, eat ate eating, fall fell falling,
+    feed fed feeding, feel felt feeling, fight fought fighting, find found finding,
+    fly flew flying, forget forgot forgetting, give gave giving, grow grew growing,
+    hear heard hearing, hide hid hiding, hold held holding, keep kept keeping,
+    know knew knowing, lose lost losing, make made making, meet met meeting, pay paid paying,
+    ride rode riding, run ran running, sell sold selling, send sent sending,
+    shake shook shaking, sing sang singing, sit sat sitting, sleep slept sleeping,
+    speak spoke speaking, spend spent spending, stand stood standing, steal stole stealing,
+    take took taking, teach taught teaching, tell told telling, think thought thinking,
+    throw threw throwing, wear wore wearing, win won winning, write wrote writing
+"""
 
-class _Tables(NamedTuple):
-    spellings: Int[Tensor, "n_verbs longest"]
-    conjugations: Int[Tensor, " n_verbs"]
-    drawn: Int[Tensor, " n_relations"]
+_VERBS = sorted(
+    [(verb, verb + "ed", verb + "ing") for verb in _ADD_ED.split()]
+    + [(verb, verb + "d", verb[:-1] + "ing") for verb in _ADD_D.split()]
+    + [tuple(forms.split()) for forms in _OTHERS.split(",")]
+)
 
 
-class WordRelation(fl.Task):
+class _Verbs(Lookup):
+    """Each verb's letters and conjugation, and the relations that are drawn."""
+
+    def __init__(self, verbs: Sequence[Sequence[str]], drawn: Sequence[int]) -> None:
+        bases = [forms[0] for forms in verbs]
+        alphabet, longest = sorted(set("".join(bases))), max(map(len, bases))
+        # Padded with 0 on the left, so that the verbs' endings line up.
+        letters = ([1 + alphabet.index(letter) for letter in base] for base in bases)
+        self.spellings = torch.tensor([[0] * (longest - len(each)) + each for each in letters])
+        pasts = ([*(base + end for end in _PAST_ENDINGS), past] for base, past, _ in verbs)
+        self.conjugations = torch.tensor([each.index(each[-1]) for each in pasts])
+        self.drawn = torch.tensor(drawn)
+
+
+class WordRelation(HoldsData):
     """Given a verb, answer with the verb itself, its past or its -ing form.
 
     The latent `relation` is 0, 1 or 2, in that order. The item factor `conjugation` is 0 if the
@@ -62,13 +105,16 @@ class WordRelation(fl.Task):
     ) -> None:
         if isinstance(relations, str) or not relations:
             raise ValueError(f"relations must list some of {RELATIONS}, got {relations!r}.")
-        self._drawn = tuple(
-            sorted({RELATIONS.index(check_choice("relation", r, RELATIONS)) for r in relations})
-        )
-        self._verbs = VERBS if verbs is None else _checked(verbs)
+        drawn = sorted({RELATIONS.index(check_choice("relation", r, RELATIONS)) for r in relations})
+        self._verbs = tuple(_VERBS) if verbs is None else _checked(verbs)
+        self._tables = _Verbs(self._verbs, drawn)
+        # An iterator is spent by now, and a file holds no array or set.
+        if not isinstance(relations, list | tuple):
+            relations = tuple(RELATIONS[each] for each in drawn)
+        self._as_read = {"verbs": None if verbs is None else self._verbs, "relations": relations[:]}
         self.labels = tuple(form for forms in self._verbs for form in forms)
         self.n_context = n_context
-        spellings = self._tables(torch.device("cpu")).spellings
+        spellings = self._tables.spellings
         self.latents = {"relation": fl.Categorical(len(RELATIONS))}
         self.class_names = {"relation": RELATIONS}
         self.factors = {"conjugation": fl.Categorical(len(_PAST_ENDINGS) + 1)}
@@ -81,7 +127,8 @@ class WordRelation(fl.Task):
         return [[self._verbs[verb][0] for verb in row] for row in rows]
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
-        return {"relation": self._tables(draw.device).drawn[draw.integers(len(self._drawn), batch)]}
+        drawn = self._tables.on(draw.device).drawn
+        return {"relation": drawn[draw.integers(len(drawn), batch)]}
 
     def sample_examples(
         self, batch: int, n_context: int, n_query: int, latents: fl.Latents, draw: fl.Draw
@@ -99,16 +146,16 @@ class WordRelation(fl.Task):
         return len(RELATIONS) * x + latents["relation"][:, None]
 
     def render(self, x: Verbs, draw: fl.Draw) -> Int[Tensor, "batch n longest"]:
-        return self._tables(x.device).spellings[x]
+        return self._tables.on(x.device).spellings[x]
 
     def item_factors(self, x: Verbs) -> dict[str, Int[Tensor, "batch n"]]:
-        return {"conjugation": self._tables(x.device).conjugations[x]}
+        return {"conjugation": self._tables.on(x.device).conjugations[x]}
 
     def posterior(self, episodes: fl.Episodes) -> fl.Latents:
         """One example settles the relation."""
         shown = episodes.y_context - len(RELATIONS) * self._verbs_spelled(episodes.x_context)
         relations = torch.arange(len(RELATIONS), device=shown.device)
-        is_drawn = torch.isin(relations, self._tables(shown.device).drawn)
+        is_drawn = torch.isin(relations, self._tables.on(shown.device).drawn)
         fits = (shown[..., None] == relations).all(1) & is_drawn
         if not fits.any(-1).all():
             raise ValueError("No one relation explains some of these contexts' labels.")
@@ -126,18 +173,10 @@ class WordRelation(fl.Task):
     def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
         draw_pairs(self.texts(episode)[0], self.labels, episode, ax)
 
-    def _check_declaration(self) -> None:
-        # An iterator is spent by now, and a file holds no array or set.
-        if self._options.get("verbs") is not None:
-            self._options["verbs"] = self._verbs
-        if not isinstance(self._options.get("relations", ()), list | tuple):
-            self._options["relations"] = tuple(RELATIONS[each] for each in self._drawn)
-        super()._check_declaration()
-
     def _verbs_spelled(self, x: Int[Tensor, "batch n longest"]) -> Verbs:
         """From x itself, so that it also holds for episodes that were put together by hand."""
         self.x.check_shape("These episodes' x", x, x.shape[:2])
-        spellings = self._tables(x.device).spellings
+        spellings = self._tables.on(x.device).spellings
         matches = x[..., 0, None] == spellings[:, 0]
         for place in range(1, spellings.shape[1]):
             matches &= x[..., place, None] == spellings[:, place]
@@ -145,9 +184,6 @@ class WordRelation(fl.Task):
         if not found.all():
             raise ValueError("These episodes hold a verb that this task lacks. Use its own sample.")
         return verbs
-
-    def _tables(self, device: torch.device) -> _Tables:
-        return on_device(_make_tables, device, self._verbs, self._drawn)
 
 
 def _checked(given: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
@@ -167,17 +203,3 @@ def _checked(given: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
             "Leave such verbs out."
         )
     return tuple(tuple(map(str, forms)) for forms in verbs)
-
-
-def _make_tables(verbs: tuple[tuple[str, ...], ...], drawn: tuple[int, ...]) -> _Tables:
-    bases = [forms[0] for forms in verbs]
-    alphabet, longest = sorted(set("".join(bases))), max(map(len, bases))
-    # Padded with 0 on the left, so that the verbs' endings line up.
-    spellings = [
-        [0] * (longest - len(base)) + [1 + alphabet.index(letter) for letter in base]
-        for base in bases
-    ]
-    conjugations = [
-        [*(base + ending for ending in _PAST_ENDINGS), past].index(past) for base, past, _ in verbs
-    ]
-    return _Tables(torch.tensor(spellings), torch.tensor(conjugations), torch.tensor(drawn))

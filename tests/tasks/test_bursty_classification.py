@@ -224,7 +224,7 @@ def test_a_context_that_the_task_cannot_draw_has_no_posterior():
     ("options", "message"),
     [
         ({"n_classes": 16}, "lower n_labels"),
-        ({"n_classes": 10**7}, "fewer classes"),
+        ({"n_classes": 10**7}, "n_classes times dim"),
         ({"exponent": -1}, "exponent"),
         ({"exponent": math.nan}, "exponent"),
         ({"burstiness": -1}, "burstiness"),

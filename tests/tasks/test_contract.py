@@ -1,5 +1,6 @@
 """What every registered task promises."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -8,19 +9,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from helpers import GOLDEN_MEAN, KINDS, SET_KINDS, same_episodes, tiny, write_treebank
-
-# The splits whose latents or items no training episode may have.
-HELD_OUT = {
-    "alchemy": ("test", "ood"),
-    "bursty_classification": ("test",),
-    "gene_expression": ("test", "ood"),
-    "hidden_factor": ("test",),
-    "raven": ("test", "ood"),
-    "sst": ("test",),
-}
-DECODABLE = ("linear_classification", "linear_regression", "raven", "sinusoid")
-OPAQUE = ("gaussian_process", "mlp_classification", "mlp_regression")
+from helpers import GOLDEN_MEAN, KINDS, same_episodes, tiny, write_treebank
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +45,21 @@ def splits(task):
     return ["train", "validation", "test", *(["ood"] if task.has_ood_split else [])]
 
 
-def test_the_ten_tasks_of_mittal_et_al_have_an_ood_split(make):
-    assert sum(make(name).has_ood_split for name in fl.list_tasks()) == 10
+def rows(*fields):
+    return set(map(tuple, torch.cat([v.reshape(len(v), -1) for v in fields], dim=1).tolist()))
+
+
+def unseen(task, split, field):
+    """The share of a split's latents or inputs that no training or validation episode had."""
+
+    def drawn(split):
+        episodes = task.sample(3000, split=split, seed=0)
+        if field == "inputs":
+            return rows(episodes.x.flatten(0, 1))
+        return rows(*episodes.latents.values())
+
+    own = drawn(split)
+    return len(own - drawn("train") - drawn("validation")) / len(own)
 
 
 def test_a_seed_fixes_the_episodes_and_global_state_is_untouched(task):
@@ -71,25 +73,55 @@ def test_a_seed_fixes_the_episodes_and_global_state_is_untouched(task):
     assert (before[1] == np.random.get_state()[1]).all()
 
 
-def test_splits_are_disjoint_where_promised(task, name):
-    def identities(split):
-        episodes = task.sample(3000, split=split, seed=0)
-        if name in ("bursty_classification", "hidden_factor", "sst"):  # they hold out items
-            return set(map(tuple, episodes.x.flatten(0, 1).tolist()))
-        columns = [values.reshape(len(values), -1) for values in episodes.latents.values()]
-        return set(map(tuple, torch.cat(columns, dim=1).tolist()))
-
-    if isinstance(task, fl.SequenceTask):  # every split draws from the same process
-        assert not task.has_ood_split
-    elif name in ("word_relation", "text_relations"):  # they hold no latent out
-        assert identities("train") == identities("test")
-    elif name in HELD_OUT:
-        trained_on = identities("train") | identities("validation")
-        assert all(trained_on.isdisjoint(identities(split)) for split in HELD_OUT[name])
-    else:  # the context is as ever, and the queries reach three times as far
-        usual, shifted = (task.sample(3000, split=split, seed=0) for split in ("test", "ood"))
+def test_an_ood_split_holds_latents_out_or_reaches_further(task):
+    if not task.has_ood_split:
+        with pytest.raises(ValueError, match="ood"):
+            task.sample(1, split="ood")
+        return
+    usual, shifted = (task.sample(3000, split=split, seed=0) for split in ("test", "ood"))
+    if all(isinstance(each, fl.Categorical) for each in task.latents.values()):
+        assert unseen(task, "ood", "latents") == 1
+    else:  # the context is as ever
         assert shifted.x_context.std() == pytest.approx(usual.x_context.std().item(), rel=0.1)
-        assert shifted.x_query.std() == pytest.approx(3 * usual.x_query.std().item(), rel=0.1)
+        assert shifted.x_query.std() > 1.2 * usual.x_query.std()
+
+
+def test_a_task_that_says_which_latents_a_split_has_draws_only_those(task):
+    for split in splits(task):
+        inside = task.in_split(task.sample(500, split=split, seed=0).latents, split)
+        assert inside is None or inside.all()
+
+
+# These three tests repeat what the docs promise of some tasks. A new task needs no entry.
+@pytest.mark.parametrize(
+    ("name", "field"),
+    [
+        *((name, "latents") for name in ("alchemy", "gene_expression", "raven")),
+        *((name, "inputs") for name in ("bursty_classification", "hidden_factor", "sst")),
+    ],
+)
+def test_the_test_split_is_held_out_where_promised(task, field):
+    assert unseen(task, "test", field) == 1
+    assert task.has_ood_split == (field == "latents")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("linear_regression", "mlp_regression", "sinusoid", "gaussian_process"),
+        *("hodgkin_huxley", "linear_classification", "mlp_classification"),
+    ],
+)
+def test_mittal_et_al_triple_the_queries(task):
+    usual, shifted = (task.sample(3000, split=split, seed=0) for split in ("test", "ood"))
+    assert shifted.x_query.std() == pytest.approx(3 * usual.x_query.std().item(), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "name", ["linear_classification", "linear_regression", "raven", "sinusoid"]
+)
+def test_the_papers_known_decoders_exist(task):
+    assert tiny("known_decoder", task).kind == "known_decoder"
 
 
 def test_a_counterfactual_that_changes_nothing_returns_the_base(task, monkeypatch):
@@ -119,13 +151,18 @@ def test_a_counterfactual_that_changes_nothing_returns_the_base(task, monkeypatc
         ("explicit_transformer", {"auxiliary_weight": 1.0}),
     ],
 )
-def test_every_trainable_model_takes_a_step_or_says_why_not(task, name, kind, options):
-    lacks_latents = name in OPAQUE and options and (name, kind) != (OPAQUE[0], SET_KINDS[2])
-    if lacks_latents or (kind == "known_decoder" and name not in DECODABLE):
-        with pytest.raises(ValueError, match=r"opaque|differentiable"):
+def test_every_trainable_model_takes_a_step_or_says_why_not(task, kind, options):
+    is_opaque = [isinstance(each, fl.Opaque) for each in task.latents.values()]
+    if (any if options.get("known_latent") else all)(is_opaque) and options:
+        with pytest.raises(ValueError, match="opaque"):
             tiny(kind, task, **options)
         return
-    model = tiny(kind, task, **options)
+    try:
+        model = tiny(kind, task, **options)
+    except ValueError as error:
+        if kind == "known_decoder" and re.search("opaque|differentiable", str(error)):
+            return
+        raise
     before = model.fingerprint()
     run = fl.train(model, task, steps=1, batch_size=4, device="cpu", progress=False)
     assert np.isfinite(run.history["loss"]).all()
@@ -136,7 +173,8 @@ def test_the_reference_is_scored_at_every_length_and_a_saved_model_finds_its_tas
     model = tiny("gpt2", task)
     options = {"n_episodes": 32, "n_query": 2, "context_lengths": [0, 1]}
     frame = fl.evaluate(model, task, **options).to_frame()
-    assert set(frame["control"]) == {"model", "reference", "context_free"}
+    has_reference = type(task).reference is not fl.Task.reference
+    assert set(frame["control"]) == {"model", "context_free", *["reference"] * has_reference}
     assert np.isfinite(frame["score"]).all()
     model.save(tmp_path)
     loaded = fl.load(tmp_path)
@@ -150,19 +188,22 @@ def test_an_episode_can_be_plotted(task):
         assert ax.has_data() or ax.texts
 
 
-def test_a_latent_pool_holds_the_training_latents_and_no_test_latent(task, name):
+def test_a_latent_pool_holds_the_training_latents_and_no_test_latent(task):
     if task.why_no_g or isinstance(task, fl.BeliefTask):
         with pytest.raises(ValueError, match="no latent pool"):
             task.with_latent_pool(5)
         return
 
-    size = 3 if name == "word_relation" else 5  # more would hold all three relations
+    # A pool of all its latents would leave the test split none.
+    n_latents = len(rows(*task.sample(200, seed=0).latents.values()))
+    size = min(5, n_latents - 1)
 
     def latents(split, seed):
-        drawn = task.with_latent_pool(size).sample(200, split=split, seed=seed).latents.values()
-        return set(map(tuple, torch.cat([v.reshape(200, -1) for v in drawn], dim=1).tolist()))
+        return rows(
+            *task.with_latent_pool(size).sample(200, split=split, seed=seed).latents.values()
+        )
 
     seen = latents("train", 0)
-    assert 1 < len(seen) <= size
+    assert (size > 2) < len(seen) <= size
     assert latents("train", 1) == seen
     assert seen.isdisjoint(latents("test", 0) | latents("validation", 0))

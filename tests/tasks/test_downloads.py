@@ -14,8 +14,8 @@ import pandas as pd
 import pytest
 
 import factorlens as fl
-from factorlens_tasks._support.downloads import Download, cache_dir, fetch
-from factorlens_tasks.genes import opening as perturb_seq
+from factorlens_tasks._support.cache import Download, cache_dir, fetch
+from factorlens_tasks.genes import screens as perturb_seq
 from factorlens_tasks.genes.task import GeneExpression
 
 

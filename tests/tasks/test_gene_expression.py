@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens_tasks.genes.imputation import LowRankGaussian
-from factorlens_tasks.genes.task import GeneExpression
+from factorlens_tasks.genes.task import GeneExpression, LowRankGaussian
 from helpers import KINDS, noise_like, same_episodes, tiny
 
 SINGLES = list("ABCDE")
@@ -132,7 +131,7 @@ def test_the_context_free_answer_is_least_squares_on_the_visible_genes(task):
 def test_imputation_finds_shared_factors_among_many_genes():
     signal = noise_like(torch.empty(2200, 4), 1) @ noise_like(torch.empty(4, 200), 2)
     values, masked = signal + 0.5 * noise_like(signal, 3), noise_like(signal, 4)[2000:] > 0
-    filled = LowRankGaussian.fit(values[:2000]).impute(values[2000:] * ~masked, masked)
+    filled = LowRankGaussian(values[:2000]).impute(values[2000:] * ~masked, masked)
     assert (filled - values[2000:])[masked].square().mean() == pytest.approx(0.25, abs=0.03)
 
 
@@ -158,7 +157,7 @@ def test_a_pickled_task_draws_the_same_and_leaves_global_state_alone(task):
 
 
 def test_data_too_large_to_save_is_found_again_or_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("factorlens_tasks.genes.matrix.MOST_SAVED_BYTES", 0)
+    monkeypatch.setattr("factorlens_tasks.genes.cells.MOST_SAVED_BYTES", 0)
     data = screen()
     data.write_h5ad(tmp_path / "a.h5ad")
     monkeypatch.chdir(tmp_path)

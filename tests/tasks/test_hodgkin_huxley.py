@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens_tasks.neuron import simulation as neuron
-from factorlens_tasks.neuron import task as hodgkin_huxley
+from factorlens_tasks import neuron
 
 TASK = fl.make_task("hodgkin_huxley")
 
@@ -57,20 +56,20 @@ def test_the_grid_is_simulated_once_and_again_only_if_its_file_is_damaged(tmp_pa
     calls = []
     monkeypatch.setenv("FACTORLENS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(neuron, "simulate", lambda *given: calls.append(1) or torch.rand(6400, 9))
-    first, second = (hodgkin_huxley._load_grid("constant", 0.0).traces for _ in range(2))
+    first, second = (neuron._Grid("constant", 0.0).traces for _ in range(2))
     assert torch.equal(first, second)
     assert len(calls) == 1
-    (file,) = tmp_path.iterdir()
+    (file,) = tmp_path.glob("*.safetensors")
     damaged = bytearray(file.read_bytes())
     damaged[5000] ^= 1
     file.write_bytes(damaged)
-    hodgkin_huxley._load_grid("constant", 0.0)
-    hodgkin_huxley._load_grid("pulse", 0.0)
+    neuron._Grid("constant", 0.0)
+    neuron._Grid("pulse", 0.0)
     assert len(calls) == 3
 
 
 def test_current_noise_has_the_variance_of_a_leaky_membrane():
     # Without channels, V is an Ornstein-Uhlenbeck process of variance noise² / (2 · conductance).
     zeros = torch.zeros(300)
-    voltages = neuron.simulate(zeros, zeros, neuron.PROTOCOLS["pulse"], noise=0.1)[:, 83]
+    voltages = neuron.simulate(zeros, zeros, "pulse", noise=0.1)[:, 83]
     assert voltages.var() == pytest.approx(0.01 / 0.2 * (1 - torch.e**-2), rel=0.25)

@@ -5,28 +5,21 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens_tasks.hidden_factor import image_embeddings, image_items
+from factorlens_tasks.hidden_factor import vae
+from factorlens_tasks.hidden_factor.images import Embedder
 from factorlens_tasks.hidden_factor.shapes_scene import FACTORS
 from helpers import same_episodes, tiny
 
 
-class RowsOnDemand:
-    """Stands in for the table of all 480,000 embeddings, which takes a minute to fill."""
-
-    def __init__(self, source, weights):
-        self.source, self.weights = source, weights
-
-    def to(self, device):
-        return self
-
-    def __getitem__(self, numbers):
-        rows = image_embeddings.embed(self.source, self.weights, numbers.flatten())
-        return rows.unflatten(0, numbers.shape)
-
-
 @pytest.fixture(autouse=True)
 def _embed_on_demand(monkeypatch):
-    monkeypatch.setattr(image_items, "embed_all", RowsOnDemand)
+    """The table of all 480,000 embeddings takes a minute to fill."""
+
+    def embed(self, numbers):
+        rows = vae.load_encoder(self.weights()).embed(self.images(numbers.flatten()))
+        return rows.unflatten(0, numbers.shape)
+
+    monkeypatch.setattr(Embedder, "embed", embed)
 
 
 def images(**options):
@@ -56,18 +49,19 @@ def test_the_factors_are_those_of_the_pictures_and_x_is_their_embedding():
     floors = episodes.factors["floor_hue"].flatten().tolist()
     assert [round(10 * hue) % 10 for hue in hues] == [5 * value for value in floors]
     assert task.factor_values == {"wall_hue": (0, 2, 4, 6, 8), "floor_hue": (0, 5)}
-    encoder = image_embeddings.vae.load_encoder(task.fitted_tensors())
+    encoder = vae.load_encoder(task.fitted_tensors())
     torch.testing.assert_close(episodes.x.flatten(0, 1), encoder.embed(pictures))
     assert torch.equal(task.images(episodes.without_context())[:, 0], pictures[3::4])
     assert len(task.plot(episodes).images) == 4
 
 
-def test_no_test_image_is_seen_by_the_model_or_by_the_vae(monkeypatch):
+def test_no_test_image_is_seen_by_the_model_or_by_the_vae(monkeypatch, tmp_path):
     given = []
-    monkeypatch.setattr(
-        image_items, "encoder_weights", lambda _, train_items, **options: given.append(train_items)
-    )
-    task = images(factor_sizes=(5, 5, 5))
+    monkeypatch.setenv("FACTORLENS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("factorlens_tasks.hidden_factor.images._MOST_TRAINING_IMAGES", 10**6)
+    monkeypatch.setattr(Embedder, "images", lambda self, numbers: given.append(numbers))
+    monkeypatch.setattr(vae, "train_encoder", lambda *_: {"mean": torch.zeros(1)})
+    task = images(factor_sizes=(5, 5, 5), vae_steps=10**6)
     task.fitted_tensors()
     train, validation, test = (
         drawn(task, each)[..., -1] for each in ("train", "validation", "test")
@@ -87,7 +81,7 @@ def test_a_saved_model_keeps_its_vae_on_a_machine_that_would_train_another(tmp_p
     assert same_episodes(before, fl.load(tmp_path / "model").task.sample(4, **options))
 
     monkeypatch.setenv("FACTORLENS_CACHE_DIR", str(tmp_path / "elsewhere"))
-    monkeypatch.setattr(image_embeddings.vae, "_LR", 1e-4)  # as other hardware would differ
+    monkeypatch.setattr(vae, "_LR", 1e-4)  # as other hardware would differ
     for folder in ("model", "run"):
         with pytest.warns(UserWarning, match="model.task has that VAE"):
             loaded = fl.load(tmp_path / folder)

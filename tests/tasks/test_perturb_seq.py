@@ -11,8 +11,8 @@ import pytest
 import torch
 from scipy import sparse
 
-from factorlens_tasks.genes import matrix as perturb_matrix
-from factorlens_tasks.genes import table as perturb_table
+from factorlens_tasks.genes import cells as perturb_matrix
+from factorlens_tasks.genes import screens as perturb_table
 from factorlens_tasks.genes.task import GeneExpression
 from helpers import same_episodes
 

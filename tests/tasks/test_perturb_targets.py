@@ -23,8 +23,8 @@ def conditions(labels, **options):
 @pytest.mark.parametrize(
     "spelling",
     [
-        *("{0}_sgRNA{1}", "{0}_g{1}+ctrl", "{0}+ctrl{1}", "{0}-sg{1}", "{0}.gRNA_{1}", "{0}g{1}"),
-        *("{0} (guide {1})", "sg{0}_{1}", "sg{1}_{0}", "{0}_g{1}|NTC_{1}", "{0}_non_targeting_{1}"),
+        *("{0}_sgRNA{1}", "{0}_g{1}+ctrl", "{0}+ctrl{1}", "{0}-sg{1}", "{0}.gRNA_{1}"),
+        *("{0} (guide {1})", "sg{0}_{1}", "{0}_g{1}|NTC_{1}", "{0}_non_targeting_{1}"),
         *("{0}_NegCtrl{1}__{0}_NegCtrl{1}", "{0}_g{1};{0}_g3", "{0}+none"),
         *("{0}_sg{2}", "{0}_{3}_1234{1}.23-P1P2"),
     ],
@@ -42,7 +42,7 @@ def test_a_pair_is_one_condition_in_either_order(joint, singles):
 
 
 def test_names_that_resemble_guides_or_pairs_stay_whole():
-    names = ["Eif4g1", "Eif4g2", "PSG1", "PSG2", "HLA-A", "HLA-B", "NKX2-1", "NKX2-5", "ERK1/2"]
+    names = ["Eif4g1", "Eif4g2", "PSG1", "PSG2", "HLA-A", "HLA-B", "NKX2-1", "ERK1/2"]
     names += ["SGK1", "Sgk2", "CTRL2B", "G1", "G2"]
     assert set(conditions(["ctrl", *names, "G1_G2"])) == {"control", *names, "G1+G2"}
     data = screen(["ctrl", "AC004.1", "AC004.2"], genes=["AC004.1", "AC004.2"])
@@ -58,6 +58,25 @@ def test_tags_that_may_count_guides_are_asked_about(tags):
     assert set(conditions(["ctrl", *meant], relabel=lambda label: label)) == {"control", *meant}
     with pytest.raises(ValueError, match="no cell has that label"):
         conditions(["ctrl", *NAMES], relabel={"TAL1": "A"})
+
+
+@pytest.mark.parametrize("spelling", ["{0}g{1}", "sg{1}_{0}", "sgRNA{1}_{0}"])
+def test_an_unusual_guide_is_asked_about_unless_a_saved_model_settles_it(spelling):
+    meant = {spelling.format(name, guide): name for name in NAMES for guide in "12"}
+    data = screen(["ctrl", *meant])
+    with pytest.raises(ValueError, match=r"may or may not be a guide.*relabel="):
+        conditions(["ctrl", *meant])
+    task = fl.make_task("gene_expression", data=data, n_context=1, relabel=meant)
+    assert task.conditions == ("control", *NAMES)
+    assert conditions(["ctrl", *meant], fingerprint=task.options["fingerprint"]) == task.conditions
+
+
+def test_a_numbered_family_is_asked_about_unless_it_is_measured():
+    labels = ["ctrl", "NKX2-1", "NKX2-5"]
+    with pytest.raises(ValueError, match="'NKX2-1' and 'NKX2-5'"):
+        conditions(labels)
+    task = fl.make_task("gene_expression", data=screen(labels, labels[1:]), n_context=1)
+    assert task.targets == ("NKX2-1", "NKX2-5")
 
 
 def test_a_letter_of_another_alphabet_is_asked_about():

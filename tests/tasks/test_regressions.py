@@ -101,7 +101,7 @@ def test_the_reference_integrates_over_the_kernels_parameters(n_context):
         ("gaussian_process", {"length_scale": (0.6, 0.1)}, "lowest, highest"),
         ("gaussian_process", {"scale": 0}, "above 0"),
         ("sinusoid", {"frequencies": ()}, "number of frequencies"),
-        ("mlp_regression", {"noise": -1}, "standard deviation"),
+        ("mlp_regression", {"noise": -1}, "noise must be 0 or more"),
         ("hodgkin_huxley", {"protocol": "ramp"}, "constant, pulse"),
     ],
 )

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens_tasks.hidden_factor import shapes3d_file
-from factorlens_tasks.hidden_factor.image_embeddings import Shapes3DFile, embed, encoder_weights
+from factorlens_tasks.hidden_factor import images as shapes3d_file
+from factorlens_tasks.hidden_factor import vae
 
 HUES = np.arange(10) / 10
 VALUES = (HUES, HUES, HUES, np.linspace(0.75, 1.25, 8), range(4), np.linspace(-30, 30, 15))
@@ -20,6 +20,14 @@ WRITTEN = [0, 7, 14_999, 15_000, 15_001, 479_999]
 @pytest.fixture(autouse=True)
 def _no_download(monkeypatch):
     monkeypatch.setattr(shapes3d_file, "fetch", lambda _: pytest.fail("a download began"))
+
+
+def real(path):
+    return fl.make_task("hidden_factor", items="shapes3d", data=path)._embedder
+
+
+def read(path, *rows):
+    return real(path).images(torch.tensor(rows))
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +62,12 @@ def good(tmp_path_factory, labels):
 
 @pytest.fixture
 def reads(monkeypatch):
-    spans, read = [], h5py.Dataset.__getitem__
+    spans, get = [], h5py.Dataset.__getitem__
 
     def spy(self, rows):
         if self.name == "/images":
             spans.append((rows.start // 15_000, (rows.stop - 1) // 15_000))
-        return read(self, rows)
+        return get(self, rows)
 
     monkeypatch.setattr(h5py.Dataset, "__getitem__", spy)
     return spans
@@ -67,25 +75,24 @@ def reads(monkeypatch):
 
 def test_rows_come_in_the_order_asked_and_each_block_is_read_once(good, reads):
     rows = [479_999, 15_000, 7, 14_999, 7, 200_000, 0, 15_001]
-    images = Shapes3DFile(str(good)).images(torch.tensor(rows))
+    images = read(good, *rows)
     np.testing.assert_array_equal(images, np.stack([expected(row) for row in rows]))
     assert reads == [(0, 0), (1, 1), (13, 13), (31, 31)]
 
 
 def test_the_file_goes_through_the_encoder(good):
-    source = Shapes3DFile(good)
-    weights = encoder_weights(source, torch.tensor([0, 7, 8]), dim=4, steps=2, seed=0)
-    marked, black, also_black = embed(source, weights, torch.tensor([15_000, 9, 300_000]))
+    encoder = vae.load_encoder(vae.train_encoder(read(good, 0, 7, 8), dim=4, steps=2, seed=0))
+    marked, black, also_black = encoder.embed(read(good, 15_000, 9, 300_000))
     torch.testing.assert_close(black, also_black)
     assert not torch.allclose(marked, black)
 
 
 def test_without_a_path_the_checksummed_download_is_read_but_only_for_pixels(good, monkeypatch):
-    source, asked = Shapes3DFile(None), []
-    assert source.identity.startswith("sha256:0a0f6ed98baff276")
+    source, asked = real(None), []
+    assert source.identity().startswith("sha256:0a0f6ed98baff276")
     monkeypatch.setattr(shapes3d_file, "fetch", lambda download: asked.append(download) or good)
-    np.testing.assert_array_equal(source.images([7])[0], expected(7))
-    assert [download.checksum for download in asked] == [source.identity]
+    np.testing.assert_array_equal(read(None, 7)[0], expected(7))
+    assert [download.checksum for download in asked] == [source.identity()]
 
 
 def test_a_task_refuses_a_file_that_changed_after_it_was_first_used(good, tmp_path):
@@ -100,12 +107,12 @@ def test_a_task_refuses_a_file_that_changed_after_it_was_first_used(good, tmp_pa
 
 
 def test_a_copy_has_the_same_identity_until_it_is_edited(good, tmp_path):
-    copy = Shapes3DFile(shutil.copy(good, tmp_path))
+    copy = shutil.copy(good, tmp_path)
     checksum = f"sha256:{hashlib.sha256(good.read_bytes()).hexdigest()}"
-    assert copy.identity == Shapes3DFile(good).identity == checksum
-    with h5py.File(copy.path, "r+") as file:
+    assert real(copy).identity() == real(good).identity() == checksum
+    with h5py.File(copy, "r+") as file:
         file["images"][100_000, 0, 0, 0] = 1
-    assert copy.identity != checksum
+    assert real(copy).identity() != checksum
 
 
 def swap_rows(labels):
@@ -116,28 +123,28 @@ def swap_rows(labels):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (swap_rows, "C order.*orientation is -25.7143 in row 300000, where -30 belongs"),
+        (swap_rows, "C order.*orientation is -25.7143 in row 300000"),
         (lambda labels: labels[::-1], "C order.*floor_hue is 0.9 in row 0"),
         (lambda labels: labels[:, [1, 0, 2, 3, 4, 5]], "C order.*floor_hue is 0.1 in row 4800"),
-        (lambda labels: labels[:, [0, 1, 2, 4, 3, 5]], "scale takes 4 values, not 8"),
-        (lambda labels: np.where(labels == 30, np.nan, labels), "orientation holds NaN"),
-        (lambda labels: labels[:1000], r"'labels' has shape \(1000, 6\)"),
-        (lambda labels: np.zeros(labels.shape, "S1"), "'labels' numbers"),
-        (lambda labels: None, "no data set 'labels'"),
+        (lambda labels: labels[:, [0, 1, 2, 4, 3, 5]], "C order.*scale is"),
+        (lambda labels: np.where(labels == 30, np.nan, labels), "orientation is nan"),
+        (lambda labels: labels[:1000], r"not 3D Shapes.*shape \(1000, 6\)"),
+        (lambda labels: np.zeros(labels.shape, "S1"), "numeric 'labels'"),
+        (lambda labels: None, "not 3D Shapes.* and None"),
     ],
 )
 def test_labels_that_do_not_follow_the_row_number_are_refused(tmp_path, labels, spoil, message):
     with pytest.raises(ValueError, match=message):
-        Shapes3DFile(write(tmp_path / "bad.h5", spoil(labels.copy()))).images([0])
+        read(write(tmp_path / "bad.h5", spoil(labels.copy())), 0)
 
 
 @pytest.mark.parametrize(
     ("layout", "message"),
-    [({"shape": (480_000, 32, 32, 3)}, "'images' has shape"), ({"dtype": "f4"}, "must be uint8")],
+    [({"shape": (480_000, 32, 32, 3)}, "32, 32"), ({"dtype": "f4"}, "has uint8.*f4")],
 )
 def test_images_of_another_layout_are_refused(tmp_path, labels, layout, message):
     with pytest.raises(ValueError, match=message):
-        Shapes3DFile(write(tmp_path / "bad.h5", labels, **layout)).images([0])
+        read(write(tmp_path / "bad.h5", labels, **layout), 0)
 
 
 @pytest.mark.parametrize("damage", ["empty", "web page", "cut short", "bad chunk"])
@@ -154,13 +161,13 @@ def test_a_damaged_file_is_named(good, tmp_path, damage):
         }[damage]
     )
     with pytest.raises(OSError, match=r"Could not read .*damaged\.h5"):
-        Shapes3DFile(path).images([0])
+        read(path, 0)
 
 
 @pytest.mark.parametrize("name", ["missing.h5", "."])
 def test_a_wrong_path_is_reported_on_first_use(tmp_path, name):
-    source = Shapes3DFile(tmp_path / name)
-    for use in (lambda: source.identity, lambda: source.images([0])):
+    source = real(tmp_path / name)
+    for use in (source.identity, lambda: source.images(torch.tensor([0]))):
         with pytest.raises(FileNotFoundError, match="data="):
             use()
 
@@ -168,4 +175,4 @@ def test_a_wrong_path_is_reported_on_first_use(tmp_path, name):
 def test_without_h5py_the_extra_is_named_before_any_download(monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match=r"factorlens-icl\[shapes3d\]"):
-        Shapes3DFile(None).images([0])
+        read(None, 0)

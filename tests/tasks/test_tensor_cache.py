@@ -5,8 +5,8 @@ from time import sleep
 import pytest
 import torch
 
-from factorlens_tasks._support import tensor_cache
-from factorlens_tasks._support.tensor_cache import read_cached, read_or_compute
+from factorlens_tasks._support import cache
+from factorlens_tasks._support.cache import read_cached, read_or_compute
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +72,7 @@ def test_a_write_that_fails_halfway_leaves_nothing(file, monkeypatch):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(tensor_cache, "save_file", fill_the_disk)
+    monkeypatch.setattr(cache, "save_file", fill_the_disk)
     with pytest.warns(UserWarning, match="No space"):
         read_or_compute("name", compute)
     assert [each for each in file.parent.iterdir() if each.suffix != ".lock"] == []

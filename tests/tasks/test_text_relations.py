@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import factorlens as fl
-from factorlens_tasks.text import named_lists
+from factorlens_tasks.text import pair_lists
 
 SPLITS = ("train", "validation", "test")
 
@@ -93,12 +93,11 @@ def test_queries_repeat_once_the_shared_inputs_run_out():
 @pytest.mark.parametrize("step", [0, 100])
 def test_memory_grows_only_with_the_number_of_pairs(step):
     task = make(**{f"r{n}": range(step * n, step * n + 100) for n in range(64)})
-    pools, _ = task._tables(torch.device("cpu"))
-    assert sum(table.nbytes for table in pools) < 24 * 6400
+    assert sum(table.nbytes for table in vars(task._pools).values()) < 24 * 6400
 
 
 def test_too_many_pairs_in_all_are_refused(monkeypatch):
-    monkeypatch.setattr(named_lists, "_MOST_PAIRS_IN_ALL", 50)
+    monkeypatch.setattr(pair_lists, "_MOST_PAIRS_IN_ALL", 50)
     with pytest.raises(ValueError, match="With 'b', the relations have over 50 pairs"):
         make(a=range(30), b=range(30))
 

@@ -1,17 +1,18 @@
-"""Symbolic Raven's progressive matrices, from Mittal et al."""
+"""Symbolic Raven's matrices, from Mittal et al., with the rules of Guo et al. (2023)."""
 
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 import factorlens as fl
 
-from .._support.device_tables import on_device
-from .._support.options import check_choice
-from .rules import HIGHEST, LOWEST, N_ATTRIBUTES, RULES, Rules, derive_rules, third_cells
+from ._support.lookup import HeldOutCombinations
+from ._support.options import check_choice
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,9 +23,75 @@ Starts = Float[Tensor, "batch n 2 attribute"]
 Cells = Float[Tensor, "batch n attribute"]
 Candidates = Int[Tensor, "batch n_query candidate attribute"]
 
-_N_CANDIDATES = 8
-_N_PROPOSALS = 24
+LOWEST, HIGHEST = 1, 39
+N_ATTRIBUTES = 4
+RULES = ("constant", "a+b", "(-1,-2)", "a-b", "+2", "min", "max")
+"""Those that puzzles use. Rules of one family can have the same first two cells."""
+FAMILIES = ((0, 1), (2, 3), (4, 5, 6))
+N_HELD_OUT = 300
+
+# The rules that step from a to b and from b to c, by their place among all 13.
+_STEPS = {0: (0, 0), 2: (-1, -2), 4: (2, 2)} | dict(
+    enumerate([(1, 1), (-1, -1), (-2, -2), (1, 2), (2, 1), (-2, -1)], start=len(RULES))
+)
+_N_ALL_RULES = 13
+_N_CANDIDATES, _N_PROPOSALS = 8, 24
 _LEAST_CHANCE = 1e-30
+
+
+class _Rules(HeldOutCombinations):
+    """Tables over the first two cells of a row, a and b, with an unused index 0.
+
+    Attributes:
+        third: `[13, a, b]`, the last cell under each rule, whether or not the rule applies.
+        applies: `[13, a, b]`, whether the first two cells suit the rule, and the third is in range.
+        starts: `[rule, other, start, 2]`, the first two cells of every row that two of the seven
+            rules allow, and in which no other rule holds. It is padded, and a rule with itself
+            gives all of its own rows.
+        n_starts: `[rule, other]`, how many there are.
+        decoys: `[rule, 2]`, the other rules of the same family; the only one twice.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_hold_out())
+        values = torch.arange(HIGHEST + 1)
+        a, b = torch.meshgrid(values, values, indexing="ij")
+        self.third = third = _third_cells(a, b)
+        self.applies = (third >= LOWEST) & (third <= HIGHEST) & (a >= LOWEST) & (b >= LOWEST)
+        for rule, steps in _STEPS.items():
+            self.applies[rule] &= b - a == steps[0]
+        self.applies[5:7] &= a != b  # or every constant row would also be a minimum and a maximum
+        n_fitting = ((third[:, None] == third) & self.applies).sum(1)
+        unambiguous = (self.applies & (n_fitting == 1))[: len(RULES)]
+        both = (unambiguous[:, None] & unambiguous).flatten(2)
+        flat = both.long().argsort(dim=-1, descending=True, stable=True)
+        self.starts = torch.stack([flat // len(values), flat % len(values)], dim=-1)
+        self.n_starts = both.sum(-1)
+        others = [[o for o in family if o != rule] for family in FAMILIES for rule in family]
+        self.decoys = torch.tensor([(each * 2)[:2] for each in others])
+
+
+def _third_cells(a: Shaped[Tensor, "..."], b: Shaped[Tensor, "..."]) -> Shaped[Tensor, "13 ..."]:
+    cells = {rule: b + steps[1] for rule, steps in _STEPS.items()}
+    cells |= {1: a + b, 3: a - b, 5: torch.minimum(a, b), 6: torch.maximum(a, b)}
+    return torch.stack([cells[rule] for rule in range(_N_ALL_RULES)])
+
+
+def _hold_out() -> Bool[Tensor, "rule rule rule rule"]:
+    """Whole combinations of families, so that a decoy is held out exactly when the truth is.
+
+    With single combinations, knowing which are held out would give most of their answers away.
+    """
+    blocks = list(product(FAMILIES, repeat=N_ATTRIBUTES))
+    state = np.random.RandomState(0)  # NumPy freezes its streams
+    while True:
+        chosen = torch.zeros((len(RULES),) * N_ATTRIBUTES, dtype=torch.bool)
+        for index in state.permutation(len(blocks)):
+            if chosen.sum() < N_HELD_OUT:
+                chosen[tuple(torch.tensor(list(product(*blocks[index]))).T)] = True
+        has_every_rule = all(len(rules.unique()) == len(RULES) for rules in chosen.nonzero().T)
+        if chosen.sum() == N_HELD_OUT and has_every_rule:
+            return chosen
 
 
 class Raven(fl.Task):
@@ -55,13 +122,10 @@ class Raven(fl.Task):
         self.y = fl.Continuous(N_ATTRIBUTES, mean=20, std=10)
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
-        tables = _rules(draw.device)
-        choices = tables.held_out if _holds_out(draw.split) else tables.training
-        return {"rules": choices[draw.integers(len(choices), batch)]}
+        return {"rules": _rules(draw.device).draw(batch, draw)}
 
     def in_split(self, latents: fl.Latents, split: str) -> Bool[Tensor, " batch"]:
-        held_out = _rules(latents["rules"].device).is_held_out[latents["rules"].unbind(-1)]
-        return held_out == _holds_out(split)
+        return _rules(latents["rules"].device).in_split(*latents["rules"].unbind(-1), split=split)
 
     def sample_inputs(self, shape: tuple[int, int], latents: fl.Latents, draw: fl.Draw) -> Rows:
         rules = latents["rules"][:, None].expand(*shape, -1)
@@ -131,7 +195,7 @@ class Raven(fl.Task):
 
     def context_free(self, episodes: fl.Episodes) -> Cells:
         """Each attribute's likeliest third cell, given only the first two of its row."""
-        tables, device = _rules(torch.device("cpu")), episodes.device
+        tables, device = _Rules.shared(), episodes.device
         chances = torch.zeros((HIGHEST + 1,) * 3, dtype=torch.float32, device="cpu")
         for rule, decoys in enumerate(tables.decoys.tolist()):
             for other in decoys if self.distractors == "paired" else [rule]:
@@ -141,39 +205,33 @@ class Raven(fl.Task):
 
     def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
         """The matrix, and under it the first query's candidates."""
-        n_rows = episode.n_context + 1
-        cells = torch.cat([episode.x[0], episode.y[0, :, None]], dim=1)[:n_rows].long().tolist()
-        texts = [[" ".join(f"{value:2}" for value in cell) for cell in row] for row in cells]
-        texts[-1][-1] = "?".center(len(texts[-1][-1]))
-        boxes = [
-            (column + 0.5, row, text, "white")
-            for row, cells_in_row in enumerate(texts)
-            for column, text in enumerate(cells_in_row)
-        ]
-        answer = int(episode.extras["answer"][0, 0])
-        for number, cell in enumerate(episode.extras["candidates"][0, 0].tolist()):
-            text = " ".join(f"{value:2}" for value in cell)
-            colour = "#F6CDB0" if number == answer else "0.93"
-            boxes.append((number % 4, n_rows + 1 + number // 4, text, colour))
-        for left, top, text, colour in boxes:
+
+        def draw_cell(left: float, top: int, text: str, colour: str) -> None:
             box = {"boxstyle": "round,pad=0.5", "facecolor": colour, "edgecolor": "0.4"}
             ax.text(left, top, text, ha="center", va="center", family="monospace", bbox=box)
+
+        n_rows, answer = episode.n_context + 1, int(episode.extras["answer"][0, 0])
+        cells = torch.cat([episode.x[0], episode.y[0, :, None]], dim=1)[:n_rows].flatten(0, 1)
+        cells = torch.cat([cells.long(), episode.extras["candidates"][0, 0]])
+        texts = [" ".join(f"{value:2}" for value in cell) for cell in cells.tolist()]
+        texts[3 * n_rows - 1] = "?".center(len(texts[0]))
+        for number, text in enumerate(texts[: 3 * n_rows]):
+            draw_cell(number % 3 + 0.5, number // 3, text, "white")
+        for number, text in enumerate(texts[3 * n_rows :]):
+            colour = "#F6CDB0" if number == answer else "0.93"
+            draw_cell(number % 4, n_rows + 1 + number // 4, text, colour)
         ax.text(1.5, n_rows + 0.2, "Candidates, with the answer marked", ha="center", va="center")
         ax.set(xlim=(-0.6, 3.6), ylim=(n_rows + 2.6, -0.6))
         ax.set_title("Rules: " + ",  ".join(RULES[rule] for rule in episode.latents["rules"][0]))
         ax.set_axis_off()
 
 
-def _holds_out(split: str) -> bool:
-    return split in ("test", "ood")
-
-
-def _rules(device: torch.device) -> Rules:
-    return on_device(derive_rules, device)
+def _rules(device: torch.device) -> _Rules:
+    return _Rules.shared().on(device)
 
 
 def _cells_by_rule(x: Starts) -> Float[Tensor, "rule batch n attribute"]:
-    return third_cells(x[:, :, 0], x[:, :, 1])[: len(RULES)].clamp(LOWEST, HIGHEST)
+    return _third_cells(x[:, :, 0], x[:, :, 1])[: len(RULES)].clamp(LOWEST, HIGHEST)
 
 
 def _sample_rows(

@@ -1,6 +1,11 @@
-"""Predicting what a potion does to a stone, from Mittal et al."""
+"""Predicting what a potion does to a stone, from Mittal et al., after Wang et al. (2021).
+
+A latent stone is a corner of a cube, numbered by a bit for each coordinate that is +1. A potion
+moves a stone along one axis, if the environment's graph has that edge.
+"""
 
 from collections.abc import Iterator
+from itertools import permutations, product
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,18 +16,8 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .._support.device_tables import on_device
-from .._support.options import check_count
-from .rules import (
-    N_CORNERS,
-    N_GRAPHS,
-    N_POTION_MAPS,
-    N_POTIONS,
-    N_STONE_MAPS,
-    Chemistry,
-    derive_chemistry,
-    feature_code,
-)
+from ._support.lookup import HeldOutCombinations, Lookup
+from ._support.options import check_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,16 +25,73 @@ if TYPE_CHECKING:
 Trials = Int[Tensor, "batch n 5"]
 Stones = Int[Tensor, "batch n 4"]
 
+N_GRAPHS, N_POTION_MAPS, N_STONE_MAPS = 109, 48, 32
+N_CORNERS, N_POTIONS, N_FEATURE_CODES = 8, 6, 4**4
 _SIZES = {"graph": N_GRAPHS, "potion_map": N_POTION_MAPS, "stone_map": N_STONE_MAPS}
 _N_ENVIRONMENTS = N_GRAPHS * N_POTION_MAPS * N_STONE_MAPS
 _N_TRANSITIONS = N_CORNERS * N_POTIONS
 _EPISODES_AT_ONCE = 64
 
+# Twice the matrices that take reflected latent coordinates to colour, size and roundness.
+_ROTATIONS = (
+    ((2, 0, 0), (0, 2, 0), (0, 0, 2)),
+    ((1, -1, 0), (1, 1, 0), (0, 0, 2)),
+    ((1, 0, 1), (0, 2, 0), (-1, 0, 1)),
+    ((2, 0, 0), (0, 1, -1), (0, 1, 1)),
+)
 
-class _Environments(NamedTuple):
-    training: Int[Tensor, "n_training 3"]
-    held_out: Int[Tensor, "n_held_out 3"]
-    is_held_out: Bool[Tensor, "graph potion_map stone_map"]
+
+class Chemistry(Lookup):
+    """Features count from 0: three coordinates plus 1, and the reward plus 3, halved.
+
+    Attributes:
+        features: `[stone_map, corner, 4]`, how each corner looks.
+        corner_of: `[stone_map, feature_code]`, the corner that looks so, or -1.
+        goal: `[potion_map, potion, corner]`, where a potion takes a corner if the edge is there.
+        reachable: `[graph, corner, corner]`, whether a stone can go there, or stay.
+    """
+
+    def __init__(self) -> None:
+        corners = torch.arange(N_CORNERS)
+        signs = 2 * (corners[:, None] >> torch.arange(3) & 1) - 1  # also the eight reflections
+        reflected = signs[:, None] * signs
+        coordinates = torch.cat([reflected @ torch.tensor(each).T // 2 for each in _ROTATIONS])
+        rewards = signs.sum(-1, keepdim=True).expand(N_STONE_MAPS, -1, -1)
+        self.features = torch.cat([coordinates + 1, (rewards + 3) // 2], dim=-1)
+        self.corner_of = torch.full((N_STONE_MAPS, N_FEATURE_CODES), -1)
+        self.corner_of.scatter_(1, feature_code(self.features), corners.expand(N_STONE_MAPS, -1))
+        goals = [
+            corners | 1 << axis if direction * flips[axis] > 0 else corners & ~(1 << axis)
+            for axes, flips in product(permutations(range(3)), signs.tolist())
+            for axis, direction in product(axes, (-1, 1))
+        ]
+        self.goal = torch.stack(goals).view(N_POTION_MAPS, N_POTIONS, N_CORNERS)
+        self.reachable = _graphs(signs)
+
+
+def feature_code(features: Int[Tensor, "... 4"]) -> Int[Tensor, "..."]:
+    colour, size, roundness, reward = features.unbind(-1)
+    return ((colour * 4 + size) * 4 + roundness) * 4 + reward
+
+
+def _graphs(signs: Int[Tensor, "corner 3"]) -> Bool[Tensor, "graph corner corner"]:
+    """Each axis needs each other coordinate to be anything (0), -1 or +1. Connected ones count."""
+    needs = torch.zeros(3**6, 3, 3, dtype=torch.long)
+    needs[:, ~torch.eye(3, dtype=torch.bool)] = torch.tensor(list(product((0, -1, 1), repeat=6)))
+    may_move = (needs[:, :, None] * signs >= 0).all(-1)  # [case, axis, corner]
+    corners = torch.arange(N_CORNERS)
+    reachable = torch.eye(N_CORNERS, dtype=torch.bool).repeat(len(needs), 1, 1)
+    for axis in range(3):
+        reachable[:, corners, corners ^ 1 << axis] = may_move[:, axis]
+    paths = torch.linalg.matrix_power(reachable.float(), N_CORNERS - 1)
+    return reachable[(paths > 0).flatten(1).all(-1)]
+
+
+class _Environments(HeldOutCombinations):
+    def __init__(self, held_out: int) -> None:
+        # NumPy freezes RandomState's streams, so a saved model always finds the same split.
+        order = torch.from_numpy(np.random.RandomState(0).permutation(_N_ENVIRONMENTS))
+        super().__init__((order < held_out).reshape(*_SIZES.values()))
 
 
 class _Explanations(NamedTuple):
@@ -83,8 +135,7 @@ class Alchemy(fl.Task):
         seen_queries: bool = False,
         n_context: fl.ContextLength = 40,
     ) -> None:
-        if check_count("held_out", held_out) >= _N_ENVIRONMENTS:
-            raise ValueError(f"held_out must be below {_N_ENVIRONMENTS:,}, got {held_out}.")
+        check_count("held_out", held_out, at_most=_N_ENVIRONMENTS - 1)
         self.held_out, self.seen_queries, self.n_context = held_out, seen_queries, n_context
         self.latents = {name: fl.Categorical(size) for name, size in _SIZES.items()}
         self.x = fl.Categorical(N_POTIONS, shape=5)
@@ -106,14 +157,12 @@ class Alchemy(fl.Task):
         return torch.cat([before, x[..., 4:], after], dim=-1)[0]
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
-        environments = on_device(_split_environments, draw.device, self.held_out)
-        choices = environments.held_out if _holds_out(draw.split) else environments.training
-        return dict(zip(_SIZES, choices[draw.integers(len(choices), batch)].T, strict=True))
+        drawn = _Environments.shared(self.held_out).on(draw.device).draw(batch, draw)
+        return dict(zip(_SIZES, drawn.T, strict=True))
 
     def in_split(self, latents: fl.Latents, split: str) -> Bool[Tensor, " batch"]:
-        environments = on_device(_split_environments, latents["graph"].device, self.held_out)
-        held_out = environments.is_held_out[tuple(latents[name] for name in _SIZES)]
-        return held_out == _holds_out(split)
+        environments = _Environments.shared(self.held_out).on(latents["graph"].device)
+        return environments.in_split(*(latents[name] for name in _SIZES), split=split)
 
     def sample_examples(
         self, batch: int, n_context: int, n_query: int, latents: fl.Latents, draw: fl.Draw
@@ -133,7 +182,7 @@ class Alchemy(fl.Task):
 
     def g(self, x: Trials, latents: fl.Latents) -> Stones:
         """A stone that the environment does not have stays as it is."""
-        rules = _chemistry(x.device)
+        rules = Chemistry.shared().on(x.device)
         graph, potion_map, stone_map = (latents[name][:, None] for name in _SIZES)
         corner = rules.corner_of[stone_map, feature_code(x[..., :4])]
         goal = rules.goal[potion_map, x[..., 4], corner]
@@ -161,7 +210,7 @@ class Alchemy(fl.Task):
 
     def reference(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query 16"]:
         """The log of each feature's exact posterior probabilities."""
-        rules, answers = _chemistry(torch.device("cpu")), []
+        rules, answers = Chemistry.shared(), []
         for part, found in _explain(episodes):
             x, stone_map = part.x_query[found.episode], found.stone_map[:, None]
             corner = rules.corner_of[stone_map, feature_code(x[..., :4])]
@@ -188,51 +237,30 @@ class Alchemy(fl.Task):
         """A table of stones against potions, with the resulting stone where it is another."""
         x, y = episode.x[0].tolist(), episode.y[0].tolist()
         stones = sorted({tuple(trial[:4]) for trial in x}, key=lambda stone: stone[::-1])
-        for number, (trial, result) in enumerate(zip(x, y, strict=True)):
-            box = {"boxstyle": "round", "facecolor": "#F6CDB0", "edgecolor": "#D55E00"}
-            ax.text(
-                trial[4],
-                stones.index(tuple(trial[:4])),
-                "stays" if result == trial[:4] else _stone_name(result),
-                color="0.5" if result == trial[:4] else "black",
-                ha="center",
-                va="center",
-                bbox=box if number >= episode.n_context else None,
-            )
+        box = {"boxstyle": "round", "facecolor": "#F6CDB0", "edgecolor": "#D55E00"}
+        for number, ((*stone, potion), result) in enumerate(zip(x, y, strict=True)):
+            text, colour = ("stays", "0.5") if result == stone else (_stone_name(result), "black")
+            row, frame = stones.index(tuple(stone)), box if number >= episode.n_context else None
+            ax.text(potion, row, text, color=colour, ha="center", va="center", bbox=frame)
         ax.set(xlim=(-0.5, N_POTIONS - 0.5), ylim=(-0.6, len(stones) - 0.4))
         ax.set_yticks(range(len(stones)), [_stone_name(list(stone)) for stone in stones])
-        ax.set(
-            xlabel="Potion (queries are boxed)", ylabel="Stone: colour, size, roundness / reward"
-        )
+        ax.set_xlabel("Potion (queries are boxed)")
+        ax.set_ylabel("Stone: colour, size, roundness / reward")
 
 
 def _stone_name(features: list[int]) -> str:
     return "{}{}{}/{}".format(*features)
 
 
-def _holds_out(split: str) -> bool:
-    return split in ("test", "ood")
-
-
-def _chemistry(device: torch.device) -> Chemistry:
-    return on_device(derive_chemistry, device)
-
-
-def _split_environments(held_out: int) -> _Environments:
-    every = torch.cartesian_prod(*(torch.arange(size) for size in _SIZES.values()))
-    # NumPy freezes RandomState's streams, so a saved model always finds the same split.
-    chosen = torch.from_numpy(np.random.RandomState(0).permutation(_N_ENVIRONMENTS)) < held_out
-    return _Environments(every[~chosen], every[chosen], chosen.reshape(*_SIZES.values()))
-
-
 def _trials(rows: Int[Tensor, "batch n"], latents: fl.Latents) -> Trials:
-    stones = _chemistry(rows.device).features[latents["stone_map"][:, None], rows % N_CORNERS]
+    features = Chemistry.shared().on(rows.device).features
+    stones = features[latents["stone_map"][:, None], rows % N_CORNERS]
     return torch.cat([stones, rows[..., None] // N_CORNERS], dim=-1)
 
 
 def _explain(episodes: fl.Episodes) -> Iterator[tuple[fl.Episodes, _Explanations]]:
     """Rules out stone maps, then potion maps, then graphs, for some episodes at a time."""
-    rules = _chemistry(torch.device("cpu"))
+    rules = Chemistry.shared()
     reachable = rules.reachable.flatten(1).float()
     for part in episodes.to("cpu").batches(_EPISODES_AT_ONCE):
         before, after = (

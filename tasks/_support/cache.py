@@ -1,18 +1,29 @@
-"""Public data sets, fetched once into the user's cache."""
+"""The user's cache: public data sets, and tensors that take minutes to compute."""
 
+import importlib
 import os
 import shutil
 import sys
 import tarfile
+import warnings
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 from typing import IO, NamedTuple
+
+import pooch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
 
 import factorlens as fl
 
 _RETRIES = 2
+_FORMAT = "1"
 
 
 class Download(NamedTuple):
@@ -35,15 +46,11 @@ def cache_dir() -> Path:
     """The user's cache folder, or `FACTORLENS_CACHE_DIR`. It may not exist yet."""
     if chosen := os.environ.get("FACTORLENS_CACHE_DIR"):
         return Path(chosen).expanduser()
-    import pooch
-
     return Path(pooch.os_cache("factorlens"))
 
 
-def fetch(download: Download, *, option: str = "data") -> Path:
-    """The cached file. `option` is the argument through which a user can give a copy instead."""
-    from filelock import FileLock
-
+def fetch(download: Download) -> Path:
+    """The cached file."""
     target = cache_dir() / download.name
     if target.is_file():
         return target
@@ -56,15 +63,13 @@ def fetch(download: Download, *, option: str = "data") -> Path:
         unpack = f" take {download.member} out of the archive," if download.member else ""
         raise OSError(
             f"Could not download {download.name}. Get it from {download.url} yourself,{unpack} "
-            f"and pass its path as {option}= or save it as {target}. The cause: {error}"
+            f"and pass its path as data= or save it as {target}. The cause: {error}"
         ) from error
     return target
 
 
 def _retrieve(download: Download, target: Path) -> None:
     """Only a whole, checked file ever gets the target's name."""
-    import pooch
-
     served, unpacked = (target.with_name(f"{target.name}.{end}") for end in ("served", "unpacked"))
     downloader = pooch.HTTPDownloader(
         progressbar=sys.stderr.isatty(),
@@ -108,3 +113,63 @@ def _open_member(archive: Path, member: str) -> Iterator[IO[bytes]]:
                         yield file
                     return
     raise ValueError(f"the archive holds no {member}")
+
+
+def read_cached(name: str) -> dict[str, Tensor] | None:
+    """The tensors, or `None` if the file is missing, damaged or in another format."""
+    path = cache_dir() / f"{name}.safetensors"
+    with suppress(OSError, SafetensorError, TypeError), safe_open(path, "pt") as file:
+        # Without the copy, they would map the file and follow any change to it.
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        if file.metadata() == _metadata(tensors):
+            return tensors
+    return None
+
+
+def read_or_compute(name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Of the jobs that ask together, as a sweep's do, one computes and the others wait."""
+    if (tensors := read_cached(name)) is not None:
+        return tensors
+    path = cache_dir() / f"{name}.safetensors"
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # without a lock, work is only repeated
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(f"{path}.lock"))
+        if (tensors := read_cached(name)) is None:
+            tensors = compute()
+            _write(tensors, path)
+    return tensors
+
+
+def _write(tensors: dict[str, Tensor], path: Path) -> None:
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        save_file(tensors, partial, _metadata(tensors))
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        warnings.warn(
+            f"Could not write {path}, so it will be computed again next time. Set "
+            f"FACTORLENS_CACHE_DIR to a writable folder. The cause: {error}",
+            stacklevel=2,
+        )
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _metadata(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """safetensors itself notices a file that is cut short, but not one whose values changed."""
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        checksum = zlib.crc32(tensor.numpy().data, checksum)
+    return {"format": _FORMAT, "crc32": str(checksum)}
+
+
+def import_extra(module: str, extra: str, what: str) -> ModuleType:
+    """A package that only some data sets need."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        install = f"pip install 'factorlens-icl[{extra}]'"
+        raise ImportError(f"Reading {what} needs {module}: {install}.") from error

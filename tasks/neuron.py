@@ -1,11 +1,10 @@
-"""Predicting a neuron's voltage from samples of it, from Mittal et al."""
+"""Predicting a neuron's voltage from samples of it, from Mittal et al.
 
-import hashlib
-import os
-import zipfile
-from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+The neuron is the Hodgkin-Huxley one of the sbi tutorial, in mV, ms and mS/cm².
+"""
+
+import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,26 +13,94 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .._support.device_tables import on_device
-from .._support.downloads import cache_dir
-from .._support.normal_inputs import OOD_SCALE, PAPER_CONTEXT
-from .._support.options import check_choice, check_count, check_noise
-from . import simulation as neuron
+from ._support.cache import read_or_compute
+from ._support.lookup import Lookup
+from ._support.options import (
+    OOD_SCALE,
+    PAPER_CONTEXT,
+    WITH_MUON,
+    check_choice,
+    check_count,
+    check_size,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+Values = Float[Tensor, " n"]
 Samples = Float[Tensor, "batch n 1"]
 
+_VERSION = 1  # part of the cache key: raise it when the simulation or the grid changes
+_G_LEAK, _G_M = 0.1, 0.07
+_E_LEAK, _E_NA, _E_K = -70.0, 53.0, -107.0
+_RESTING_VOLTAGE = -70.0
+_CURRENT = 3.24806  # µA/cm², into a capacitance of 1 µF/cm²
+_DURATION = 120.0
+_SUBSTEPS = 12  # with one step a sample, spikes drift and the error is 12 mV
+# The number of samples, and when the current goes on and off.
+_PROTOCOLS = {"constant": (1000, 0.0, math.inf), "pulse": (1001, 10.0, 110.0)}
 _GRID_SIZE, _LARGEST_CONDUCTANCE = 80, 40.0
 _GRID_STEP = _LARGEST_CONDUCTANCE / (_GRID_SIZE - 1)
 _N_TIMES = 1000
 _INDISTINGUISHABLE = 1e-8  # mV², summed over the context: the rounding of float32 traces
 
 
-class _Grid(NamedTuple):
-    conductances: Float[Tensor, "neuron 2"]
-    traces: Float[Tensor, "neuron time"]
+def simulate(g_na: Values, g_k: Values, protocol: str, noise: float) -> Float[Tensor, "n time"]:
+    """Exponential Euler on the CPU, in float64. The current's noise is the same at every call."""
+    g_na, g_k = g_na.detach().cpu().double(), g_k.detach().cpu().double()
+    n_samples, current_on, current_off = _PROTOCOLS[protocol]
+    dt = _DURATION / (n_samples - 1) / _SUBSTEPS
+    voltage = torch.full_like(g_na, _RESTING_VOLTAGE)
+    gates, samples = _gate_dynamics(voltage)[0], [voltage]
+    frozen_stream = np.random.RandomState(0)
+    for step in range((n_samples - 1) * _SUBSTEPS):
+        m, h, n, p = gates
+        sodium, potassium = g_na * m**3 * h, g_k * n.square().square() + _G_M * p
+        is_on = current_on <= (step + 0.5) * dt < current_off
+        drive = sodium * _E_NA + potassium * _E_K + (_G_LEAK * _E_LEAK + _CURRENT * is_on)
+        if noise:
+            drive += torch.from_numpy(frozen_stream.normal(0, noise / math.sqrt(dt), len(g_na)))
+        conductance = sodium + potassium + _G_LEAK
+        voltage = torch.lerp(drive / conductance, voltage, torch.exp(-dt * conductance))
+        steady, rates = _gate_dynamics(voltage)
+        gates = torch.lerp(steady, gates, torch.exp(-dt * rates))
+        if (step + 1) % _SUBSTEPS == 0:
+            samples.append(voltage)
+    return torch.stack(samples, dim=-1)
+
+
+def _gate_dynamics(voltage: Values) -> tuple[Float[Tensor, "4 n"], Float[Tensor, "4 n"]]:
+    """The steady states of the gates m, h, n and p, and their rates of approach."""
+    u, w = voltage + 60, voltage + 35
+    opening = torch.stack(
+        [1.28 * _ramp((13 - u) / 4), 0.128 * torch.exp((17 - u) / 18), 0.16 * _ramp((15 - u) / 5)]
+    )
+    closing = torch.stack(
+        [1.4 * _ramp((u - 40) / 5), 4 * torch.sigmoid((u - 40) / 5), 0.5 * torch.exp((10 - u) / 40)]
+    )
+    rates, growth = opening + closing, torch.exp(w / 20)
+    slow_rate = (3.3 * growth + 1 / growth) / 600
+    steady = torch.cat([opening / rates, torch.sigmoid(w / 10)[None]])
+    return steady, torch.cat([rates, slow_rate[None]])
+
+
+def _ramp(z: Values) -> Values:
+    return (z / (z.exp() - 1)).where(z.abs() > 1e-6, 1.0)
+
+
+class _Grid(Lookup):
+    """Each neuron's two conductances and its trace: simulated once, then read from the cache."""
+
+    def __init__(self, protocol: str, noise: float) -> None:
+        axis = _GRID_STEP * torch.arange(_GRID_SIZE, dtype=torch.float64)
+        pairs = torch.cartesian_prod(axis, axis)
+
+        def compute() -> dict[str, Tensor]:
+            traces = simulate(pairs[:, 0], pairs[:, 1], protocol, noise)
+            return {"traces": traces[:, :_N_TIMES].float().contiguous()}
+
+        name = f"hodgkin-huxley-{_VERSION}-{protocol}-{noise}"
+        self.conductances, self.traces = pairs.float(), read_or_compute(name, compute)["traces"]
 
 
 class HodgkinHuxley(fl.Task):
@@ -52,7 +119,7 @@ class HodgkinHuxley(fl.Task):
 
     has_ood_split = True
     reference_name = "Bayes"
-    training = fl.TrainingSettings(steps=3000, batch_size=32, optimizer="muon", lr=5e-3)
+    training = WITH_MUON
 
     def __init__(
         self,
@@ -62,10 +129,9 @@ class HodgkinHuxley(fl.Task):
         horizon: int = 250,
         n_context: fl.ContextLength = PAPER_CONTEXT,
     ) -> None:
-        self.protocol = check_choice("protocol", protocol, neuron.PROTOCOLS)
-        self.current_noise = check_noise("current_noise", current_noise)
-        if check_count("horizon", horizon, at_least=2) > _N_TIMES:
-            raise ValueError(f"horizon must be at most {_N_TIMES}, got {horizon}.")
+        self.protocol = check_choice("protocol", protocol, _PROTOCOLS)
+        self.current_noise = check_size("current_noise", current_noise, or_zero=True)
+        check_count("horizon", horizon, at_least=2, at_most=_N_TIMES)
         self.horizon, self.n_context = horizon, n_context
         self.has_ood_split = OOD_SCALE * (horizon - 1) < _N_TIMES
         conductance = fl.Continuous(mean=20, std=12)
@@ -85,9 +151,9 @@ class HodgkinHuxley(fl.Task):
             )
         if not all((each.isfinite() & (each >= 0)).all() for each in (g_na, g_k)):
             raise ValueError("Conductances must be finite, and 0 or more.")
-        chosen = check_choice("protocol", protocol or self.protocol, neuron.PROTOCOLS)
+        chosen = check_choice("protocol", protocol or self.protocol, _PROTOCOLS)
         with torch.device("cpu"):
-            voltages = neuron.simulate(g_na, g_k, neuron.PROTOCOLS[chosen])
+            voltages = simulate(g_na, g_k, chosen, noise=0.0)
         return voltages.to(g_na.device, torch.promote_types(g_na.dtype, torch.float32))
 
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
@@ -112,21 +178,21 @@ class HodgkinHuxley(fl.Task):
         steps = torch.stack([latents["g_na"], latents["g_k"]]) / _GRID_STEP
         row, column = nearest = steps.round().long().clamp(0, _GRID_SIZE - 1)
         on_grid = ((steps - nearest).abs() < 1e-3).all(0)[:, None, None]
-        traces = self._grid(x.device).traces
+        traces = self._grid.on(x.device).traces
         voltages = traces[(_GRID_SIZE * row + column)[:, None, None], x.round().long()]
         return voltages.where(on_grid, torch.nan)
 
     def posterior(self, episodes: fl.Episodes) -> fl.Latents:
         """The mean of the grid's neurons that agree with the context."""
-        means = self._agreeing(episodes) @ self._grid(torch.device("cpu")).conductances
+        means = self._agreeing(episodes) @ self._grid.conductances
         return dict(zip(self.latents, means.to(episodes.device).unbind(-1), strict=True))
 
     def reference(self, episodes: fl.Episodes) -> Samples:
-        mean_traces = self._agreeing(episodes) @ self._grid(torch.device("cpu")).traces
+        mean_traces = self._agreeing(episodes) @ self._grid.traces
         return mean_traces.to(episodes.device)[..., None].gather(1, episodes.x_query.long())
 
     def context_free(self, episodes: fl.Episodes) -> Samples:
-        return self._grid(episodes.device).traces.mean(0)[episodes.x_query.long()]
+        return self._grid.on(episodes.device).traces.mean(0)[episodes.x_query.long()]
 
     def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
         last = max(self.horizon, int(episode.x.max()) + 1)
@@ -139,7 +205,7 @@ class HodgkinHuxley(fl.Task):
         """Equal weights on the neurons that fit the context best, which is exactly."""
         times, seen = episodes.x_context[..., 0].cpu().long(), episodes.y_context[..., 0].cpu()
         span = int(times.max()) + 1 if episodes.n_context else 1
-        traces = self._grid(torch.device("cpu")).traces[:, :span].double()
+        traces = self._grid.traces[:, :span].double()
         counts, sums = (
             traces.new_zeros(len(times), span).scatter_add_(1, times, values.double())
             for values in (torch.ones_like(seen), seen)
@@ -148,25 +214,6 @@ class HodgkinHuxley(fl.Task):
         best = (errors <= errors.amin(-1, keepdim=True) + _INDISTINGUISHABLE).float()
         return best / best.sum(-1, keepdim=True)
 
-    def _grid(self, device: torch.device) -> _Grid:
-        return on_device(_load_grid, device, self.protocol, self.current_noise)
-
-
-def _load_grid(protocol: str, noise: float) -> _Grid:
-    """Simulated once, and then read from the user's cache."""
-    axis = _GRID_STEP * torch.arange(_GRID_SIZE, dtype=torch.float64)
-    conductances = torch.cartesian_prod(axis, axis)
-    recipe = Path(neuron.__file__).read_bytes() + f"{protocol} {noise} {axis.tolist()}".encode()
-    file = cache_dir() / f"hodgkin-huxley-{hashlib.sha256(recipe).hexdigest()[:16]}.npz"
-    # The archive's checksum turns a damaged file into one of these errors.
-    unreadable = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
-    with suppress(*unreadable), file.open("rb") as stream:
-        return _Grid(conductances.float(), torch.from_numpy(np.load(stream)["traces"]))
-    g_na, g_k = conductances.T
-    traces = neuron.simulate(g_na, g_k, neuron.PROTOCOLS[protocol], noise)[:, :_N_TIMES].float()
-    with suppress(OSError):  # without a cache it only takes longer
-        file.parent.mkdir(parents=True, exist_ok=True)
-        partial = file.with_suffix(f".{os.getpid()}.npz")
-        np.savez(partial, traces=traces.numpy())
-        partial.replace(file)
-    return _Grid(conductances.float(), traces)
+    @property
+    def _grid(self) -> _Grid:
+        return _Grid.shared(self.protocol, self.current_noise)

@@ -1,21 +1,27 @@
-"""Hidden Markov processes: any, and the two of Shai et al."""
+"""Sequences of tokens: hidden Markov processes, and a new Markov chain in each episode."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 import factorlens as fl
 
-from .._support.options import check_share
+from ._support.options import check_count, check_share, check_size
 
 Belief = Float[Tensor, "batch state"]
+Symbols = Int[Tensor, "batch pos"]
+Probabilities = Float[Tensor, "batch pos to"]
+Variables = Mapping[str, Tensor]
 Transitions = Float[Tensor, "token from to"]
 
 _MOST_ENTRIES = 2**20
+_MOST_STATES = 64  # of a chain, whose belief has their square at every position
 _ROUNDING = 1e-4
 _LEAST_LOG = -700  # whose exponential float64 still holds
 _DOUBLINGS = 64  # of the number of steps, on the way to the long run
@@ -36,7 +42,16 @@ class HiddenMarkov(fl.BeliefTask):
         self, *, transitions: Any, initial: Any = None, n_context: fl.ContextLength = 9
     ) -> None:
         table = _checked_transitions(transitions)
-        start = _stationary(table.sum(0)) if initial is None else _checked_initial(initial, table)
+        if initial is None:
+            start = _stationary(table.sum(0))
+        else:
+            start = _as_probabilities("initial", initial)
+            if start.shape != table.shape[2:] or abs(float(start.sum()) - 1) > _ROUNDING:
+                raise ValueError(
+                    f"initial needs {table.shape[2]} probabilities that add up to 1, but has shape "
+                    f"{list(start.shape)} and adds up to {float(start.sum()):.6g}."
+                )
+            start = start / start.sum()
         super().__init__(len(table), start, n_context)
         self._table, self._initial = table, start
         self._on_device: dict[tuple[torch.device, torch.dtype], Transitions] = {}
@@ -81,7 +96,7 @@ class HiddenMarkov(fl.BeliefTask):
 
 
 class Mess3(HiddenMarkov):
-    """Three states and three tokens, whose beliefs form a fractal.
+    """Three states and three tokens, whose beliefs form a fractal (Shai et al.).
 
     Args:
         x: The probability of moving to each of the other two states.
@@ -92,8 +107,7 @@ class Mess3(HiddenMarkov):
     def __init__(
         self, *, x: float = 0.05, alpha: float = 0.85, n_context: fl.ContextLength = 9
     ) -> None:
-        if not 0 <= x <= 0.5:
-            raise ValueError(f"x must be between 0 and 0.5, got {x}.")
+        check_share("x", x, at_most=0.5)
         same = np.eye(3, dtype=bool)
         moves = np.where(same, 1 - 2 * x, x)
         emissions = np.where(same, check_share("alpha", alpha), (1 - alpha) / 2)
@@ -154,10 +168,7 @@ def _checked_transitions(given: Any) -> Transitions:
             "least two tokens. From a matrix A[from, to] and emissions B[to, token], it is "
             "A[None] * B.T[:, None]."
         )
-    if table.numel() > _MOST_ENTRIES:
-        raise ValueError(
-            f"transitions has {table.numel():,} entries, and the limit is {_MOST_ENTRIES:,}."
-        )
+    check_count("The number of entries in transitions", table.numel(), at_most=_MOST_ENTRIES)
     totals = table.sum((0, 2))
     if (errors := (totals - 1).abs()).max() > _ROUNDING:
         state = int(errors.argmax())
@@ -169,16 +180,6 @@ def _checked_transitions(given: Any) -> Transitions:
             * bool(is_transposed)
         )
     return table / totals[:, None]
-
-
-def _checked_initial(given: Any, table: Transitions) -> Float[Tensor, " state"]:
-    initial = _as_probabilities("initial", given)
-    if initial.shape != table.shape[2:] or abs(float(initial.sum()) - 1) > _ROUNDING:
-        raise ValueError(
-            f"initial needs {table.shape[2]} probabilities that add up to 1, but has shape "
-            f"{list(initial.shape)} and adds up to {float(initial.sum()):.6g}."
-        )
-    return initial / initial.sum()
 
 
 def _stationary(moves: Float[Tensor, "from to"]) -> Float[Tensor, " state"]:
@@ -195,3 +196,96 @@ def _stationary(moves: Float[Tensor, "from to"]) -> Float[Tensor, " state"]:
             stacklevel=4,
         )
     return limit.mean(0)
+
+
+class MarkovChain(fl.SequenceTask):
+    """Edelman et al.'s task: `transitions[from, to]` has Dirichlet rows, and tokens are states.
+
+    The first token is uniform, so the exact answer is the bigram counts plus `concentration`.
+
+    Args:
+        n_states: The number of states.
+        concentration: That of each row's Dirichlet. Below 1, a state has few likely successors.
+        n_context: The number of tokens before the query, or the fewest and the most.
+    """
+
+    training = fl.TrainingSettings(steps=2000, batch_size=32)
+
+    def __init__(
+        self, *, n_states: int = 3, concentration: float = 1.0, n_context: fl.ContextLength = 64
+    ) -> None:
+        self.n_states = check_count("n_states", n_states, at_least=2, at_most=_MOST_STATES)
+        super().__init__(n_states, n_context)
+        self.concentration = check_size("concentration", concentration)
+        self.latents = {"transitions": fl.Continuous((n_states, n_states))}
+
+    def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
+        lots = 1 - draw.uniform(batch, self.n_states, self.n_states)
+        # Gamma(a) is Gamma(a + 1) U^(1/a), whose logarithm does not underflow for a small a.
+        larger = torch._standard_gamma(
+            torch.full_like(lots, self.concentration + 1), draw.generator
+        )
+        return {"transitions": (larger.log() + lots.log() / self.concentration).softmax(-1)}
+
+    def sample_tokens(self, shape: tuple[int, int], latents: fl.Latents, draw: fl.Draw) -> Symbols:
+        batch, length = shape
+        ends = latents["transitions"].cumsum(-1)
+        lots = (1 - draw.uniform(batch, 1, length - 1)) * ends[..., -1:]
+        successors = torch.searchsorted(ends, lots)  # of every state, at every position
+        tokens = [draw.integers(self.n_states, batch, 1)]
+        for successor in successors.unbind(-1):
+            tokens.append(successor.gather(1, tokens[-1]))
+        return torch.cat(tokens, dim=1)
+
+    def probabilities(self, tokens: Symbols, latents: fl.Latents) -> Probabilities:
+        return latents["transitions"].take_along_dim(tokens[..., None], dim=1)
+
+    def predictive(self, tokens: Symbols) -> Probabilities:
+        rows = torch.arange(len(tokens), device=tokens.device)
+        counts = tokens.new_zeros(len(tokens), self.n_states, self.n_states).float()
+        seen = counts.new_zeros(*tokens.shape, self.n_states)
+        for place in range(1, tokens.shape[1]):
+            counts[rows, tokens[:, place - 1], tokens[:, place]] += 1
+            seen[:, place] = counts[rows, tokens[:, place]]
+        return self._smoothed(seen)
+
+    def beliefs(self, tokens: Symbols) -> Float[Tensor, "batch pos from to"]:
+        """The posterior mean of the transitions, after each token."""
+        states = self.x.encode(tokens)
+        bigrams = states[:, :-1, :, None] * states[:, 1:, None]
+        return self._smoothed(F.pad(bigrams, (0, 0, 0, 0, 1, 0)).cumsum(1))
+
+    def posterior(self, episodes: fl.Episodes) -> fl.Latents:
+        return {"transitions": self._smoothed(self._count_pairs(episodes)["counts"])}
+
+    def context_free(self, episodes: fl.Episodes) -> Probabilities:
+        """Uniform."""
+        return torch.zeros_like(self.y.encode(episodes.y_query))
+
+    def algorithms(self) -> list[fl.Algorithm]:
+        """Counting tokens, or pairs `[from, to]`. Several queries continue each other."""
+
+        def count_tokens(episodes: fl.Episodes) -> Variables:
+            return {"counts": self.x.encode(episodes.x_context).sum(1)}
+
+        def unigram(variables: Variables, x_query: Symbols, pseudocount: float) -> Tensor:
+            counts = variables["counts"][:, None] + self.x.encode(x_query).cumsum(1)
+            return (counts + pseudocount).log()
+
+        def bigram(variables: Variables, x_query: Symbols, pseudocount: float) -> Tensor:
+            queries = self.x.encode(x_query)
+            successors = F.pad(queries[:, 1:], (0, 0, 0, 1))
+            among_queries = (queries @ queries.mT).tril(-1) @ successors
+            return (queries @ variables["counts"] + among_queries + pseudocount).log()
+
+        settings = {"pseudocount": self.concentration}
+        return [
+            fl.Algorithm("unigram", summarise=count_tokens, answer=unigram, settings=settings),
+            fl.Algorithm("bigram", summarise=self._count_pairs, answer=bigram, settings=settings),
+        ]
+
+    def _count_pairs(self, episodes: fl.Episodes) -> Variables:
+        return {"counts": self.x.encode(episodes.x_context).mT @ self.y.encode(episodes.y_context)}
+
+    def _smoothed(self, counts: Float[Tensor, "... to"]) -> Float[Tensor, "... to"]:
+        return (counts + self.concentration) / (counts + self.concentration).sum(-1, keepdim=True)

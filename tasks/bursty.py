@@ -2,27 +2,80 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 import factorlens as fl
 
-from .._support.device_tables import on_device
-from .._support.options import check_choice, check_count, check_noise, check_share, check_width
-from .bursty_classes import Classes, make_classes
-from .bursty_posterior import ByLabel, Evidence, LogWeights
+from ._support.lookup import Lookup
+from ._support.options import (
+    check_choice,
+    check_count,
+    check_share,
+    check_size,
+    check_width,
+)
 
 DrawnItems = Float[Tensor, "batch n dim+1"]
 """Each item, and then its label, or -1 if the latent gives that."""
-
 Items = Float[Tensor, "batch n dim"]
+Labels = Int[Tensor, "batch n"]
+Numbers = Int[Tensor, "..."]
 Answers = Float[Tensor, "batch n_query n_labels"]
+LogWeights = Answers  # log probabilities, up to a constant for each query
 
 _KINDS = ("usual", "absent_class", "new_classes", "relabelled")
 _MOST_NUMBERS = 2**26  # in the classes' centres
 _NUMBERS_AT_ONCE = 2**22  # in one table of likelihoods
+_LEAST_NOISE = 1e-4  # stands in for none, whose likelihood has no density
+# Frequencies are whole numbers of tickets: float32 would lose the rare classes, and not every
+# device has float64.
+_TICKETS = 2**40
+
+
+class _Classes(Lookup):
+    """The classes in the order of their labels, each holding a run of consecutive tickets."""
+
+    def __init__(self, n_classes: int, n_labels: int, dim: int, exponent: float, seed: int) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        centres = torch.randn(n_classes, dim, generator=generator, dtype=torch.float32) / dim**0.5
+        # The classes take the labels in turn, from the most frequent down.
+        self.labels, ranks = (torch.arange(n_classes) % n_labels).sort(stable=True)
+        weights = (ranks.double() + 1) ** -exponent
+        self.tickets = tickets = (weights / weights.sum() * _TICKETS).ceil().clamp(min=1).long()
+        self.centres, self.ends = centres[ranks], tickets.cumsum(0)
+        self.label_tickets = tickets.new_zeros(n_labels).index_add(0, self.labels, tickets)
+        self.label_starts = self.label_tickets.cumsum(0) - self.label_tickets
+
+    @cached_property
+    def by_label(self) -> tuple[Float[Tensor, "n_labels ..."], ...]:
+        """The centres, half their squares and their log priors, and each label's share.
+
+        A label has a row of classes, which is filled up with impossible ones.
+        """
+        sizes = self.labels.bincount().tolist()
+        centres, prior = (
+            pad_sequence(list(each.split(sizes)), batch_first=True)
+            for each in (self.centres.double(), self.tickets.double() / self.ends[-1])
+        )
+        return centres, centres.square().sum(-1) / 2, prior.log(), prior.sum(-1)
+
+    def pick(self, numbers: Numbers) -> Numbers:
+        """A class for each large random number."""
+        return torch.searchsorted(self.ends, numbers % self.ends[-1], right=True)
+
+    def pick_with(self, label: Numbers, numbers: Numbers) -> Numbers:
+        return self.pick(self.label_starts[label] + numbers % self.label_tickets[label])
+
+    def pick_without(self, label: Numbers, numbers: Numbers) -> Numbers:
+        skipped = self.label_tickets[label]
+        ticket = numbers % (self.ends[-1] - skipped)
+        return self.pick(ticket + skipped * (ticket >= self.label_starts[label]))
 
 
 class BurstyClassification(fl.Task):
@@ -78,15 +131,11 @@ class BurstyClassification(fl.Task):
                 f"n_classes is {n_classes}, which leaves some of the {n_labels} labels without a "
                 "class. Raise it, or lower n_labels."
             )
-        if self.n_classes * self.dim > _MOST_NUMBERS:
-            raise ValueError(
-                f"n_classes times dim is {self.n_classes * self.dim:,}, and the limit is "
-                f"{_MOST_NUMBERS:,}. Choose fewer classes, or shorter items."
-            )
-        if not 0 <= exponent < math.inf:
-            raise ValueError(f"exponent must be finite and 0 or more, got {exponent}.")
-        self.exponent, self.noise = float(exponent), check_noise("noise", noise)
+        check_count("n_classes times dim", self.n_classes * self.dim, at_most=_MOST_NUMBERS)
+        self.exponent = check_size("exponent", exponent, or_zero=True)
+        self.noise = check_size("noise", noise, or_zero=True)
         self.burstiness = check_width("burstiness", burstiness, at_least=0)
+        self._burst = max(self.burstiness, 1)
         self.bursty_fraction = check_share("bursty_fraction", bursty_fraction)
         self.test_episodes = check_choice("test_episodes", test_episodes, _KINDS)
         self.class_seed = check_count("class_seed", class_seed, at_least=0)
@@ -96,7 +145,7 @@ class BurstyClassification(fl.Task):
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
         if self._kind(draw) in ("new_classes", "relabelled"):
             return {"label": draw.integers(self.n_labels, batch)}
-        classes = self._classes(draw.device)
+        classes = self._classes.on(draw.device)
         return {"label": classes.labels[classes.pick(draw.integers(2**62, batch))]}
 
     def sample_examples(
@@ -150,14 +199,8 @@ class BurstyClassification(fl.Task):
         default = torch.full((len(episodes),), _KINDS.index(self.test_episodes), device="cpu")
         kinds = episodes.extras.get("kind", default).to(episodes.device)
         answers = episodes.x_query.new_empty(len(episodes), episodes.n_query, self.n_labels)
-        ways: dict[str, Callable[[Evidence], LogWeights]] = {
-            "usual": lambda seen: seen.usual(self._burst, self._bursty_share("usual")),
-            "absent_class": Evidence.absent_class,
-            "new_classes": lambda seen: seen.new_classes(self._burst),
-            "relabelled": lambda seen: seen.relabelled(self._burst),
-        }
         for number in kinds.unique().tolist():
-            own, weigh = episodes[kinds == number], ways[_KINDS[number]]
+            own, weigh = episodes[kinds == number], getattr(_Evidence, _KINDS[number])
             answers[kinds == number] = self._infer(own.x_context, own.y_context, own.x_query, weigh)
         return answers
 
@@ -169,10 +212,10 @@ class BurstyClassification(fl.Task):
 
         def from_weights(variables: Mapping[str, Tensor], x_query: Items) -> Answers:
             no_labels = x_query.new_zeros(len(x_query), 0)
-            return self._infer(x_query[:, :0], no_labels, x_query, Evidence.query_alone)
+            return self._infer(x_query[:, :0], no_labels, x_query, _Evidence.query_alone)
 
         def from_context(variables: Mapping[str, Tensor], x_query: Items) -> Answers:
-            return self._infer(variables["x"], variables["y"], x_query, Evidence.context_alone)
+            return self._infer(variables["x"], variables["y"], x_query, _Evidence.context_alone)
 
         return [
             fl.Algorithm("in-weights", summarise=lambda episodes: {}, answer=from_weights),
@@ -186,7 +229,7 @@ class BurstyClassification(fl.Task):
         if kind == "new_classes":
             labels = torch.cat([label, draw.integers(self.n_labels, len(label), n_others)], dim=1)
             return draw.normal(*labels.shape, self.dim) / self.dim**0.5, labels
-        classes = self._classes(draw.device)
+        classes = self._classes.on(draw.device)
         own, rest = draw.integers(2**62, len(label), 1), draw.integers(2**62, len(label), n_others)
         query = classes.pick(own) if kind == "relabelled" else classes.pick_with(label, own)
         others = classes.pick_without(label, rest) if kind == "absent_class" else classes.pick(rest)
@@ -195,21 +238,14 @@ class BurstyClassification(fl.Task):
         return classes.centres[picked], (classes.labels[picked] + shift) % self.n_labels
 
     def _infer(
-        self,
-        context: Items,
-        labels: Int[Tensor, "batch n"],
-        queries: Items,
-        weigh: Callable[[Evidence], LogWeights],
+        self, context: Items, labels: Labels, queries: Items, weigh: Callable[..., LogWeights]
     ) -> Answers:
-        # Not every device has float64.
-        x, x_query = (
-            each.cpu().double() * math.hypot(1, self.noise) for each in (context, queries)
-        )
-        classes, n_items = ByLabel.of(self._classes(x.device)), x.shape[1] + x_query.shape[1]
+        scale = math.hypot(1, self.noise)
+        x, x_query = context.cpu().double() * scale, queries.cpu().double() * scale
         widest = max(self.n_classes, self.n_labels * max(self.dim, self.n_labels))
-        size = max(1, _NUMBERS_AT_ONCE // (n_items * widest))
+        size = max(1, _NUMBERS_AT_ONCE // ((x.shape[1] + x_query.shape[1]) * widest))
         parts = zip(*(each.split(size) for each in (x, labels.cpu().long(), x_query)), strict=True)
-        weights = torch.cat([weigh(Evidence(classes, self.noise, *part)) for part in parts])
+        weights = torch.cat([weigh(_Evidence(self, *part)) for part in parts])
         if weights.isneginf().all(-1).any():
             raise ValueError(
                 f"{self} never draws some of these contexts' labels, so they have no posterior. "
@@ -217,10 +253,6 @@ class BurstyClassification(fl.Task):
                 "context breaks its bursts."
             )
         return weights.log_softmax(-1).to(queries)
-
-    @property
-    def _burst(self) -> int:
-        return max(self.burstiness, 1)
 
     def _bursty_share(self, kind: str) -> float:
         if kind == "usual":
@@ -230,6 +262,98 @@ class BurstyClassification(fl.Task):
     def _kind(self, draw: fl.Draw) -> str:
         return "usual" if draw.split == "train" else self.test_episodes
 
-    def _classes(self, device: torch.device) -> Classes:
+    @property
+    def _classes(self) -> _Classes:
         options = (self.n_classes, self.n_labels, self.dim, self.exponent, self.class_seed)
-        return on_device(make_classes, device, *options)
+        return _Classes.shared(*options)
+
+
+class _Evidence:
+    """The exact probabilities of the queries' labels, with a method for each kind of episode.
+
+    It is all in float64 on the CPU. An item here is its class's centre plus noise.
+    """
+
+    def __init__(
+        self, task: BurstyClassification, context: Items, labels: Labels, queries: Items
+    ) -> None:
+        self.context, self.labels, self.queries = context, labels, queries
+        self.burst, self.bursty_share = task._burst, task._bursty_share("usual")
+        self.centres, self.half_squares, self.log_prior, self.shares = task._classes.by_label
+        self.variance = max(task.noise, _LEAST_NOISE) ** 2
+        self.precision = task.dim / self.variance
+        self.one_hots: Tensor = F.one_hot(labels, task.n_labels).double()
+        self.counts, self.sums = self.one_hots.sum(1), self.one_hots.mT @ context
+
+    def query_alone(self) -> LogWeights:
+        return (self.log_prior + self._query_fit).logsumexp(-1)
+
+    def context_alone(self) -> LogWeights:
+        """Each example votes with the likelihood that it and the query have one centre."""
+        if not self.labels.shape[1]:
+            return torch.zeros_like(self.query_alone())
+        misses = torch.cdist(self.queries, self.context).square()
+        votes = -self.queries.shape[-1] * misses / (4 * self.variance)
+        return (votes[..., None] + self.one_hots.log()[:, None]).logsumexp(2)
+
+    def usual(self) -> LogWeights:
+        with_prior = self.log_prior + self._fit(self.context)
+        each = with_prior.take_along_dim(self.labels[..., None, None], dim=2).logsumexp(-1)
+        independent = self.query_alone() + each.sum(1, keepdim=True)
+        share = independent.new_tensor(self.bursty_share)
+        return torch.logaddexp(share.log() + self._bursty(), (1 - share).log() + independent)
+
+    def absent_class(self) -> LogWeights:
+        # Leaving out a frequent label makes every label that was seen more likely.
+        renormalised = -self.labels.shape[1] * (-self.shares).log1p()
+        return (self.query_alone() + renormalised).where(self.counts[:, None] == 0, -math.inf)
+
+    def relabelled(self) -> LogWeights:
+        shifts = range(len(self.shares))
+        return torch.stack([self._bursty(shift) for shift in shifts]).logsumexp(0)
+
+    def new_classes(self) -> LogWeights:
+        """Each label's centre has a normal posterior, and so the query has a normal density."""
+        seen = self.counts + self.variance
+        spread = (self.variance + self.variance / seen)[:, None]
+        misses = torch.cdist(self.queries, self.sums / seen[..., None]).square()
+        density = -self.queries.shape[-1] / 2 * (misses / spread + spread.log())
+        equal = torch.ones_like(self.shares) / len(self.shares)
+        return density + _labels_in_bursts(self.counts, self.burst, equal)[:, None]
+
+    def _bursty(self, shift: int = 0) -> LogWeights:
+        """The joint density with everything seen, if each label is its class's own plus `shift`."""
+        counts, sums = self.counts.roll(-shift, 1), self.sums.roll(-shift, 1)
+        agreement = torch.einsum("bld,lkd->blk", sums, self.centres)
+        agreement = agreement - counts[..., None] * self.half_squares
+        in_label = self.log_prior - self.shares.log()[:, None]
+        with_context = (in_label + agreement * self.precision)[:, None]
+        context = with_context.logsumexp(-1)
+        query = (with_context + self._query_fit).logsumexp(-1) - context
+        labels = _labels_in_bursts(counts, self.burst, self.shares)[:, None]
+        return (labels + context.sum(-1, keepdim=True) + query).roll(shift, -1)
+
+    def _fit(self, items: Float[Tensor, "batch n dim"]) -> Float[Tensor, "batch n n_labels n_each"]:
+        """Each class's log likelihood, less the part that all share."""
+        agreement = torch.einsum("bnd,lkd->bnlk", items, self.centres)
+        return (agreement - self.half_squares) * self.precision
+
+    @cached_property
+    def _query_fit(self) -> Float[Tensor, "batch n_query n_labels n_each"]:
+        return self._fit(self.queries)
+
+
+def _labels_in_bursts(
+    counts: Float[Tensor, "batch n_labels"], burst: int, shares: Float[Tensor, " n_labels"]
+) -> Float[Tensor, "batch n_labels"]:
+    """The log probability of the context's sequence of labels together with each query label."""
+    n_context = int(counts[0].sum())
+    if not n_context:
+        return shares.log().expand_as(counts)
+    burst = min(burst, n_context)
+    whole, has_rest = counts // burst, counts % burst > 0
+    n_whole = n_context // burst
+    possible = (whole.sum(-1) == n_whole) & (has_rest.sum(-1) <= 1)
+    drawn = (whole + has_rest) * shares.log() - (whole + 1).lgamma() + (counts + 1).lgamma()
+    sequence = drawn.sum(-1) + math.lgamma(n_whole + 1) - math.lgamma(n_context + 1)
+    return sequence.where(possible, -math.inf)[:, None] + (whole / n_whole).log()

@@ -1,1 +1,0 @@
-"""Alchemy: stones, potions and their hidden chemistry."""

@@ -1,1 +1,0 @@
-"""The usual candidates for `fl.compare`."""

@@ -1,1 +1,0 @@
-"""The Hodgkin-Huxley neuron."""

@@ -1,1 +1,0 @@
-"""Symbolic Raven's progressive matrices."""

@@ -1,1 +1,0 @@
-"""Tasks whose episodes are sequences of tokens."""
