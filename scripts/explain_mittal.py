@@ -4,20 +4,20 @@ python scripts/explain_mittal.py raven
 python scripts/explain_mittal.py alchemy MODEL [MODEL ...]
 """
 
-from factorlens.experiments.studies.mittal import MITTAL
-from factorlens_tasks.alchemy import Alchemy
-from factorlens_tasks.alchemy import Chemistry
-from factorlens_tasks.raven import RULES
+import argparse
+from typing import Any
+
+import pandas as pd
+import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
-from typing import Any
-import argparse
-import factorlens as fl
-import pandas as pd
-import torch
 
+import factorlens as fl
+from factorlens.experiments.studies.mittal import MITTAL
+from factorlens_tasks.alchemy import Alchemy, Chemistry
+from factorlens_tasks.raven import RULES
 
 LOGITS = "predictor.head.hook_latents"
 N_FITTED, N_SCORED = 8000, 2000

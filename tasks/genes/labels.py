@@ -34,7 +34,8 @@ _GUIDE_MARKS = (
 )
 # sg1_A may be a guide or a pair, and STAT1g1 a guide or a gene.
 _UNCLEAR_GUIDE = re.compile(
-    rf"^{_GUIDE}\d+[-_. ](?!{_GUIDE}\d+$)(?=[^\W\d])|^([A-Z][A-Z\d-]*)(?:sgRNA|gRNA|guide|sg|g)\d+$"
+    rf"^{_GUIDE}\d+[-_. ](?!{_GUIDE}\d+$)(?=[^\W\d])"
+    r"|^([A-Z][A-Z\d-]*)(?<!-)(?:sgRNA|gRNA|guide|sg|g)\d+$"
 )
 # A number, a letter, a replicate, a plasmid or a spacer: it may count guides, or be part of a name.
 _TAG = r"(\d+|[a-z]|(?i:rep|r|v|p)\d+|P1P2|p[A-Z]{2}\d+|[ACGT]{15,})\)?(?![^\W_])"

@@ -84,6 +84,9 @@ class GeneExpression(HoldsData):
         targets: The genes that some condition perturbs. They need not be among `genes`.
     """
 
+    genes: tuple[str, ...]
+    conditions: tuple[str, ...]
+    targets: tuple[str, ...]
     has_ood_split = True
     metric = "mse"
     reference_name = "context mean"

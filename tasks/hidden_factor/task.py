@@ -1,6 +1,7 @@
 """Classification by a hidden factor, from Fu et al."""
 
 import copy
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -25,7 +26,7 @@ from .._support.label_mappings import (
     item_numbers,
     numbered,
 )
-from .._support.options import check_count, check_share, check_width
+from .._support.options import WITH_MUON, check_count, check_share, check_width
 from .images import Embedder, ImageItems, Recipe, draw_images
 from .items import CodedItems, Items, Sizes, TangledItems
 from .own_items import OwnItems
@@ -79,9 +80,8 @@ class HiddenFactor(HoldsData, MappedLabels):
             Shapes's order.
     """
 
-    training = fl.TrainingSettings(
-        steps=4000, batch_size=32, optimizer="muon", lr=5e-3, schedule="constant"
-    )
+    factor_values: dict[str, tuple[Any, ...]]
+    training = dataclasses.replace(WITH_MUON, steps=4000, schedule="constant")
     _data_options = ("items", "factor_table", "data", "fingerprint")
 
     def __init__(
