@@ -61,13 +61,13 @@ from .experiments.studies.reproduce import reproduce as reproduce
 from .experiments.sweep import SweepResult as SweepResult
 from .experiments.sweep import sweep as sweep
 from .loading import load as load
-from .models.base import HookedModel as HookedModel
+from .models.catalog import list_models as list_models
 from .models.catalog import make_model as make_model
 from .models.hand_built.family import HandBuilt as HandBuilt
 from .models.hand_built.family import hand_built as hand_built
 from .models.hand_built.family import list_hand_built as list_hand_built
-from .models.shipped import list_models as list_models
-from .models.wrapped.wrap import wrap as wrap
+from .models.native.model import HookedModel as HookedModel
+from .models.wrapped.model import wrap as wrap
 from .training.loop import minimize as minimize
 from .training.run import Progress as Progress
 from .training.run import Run as Run

@@ -16,8 +16,7 @@ from factorlens.analysis.result import Result
 from factorlens.analysis.vectors.result import FunctionVector, VectorResult
 from factorlens.core import storage
 from factorlens.core.task import Task
-from factorlens.models.catalog import load_model
-from factorlens.models.shipped import find_folder
+from factorlens.models.catalog import find_folder, load_model
 from factorlens.training.run import Run
 
 _RESULTS = {

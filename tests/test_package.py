@@ -30,7 +30,6 @@ LAYERS = [
 NEVER_IMPORTS = {
     "factorlens.models.nn": ["factorlens.models.native", "factorlens.models.wrapped"],
     "factorlens.models.native": ["factorlens.models.wrapped", "factorlens.models.hand_built"],
-    "factorlens.models.wrapped.language": ["factorlens.models.wrapped.model"],
 }
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 

@@ -1,7 +1,7 @@
 """Episodes as one model takes them: their tokens, the tokens' roles, and how to run them again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self
@@ -98,15 +98,16 @@ It gives `None` where the sites' own tokens are all that there are.
 
 
 class Batch(ABC):
-    """What `Model.prepare` returns."""
+    """What `Model.prepare` returns.
 
-    def __init__(self, episodes: Episodes) -> None:
-        self.episodes = episodes
+    Attributes:
+        has_fixed_layout: Whether a token index means the same in every episode of this length.
+        can_grade: Whether the model writes its answers as free text.
+    """
 
-    @property
-    @abstractmethod
-    def has_fixed_layout(self) -> bool:
-        """Whether a token index means the same in every episode of this length."""
+    episodes: Episodes
+    has_fixed_layout: bool
+    can_grade = False
 
     @abstractmethod
     def tokens(self) -> Any:
@@ -129,11 +130,6 @@ class Batch(ABC):
     def part(self, rows: Rows) -> "Batch | None":
         """Some of the episodes, if that is cheaper than preparing them anew."""
         return None
-
-    @property
-    def can_grade(self) -> bool:
-        """Whether the model writes its answers as free text."""
-        return False
 
     def graded(self, wanted: Labels, rivals: Labels) -> "GradedBatch":
         """If it can grade, the same episodes with these answers to score."""
@@ -178,49 +174,55 @@ class GradedBatch(Batch):
         """
 
 
-class Roles(ABC):
-    """Which tokens stand where. A pass knows this even if it was given bare tokens."""
-
-    def locate(self, site: Site) -> Location:
-        position = self._natural(site.hook) if site.position is None else site.position
-        if position == LAST_EXAMPLE:
-            found = self._of_last_example(site.hook)
-        elif isinstance(position, str):
-            found = self._at_role(site.hook, position)
-        else:
-            indices = position if isinstance(position, tuple) else (position,)
-            found = side_by_side([self._at_index(site.hook, index) for index in indices])
-        return Location(replace(site, position=position), *found)
-
-    def _of_last_example(self, hook: str) -> Found:
-        found: list[Found] = []
-        for role in ("x", "y"):
-            with suppress(NoSuchRoleError):  # one is enough
-                positions, items = self._at_role(hook, role)
-                last = items == items.max()
-                if not (found and torch.equal(found[0][0], positions[:, last])):
-                    found.append((positions[:, last], items[last]))
-        if not found:
-            raise NoSuchRoleError(f"No token of {hook} is known to be an example's x or y.")
-        with suppress(NoSuchRoleError):
-            positions, items = self._at_role(hook, SEPARATOR)
-            last = items == found[0][1][0]
-            found.append((positions[:, last], items[last]))
-        return side_by_side(found)
-
-    @abstractmethod
-    def _natural(self, hook: str) -> str:
-        """The role that a site without a position means."""
-
-    @abstractmethod
-    def _at_role(self, hook: str, role: str) -> Found:
-        """It raises `NoSuchRoleError` unless there is such a token."""
-
-    @abstractmethod
-    def _at_index(self, hook: str, index: int) -> Found: ...
-
-
-def side_by_side(found: Sequence[Found]) -> Found:
+def locate_by(
+    site: Site, natural: str, at_role: Callable[[str], Found], at_index: Callable[[int], Found]
+) -> Location:
+    """`at_role` raises `NoSuchRoleError` unless there is such a token."""
+    position = natural if site.position is None else site.position
+    if position == LAST_EXAMPLE:
+        found = _of_last_example(site.hook, at_role)
+    elif isinstance(position, str):
+        found = [at_role(position)]
+    else:
+        found = list(map(at_index, position if isinstance(position, tuple) else (position,)))
     n_rows = max(len(positions) for positions, _ in found)
     positions = torch.cat([each.expand(n_rows, -1) for each, _ in found], dim=1)
-    return positions, torch.cat([items for _, items in found])
+    return Location(replace(site, position=position), positions, torch.cat([i for _, i in found]))
+
+
+def locate_in_row(site: Site, roles: Mapping[str, Sequence[int]], items: Sequence[int]) -> Location:
+    """Where all episodes are laid out alike. The natural role comes first."""
+
+    def at_role(role: str) -> Found:
+        if not (positions := list(roles.get(role, ()))):
+            raise NoSuchRoleError(
+                f"In this model, {site.hook} has no {role!r} token. Use one of the roles "
+                f"{[name for name, tokens in roles.items() if tokens]}, or a token index."
+            )
+        return torch.tensor([positions]), torch.tensor([items[index] for index in positions])
+
+    def at_index(index: int) -> Found:
+        if not -len(items) <= index < len(items):
+            raise NoSuchPositionError(
+                f"Position {index} is out of range: {site.hook} has {len(items)} here."
+            )
+        return torch.tensor([[index % len(items)]]), torch.tensor([items[index]])
+
+    return locate_by(site, next(iter(roles)), at_role, at_index)
+
+
+def _of_last_example(hook: str, at_role: Callable[[str], Found]) -> list[Found]:
+    found: list[Found] = []
+    for role in ("x", "y"):
+        with suppress(NoSuchRoleError):  # one is enough
+            positions, items = at_role(role)
+            last = items == items.max()
+            if not (found and torch.equal(found[0][0], positions[:, last])):
+                found.append((positions[:, last], items[last]))
+    if not found:
+        raise NoSuchRoleError(f"No token of {hook} is known to be an example's x or y.")
+    with suppress(NoSuchRoleError):
+        positions, items = at_role(SEPARATOR)
+        last = items == found[0][1][0]
+        found.append((positions[:, last], items[last]))
+    return found

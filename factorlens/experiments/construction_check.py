@@ -17,7 +17,7 @@ from factorlens.core.episodes import Episodes, length_range
 from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.core.task import Task, check_task
 from factorlens.models.native.constructed import ConstructedModel
-from factorlens.models.nn.tokens import N_FLAGS
+from factorlens.models.native.tokens import N_FLAGS
 from factorlens.report.plots import plot_lines
 from factorlens.report.text import ShownAsTable
 

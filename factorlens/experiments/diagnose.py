@@ -18,16 +18,10 @@ from factorlens.core.task import SPLITS, Task, check_task, sample_with_answers
 from factorlens.experiments.jobs import parts_of
 from factorlens.experiments.slurm import Slurm
 from factorlens.experiments.sweep import MOST_SEEDS, mean_and_interval, sweep
-from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
-from factorlens.models.native.latent_head import UnavailableVariantError
+from factorlens.models.native.model import HookedModel, UnavailableVariantError
 from factorlens.report.plots import plot_comparison
-from factorlens.report.text import (
-    ShownAsTable,
-    format_interval,
-    format_score,
-    metric_label,
-)
+from factorlens.report.text import ShownAsTable, format_interval, format_score, metric_label
 from factorlens.training.train import train
 
 _KINDS = ("explicit_mlp", "explicit_transformer")

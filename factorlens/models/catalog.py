@@ -1,14 +1,17 @@
 """Models by name, new or from a saved folder."""
 
+import json
 import numbers
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 
 from factorlens.core import storage
-from factorlens.core.checks import check_count, check_memory, check_name
+from factorlens.core.checks import check_count, check_memory, check_name, unknown_name
 from factorlens.core.migrations_core import has_unchecked_files
 from factorlens.core.randomness import usual_defaults, wanted_dtype
 from factorlens.core.registry import (
@@ -18,16 +21,18 @@ from factorlens.core.registry import (
     rebuild_task,
     with_fitted,
 )
+from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
-from factorlens.models.base import HookedModel
+from factorlens.models.native.causal import GPT2Model, LSTMModel, NextTokenModel
 from factorlens.models.native.constructed import ConstructedModel
-from factorlens.models.native.explicit import ExplicitMLPModel, ExplicitTransformerModel
-from factorlens.models.native.gpt2 import GPT2Model
+from factorlens.models.native.explicit import (
+    ExplicitMLPModel,
+    ExplicitTransformerModel,
+    KnownDecoderModel,
+)
 from factorlens.models.native.implicit import ImplicitModel
-from factorlens.models.native.known_decoder import KnownDecoderModel
-from factorlens.models.native.lstm import LSTMModel
-from factorlens.models.native.next_token import NextTokenModel
+from factorlens.models.native.model import HookedModel
 from factorlens.models.native.planted import PlantedModel
 from factorlens.models.nn.config import LIMITS, ModelConfig
 
@@ -149,3 +154,40 @@ def restore_model(
         model = KINDS[kind](KINDS[kind]._config_class(**record["config"]), task)
         model.to(weights["embed.W_E"].dtype).load_state_dict(weights)
     return model
+
+
+FOLDER = Path(__file__).resolve().parent.parent / "trained"
+
+
+def list_models() -> pd.DataFrame:
+    """The trained models that `load` opens by name, with no download: a row for each name.
+
+    The columns are its `kind` and `task`; its `score` in `metric`, beside the `context_free` and
+    `reference` scores; the `split`, `n_episodes` and `seed` with which `evaluate` measured those;
+    and the `command` that trained it, in a clone of the repository.
+    """
+    records = {name: json.loads((FOLDER / f"{name}.json").read_bytes()) for name in _names()}
+    return pd.DataFrame.from_dict(records, orient="index").rename_axis("name")
+
+
+def find_folder(path: PathLike) -> PathLike:
+    """The folder of a shipped model's name. A `Path`, or a string with a slash, is never a name."""
+    if not isinstance(path, str) or Path(path).name != path or path.startswith("~"):
+        return path
+    if path not in _names():
+        if not Path(path).exists():
+            raise FileNotFoundError(
+                f"{path} is not a folder. Pass the folder that was given to save() or to "
+                f"train(out=), or a shipped model's name. {unknown_name('model', path, _names())}"
+            )
+        return path
+    if Path(path).is_dir():
+        raise ValueError(
+            f"{path!r} is both a shipped model and a folder here. Load './{path}' for yours, "
+            f"or {str(FOLDER / path)!r} for the shipped one."
+        )
+    return FOLDER / path
+
+
+def _names() -> list[str]:
+    return sorted(file.stem for file in FOLDER.glob("*.json"))

@@ -22,8 +22,7 @@ from factorlens.core.episodes import Episodes, LengthRange
 from factorlens.core.migrations_runs import with_later_fields
 from factorlens.core.registry import TaskRecord, describe_task, differences, task_tensors
 from factorlens.core.task import Task
-from factorlens.models.fingerprints import weights_of
-from factorlens.models.wrapped.foreign import all_modules
+from factorlens.models.wrapped.foreign import all_modules, weights_of
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
 from factorlens.training.digests import CallbackContents, Contents, architecture, hooks_on

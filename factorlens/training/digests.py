@@ -36,9 +36,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from factorlens.core.task import Task
-from factorlens.models.base import HookedModel
-from factorlens.models.fingerprints import quick_checksum, weights_of
-from factorlens.models.wrapped.foreign import all_modules
+from factorlens.models.native.model import HookedModel
+from factorlens.models.wrapped.foreign import all_modules, quick_checksum, weights_of
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.models.wrapped.untrained import UntrainedCopies
 from factorlens.training.sources import (

@@ -25,13 +25,12 @@ from torch.autograd.graph import Node
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from factorlens.core.batch import Answers, Rows
+from factorlens.core.definition import Predictions
 from factorlens.core.episodes import Episodes, sent
-from factorlens.models.base import HookedModel
-from factorlens.models.native.known_decoder import KnownDecoderModel
-from factorlens.models.network import Predictions
-from factorlens.models.nn.layers import ACTIVATION_FUNCTIONS
-from factorlens.models.nn.lens import HookPoint
-from factorlens.models.nn.observers import is_observed
+from factorlens.models.native.explicit import KnownDecoderModel
+from factorlens.models.native.model import HookedModel
+from factorlens.models.nn.config import ACTIVATION_FUNCTIONS
+from factorlens.models.nn.lens import HookPoint, is_observed
 from factorlens.training.loop import Loop, LossAndNorm, Scalar
 from factorlens.training.sources import OURS, package_of
 

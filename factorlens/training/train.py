@@ -26,7 +26,7 @@ from factorlens.core.episodes import (
 )
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
-from factorlens.models.base import HookedModel
+from factorlens.models.native.model import HookedModel
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
 from factorlens.training.checkpoints import RunFolder, defaults_of

@@ -12,11 +12,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from factorlens.core.episodes import Episodes
-from factorlens.models.base import HookedModel
-from factorlens.models.nn.blocks import Blocks
-from factorlens.models.nn.layers import MLP, Residual
-from factorlens.models.nn.observers import is_observed
-from factorlens.models.nn.tokens import Layout
+from factorlens.models.native.model import HookedModel
+from factorlens.models.native.tokens import Layout
+from factorlens.models.nn.blocks import MLP, Blocks, Residual
+from factorlens.models.nn.lens import is_observed
 from factorlens.models.wrapped.foreign import all_modules
 from factorlens.training import graphs
 from factorlens.training.batches import Batches

@@ -11,12 +11,12 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from factorlens.core import storage
+from factorlens.core.definition import Predictions
 from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.core.registry import describe_task
 from factorlens.core.task import Task
-from factorlens.models.base import HookedModel
-from factorlens.models.network import Predictions
+from factorlens.models.native.model import HookedModel
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.model import WrappedModel
 

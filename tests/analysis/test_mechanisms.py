@@ -10,8 +10,8 @@ import torch
 import blind_designs
 import calibration
 import factorlens as fl
-from factorlens.models.hand_built import examples, parts, summary
-from factorlens.models.hand_built.skeleton import Design, Learner
+from factorlens.models.hand_built import designs
+from factorlens.models.hand_built.learner import Design, Learner
 from helpers import regression
 
 SMALL = {"n_episodes": 256, "steps": 12}
@@ -110,9 +110,9 @@ def test_shares_are_found_where_dividing_by_their_sum_overshoots():
         s["y", "xy"], s["y", "xx"] = x * y, (x[..., None] * x[..., None, :]).flatten(2)
 
     def answer(s):
-        gram = parts.total(s["y", "xx"]).unflatten(-1, (2, 2))
-        s["query", "answer"] = parts.dot(
-            s["query", "x"], parts.solve(gram, parts.total(s["y", "xy"]))
+        gram = designs.total(s["y", "xx"]).unflatten(-1, (2, 2))
+        s["query", "answer"] = designs.dot(
+            s["query", "x"], designs.solve(gram, designs.total(s["y", "xy"]))
         )
 
     design = Design(regression(n_context=6), "w", [share, answer], {"xy": 2, "xx": 4})
@@ -126,9 +126,9 @@ def test_unnamed_tokens_that_mix_the_examples_are_no_evidence(is_causal, mechani
     def mix(s):
         values = torch.cat(s.examples(), -1).cumsum(1)
         waves = torch.cat([(values * (1 + index)).sin() for index in range(12)], -1)
-        s["y", "unread"] = waves if is_causal else (waves + 5 * parts.total(waves)).sin()
+        s["y", "unread"] = waves if is_causal else (waves + 5 * designs.total(waves)).sin()
 
-    smoother = examples.offset_smoother_without_embed()
+    smoother = designs.offset_smoother_without_embed()
     design = replace(smoother, blocks=[mix, *smoother.blocks[1:]], slots={"unread": 24})
     verdict = verdict_on(built(design, positions=None))
     assert verdict.mechanism == mechanism
@@ -136,7 +136,7 @@ def test_unnamed_tokens_that_mix_the_examples_are_no_evidence(is_causal, mechani
 
 
 def test_a_row_of_positions_for_each_episode_changes_no_verdict():
-    design = summary.ridge_at_separator()
+    design = designs.ridge_at_separator()
 
     def rows(episodes):
         return {

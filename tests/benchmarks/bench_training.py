@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import factorlens as fl
-from factorlens.models.nn.linear import linear
+from factorlens.models.nn.kernels import linear
 from factorlens.training.train import has_native_bf16
 from harness import now, print_ratios, timed
 from peers import installed_twins

@@ -17,7 +17,7 @@ SWITCHES = {
     "without the heap anchor": partial(
         patch, "factorlens.training.training_pass.HeapAnchor", lambda: None
     ),
-    "with torch's GELU": partial(patch, "factorlens.models.nn.gelu._suits", lambda x: False),
+    "with torch's GELU": partial(patch, "factorlens.models.nn.kernels._suits", lambda x: False),
 }
 
 

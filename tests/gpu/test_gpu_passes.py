@@ -8,7 +8,7 @@ from outsiders import TEMPLATE, language_model, relation
 import factorlens as fl
 from factorlens.analysis.passes import BATCH_SIZE
 from factorlens.analysis.rerunning.reruns import Reruns
-from factorlens.models import pass_sizes
+from factorlens.models import passes
 from factorlens.training import graphs
 from factorlens.training.loop import Loop
 from helpers import Shift, regression, scrambled, tiny
@@ -148,7 +148,7 @@ def test_a_pass_has_16384_tokens_if_they_fit(gpu, kind, tmp_path, monkeypatch):
     on_cpu, expected = tokens_of_the_largest_pass(network, evaluate)
     torch.nn.Module.to(network, gpu.device)
     roomy, score = tokens_of_the_largest_pass(network, evaluate)
-    monkeypatch.setattr(pass_sizes, "free_memory", lambda device: 2**21)
+    monkeypatch.setattr(passes, "free_memory", lambda device: 2**21)
     crowded, same = tokens_of_the_largest_pass(network, evaluate)
     assert crowded <= 1024 < on_cpu <= 4096
     assert 16_000 < roomy < 20_000
@@ -157,7 +157,7 @@ def test_a_pass_has_16384_tokens_if_they_fit(gpu, kind, tmp_path, monkeypatch):
 
 def test_a_hook_sees_no_fewer_episodes_at_once_on_a_gpu(gpu, monkeypatch):
     model = tiny("implicit", regression(n_context=200)).to(gpu.device)
-    monkeypatch.setattr(pass_sizes, "free_memory", lambda device: 2**21)
+    monkeypatch.setattr(passes, "free_memory", lambda device: 2**21)
     batch = model.prepare(model.task.sample(2, seed=0))
     assert batch.episodes_per_pass(BATCH_SIZE) < BATCH_SIZE
     model.add_hook("hook_embed", lambda value, hook: None)

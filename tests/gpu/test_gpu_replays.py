@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import factorlens as fl
-from factorlens.models.nn.layers import MLP
+from factorlens.models.nn.blocks import MLP
 from factorlens.training import graphs
 from factorlens.training.training_pass import TrainingPass
 from helpers import Shift, classification, regression, tiny

@@ -14,11 +14,11 @@ from plain_language import answers_of, encode, generated, gpt2_head_effects, pro
 import factorlens as fl
 from factorlens.analysis.evaluate import episodes_seed
 from factorlens.core import progress
-from factorlens.models.wrapped.language import prompt_feed
-from factorlens.models.wrapped.language.grading import grade
-from factorlens.models.wrapped.language.spelling import Spelling
-from factorlens.models.wrapped.language.template import Template
-from factorlens.models.wrapped.recording import Recording
+from factorlens.models.wrapped import language
+from factorlens.models.wrapped.grading import grade
+from factorlens.models.wrapped.shortcut import WrappedShortcut
+from factorlens.models.wrapped.spelling import Spelling
+from factorlens.models.wrapped.template import Template
 
 LETTERS = "abcdefghijkl"
 # Whole answers are harder than first tokens: they have accents and spaces, and share beginnings.
@@ -202,14 +202,14 @@ def test_a_sweep_in_parts_with_kept_keys_equals_whole_passes(model, bridge, metr
     sweep = partial(fl.patch, model, TASK, n_episodes=48, metric=metric, controls=["null"])
     with bridge.hooks([("hook_embed", lambda value, hook: None)]):
         whole = sweep().to_frame()
-    recorded, before, start = [], state_of(bridge), Recording.__init__
+    recorded, before, start = [], state_of(bridge), WrappedShortcut.__init__
 
-    def note(self, model, feed, *others):
-        recorded.append(feed.n_episodes)
-        start(self, model, feed, *others)
+    def note(self, batch, *others):
+        recorded.append(len(batch.episodes))
+        start(self, batch, *others)
 
-    monkeypatch.setattr(Recording, "__init__", note)
-    monkeypatch.setattr(prompt_feed, "_TOKENS_PER_PASS", 60)
+    monkeypatch.setattr(WrappedShortcut, "__init__", note)
+    monkeypatch.setattr(language, "_TOKENS_PER_PASS", 60)
     short = sweep().to_frame()
     assert 3 < max(recorded) < 16
     for column in ("score", "low", "validation"):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import func
 
 import factorlens as fl
-from factorlens.models.nn.gelu import consuming_gelu_new, gelu_new
+from factorlens.models.nn.kernels import consuming_gelu_new, gelu_new
 from helpers import noise_like, regression, scrambled, tiny
 
 X = torch.cat([torch.linspace(-12, 12, 2**18 - 4), torch.tensor([-1e8, -1e4, 1e4, 1e8])])

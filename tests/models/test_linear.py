@@ -2,33 +2,32 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.models.nn import linear
+from factorlens.models.nn import kernels
 from helpers import noise_like, regression, scrambled, tiny
 
 
 @pytest.fixture
 def convolve(monkeypatch):
     """Call it to take the path of an AMD CPU at any size. It returns the convolutions made."""
-    calls, conv2d = [], linear.F.conv2d
+    calls, conv2d = [], kernels.F.conv2d
 
     def start():
-        monkeypatch.setattr(linear, "is_amd_with_avx512", lambda: True)
-        monkeypatch.setattr(linear, "_FEWEST_PRODUCTS", 0)
-        monkeypatch.setattr(linear.F, "conv2d", lambda *args: calls.append(1) or conv2d(*args))
+        monkeypatch.setattr(kernels, "is_amd_with_avx512", lambda: True)
+        monkeypatch.setattr(kernels, "_FEWEST_PRODUCTS", 0)
+        monkeypatch.setattr(kernels.F, "conv2d", lambda *args: calls.append(1) or conv2d(*args))
         return calls
 
     return start
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 7), (1, 1, 7), (1, 4, 1), (0, 5, 7)])
-@pytest.mark.parametrize("function", [linear.linear, linear.widen])
-def test_a_convolution_gives_the_product_and_its_gradients(function, shape, convolve):
+def test_a_convolution_gives_the_product_and_its_gradients(shape, convolve):
     shapes = shape, (shape[-1], 4), (4,)
     x, weight, bias = given = [noise_like(torch.empty(each)).requires_grad_() for each in shapes]
     calls = convolve()
     found, expected = (
         (output, torch.autograd.grad(output, given, noise_like(output)))
-        for output in (function(*given), x @ weight + bias)
+        for output in (kernels.linear(*given), x @ weight + bias)
     )
     torch.testing.assert_close(found, expected)
     assert calls

@@ -8,7 +8,7 @@ from outsiders import BOS, TEMPLATE, language_model, relation, state_of
 
 import factorlens as fl
 from factorlens.analysis.passes import collect
-from factorlens.models.wrapped.language import prompt_feed
+from factorlens.models.wrapped import language
 from helpers import regression, write_treebank
 
 TASK = relation()
@@ -145,7 +145,7 @@ def test_a_hook_has_the_name_that_it_was_added_under(model):
 
 def test_memory_is_bounded(own, model, monkeypatch):
     shapes, expected = [], model(EPISODES)
-    monkeypatch.setattr(prompt_feed, "_TOKENS_PER_PASS", 1)
+    monkeypatch.setattr(language, "_TOKENS_PER_PASS", 1)
     with own.register_forward_hook(lambda module, inputs, logits: shapes.append(logits.shape[:2])):
         close(model.predict(EPISODES), expected)
         assert shapes == [(2, 1)] * 6
@@ -276,7 +276,7 @@ def test_a_model_that_is_not_causal_is_refused(own, monkeypatch):
 
 
 def test_analyses_keep_a_language_models_passes_small(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompt_feed, "_TOKENS_PER_PASS", 400)
+    monkeypatch.setattr(language, "_TOKENS_PER_PASS", 400)
     model, task, sizes = language_model("gpt2", tmp_path), relation(), []
     model.original_model.register_forward_hook(lambda *seen: sizes.append(len(seen[-1].logits)))
     wrapped = fl.wrap(model, task, template=TEMPLATE)

@@ -19,8 +19,8 @@ from tokenizers import processors
 
 import factorlens as fl
 from factorlens.analysis.attribution.residual_parts import head_outputs
-from factorlens.models.wrapped.language.spelling import Spelling
-from factorlens.models.wrapped.language.template import Template
+from factorlens.models.wrapped.spelling import Spelling
+from factorlens.models.wrapped.template import Template
 
 INPUTS = ["go", "be", "understand", "quiz", "zigzag", "hop"]
 QUICK = {"n_episodes": 16, "controls": False}

@@ -6,7 +6,7 @@ from runpy import run_path
 import pytest
 
 import factorlens as fl
-from factorlens.models import shipped
+from factorlens.models import catalog
 from helpers import ROOT, tiny
 
 RECIPES = run_path(ROOT / "scripts" / "train_shipped.py")["RECIPES"]
@@ -38,14 +38,14 @@ def test_a_model_is_what_its_command_trains(name):
 
 
 def test_they_are_all_listed_and_take_under_10_mb():
-    folders = {each.name for each in shipped.FOLDER.iterdir() if each.is_dir()}
+    folders = {each.name for each in catalog.FOLDER.iterdir() if each.is_dir()}
     assert set(fl.list_models().index) == folders == set(RECIPES)
-    assert sum(file.stat().st_size for file in shipped.FOLDER.rglob("*")) < 10_000_000
+    assert sum(file.stat().st_size for file in catalog.FOLDER.rglob("*")) < 10_000_000
 
 
 def test_loading_writes_nothing(tmp_path, monkeypatch):
-    installed = shutil.copytree(shipped.FOLDER, tmp_path / "trained")
-    monkeypatch.setattr(shipped, "FOLDER", installed)
+    installed = shutil.copytree(catalog.FOLDER, tmp_path / "trained")
+    monkeypatch.setattr(catalog, "FOLDER", installed)
     monkeypatch.setenv("FACTORLENS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     before = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}

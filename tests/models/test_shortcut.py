@@ -127,7 +127,7 @@ def test_the_context_is_computed_once_however_many_steps_there_are(monkeypatch):
     monkeypatch.setattr(block, "forward", counting)
     few = whole_passes(1)
     assert whole_passes(6) == few
-    monkeypatch.setattr("factorlens.models.shortcut.free_memory", lambda device: 0)
+    monkeypatch.setattr("factorlens.models.passes.free_memory", lambda device: 0)
     assert whole_passes(6) > few
 
 

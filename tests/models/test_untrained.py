@@ -24,8 +24,8 @@ from torch import nn
 
 import factorlens as fl
 from factorlens.core import checks
-from factorlens.models.fingerprints import weights_of
 from factorlens.models.wrapped import foreign, untrained
+from factorlens.models.wrapped.foreign import weights_of
 from helpers import scrambled
 
 TASK = relation()

@@ -10,9 +10,9 @@ from outsiders import TEMPLATE, Regressor, language_model, relation, seeded, sta
 import factorlens as fl
 from factorlens.analysis.passes import borrowed
 from factorlens.analysis.rerunning.reruns import Reruns
-from factorlens.models.wrapped import shortcut
+from factorlens.models import passes
+from factorlens.models.wrapped import language
 from factorlens.models.wrapped.foreign import is_bridge
-from factorlens.models.wrapped.language import prompt_feed
 from helpers import regression
 
 WORDS, NUMBERS = relation(n_context=5), regression(n_context=3)
@@ -78,7 +78,7 @@ def compare(short, whole, site, rows=ROWS):
 
 
 def test_prompts_run_only_the_blocks_and_tokens_after_the_site(own, model, monkeypatch):
-    monkeypatch.setattr(prompt_feed, "_TOKENS_PER_PASS", 250)  # recorded passes differ in width
+    monkeypatch.setattr(language, "_TOKENS_PER_PASS", 250)  # recorded passes differ in width
     lengths = model.locate(READOUT, PROMPTS).positions + 1
     width = int(lengths[ROWS].max())
     last = int((lengths - model.locate(fl.Site(FIRST, "last_example"), PROMPTS).positions).max())
@@ -154,10 +154,10 @@ def test_ablation_and_several_queries_take_whole_passes(model):
 
 def test_it_keeps_only_what_fits(model, monkeypatch):
     batch = model.prepare(PROMPTS)
-    monkeypatch.setattr(shortcut, "free_memory", lambda device: 0)
+    monkeypatch.setattr(passes, "free_memory", lambda device: 0)
     assert batch.shortcut([READOUT]) is None
     free = iter([0] * is_bridge(model.model) + [10**9])
-    monkeypatch.setattr(shortcut, "free_memory", lambda device: next(free))
+    monkeypatch.setattr(passes, "free_memory", lambda device: next(free))
     assert not batch.shortcut([READOUT]).skips_context(READOUT)
 
 

@@ -7,7 +7,7 @@ import torch
 from outsiders import HookedRootModule, HookPoint, Regressor, seeded, state_of
 
 import factorlens as fl
-from factorlens.models.fingerprints import quick_checksum
+from factorlens.models.wrapped.foreign import quick_checksum
 from helpers import regression
 
 TASK = regression(n_context=3)

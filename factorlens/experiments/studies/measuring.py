@@ -29,8 +29,8 @@ from factorlens.experiments.construction_check import printed_formulas
 from factorlens.experiments.jobs import key_of
 from factorlens.experiments.studies.study import Options
 from factorlens.loading import load
-from factorlens.models.base import HookedModel
 from factorlens.models.catalog import make_model
+from factorlens.models.native.model import HookedModel
 from factorlens.report.text import MODEL_ROW
 from factorlens.training.run import Snapshots
 from factorlens.training.sources import file_digest, is_accepting

@@ -8,20 +8,13 @@ from factorlens.core.episodes import length_range
 from factorlens.core.randomness import seeded_generator, usual_defaults
 from factorlens.core.site import Joint, Position, Site, as_site, members
 from factorlens.core.task import Task
-from factorlens.models.hand_built import evidence, examples, ignored, summary
-from factorlens.models.hand_built.skeleton import Learner
-from factorlens.models.wrapped.model import WrappedModel
-from factorlens.models.wrapped.wrap import wrap
+from factorlens.models.hand_built.designs import BY_MECHANISM
+from factorlens.models.hand_built.learner import Learner
+from factorlens.models.wrapped.model import WrappedModel, wrap
 
-_BY_MECHANISM = {
-    "summary": summary.DESIGNS,
-    "evidence": evidence.DESIGNS,
-    "examples": examples.DESIGNS,
-    "ignored": ignored.DESIGNS,
-}
 _DESIGNS = {
     make.__name__: (mechanism, make)
-    for mechanism, designs in _BY_MECHANISM.items()
+    for mechanism, designs in BY_MECHANISM.items()
     for make in designs
 }
 

@@ -1,26 +1,24 @@
 """Ground truth for the analyses: a hand-set learner that keeps each weight in a known way."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from factorlens.core.batch import NO_ITEM
-from factorlens.core.checks import check_count, check_name, check_positive
-from factorlens.core.randomness import usual_defaults
+from factorlens.core.checks import check_count, check_name
+from factorlens.core.definition import Predictions
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Continuous
-from factorlens.models.base import HookedModel
-from factorlens.models.network import Predictions, RolesAndItems
-from factorlens.models.nn.config import ModelConfig
-from factorlens.models.nn.layers import random_weight
-from factorlens.models.nn.lens import HookPoint
-from factorlens.models.nn.observers import through
-from factorlens.models.nn.tokens import N_FLAGS, Layout, Tokens
+from factorlens.models.native.model import HookedModel, RolesAndItems, Sizes
+from factorlens.models.native.tokens import N_FLAGS, Layout, Tokens
+from factorlens.models.nn.blocks import random_weight
+from factorlens.models.nn.config import AttentionFreeConfig
+from factorlens.models.nn.lens import HookPoint, through
 
 ROLES = ("used", "entangled", "unused", "dormant", "bypassed", "absent")
 _ALL_ROLES = ("used", "entangled", "entangled", "unused", "dormant", "absent")
@@ -29,7 +27,7 @@ _RIDGE = 0.01
 
 
 @dataclass(kw_only=True)
-class PlantedConfig(ModelConfig):
+class PlantedConfig(AttentionFreeConfig):
     """`d_model` is the bottleneck's width, and the seed fixes its rotation.
 
     Attributes:
@@ -40,11 +38,6 @@ class PlantedConfig(ModelConfig):
     roles: Sequence[str] = _ALL_ROLES
     distractor_std: float = 1.0
     n_layers: int = field(default=0, init=False)
-    n_heads: int = field(default=1, init=False)
-    d_head: int = field(default=1, init=False)
-    d_mlp: int = field(default=1, init=False)
-    act_fn: str = field(default="relu", init=False)
-    attn_only: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,18 +46,11 @@ class PlantedConfig(ModelConfig):
             check_name("role", role, ROLES)
         if self.roles.count("entangled") == 1:
             raise ValueError("One component cannot be entangled alone. Give another that role.")
-        check_positive("distractor_std", self.distractor_std, or_zero=True)
         check_count("d_model", self.d_model, at_least=2 * len(self.roles))
 
     @property
-    def _fewest_layers(self) -> int:
-        return 0
-
-    @classmethod
-    def fill_in(
-        cls, task: Task, preset: Mapping[str, Any], overrides: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        return {**preset, **overrides}
+    def _has_blocks(self) -> bool:
+        return False
 
 
 class PlantedModel(HookedModel):
@@ -72,7 +58,7 @@ class PlantedModel(HookedModel):
 
     kind = "planted"
     _config_class = PlantedConfig
-    _sizes: ClassVar[dict[str, dict[str, Any]]] = {"small": {"d_model": 16}}
+    _sizes: ClassVar[Sizes] = {"small": {"d_model": 16}}
     cfg: PlantedConfig
 
     def __init__(self, cfg: PlantedConfig, task: Task, *, by_hand: bool = True) -> None:
@@ -92,19 +78,15 @@ class PlantedModel(HookedModel):
         written = self.W_encode[names.index(latent)].detach()
         if not written.any():
             raise ValueError(f"{latent} is absent, so it has no direction.")
-        unit: Tensor = written[:, None] / written.norm()
-        return unit
+        return written[:, None] / written.norm()
 
     def default_sites(self) -> list[Site]:
         return [Site("hook_bottleneck")]
 
-    def untrained(self, seed: int) -> Self:
-        with usual_defaults():
-            fresh = type(self)(replace(self.cfg, seed=seed), self.task, by_hand=False)
-        fresh._set_ablation(self.ablation)
-        return fresh.to(self.embed.W_E)
+    def _random_twin(self, cfg: PlantedConfig) -> Self:
+        return type(self)(cfg, self.task, by_hand=False)
 
-    def _add_parts(self, generator: torch.Generator) -> None:
+    def _add_parts(self, generator: Generator) -> None:
         dim, d_model = len(self.cfg.roles), self.cfg.d_model
         n_features = dim + _N_DISTRACTORS
         self._drop_hook_points()
@@ -139,8 +121,7 @@ class PlantedModel(HookedModel):
         features = torch.cat([estimate, distractors], dim=-1)
         bottleneck = through(self.hook_bottleneck, features @ self.W_encode)
         weights = bottleneck @ self.W_decode + self.w_bypass * estimate
-        answers: Predictions = queries[..., :dim] @ weights.mT
-        return answers
+        return queries[..., :dim] @ weights.mT
 
     def _position_axis(self, hook: str, layout: Layout) -> RolesAndItems:
         return {"readout": [0]}, [NO_ITEM]
@@ -150,10 +131,8 @@ def _plant(
     roles: Sequence[str], d_model: int
 ) -> tuple[Float[Tensor, "n_features d_model"], Float[Tensor, "d_model dim"]]:
     """Before the rotation. Every axis has unit variance, apart from the dormant ones."""
-    encode, decode = (
-        torch.zeros(len(roles) + _N_DISTRACTORS, d_model),
-        torch.zeros(d_model, len(roles)),
-    )
+    encode = torch.zeros(len(roles) + _N_DISTRACTORS, d_model)
+    decode = torch.zeros(d_model, len(roles))
     axes, shared = iter(range(d_model)), None
     for index, role in enumerate(roles):
         if role == "entangled":  # only their sum is kept, and each is answered with their mean

@@ -1,16 +1,23 @@
 """What a model is made of, under HookedTransformerConfig's names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.episodes import MOST_EXAMPLES
 from factorlens.core.task import Task
+from factorlens.models.nn.kernels import gelu_new
 
-ACTIVATIONS = ("relu", "gelu", "gelu_new")
+ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_new": gelu_new,
+}
 LIMITS = {
     **dict.fromkeys(("n_layers", "predictor_layers", "n_heads"), 2**10),
     **dict.fromkeys(("d_model", "d_head"), 2**14),
@@ -57,22 +64,23 @@ class ModelConfig:
     softmax: ClassVar[bool] = True  # without it, attention weighs by the unscaled scores
 
     def __post_init__(self) -> None:
-        check_count("n_layers", self.n_layers, at_least=self._fewest_layers)
-        for name in ("d_model", "n_heads", "d_head", "d_mlp"):
-            check_count(name, getattr(self, name))
-        if self.max_context is not None:
-            check_count("max_context", self.max_context, at_least=0)
-        check_count("seed", self.seed, at_least=0)
-        check_name("act_fn", self.act_fn, ACTIVATIONS)
-        check_positive("eps", self.eps)
+        """It checks the sizes and scales of subclasses too."""
+        fewest = {"n_layers": int(self._has_blocks), "max_context": 0, "seed": 0}
+        for name in self.field_names():
+            value = getattr(self, name)
+            if name in (*LIMITS, "seed") and (name, value) != ("max_context", None):
+                check_count(name, value, at_least=fewest.get(name, 1))
+            elif name == "eps" or name.endswith(("_std", "_weight")):
+                check_positive(name, value, or_zero=name != "eps")
+        check_name("act_fn", self.act_fn, ACTIVATION_FUNCTIONS)
 
     @property
     def is_rotary(self) -> bool:
         return False
 
     @property
-    def _fewest_layers(self) -> int:
-        return 1
+    def _has_blocks(self) -> bool:
+        return True
 
     @classmethod
     def fill_in(
@@ -80,6 +88,8 @@ class ModelConfig:
     ) -> dict[str, Any]:
         """A size's fields with the user's changes, and those that follow from them."""
         chosen = {**preset, **overrides}
+        if "n_heads" not in cls.field_names():  # no transformer
+            return chosen
         d_model, n_heads = (check_count(name, chosen[name]) for name in ("d_model", "n_heads"))
         if "d_head" not in chosen and d_model % n_heads:
             raise ValueError(
@@ -96,3 +106,14 @@ class ModelConfig:
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.field_names()}
+
+
+@dataclass(kw_only=True)
+class AttentionFreeConfig(ModelConfig):
+    """For a model that is no transformer, in which a transformer's fields cannot be set."""
+
+    n_heads: int = field(default=1, init=False)
+    d_head: int = field(default=1, init=False)
+    d_mlp: int = field(default=1, init=False)
+    act_fn: str = field(default="relu", init=False)
+    attn_only: bool = field(default=False, init=False)

@@ -1,5 +1,1 @@
-"""Models from outside."""
-
-from factorlens.models.wrapped.model import WrappedModel
-
-__all__ = ["WrappedModel"]
+"""Models from outside, and prompts and free answers for language models."""

@@ -1,153 +1,294 @@
-"""Episodes as a wrapped model takes them."""
+"""Episodes as someone else's model takes them: by the user's functions, or as bare symbols."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import cached_property
-from typing import Any, Self
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from jaxtyping import Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from factorlens.core.batch import (
-    UNSETTLED,
+    NO_ITEM,
     Answers,
     Batch,
-    GradedBatch,
-    Grades,
-    Labels,
+    Found,
     Location,
+    NoSuchPositionError,
+    NoSuchRoleError,
     Rows,
     Shortcut,
+    locate_by,
+    locate_in_row,
 )
+from factorlens.core.checks import check_name
+from factorlens.core.definition import Predictions
 from factorlens.core.episodes import Episodes
-from factorlens.core.site import AnySite, Site
-from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.language.answered_feed import AnsweredFeed
-from factorlens.models.wrapped.language.grading import Chosen, Drafts, grade, of_like_length
-from factorlens.models.wrapped.language.prompt_feed import PromptFeed
-from factorlens.models.wrapped.language.splicing import PromptSplice
-from factorlens.models.wrapped.runner import Runner
-from factorlens.models.wrapped.shortcut import Trials, WrappedShortcut
+from factorlens.core.randomness import users_defaults
+from factorlens.core.site import ALL_TOKENS, ROLES, SEPARATOR, Site
+from factorlens.core.task import Task
+from factorlens.models.wrapped import foreign
 
-_PASSES_A_RECORDING = 3
+Positions = Mapping[str, Any] | Callable[[Episodes], Mapping[str, Any]]
+
+
+class Owner(Protocol):
+    """What a batch uses of the `WrappedModel` that made it."""
+
+    model: nn.Module
+    task: Task
+    _ablation: str | None
+    _running: "WrappedBatch | None"
+
+    def _check_site(self, site: Site) -> None: ...
+
+    def _shortcut(self, batch: "WrappedBatch", sites: Sequence[Site]) -> Shortcut | None: ...
 
 
 class WrappedBatch(Batch):
-    def __init__(self, model: Runner, episodes: Episodes) -> None:
-        super().__init__(episodes)
-        self._model = model
+    """It also runs the model.
 
-    @cached_property
-    def _feed(self) -> Feed:
-        return self._model._feed(self.episodes)
+    Attributes:
+        whole: The batch that `part` took it from, whose trials of the short path hold for it too.
+        n_drafted: How many tokens of an answer follow the longest prompt, if it has prompts.
+    """
 
-    @cached_property
-    def _trials(self) -> Trials:
-        return Trials(self._model, self._feed)
+    n_drafted = 0
 
-    @property
-    def has_fixed_layout(self) -> bool:
-        return self._feed.has_fixed_layout
+    def __init__(self, owner: Owner, episodes: Episodes) -> None:
+        self.owner, self.episodes, self.device = owner, episodes, foreign.input_device(owner.model)
+        self.whole: WrappedBatch | None = None
+        self.trials: dict[tuple[Site, ...], Any] = {}
 
-    def tokens(self) -> Any:
-        return self._model.to_tokens(self.episodes)
+    @abstractmethod
+    def select(self, rows: Rows) -> "WrappedBatch":
+        """Some of the episodes, which may repeat, as if they had been fed alone."""
+
+    @abstractmethod
+    def _forward(self) -> Predictions: ...
+
+    @abstractmethod
+    def _locate(self, site: Site) -> Location: ...
+
+    def run(self) -> Predictions:
+        """The predictions of one forward pass, with the queries last."""
+        with self.running():
+            return self._forward()
+
+    def predict(self) -> Answers:
+        return self.run()[:, -self.episodes.n_query :]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a pass: tell `locate` about it, and ablate attention if that was asked for."""
+        owner, mode = self.owner, self.owner._ablation
+        outer, owner._running = owner._running, self  # a hook may call the model
+        try:
+            with nullcontext() if mode is None else foreign.ablated(owner.model, mode):
+                yield
+        finally:
+            owner._running = outer
 
     def locate(self, site: Site) -> Location:
-        self._model._check_site(site)
-        return self._feed.locate(site)
+        self.owner._check_site(site)
+        return self._locate(site)
 
     def episodes_per_pass(self, most: int) -> int:
-        most = self._raised(most)
-        return min(self._feed.episodes_per_pass() or most, most)
+        return most
 
-    def passes(self, most: int) -> Sequence[Rows]:
-        feed = self._feed
-        return (
-            feed.groups(self._raised(most))
-            if isinstance(feed, PromptFeed)
-            else super().passes(most)
-        )
-
-    def _raised(self, most: int) -> int:
-        """On a GPU, only the number of tokens limits a pass over prompts."""
-        is_free = isinstance(self._feed, PromptFeed) and self._feed.is_for_a_gpu
-        return max(most, len(self.episodes)) if is_free else most
-
-    def recordings(self, most: int) -> Sequence[Rows]:
-        if isinstance(self._feed, PromptFeed):
-            return self._feed.groups(most, _PASSES_A_RECORDING)
-        return super().recordings(most)
-
-    def part(self, rows: Rows) -> Self:
-        part = type(self)(self._model, self.episodes[rows])
-        part._feed, part._trials = self._feed.select(rows), self._trials
+    def part(self, rows: Rows) -> "WrappedBatch":
+        part = self.select(rows)
+        part.whole = self.whole or self
         return part
 
-    def shortcut(self, sites: Sequence[Site]) -> WrappedShortcut | None:
-        if self._model._ablation is not None:  # each pass checks that every block was ablated
-            return None
-        return self._trials.shortcut(self._feed, sites)
+    def shortcut(self, sites: Sequence[Site]) -> Shortcut | None:
+        return self.owner._shortcut(self, sites)
+
+
+def at_role(roles: Mapping[str, Found], role: str) -> Found:
+    if role == SEPARATOR and role not in roles:
+        raise NoSuchRoleError(
+            "No token here is known to be a separator: only a start token and a template's "
+            "own tokens are. Give the site a token index."
+        )
+    if role not in roles:
+        raise NoSuchRoleError(
+            f"It is not known which tokens have the role {role!r}. Tell wrap with "
+            "positions=, such as {'query': -1}, or give the site a token index."
+        )
+    if role not in (present := [name for name, (_, items) in roles.items() if len(items)]):
+        raise NoSuchRoleError(
+            f"With an empty context there is no {role!r} token. Use one of {present}."
+        )
+    return roles[role]
+
+
+class Functions(NamedTuple):
+    """The user's description of a model's input and output."""
+
+    to_tokens: Callable[[Episodes], Any]
+    to_predictions: Callable[[Any], Tensor]
+    positions: Positions | None
+
+
+class FunctionBatch(WrappedBatch):
+    def __init__(self, owner: Owner, episodes: Episodes, functions: Functions) -> None:
+        super().__init__(owner, episodes)
+        if any(each.dtype == torch.float64 for each in islice(owner.model.parameters(), 1)):
+            episodes = episodes._map(_as_float64)
+        # With the answers blanked, a function that reads `episodes.y` cannot leak them.
+        self._shown = replace(episodes, y_query=torch.zeros_like(episodes.y_query))
+        self._functions = functions
+
+    def select(self, rows: Rows) -> WrappedBatch:
+        return FunctionBatch(self.owner, self.episodes[rows], self._functions)
+
+    def tokens(self) -> Any:
+        def moved(value: Any) -> Any:
+            return value.to(self.device) if isinstance(value, Tensor) else value
+
+        given = self._functions.to_tokens(self._shown)
+        if isinstance(given, Mapping):
+            return {name: moved(value) for name, value in given.items()}
+        return tuple(map(moved, given)) if isinstance(given, tuple) else moved(given)
+
+    def _forward(self) -> Predictions:
+        given, episodes, model = self.tokens(), self.episodes, self.owner.model
+        with users_defaults():
+            if isinstance(given, dict):
+                output = model(**given)
+            else:
+                output = model(*given) if isinstance(given, tuple) else model(given)
+            predictions = self._functions.to_predictions(output)
+        counts = dict.fromkeys((episodes.n_query, episodes.n_context + episodes.n_query))
+        shapes = [[len(episodes), n, self.owner.task.y.width] for n in counts]
+        got = list(predictions.shape) if isinstance(predictions, Tensor) else type(predictions)
+        if got not in shapes:
+            raise ValueError(
+                f"to_predictions returned {got}, but these episodes need "
+                f"{' or '.join(map(str, shapes))}. Return [batch, n, d_out], with a prediction "
+                "for each query, or for each example and then each query."
+            )
+        return predictions
 
     @property
-    def can_grade(self) -> bool:
-        return isinstance(self._feed, PromptFeed) and self._feed.spelling is not None
+    def has_fixed_layout(self) -> bool:  # type: ignore[override]
+        return all(positions.eq(positions[:1]).all() for positions, _ in self._roles.values())
 
-    @property
-    def first_tokens(self) -> Int[Tensor, " label"]:
-        """Those of free answers."""
-        assert isinstance(self._feed, PromptFeed)
-        return self._feed.label_tokens
+    def _locate(self, site: Site) -> Location:
+        return locate_by(site, "readout", partial(at_role, self._roles), self._at_index)
 
-    def splice(self, other: Self) -> PromptSplice | None:
-        if isinstance(self._feed, PromptFeed) and isinstance(other._feed, PromptFeed):
-            return PromptSplice(self._model, self._feed, other._feed)
-        return None
+    @cached_property
+    def _roles(self) -> Mapping[str, Found]:
+        given = self._functions.positions or {}
+        by_role = given(self._shown) if callable(given) else given
+        if not isinstance(by_role, Mapping):
+            raise TypeError(
+                "positions must be a dict from roles to token indices, such as {'query': -1}, or "
+                f"a function from episodes to one. Got {type(by_role).__name__}."
+            )
+        roles = {role: self._checked(role, indices) for role, indices in by_role.items()}
+        return {"readout": roles["query"], **roles} if "query" in roles else roles
 
-    def graded(self, wanted: Labels, rivals: Labels) -> "_GradedBatch":
-        assert isinstance(self._feed, PromptFeed)
-        batch = _GradedBatch(self._model, self.episodes)
-        batch._feed = AnsweredFeed(self._feed, wanted, rivals)
-        return batch
+    def _at_index(self, index: int) -> Found:
+        # A row for each episode could agree on the item in one batch and not in the next.
+        fixed = [found for found in self._roles.values() if len(found[0]) == 1]
+        owners = [item for at, items in fixed for item in items[at[0] == index].tolist()]
+        return torch.tensor([[index]]), torch.tensor(owners[:1] or [NO_ITEM])
+
+    def _checked(self, role: str, indices: Any) -> Found:
+        check_name("role in positions", role, ROLES)
+        episodes = self.episodes
+        items = torch.arange(episodes.n_context + episodes.n_query)
+        items = items[: episodes.n_context] if role in ("x", "y") else items[episodes.n_context :]
+        try:
+            positions = torch.atleast_2d(torch.as_tensor(indices)).cpu()
+        except (TypeError, ValueError, RuntimeError):
+            positions = None
+        if positions is None or (positions.numel() and not _is_integer(positions)):
+            raise TypeError(
+                f"positions[{role!r}] must be token indices: a whole number, or a range, list or "
+                f"tensor of them. Got {indices!r}."
+            )
+        if positions.shape not in ((1, len(items)), (len(episodes), len(items))):
+            raise NoSuchPositionError(
+                f"positions[{role!r}] has shape {list(positions.shape)}, but these episodes need "
+                f"[{len(items)}] or [{len(episodes)}, {len(items)}]: one token for each "
+                f"{'context example' if role in ('x', 'y') else 'query'}. Make positions a "
+                "function of the episodes."
+            )
+        return positions.long(), items
 
 
-class _GradedBatch(WrappedBatch, GradedBatch):
-    _feed: AnsweredFeed
+def _is_integer(values: Tensor) -> bool:
+    return not values.is_floating_point() and values.dtype != torch.bool
 
-    def of_like_answers(self, rows: Rows, most: int) -> Sequence[Rows]:
-        lengths = self._feed.draft_lengths[rows].tolist()
-        return list(map(torch.tensor, of_like_length(dict(enumerate(lengths)), most)))
 
-    def answers(self, rows: Rows) -> Answers:
-        return self._model._answers(self._feed.select(rows))
+def _as_float64(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
-    def settled(
-        self,
-        answers: Answers,
-        rows: Rows,
-        under: Callable[[Rows], AbstractContextManager[None]],
-        shortcut: Shortcut | None,
-        site: AnySite | None,
-    ) -> Answers:
-        feed, grades = self._feed, Grades.of(answers)
-        assert feed.spelling is not None
-        episodes, queries = (grades.is_right == UNSETTLED).nonzero().cpu().T
-        short = shortcut.continuation(site) if isinstance(shortcut, WrappedShortcut) else None
 
-        def run(some: Rows, drafts: Drafts) -> Chosen:
-            """Hooks see whole episodes, so their other prompts run too, with nothing drafted."""
-            own, places = episodes[some].unique(return_inverse=True)
-            prompts = (places * feed.n_query + queries[some]).tolist()
-            by_prompt = dict(zip(prompts, drafts, strict=True))
-            padded = [by_prompt.get(n, ()) for n in range(len(own) * feed.n_query)]
-            with under(own):
-                if short is not None:
-                    return short(rows[own], padded).argmax(-1)[prompts]
-                drafted = feed.bare.select(rows[own]).with_drafts(padded)
-                return self._model._continued(drafted).argmax(-1)[prompts]
+class SymbolBatch(WrappedBatch):
+    """A sequence task's tokens, fed as they are to a model that returns logits."""
 
-        labels = feed.wanted[rows[episodes], queries].tolist()
-        most = feed.episodes_per_pass() if short is None else len(labels)
-        is_right = grades.is_right.clone()
-        is_right[episodes, queries] = grade(feed.spelling, labels, run, most).to(is_right)
-        return torch.stack(grades._replace(is_right=is_right), -1)
+    has_fixed_layout = True
+
+    def __init__(self, owner: Owner, episodes: Episodes) -> None:
+        super().__init__(owner, episodes)
+        tokens, cfg = episodes.x, getattr(owner.model, "cfg", None)
+        owner.task.x.check_shape("episodes.x", tokens, tokens.shape[:2])
+        has_table = getattr(cfg, "positional_embedding_type", None) in ("standard", "shortformer")
+        if has_table and tokens.shape[1] > (n_ctx := getattr(cfg, "n_ctx", tokens.shape[1])):
+            raise ValueError(
+                f"These sequences have {tokens.shape[1]} tokens with their queries, and the "
+                f"model's n_ctx is {n_ctx}. Use n_context={n_ctx - episodes.n_query} or less."
+            )
+
+    def select(self, rows: Rows) -> WrappedBatch:
+        return SymbolBatch(self.owner, self.episodes[rows])
+
+    def tokens(self) -> Int[Tensor, "batch pos"]:
+        return self.episodes.x.to(self.device)
+
+    def _forward(self) -> Predictions:
+        with users_defaults():
+            output = self.owner.model(tokens := self.tokens())
+        logits = getattr(output, "logits", output)
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != tokens.shape:
+            got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise ValueError(
+                f"For tokens {list(tokens.shape)} the model returned {got}, and not logits "
+                "[batch, pos, vocabulary]. Pass to_tokens= and to_predictions= to wrap."
+            )
+        _check_vocabulary(logits.shape[-1], self.owner.task)
+        return logits
+
+    def _locate(self, site: Site) -> Location:
+        places = range((n := self.episodes.n_context) + self.episodes.n_query)
+        roles = {"query": places[n:], "readout": places[n:], "x": places[:n], "y": places[:n]}
+        return locate_in_row(site, {**roles, ALL_TOKENS: places}, places)
+
+
+def check_sequence_model(model: nn.Module, task: Task) -> None:
+    """Refuse at once a model whose configuration does not fit the task."""
+    cfg = getattr(model, "cfg", None)
+    _check_vocabulary(getattr(cfg, "d_vocab_out", -1), task)
+    if getattr(cfg, "attention_dir", "causal") != "causal":
+        raise ValueError(
+            "This model's attention is not causal, so each position would see the token that "
+            "it has to predict. Use a causal model."
+        )
+
+
+def _check_vocabulary(size: int, task: Task) -> None:
+    """A size of -1 is TransformerLens's for one that is not set."""
+    if size not in (-1, task.y.width):
+        raise ValueError(
+            f"The model predicts {size} tokens, and {type(task).__name__} has {task.y.width}. Use "
+            "the task that it was trained on or, if it has others such as a start token, pass "
+            "to_tokens=, to_predictions= and positions= to wrap."
+        )

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from factorlens.core.batch import Answers
+from factorlens.models.nn.blocks import Past
+from factorlens.models.nn.kernels import Heads
 from factorlens.models.wrapped import foreign
 
 Stream = Float[Tensor, "batch pos ..."]
@@ -20,8 +22,7 @@ class IrregularPassError(Exception):
     """The blocks did not each run once, in turn, on a stream of the expected shape."""
 
 
-@dataclass(frozen=True)
-class SurveyedBlock:
+class SurveyedBlock(NamedTuple):
     """One block, as a stand-in has to imitate it.
 
     Attributes:
@@ -34,8 +35,7 @@ class SurveyedBlock:
     n_extras: int | None
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     """What one pass showed.
 
     Attributes:
@@ -143,3 +143,24 @@ def skipped(blocks: Sequence[SurveyedBlock], stream: Stream) -> Iterator[None]:
         yield
     if waiting:
         raise IrregularPassError
+
+
+class LayerCache(DynamicCache):
+    """A Hugging Face cache that stores nothing, so that a pass holds one layer's past at a time.
+
+    `attend_to` gets a layer's number and its new keys and values, and returns all of them.
+    """
+
+    def __init__(
+        self, attend_to: Callable[[int, Past], Past], n_layers: int = 0, n_past: int = 0
+    ) -> None:
+        super().__init__()
+        self._attend_to = attend_to
+        placeholder = torch.zeros(1, 1, n_past, 1)  # the model sizes its mask by it
+        for layer in range(n_layers):
+            super().update(placeholder, placeholder, layer)
+
+    def update(
+        self, key_states: Heads, value_states: Heads, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Past:
+        return self._attend_to(layer_idx, (key_states, value_states))

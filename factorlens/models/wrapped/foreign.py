@@ -1,18 +1,25 @@
 """What we rely on in someone else's TransformerLens model, and where a bridge differs."""
 
+import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
+from jaxtyping import Shaped
 from torch import Tensor, nn
 
-from factorlens.models.fingerprints import weights_of
-from factorlens.models.nn.lens import HookPoint
-from factorlens.models.nn.observers import is_observed
+from factorlens.models.nn.lens import HookPoint, is_observed
 
+_CHUNK = 2**18
+_WORDS = {1: torch.uint8, 2: torch.int16}
+_OUTPUT = "hook_attn_out"
+_OTHER_MIXER = re.compile(r"blocks\.\d+\.(mamba|mixer|ssm|linear_attn)(?=\.)")
+_INSIDE = re.compile(r"(^|\.)(attn|ln1_post)\.")
 _PAIRWISE = ("hook_pattern", "hook_attn_scores")
 _BLOCK = re.compile(r"(?:\w+\.)*\w*blocks\.\d+\.")
 # These modules hook a bridge's parts for their own ends.
@@ -25,14 +32,9 @@ def is_bridge(model: nn.Module) -> bool:
     return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
 
 
-def is_hooked_transformer(model: nn.Module) -> bool:
-    return any(kind.__name__ == "HookedTransformer" for kind in type(model).__mro__)
-
-
 def named_points(model: Any) -> Mapping[str, HookPoint]:
     """Under a bridge, one point may have several names, of which `point.name` is only one."""
-    points: Mapping[str, HookPoint] = model.hook_dict
-    return points
+    return model.hook_dict
 
 
 def hook_points(model: nn.Module) -> list[HookPoint]:
@@ -155,3 +157,97 @@ def attached(
             points[name].add_hook(named(name, function), level=level)
             stack.callback(points[name].remove_hooks, "fwd", level=level)
         yield ran
+
+
+def weights_of(modules: Iterable[nn.Module]) -> list[Shaped[Tensor, "..."]]:
+    """The parameters and saved buffers, each once. A bridge's `state_dict` leaves some out."""
+    found: dict[int, Tensor] = {}
+    for module in modules:
+        unsaved = module._non_persistent_buffers_set
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in unsaved:
+                found[id(tensor)] = tensor
+    return list(found.values())
+
+
+@cache
+def _multipliers() -> Shaped[np.ndarray, " chunk"]:
+    return np.random.RandomState(0).randint(2**63, size=_CHUNK, dtype=np.int64)
+
+
+def quick_checksum(tensors: Iterable[Shaped[Tensor, "..."]]) -> str:
+    """Of every bit, and the same on any device.
+
+    Each chunk becomes one randomly weighted integer sum where it lies, so the weights are not
+    copied to the host. Nothing is cached, because torch does not count edits through `.data`.
+    """
+    multipliers, digest = torch.from_numpy(_multipliers()), hashlib.sha256()
+    for tensor in tensors:
+        digest.update(f"{list(tensor.shape)}{tensor.dtype}".encode())
+        words = tensor.detach().contiguous().view(-1)
+        words = words.view(_WORDS.get(tensor.element_size(), torch.int32))
+        multipliers = multipliers.to(tensor.device)
+        sums = [(part * multipliers[: len(part)]).sum() for part in words.split(_CHUNK)]
+        digest.update(torch.stack(sums).cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def attention_outputs(model: nn.Module) -> dict[str, HookPoint]:
+    """By the prefix of their block. A block without one might still mix tokens, so it raises."""
+    points = named_points(model)
+    found = {n.removesuffix(_OUTPUT): p for n, p in points.items() if n.endswith(_OUTPUT)}
+    missing = [prefix for prefix in block_prefixes(points) if prefix not in found]
+    if missing or not found:
+        raise ValueError(
+            f"Attention is ablated at each block's {_OUTPUT}, but this model has no "
+            f"{''.join(missing[:1])}{_OUTPUT}. Pass whatever mixes tokens through a HookPoint of "
+            "that name."
+        )
+    if mixer := next(filter(None, map(_OTHER_MIXER.search, points)), None):
+        raise ValueError(
+            f"{mixer[0]} mixes tokens beside attention, so ablating attention would not cut a "
+            "token off from its context. Run the analysis with no examples instead."
+        )
+    return found
+
+
+def is_inside_attention(model: nn.Module, point: HookPoint) -> bool:
+    """Whether the point would still see other tokens while attention is ablated."""
+    return bool(_INSIDE.search(str(point.name))) and point not in attention_outputs(model).values()
+
+
+@contextmanager
+def ablated(model: nn.Module, mode: str) -> Iterator[None]:
+    """For one forward pass, attention's output is replaced at each block's `hook_attn_out`."""
+    outputs, normalized, ran = attention_outputs(model), dict[str, Tensor](), set[str]()
+
+    def keep(prefix: str, module: nn.Module, inputs: object, output: Tensor) -> None:
+        normalized[prefix] = output
+
+    def replace(prefix: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        ran.add(prefix)
+        if mode == "zero":
+            return torch.zeros_like(inputs[0])
+        if prefix not in normalized or normalized[prefix].shape != inputs[0].shape:
+            raise ValueError(
+                f"Ablation by 'identity' passes on the output of {prefix}ln1, but this model has "
+                "none of the right shape before its attention. Use 'zero'."
+            )
+        return normalized.pop(prefix).clone()
+
+    # A bridge may run a point only if it has a hook of TransformerLens's, as Granite's does.
+    idle_hooks = [(prefix + _OUTPUT, lambda value, hook: None) for prefix in outputs]
+    with attached(model, idle_hooks), ExitStack() as stack:
+        for prefix, point in outputs.items():
+            if mode == "identity":
+                with suppress(AttributeError):  # `replace` says what is missing
+                    norm = model.get_submodule(prefix + "ln1")
+                    stack.enter_context(norm.register_forward_hook(partial(keep, prefix)))
+            # A pre-hook, so that all hooks on the point see the ablated value.
+            stack.enter_context(point.register_forward_pre_hook(partial(replace, prefix)))
+        yield
+    if missed := [prefix for prefix in outputs if prefix not in ran]:
+        raise ValueError(
+            f"{missed[0]}{_OUTPUT} did not run, so attention was not ablated. Pass attention's "
+            "output through that HookPoint."
+        )

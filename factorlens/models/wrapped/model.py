@@ -1,36 +1,129 @@
-"""The model protocol, for a model that is not ours."""
+"""`wrap`: the model protocol, for a model that is not ours."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, cast
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from factorlens.core.batch import Batch, Location
+from factorlens.core.batch import FREE_TEXT, Location, Shortcut
 from factorlens.core.checks import check_name
+from factorlens.core.definition import Predictions
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.randomness import usual_defaults
-from factorlens.core.site import Site
-from factorlens.core.task import Task
-from factorlens.models.fingerprints import quick_checksum
-from factorlens.models.nn.lens import ActivationCache
-from factorlens.models.nn.observers import is_observed
+from factorlens.core.sequences import SequenceTask
+from factorlens.core.site import Joint, Site, list_sites, plain_sites
+from factorlens.core.task import Task, check_task
+from factorlens.models.nn.lens import ActivationCache, HookPoint, is_observed
 from factorlens.models.wrapped import foreign
-from factorlens.models.wrapped.ablation import attention_outputs
-from factorlens.models.wrapped.batch import WrappedBatch
-from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.language.checked_template import Prompting, locate_in_free_text
-from factorlens.models.wrapped.language.prompt_feed import PromptFeed
-from factorlens.models.wrapped.runner import Predictions, Runner
-from factorlens.models.wrapped.untrained import UntrainedCopies, free_with
+from factorlens.models.wrapped.batch import (
+    FunctionBatch,
+    Functions,
+    Positions,
+    SymbolBatch,
+    WrappedBatch,
+    check_sequence_model,
+)
+from factorlens.models.wrapped.language import PromptBatch
+from factorlens.models.wrapped.prompts import Prompter
+from factorlens.models.wrapped.shortcut import find_shortcut
+from factorlens.models.wrapped.spelling import decode
+from factorlens.models.wrapped.template import DEFAULT_TEMPLATE
+from factorlens.models.wrapped.untrained import UntrainedCopies, free_with, untrained_copies
 
+Hook = Callable[..., Any]
 NameFilter = Callable[[str], bool]
 
 
-class WrappedModel(Runner):
+def wrap(
+    model: nn.Module,
+    task: Task,
+    *,
+    to_tokens: Callable[[Episodes], Any] | None = None,
+    to_predictions: Callable[[Any], Tensor] | None = None,
+    positions: Positions | None = None,
+    template: str | None = None,
+    prefix: str = "",
+    labels: Sequence[str] | None = None,
+    sites: str | Site | Iterable[str | Site] | None = None,
+    untrained: Callable[[int], nn.Module] | Literal[False] | None = None,
+) -> "WrappedModel":
+    r"""Make someone else's model fit the analyses, without copying or moving it.
+
+    Give `to_tokens` and `to_predictions` or, for a causal language model, at most a `template`.
+    The result is a `Model`. Calling it, `run_with_hooks` and `run_with_cache` all take episodes.
+
+    For a sequence task, a model from tokens to logits needs none of these.
+
+    Args:
+        model: A `HookedRootModule`, `HookedTransformer` or `TransformerBridge`.
+        task: The task. For a template, it needs a method `texts(episodes)` that gives each
+            episode's inputs as strings, the context's and then the queries'.
+        to_tokens: From episodes to the model's input: a tensor, a tuple of arguments or a dict of
+            keyword arguments. In these episodes `y_query` is all zeros.
+        to_predictions: From the model's output to `[batch, n, d_out]`, with logits for class
+            labels: a prediction for each query, or for each example and then each query.
+        positions: The token indices of each role, such as `{"query": -1}`, or a function from
+            episodes to such a dict. A role has one index for each of its examples, or a row of
+            those for each episode. `"readout"`, which a bare hook name means, defaults to
+            `"query"`.
+        template: One example of a prompt, by default `" {x}: {y}\n"`, or `"chat"` for the
+            tokenizer's chat template. The roles are found from it. Predictions are the log
+            probabilities of the labels' first tokens, which must differ except in a `TextTask`.
+        prefix: Text before the first example, such as an instruction. In a chat it is the system
+            message or, if the chat template takes none, it opens the first turn.
+        labels: For a template, the word for each class of y. By default `task.labels`.
+        sites: What `sites=None` sweeps in an analysis. By default every `hook_resid_post`.
+        untrained: From a seed to a new model of the same architecture with fresh weights. torch's
+            global seed is set during the call. By default a `TransformerBridge` or
+            `HookedTransformer` is built again from its configuration, and other models have no
+            untrained control. `False` turns it off.
+    """
+    check_model(model)
+    check_task(task)
+    given = {"to_tokens": to_tokens, "to_predictions": to_predictions}
+    for name, function in {**given, "untrained": None if untrained is False else untrained}.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
+    if isinstance(untrained, nn.Module):
+        raise TypeError("untrained must be a function from a seed to a new model, not a model.")
+    feed: Functions | Prompter | None = None
+    if template is None and to_tokens is None and to_predictions is None and hasattr(task, "texts"):
+        template = DEFAULT_TEMPLATE
+    if template is not None:
+        if any(each is not None for each in (to_tokens, to_predictions, positions)):
+            raise TypeError(
+                "A template takes the place of to_tokens, to_predictions and positions. Pass one "
+                "or the others."
+            )
+        feed = Prompter(model, task, template, prefix, labels)
+    elif isinstance(task, SequenceTask) and all(
+        each is None for each in (to_tokens, to_predictions, positions, labels, prefix or None)
+    ):
+        check_sequence_model(model, task)
+    elif to_tokens is None or to_predictions is None:
+        raise TypeError(
+            "wrap needs both to_tokens= and to_predictions= or, for a language model, template=."
+        )
+    elif labels is not None:
+        raise TypeError("labels= is for a template. Leave it out, and pick them in to_predictions.")
+    elif prefix:
+        raise TypeError("prefix= is for a template. Leave it out, and add the text in to_tokens.")
+    else:
+        feed = Functions(to_tokens, to_predictions, positions)
+    listed = None if sites is None else list_sites(sites)
+    if listed and any(isinstance(s, Joint) for s in listed):
+        raise TypeError("wrap's sites are single ones. Give a Joint to the analysis instead.")
+    fresh = untrained_copies(model) if untrained is None else untrained or None
+    return WrappedModel(model, task, feed, plain_sites(listed) if listed else None, fresh)
+
+
+@dataclass(eq=False, repr=False)
+class WrappedModel:
     """What `wrap` returns. It holds no weights, and leaves no hook on the model between calls.
 
     Attributes:
@@ -38,48 +131,68 @@ class WrappedModel(Runner):
         task: The task that it was wrapped for.
     """
 
+    model: nn.Module
     task: Task
+    _make_feed: Functions | Prompter | None  # a sequence model needs neither
+    _sites: Sequence[Site] | None
+    _make_untrained: Callable[[int], nn.Module | None] | None
+    _ablation: str | None = None
+    _running: WrappedBatch | None = field(default=None, init=False)
 
-    def __init__(
-        self,
-        model: nn.Module,
-        task: Task,
-        feed: Callable[[Episodes], Feed],
-        sites: Sequence[Site] | None,
-        make_untrained: Callable[[int], nn.Module | None] | None,
-    ) -> None:
-        super().__init__(check_model(model), feed)
-        self.task, self._sites, self._make_untrained = task, sites, make_untrained
-        self._check_names(site.hook for site in sites or ())
+    def __post_init__(self) -> None:
+        self._check_names(site.hook for site in self._sites or ())
+
+    @property
+    def hook_dict(self) -> Mapping[str, HookPoint]:
+        return foreign.named_points(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return foreign.input_device(self.model)
+
+    def modules(self) -> Iterator[nn.Module]:
+        return foreign.all_modules(self.model)
+
+    @usual_defaults()
+    def prepare(self, episodes: Episodes) -> WrappedBatch:
+        """The episodes as this model takes them, with their tokens' roles. It runs nothing."""
+        if not isinstance(episodes, Episodes):
+            raise TypeError(
+                f"A wrapped model takes Episodes, got {type(episodes).__name__}. For tokens, call "
+                "the model itself, which is .model."
+            )
+        if not len(episodes) or not episodes.n_query:
+            raise ValueError("The input has no query. Pass at least one episode, with n_query>=1.")
+        if isinstance(feed := self._make_feed, Prompter):
+            return PromptBatch(self, episodes, feed, feed(episodes))
+        return SymbolBatch(self, episodes) if feed is None else FunctionBatch(self, episodes, feed)
+
+    def to_tokens(self, episodes: Episodes) -> Any:
+        """The model's input, which holds no query label."""
+        return self.prepare(episodes).tokens()
 
     def prompts(self, episodes: Episodes) -> list[str]:
         """For a language model, the text that it gets for each query, with any start token."""
-        if not isinstance(feed := self._feed(episodes), PromptFeed):
+        if not isinstance(batch := self.prepare(episodes), PromptBatch):
             raise TypeError("This model has no template, and so no prompts. Use to_tokens.")
-        return feed.texts()
-
-    def prepare(self, episodes: Episodes) -> Batch:
-        """The episodes as this model takes them, with their tokens' roles. It runs nothing."""
-        return WrappedBatch(self, episodes)
+        rows = zip(batch.prompts.tokens.tolist(), batch.lengths.tolist(), strict=True)
+        return [decode(batch.prompter.tokenizer, tokens[:length]) for tokens, length in rows]
 
     def __call__(self, episodes: Episodes) -> Predictions:
         """The predictions of one forward pass, with the queries last."""
-        return self._run(self._feed(episodes))
+        return self.prepare(episodes).run()
 
     def predict(self, episodes: Episodes) -> Float[Tensor, "batch n_query d_out"]:
         """The predictions for the queries alone, in several passes if that saves memory."""
-        feed = self._feed(episodes)
-        size = feed.episodes_per_pass() or len(episodes)
+        batch = self.prepare(episodes)
+        size = batch.episodes_per_pass(len(episodes))
         # A hook may hold a value for each episode, so it has to see them all at once.
         if size >= len(episodes) or is_observed(*foreign.hook_points(self.model)):
-            return self._answers(feed)
-        return torch.cat([self(part) for part in episodes.batches(size)])[:, -episodes.n_query :]
+            return batch.predict()
+        return torch.cat([self.prepare(part).predict() for part in episodes.batches(size)])
 
     def run_with_hooks(
-        self,
-        episodes: Episodes,
-        *,
-        fwd_hooks: Iterable[tuple[str | NameFilter, Callable[..., Any]]] = (),
+        self, episodes: Episodes, *, fwd_hooks: Iterable[tuple[str | NameFilter, Hook]] = ()
     ) -> Predictions:
         """The predictions with these hooks added. Each sees the name that it was added under."""
         hooks, required, points = [], [], self.hook_dict
@@ -111,8 +224,7 @@ class WrappedModel(Runner):
                 cache[hook.name] = value.detach()
 
         predictions = self._run_hooked(episodes, [(name, keep) for name in names], required)
-        model: Any = self.model
-        return predictions, ActivationCache(cache, model)
+        return predictions, ActivationCache(cache, cast(Any, self.model))
 
     def default_sites(self) -> list[Site]:
         """Those given to `wrap`, or else the residual stream after each block."""
@@ -133,17 +245,17 @@ class WrappedModel(Runner):
         """A site's tokens in these episodes or, from inside a hook, in the running pass."""
         if episodes is not None:
             return self.prepare(episodes).locate(site)
+        if (batch := self._running) is not None:
+            found = batch.locate(site)
+            # With a row for each episode, a hook whose first axis is not the batch is refused.
+            return found._replace(positions=found.positions.expand(len(batch.episodes), -1))
         self._check_site(site)
-        if (feed := self._running) is None:
-            if isinstance(self._make_feed, Prompting):
-                return locate_in_free_text(site)
+        if not isinstance(self._make_feed, Prompter):
             raise RuntimeError(
                 "Outside a forward pass of the wrapped model, locate needs the episodes. Run "
                 "hooks with the run_with_hooks of what wrap returned."
             )
-        found = feed.locate(site)
-        # With a row for each episode, a hook whose first axis is not the batch is refused.
-        return found._replace(positions=found.positions.expand(feed.n_episodes, -1))
+        return _locate_in_free_text(site)
 
     @contextmanager
     def ablate_attention(self, mode: str = "zero") -> Iterator[None]:
@@ -152,7 +264,7 @@ class WrappedModel(Runner):
         It holds for passes of this object only, not for calls of the user's model itself.
         """
         check_name("ablation mode", mode, ABLATION_MODES)
-        attention_outputs(self.model)
+        foreign.attention_outputs(self.model)
         before, self._ablation = self._ablation, mode
         try:
             yield
@@ -170,26 +282,24 @@ class WrappedModel(Runner):
             model = self._make_untrained(seed)
         if model is None and isinstance(self._make_untrained, UntrainedCopies):
             return None  # it has said why
-        model = check_model(model)
-        fresh = WrappedModel(model, self.task, self._make_feed, self._sites, self._make_untrained)
+        fresh = replace(self, model=check_model(model))
         if fresh.fingerprint() == self.fingerprint():
             raise ValueError(
                 "The function given as untrained= returned this model's own weights. Build a new "
                 "model in it, and load no weights."
             )
-        fresh._ablation = self._ablation
-        free_with(fresh, model)
+        free_with(fresh, fresh.model)
         return fresh
 
     def fingerprint(self) -> str:
         """A checksum of the weights."""
-        return quick_checksum(foreign.stored_weights(self.model))
+        return foreign.quick_checksum(foreign.stored_weights(self.model))
 
     def __repr__(self) -> str:
         return f"wrap({type(self.model).__name__}, {self.task!r})"
 
     def _check_task(self, task: Task) -> None:
-        if isinstance(self._make_feed, Prompting):
+        if isinstance(self._make_feed, Prompter):
             self._make_feed.check_same_texts(task)
 
     def _check_head_outputs(self) -> None:
@@ -203,11 +313,12 @@ class WrappedModel(Runner):
     def _can_stop_early(self) -> bool:
         return False  # a hook point might run twice, which only the whole pass shows
 
+    def _shortcut(self, batch: WrappedBatch, sites: Sequence[Site]) -> Shortcut | None:
+        # An ablated pass checks that every block was ablated, so it can skip none.
+        return find_shortcut(batch, sites) if self._ablation is None else None
+
     def _run_hooked(
-        self,
-        episodes: Episodes,
-        hooks: Sequence[tuple[str, Callable[..., Any]]],
-        required: Sequence[str],
+        self, episodes: Episodes, hooks: Sequence[tuple[str, Hook]], required: Sequence[str]
     ) -> Predictions:
         self._check_names(required)
         with foreign.attached(self.model, hooks) as ran:
@@ -223,6 +334,36 @@ class WrappedModel(Runner):
         points = self.hook_dict
         for name in names:
             check_name("hook", name, points)
+
+    def _check_site(self, site: Site) -> None:
+        points = self.hook_dict
+        check_name("hook", site.hook, points)
+        if not foreign.has_token_axis(points[site.hook]):
+            raise ValueError(
+                f"{site.hook} is not laid out as [batch, pos, ...], so it has no vector for one "
+                "token. Choose another hook, such as hook_z or hook_resid_post."
+            )
+        if self._ablation is not None and foreign.is_inside_attention(
+            self.model, points[site.hook]
+        ):
+            raise ValueError(
+                f"{site.hook} is inside attention, which is ablated. Choose a site in the "
+                "residual stream or an MLP."
+            )
+
+
+def _locate_in_free_text(site: Site) -> Location:
+    """In a pass of the user's model itself, of which only the last token has a known role."""
+    position = "readout" if site.position is None else site.position
+    if isinstance(position, str) and position != "readout":
+        raise RuntimeError(
+            f"Outside a forward pass of the wrapped model, no token has the role {position!r}. Run "
+            "hooks with the run_with_hooks of what wrap returned, or give locate the episodes."
+        )
+    indices = torch.tensor(-1 if position == "readout" else position).reshape(1, -1)
+    return Location(
+        replace(site, position=position), indices, torch.full_like(indices[0], FREE_TEXT)
+    )
 
 
 def check_model(model: object) -> nn.Module:

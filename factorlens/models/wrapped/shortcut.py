@@ -1,214 +1,244 @@
-"""Choosing where a wrapped model starts again for each site, by trying it on a few episodes."""
+"""A wrapped model's short path. Nothing in its modules says that it is sound, so it is tried."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from factorlens.core.batch import Answers, Rows
-from factorlens.core.checks import free_memory
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite, Site, members
+from factorlens.models.nn.blocks import Past
+from factorlens.models.passes import Entry, Recording, agree
 from factorlens.models.wrapped import foreign
-from factorlens.models.wrapped.blocks import IrregularPassError, Survey, survey
-from factorlens.models.wrapped.feeds import Feed
-from factorlens.models.wrapped.language.answered_feed import AnsweredFeed
-from factorlens.models.wrapped.language.grading import Drafts
-from factorlens.models.wrapped.language.prompt_feed import PromptFeed
-from factorlens.models.wrapped.recording import Entry, Recording, drafted, joint_entry, lengths_of
-from factorlens.models.wrapped.runner import Runner
+from factorlens.models.wrapped.batch import WrappedBatch
+from factorlens.models.wrapped.blocks import (
+    IrregularPassError,
+    LayerCache,
+    Stream,
+    Survey,
+    skipped,
+    stream_of,
+    survey,
+)
+from factorlens.models.wrapped.grading import Drafts
+from factorlens.models.wrapped.language import AnsweredBatch, PromptBatch
 
-_ROUNDING = 1e-4
 _SHARE_OF_SPREAD = 0.1
-_SHARE_OF_MEMORY = 0.5
-_COPIES_OF_A_STREAM = 4  # the analysis has yet to collect vectors of about that size, and must fit
 _FEW_TOKENS = 8  # a full batch of so many is no larger than an ordinary pass
 _N_TRIED = 3
 
 
-class WrappedShortcut:
-    """Skips the blocks before a site and, in a bridge's prompts, the tokens before it."""
+class WrappedShortcut(Recording):
+    """Skips the blocks before a site and, in a bridge's prompts, the tokens before it.
+
+    Prompts are kept padded on the left, so that their last tokens line up. After those, the streams
+    go on over any answers that the batch shows.
+
+    Attributes:
+        can_continue: Whether it can go on past the prompts, which needs every block's past.
+        is_whole: Whether every pass so far gave all that was to be kept.
+    """
 
     def __init__(
-        self,
-        model: Runner,
-        feed: Feed,
-        seen: Survey,
-        sites: Mapping[Site, Entry],
-        can_continue: bool,
+        self, batch: Any, seen: Survey, sites: Mapping[Site, Entry], can_continue: bool
     ) -> None:
-        self._model, self._feed, self._dtype = model, feed, seen.stream.dtype
-        self.sites, self._can_continue = sites, can_continue
-        self.recording = Recording(model, feed, seen, _entries(sites, can_continue))
+        self._batch, self._seen, self.can_continue, self.is_whole = batch, seen, can_continue, True
+        alike = torch.full((len(batch.episodes),), seen.stream.shape[1])
+        self._lengths = batch.lengths if isinstance(batch, PromptBatch) else alike
+        shape = len(self._lengths), int(self._lengths.max())
+        super().__init__(sites, shape, len(seen.blocks), *[Entry(0, 1)] * can_continue)
+        self.stream_widths.pop(0, None)  # the model embeds its tokens again
 
     def skips_context(self, site: AnySite) -> bool:
-        n_last = self.start(site).n_last
-        return n_last is not None and n_last <= _FEW_TOKENS
+        return 0 < (self.start(site).n_last or 0) <= _FEW_TOKENS
 
     def record(self, batch: Episodes, rows: Rows) -> Answers:
-        return self.recording.record(rows)
+        part, lengths, seen = self._batch.select(rows), self._lengths[rows], list[Hashable]()
+        # Not read in `keep`, which the part comes to hold: the cycle would keep all of this alive.
+        shape = (len(rows), int(lengths.max()) + part.n_drafted)
+
+        def keep(key: Hashable, start: int, stop: int, value: Stream) -> None:
+            """`start` and `stop` count from each prompt's end."""
+            seen.append(key)
+            if value.shape[:2] != shape:
+                self.is_whole = False
+                return
+            at = (lengths[:, None] + torch.arange(start, stop)).clamp(0, value.shape[1] - 1)
+            self.keep(key, rows, value.detach()[torch.arange(len(rows))[:, None], at])
+
+        def keep_stream(block: int, module: object, inputs: object, output: object) -> None:
+            keep(block, -self.stream_widths[block], self._batch.n_drafted, stream_of(output))
+
+        def keep_past(block: int, new: Past) -> Past:
+            if block in self.blocks_with_past:
+                for name, heads in zip("kv", new, strict=True):
+                    keep((name, block), -self._n_tokens, 0, heads.transpose(1, 2))
+            return new
+
+        if self.blocks_with_past:
+            part.use_cache(LayerCache(keep_past))
+        with ExitStack() as stack:
+            for block in self.stream_widths:
+                before = self._seen.blocks[block - 1].module
+                stack.enter_context(before.register_forward_hook(partial(keep_stream, block)))
+            answers = part.predict()
+        n_expected = len(self.stream_widths) + 2 * len(self.blocks_with_past)
+        self.is_whole &= len(seen) == len(set(seen)) == n_expected
+        return answers
 
     def verify(self, answers: Answers) -> None:
         """The entries have been tried. This catches answers that depend on the rest of a batch."""
         rows = torch.arange(len(answers)).flip(0)
         resumed = self.resume(max(self.sites, key=lambda site: self.sites[site].block), rows)
-        if not (self.recording.is_whole and _agree(resumed, answers[rows], self._dtype)):
+        if not (self.is_whole and _agree(resumed, answers[rows], self._seen)):
             self.sites = {}
 
     def resume(self, site: AnySite, rows: Rows) -> Answers:
-        rows = rows.cpu()
         with suppress(IrregularPassError):  # as when `to_tokens` pads these rows to another width
-            return self.recording.resume(self.start(site), rows)
-        return self._model._answers(self._feed.select(rows))
+            return self.resume_at(self.start(site), rows.cpu())
+        return self._batch.select(rows.cpu()).predict()
+
+    def resume_at(self, entry: Entry, rows: Rows) -> Answers:
+        """It raises `IrregularPassError` if these rows do not run as they were recorded."""
+        if not self.is_whole:
+            raise IrregularPassError
+        part, (block, n_last) = self._batch.select(rows), entry
+        if n_last:
+            self._give_past(part, rows, n_last)
+        if not block:
+            return part.predict()
+        kept, end, lengths = self.kept[block], self.stream_widths[block], self._lengths[rows]
+        if n_last:
+            stream = kept[:, end - n_last : end + part.n_drafted][rows]
+        else:  # padding repeats the last token, and no token attends to it
+            from_end = torch.arange(int(lengths.max()) + part.n_drafted) - lengths[:, None]
+            stream = kept[rows[:, None], end + from_end.clamp(max=part.n_drafted - 1)]
+        with skipped(self._seen.blocks[:block], stream):
+            return part.predict()
 
     def continuation(self, site: AnySite | None) -> Callable[[Rows, Drafts], Tensor] | None:
         """A way to go on past the prompts under a hook at this site, or under none."""
-        if not (self._can_continue and self.sites):
-            return None
-        if site is not None and not all(each in self.sites for each in members(site)):
+        is_served = site is None or all(each in self.sites for each in members(site))
+        if not (self.can_continue and self.sites and is_served):
             return None
         n_last = 1 if site is None else self.start(site).n_last
-        return None if n_last is None else partial(self.recording.continued, n_last)
+        return None if n_last is None else partial(self.continued, n_last)
 
-    def start(self, site: AnySite) -> Entry:
-        return joint_entry(self.sites[each] for each in members(site))
+    def continued(self, n_last: int, rows: Rows, drafts: Drafts) -> Float[Tensor, "row pos vocab"]:
+        """From the first block, since no stream was kept for these drafts' tokens."""
+        self._give_past(part := self._batch.drafted(rows, drafts), rows, n_last)
+        return part.continued()
 
+    def _give_past(self, part: PromptBatch, rows: Rows, n_last: int) -> None:
+        width = int(self._lengths[rows].max())
 
-class Trials:
-    """The shortcuts of a feed and of its parts, which are tried once for all."""
+        def with_past(block: int, new: Past) -> Past:
+            keys, values = (
+                self.kept[n, block][:, -width:-n_last][rows].transpose(1, 2) for n in "kv"
+            )
+            return torch.cat([keys, new[0]], dim=2), torch.cat([values, new[1]], dim=2)
 
-    def __init__(self, model: Runner, feed: Feed) -> None:
-        self._model, self._feed = model, feed
-        self._by_sites: dict[tuple[Site, ...], _Trial | None] = {}
-
-    def shortcut(self, part: Feed, sites: Sequence[Site]) -> WrappedShortcut | None:
-        if (key := tuple(sites)) not in self._by_sites:
-            self._by_sites[key] = None
-            with suppress(Exception):  # if the fault is not the trial's own, passes raise it again
-                if self._feed.n_episodes >= _N_TRIED:
-                    self._by_sites[key] = _Trial(self._model, self._feed, sites)
-        if (trial := self._by_sites[key]) is None:
-            return None
-        return trial.shortcut(part, with_past=True) or trial.shortcut(part, with_past=False)
+        part.use_cache(LayerCache(with_past, len(self._seen.blocks), width - n_last), n_last)
 
 
-class _Sound(NamedTuple):
-    """What a trial found to work."""
-
-    sites: Mapping[Site, Entry]
-    can_continue: bool
-    tried: Recording
+def find_shortcut(batch: WrappedBatch, sites: Sequence[Site]) -> WrappedShortcut | None:
+    """A batch and its parts share one trial."""
+    whole, key = batch.whole or batch, tuple(sites)
+    if key not in whole.trials:
+        whole.trials[key] = None
+        with suppress(Exception):  # if the fault is not the trial's own, passes raise it again
+            if len(whole.episodes) >= _N_TRIED:
+                whole.trials[key] = _Trial(whole, sites)
+    if (trial := whole.trials[key]) is None:
+        return None
+    return trial.shortcut(batch, with_past=True) or trial.shortcut(batch, with_past=False)
 
 
 class _Trial:
-    """Nothing in a model's modules says that a shortcut is sound, so three episodes try it."""
+    """Chooses where to start again for each site, and tries that on three episodes."""
 
-    def __init__(self, model: Runner, feed: Feed, sites: Sequence[Site]) -> None:
-        self._model, self._feed, points = model, feed, model.hook_dict
-        self._points = {site: points[site.hook] for site in sites}
-        self._sample = sample = feed.select(_rows_to_try(feed))
-        observed = foreign.observed_modules(model.model)
-        watched = [*self._points.values(), *observed]
-        self._seen = seen = survey(model.model, lambda: model._answers(sample), watched)
-        self._limit = min(map(seen.before_observer, observed), default=len(seen.blocks))
-        self._can_cut = foreign.is_bridge(model.model) and not observed
-        self._found: dict[bool, _Sound | None] = {}
-
-    def shortcut(self, part: Feed, *, with_past: bool) -> WrappedShortcut | None:
-        if with_past not in self._found:
-            self._found[with_past] = self._try(with_past)
-        if (sound := self._found[with_past]) is None:
-            return None
-        shortcut = WrappedShortcut(self._model, part, self._seen, sound.sites, sound.can_continue)
-        return shortcut if self._fits(part, shortcut.recording, sound.tried) else None
-
-    def _try(self, with_past: bool) -> _Sound | None:
-        model, seen = self._model, self._seen
-        to_grade = with_past and isinstance(self._sample, AnsweredFeed)
-        wanted = {
+    def __init__(self, batch: WrappedBatch, sites: Sequence[Site]) -> None:
+        model, rows = batch.owner.model, torch.arange(_N_TRIED)
+        if isinstance(batch, PromptBatch):  # the shortest and the longest, since padding may matter
+            rows = batch.lengths.argsort(stable=True)[[0, len(batch.episodes) // 2, -1]]
+        self._sample, points = batch.select(rows), foreign.named_points(model)
+        self._points, observed = {s: points[s.hook] for s in sites}, foreign.observed_modules(model)
+        self._seen = seen = survey(model, self._sample.predict, [*self._points.values(), *observed])
+        limit = min(map(seen.before_observer, observed), default=len(seen.blocks))
+        can_cut = foreign.is_bridge(model) and not observed
+        self._entries = {
             site: Entry(
-                min(seen.before_point(point), self._limit),
-                self._n_last(site) if with_past else None,
+                min(seen.before_point(point), limit),
+                _n_last(batch, site) if can_cut and point in seen.by_token else None,
             )
             for site, point in self._points.items()
         }
-        wanted = {site: entry for site, entry in wanted.items() if entry != Entry(0)}
+        self._sound: dict[bool, WrappedShortcut | None] = {}
+
+    def shortcut(self, part: WrappedBatch, *, with_past: bool) -> WrappedShortcut | None:
+        if with_past not in self._sound:
+            self._sound[with_past] = self._try(with_past)
+        if (tried := self._sound[with_past]) is None:
+            return None
+        found = WrappedShortcut(part, self._seen, tried.sites, tried.can_continue)
+        past = sum(tried.kept[n, b][0, 0].nbytes for b in found.blocks_with_past for n in "kv")
+        return found if found.fits(self._seen.stream[0, 0].nbytes, past, part.device) else None
+
+    def _try(self, with_past: bool) -> WrappedShortcut | None:
+        """The sample's shortcut, with the sites at which it worked."""
+        entries = {s: e if with_past else Entry(e.block) for s, e in self._entries.items()}
+        wanted = {site: entry for site, entry in entries.items() if entry != Entry(0)}
         if not wanted or (with_past and not any(entry.n_last for entry in wanted.values())):
             return None
-        tried = Recording(model, self._sample, seen, _entries(wanted, to_grade))
+        to_grade = with_past and isinstance(self._sample, AnsweredBatch)
+        tried = WrappedShortcut(self._sample, self._seen, wanted, to_grade)
         try:
-            tried.record(torch.arange(_N_TRIED))
+            tried.record(self._sample.episodes, torch.arange(_N_TRIED))
         except Exception:  # such as a recurrent layer that needs another kind of cache
             return None
-        failed = {entry.block for entry in _to_try(wanted) if not self._works(tried, entry, wanted)}
-        sound = {site: entry for site, entry in wanted.items() if entry.block not in failed}
-        if not sound or (failed and with_past):
+        failed = {entry.block for entry in _to_try(wanted) if not self._works(tried, entry)}
+        tried.sites = {site: entry for site, entry in wanted.items() if entry.block not in failed}
+        if not tried.sites or (failed and with_past):
             return None
-        return _Sound(sound, to_grade and self._continues(tried), tried)
+        tried.can_continue = to_grade and self._continues(tried)
+        return tried
 
-    def _continues(self, tried: Recording) -> bool:
-        assert isinstance(self._sample, AnsweredFeed)
-        drafts = [[1, 2], [3, 4], [5, 6]]
-        with suppress(Exception):
-            whole = self._model._continued(self._sample.bare.with_drafts(drafts))
-            short = tried.continued(1, torch.arange(_N_TRIED), drafts)
-            likeliest = whole.argmax(-1, keepdim=True)
-            short, whole = (each.gather(-1, likeliest) for each in (short, whole))
-            return _agree(short, whole, self._seen.stream.dtype)
-        return False
-
-    def _n_last(self, site: Site) -> int | None:
-        """How many of each prompt's last tokens hold the site, if they are few enough."""
-        feed = self._feed
-        # Without a position, an ablation takes every token.
-        can_cut = self._can_cut and site.position is not None
-        if not (
-            can_cut and isinstance(feed, PromptFeed) and self._points[site] in self._seen.by_token
-        ):
-            return None
-        n_last = int((feed.lengths[:, None] - feed.locate(site).positions).max())
-        return n_last if 2 * n_last <= feed.lengths.max() and n_last < feed.lengths.min() else None
-
-    def _works(self, tried: Recording, entry: Entry, sites: Mapping[Site, Entry]) -> bool:
+    def _works(self, tried: WrappedShortcut, entry: Entry) -> bool:
         # Fewer rows, in another order, so that nothing left over from the last pass can fit them.
         rows = torch.tensor([_N_TRIED - 1, 0])
-        n_drafted = drafted(self._sample.select(rows))
+        width = self._sample.select(rows).n_drafted + (entry.n_last or 0)
 
         def check_width(point: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            if (
-                inputs[0].shape[1] - n_drafted != entry.n_last
-            ):  # such as keys that include the cache's
+            if entry.n_last and inputs[0].shape[1] != width:  # as when keys include the cache's
                 raise IrregularPassError
 
         with suppress(Exception), ExitStack() as stack:
-            for point in {self._points[site] for site in sites if sites[site].n_last}:
-                if entry.n_last:
-                    stack.enter_context(point.register_forward_pre_hook(check_width))
-            resumed = tried.resume(entry, rows)
-            return _agree(resumed, self._seen.answers[rows], self._seen.stream.dtype)
+            for point in {self._points[site] for site, own in tried.sites.items() if own.n_last}:
+                stack.enter_context(point.register_forward_pre_hook(check_width))
+            return _agree(tried.resume_at(entry, rows), self._seen.answers[rows], self._seen)
         return False
 
-    def _fits(self, part: Feed, planned: Recording, tried: Recording) -> bool:
-        streams = sum(planned.stream_widths.values()) * self._seen.stream[0, 0].nbytes
-        width = int(lengths_of(part, self._seen).max())
-        past = width * tried.past_bytes_per_token(planned.blocks_with_past)
-        n_bytes = part.n_episodes * (_COPIES_OF_A_STREAM * streams + past)
-        return n_bytes <= _SHARE_OF_MEMORY * free_memory(self._model.device)
+    def _continues(self, tried: WrappedShortcut) -> bool:
+        assert isinstance(self._sample, PromptBatch)
+        rows, drafts = torch.arange(_N_TRIED), [[1, 2], [3, 4], [5, 6]]
+        with suppress(Exception):
+            whole, likeliest = self._sample.drafted(rows, drafts).continued().max(-1, keepdim=True)
+            return _agree(tried.continued(1, rows, drafts).gather(-1, likeliest), whole, self._seen)
+        return False
 
 
-def _entries(sites: Mapping[Site, Entry], to_continue: bool) -> set[Entry]:
-    """Going on past the prompts needs every block's keys and values."""
-    return {*sites.values(), *([Entry(0, 1)] if to_continue else [])}
-
-
-def _rows_to_try(feed: Feed) -> Rows:
-    """Of prompts, the shortest comes first and the longest last, since padding may matter."""
-    if isinstance(feed, PromptFeed):
-        return feed.lengths.argsort(stable=True)[[0, feed.n_episodes // 2, -1]]
-    return torch.arange(_N_TRIED)
+def _n_last(batch: WrappedBatch, site: Site) -> int | None:
+    """How many of each prompt's last tokens hold the site, if they are few enough."""
+    # Without a position, an ablation takes every token.
+    if site.position is None or not isinstance(batch, PromptBatch):
+        return None
+    n_last = int((batch.lengths[:, None] - batch.locate(site).positions).max())
+    return n_last if 2 * n_last <= batch.lengths.max() and n_last < batch.lengths.min() else None
 
 
 def _to_try(sites: Mapping[Site, Entry]) -> list[Entry]:
@@ -222,9 +252,9 @@ def _to_try(sites: Mapping[Site, Entry]) -> list[Entry]:
     return [each for each in reversed(entries) if each in {*by_block.values(), *by_count.values()}]
 
 
-def _agree(resumed: Answers, expected: Answers, dtype: torch.dtype) -> bool:
+def _agree(resumed: Answers, expected: Answers, seen: Survey) -> bool:
     """To within rounding, and far better than the episodes agree with each other."""
-    rounding = max(_ROUNDING, 4 * torch.finfo(dtype).eps) * expected.abs().max()
     spread = (expected - expected.flip(0)).abs().max()
     error = (resumed.detach().to(expected) - expected).abs().max()
-    return bool(error <= rounding and (error <= _SHARE_OF_SPREAD * spread or not spread))
+    is_close = bool(error <= _SHARE_OF_SPREAD * spread or not spread)
+    return is_close and agree(resumed, expected, seen.stream.dtype)

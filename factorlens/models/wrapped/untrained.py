@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from factorlens.core.checks import check_memory
 from factorlens.core.randomness import derive_seed, usual_defaults
-from factorlens.models.fingerprints import weights_of
 from factorlens.models.wrapped import foreign
+from factorlens.models.wrapped.foreign import weights_of
 
 _SWITCHES = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
 _WORTH_COLLECTING = 2**26  # bytes; a collection takes a third of a second
@@ -27,7 +27,8 @@ def untrained_copies(model: nn.Module) -> Callable[[int], nn.Module | None] | No
     """From a seed to a fresh copy, if this is a kind of model that has a configuration."""
     if foreign.is_bridge(model):
         return UntrainedCopies(model, _fresh_bridge)
-    return UntrainedCopies(model, _fresh_hooked) if foreign.is_hooked_transformer(model) else None
+    is_hooked = any(kind.__name__ == "HookedTransformer" for kind in type(model).__mro__)
+    return UntrainedCopies(model, _fresh_hooked) if is_hooked else None
 
 
 class UntrainedCopies:
@@ -157,8 +158,7 @@ def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype) -> nn.Mo
     for switch in _SWITCHES:
         if getattr(model.cfg, switch, False):
             getattr(fresh, f"set_{switch}")(True)
-    bridge: nn.Module = fresh
-    return bridge
+    return fresh
 
 
 def _fresh_hooked(model: Any, device: torch.device, dtype: torch.dtype) -> nn.Module:
@@ -169,5 +169,4 @@ def _fresh_hooked(model: Any, device: torch.device, dtype: torch.dtype) -> nn.Mo
     fresh.tokenizer, fresh.cfg.tokenizer_name = model.tokenizer, model.cfg.tokenizer_name
     if dtype != cfg.dtype:  # as after `model.double()`
         nn.Module.to(fresh, dtype)
-    moved: nn.Module = nn.Module.to(fresh, device)  # its own `to` would print
-    return moved
+    return nn.Module.to(fresh, device)  # its own `to` would print

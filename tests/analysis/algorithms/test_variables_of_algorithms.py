@@ -3,7 +3,7 @@ import torch
 
 import factorlens as fl
 from factorlens.analysis.algorithms.variables import seen_by
-from factorlens.models.hand_built.skeleton import Design, Learner
+from factorlens.models.hand_built.learner import Design, Learner
 from helpers import regression, tiny
 
 SEPARATOR = fl.Site("blocks.0.hook_resid_post", -2)

@@ -13,13 +13,15 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
-from torch import Tensor
+from torch import Generator, Tensor
 
 from factorlens.core.checks import check_finite
 from factorlens.core.episodes import Episodes
-from factorlens.core.variables import Latents, Variable
+from factorlens.core.variables import Variable
+from factorlens.models.nn.blocks import Embed, SymbolEmbed
 
 Tokens = Float[Tensor, "batch feature pos"]
+Symbols = Int[Tensor, "batch pos"]
 
 N_FLAGS = 2
 LABELLED_FLAG, UNLABELLED_FLAG = 0, 1
@@ -80,9 +82,8 @@ class Tokenizer:
     def variables(self) -> list[Variable]:
         return [self.x, self.y, *self.latents.values()]
 
-    @property
-    def n_features(self) -> int:
-        return N_FLAGS + sum(variable.width for variable in self.variables)
+    def make_embed(self, d_model: int, generator: Generator) -> Embed:
+        return Embed(N_FLAGS, self.variables, d_model, generator)
 
     def layout(self, episodes: Episodes) -> Layout:
         return Layout(episodes.n_context, episodes.n_query, self.interleaved)
@@ -98,26 +99,22 @@ class Tokenizer:
         context = torch.stack([x, y], dim=2).flatten(1, 2) if self.interleaved else x + y
         queries = F.pad(_features(self.x, episodes.x_query), (0, self.y.width))
         flags = self.layout(episodes).flags(episodes.device).expand(len(episodes), -1, -1)
-        told = self._latent_features(episodes.latents, len(episodes), check_values)
-        told = [each[:, :, None].expand(-1, -1, flags.shape[-1]) for each in told]
-        return torch.cat([flags, torch.cat([context, queries], dim=1).mT, *told], dim=1)
-
-    def _latent_features(
-        self, latents: Latents, batch: int, check_values: bool
-    ) -> list[Float[Tensor, "batch width"]]:
+        parts = [flags, torch.cat([context, queries], dim=1).mT]
         for name, variable in self.latents.items():
-            if name not in latents:
+            if (told := episodes.latents.get(name)) is None:
                 raise ValueError(f"This model is told the latents, but the episodes lack {name!r}.")
-            variable.check_shape(f"episodes.latents[{name!r}]", latents[name], (batch,))
+            variable.check_shape(f"episodes.latents[{name!r}]", told, (len(episodes),))
             if check_values:
-                variable.check_values(f"episodes.latents[{name!r}]", latents[name])
-        return [_features(variable, latents[name]) for name, variable in self.latents.items()]
+                variable.check_values(f"episodes.latents[{name!r}]", told)
+            parts.append(_features(variable, told)[:, :, None].expand(-1, -1, flags.shape[-1]))
+        return torch.cat(parts, dim=1)
 
     def read_layout(self, tokens: Tokens) -> Layout:
         """The layout that a tensor's flags spell, after checking the tensor."""
-        if tokens.ndim != 3 or tokens.shape[1] != self.n_features or not tokens.numel():
+        n_features = N_FLAGS + sum(variable.width for variable in self.variables)
+        if tokens.ndim != 3 or tokens.shape[1] != n_features or not tokens.numel():
             raise ValueError(
-                f"Tokens must have shape [batch, {self.n_features}, pos], with the positions "
+                f"Tokens must have shape [batch, {n_features}, pos], with the positions "
                 f"last, but got {list(tokens.shape)}. Make them with model.to_tokens(episodes)."
             )
         check_finite("The token tensor", tokens)
@@ -132,6 +129,27 @@ class Tokenizer:
                 "Make tokens with model.to_tokens(episodes), and leave the flags as they are."
             )
         return layout
+
+
+class SymbolTokenizer(Tokenizer):
+    """The tokens are `episodes.x`, as integers."""
+
+    def make_embed(self, d_model: int, generator: Generator) -> Embed:
+        return SymbolEmbed(0, [self.x], d_model, generator)
+
+    def encode(self, episodes: Episodes, *, check_values: bool) -> Symbols:
+        tokens = episodes.x
+        self.x.check_shape("episodes.x", tokens, tokens.shape[:2])
+        if check_values:
+            self.x.check_values("episodes.x", tokens)
+        return tokens
+
+    def read_layout(self, tokens: Symbols) -> Layout:
+        """The last token is the query."""
+        if tokens.ndim != 2 or not tokens.numel():
+            raise ValueError(f"Tokens must have shape [batch, pos], but got {list(tokens.shape)}.")
+        self.x.check_values("The token tensor", tokens)
+        return Layout(tokens.shape[1] - 1, 1, interleaved=False)
 
 
 def _features(variable: Variable, values: Shaped[Tensor, "..."]) -> Float[Tensor, "*lead width"]:

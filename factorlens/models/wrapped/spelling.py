@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from factorlens.models.wrapped.language.template import Template
+from factorlens.models.wrapped.template import Template
 
 _HALF_A_CHARACTER = "\ufffd"
 _FEW_BLANK = 0.005
@@ -48,11 +48,8 @@ class Spelling:
         self._check_tokens()
         (ending,) = self._following(query + asked + labels[0], [self._ending])
         self._stops = {tokenizer.eos_token_id, *stops}
-        if (
-            ending
-            and ending[0] in tokenizer.added_tokens_decoder
-            and not self._starts_blank(ending)
-        ):
+        is_special = ending and ending[0] in tokenizer.added_tokens_decoder
+        if is_special and not self._starts_blank(ending):
             self._stops.add(ending[0])  # such as the token that ends a turn
         self.ending_tokens = ending[: len(self._before_stop(ending)) + 1]
 
@@ -89,15 +86,13 @@ class Spelling:
         """`None` while it depends on what comes next."""
         own, answer = self._before_stop(said), self._labels[label].strip(" ")
         text = decode(self._tokenizer, own).lstrip(" ")
-        is_over = len(own) < len(said)
-        if not (is_said := self._says(answer, text + "\n" * is_over, len(said))):
+        text += "\n" * (is_over := len(own) < len(said))
+        if not (is_said := self._says(answer, text, len(said))):
             return False if is_over else is_said
         # Where examples end in ", ", "Washington, D.C." starts as "Washington" does.
         start = answer + self._ending
         first, last = (bisect_left(self._in_order, each) for each in (start, start + "\U0010ffff"))
-        longer = [
-            self._says(x, text + "\n" * is_over, len(said)) for x in self._in_order[first:last]
-        ]
+        longer = [self._says(each, text, len(said)) for each in self._in_order[first:last]]
         return False if any(longer) else None if None in longer and not is_over else True
 
     def _says(self, answer: str, text: str, n_tokens: int) -> bool | None:
@@ -105,9 +100,8 @@ class Spelling:
         ending, mark = self._ending, self._ending.strip()
         n_spare = len((answer + ending).encode()) + _SPARE_TOKENS - n_tokens
         if not text.startswith(answer):
-            return (
-                None if n_spare > 0 and answer.startswith(text.rstrip(_HALF_A_CHARACTER)) else False
-            )
+            may_be = answer.startswith(text.rstrip(_HALF_A_CHARACTER))
+            return None if n_spare > 0 and may_be else False
         rest = text[len(answer) :]
         trimmed = rest.lstrip(" ")
         if ending[0] == " " and rest[:1].isalnum():
@@ -119,11 +113,8 @@ class Spelling:
             return True if is_new is None and n_spare < -_LONGEST_WORD else is_new
         if rest.startswith(ending) or (mark and trimmed.startswith(ending.lstrip(" "))):
             return True
-        return (
-            None
-            if n_spare > 0 and mark.startswith(trimmed.rstrip(" " + _HALF_A_CHARACTER))
-            else False
-        )
+        may_end = mark.startswith(trimmed.rstrip(" " + _HALF_A_CHARACTER))
+        return None if n_spare > 0 and may_end else False
 
     def _starts_an_example(self, text: str) -> bool | None:
         """After a bare "." or ",", a word is the next input only if it is asked about."""
