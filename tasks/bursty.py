@@ -13,13 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 import factorlens as fl
 
 from ._support.lookup import Lookup
-from ._support.options import (
-    check_choice,
-    check_count,
-    check_share,
-    check_size,
-    check_width,
-)
+from ._support.options import check_choice, check_count, check_share, check_size, check_width
 
 DrawnItems = Float[Tensor, "batch n dim+1"]
 """Each item, and then its label, or -1 if the latent gives that."""

@@ -5,14 +5,14 @@ from importlib.metadata import entry_points
 from inspect import signature
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from gpu.variants import VARIANTS
+from small_tasks import small_options
 
 import factorlens as fl
 from factorlens.core.randomness import usual_defaults
-from helpers import GOLDEN_MEAN, Shift, classification, regression, tiny, write_treebank
+from helpers import Shift, classification, regression, tiny
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 
@@ -29,20 +29,6 @@ def other_defaults(dtype):
         torch.set_default_dtype(torch.float32)
 
 
-def options_of(name, folder):
-    if name == "gene_expression":
-        cells = pd.DataFrame(np.random.default_rng(0).poisson(4.0, (60, 4)), columns=[*"WXYZ"])
-        cells.assign(condition=["ctrl", *"ABCDE"] * 10).to_csv(folder / "cells.csv", index=False)
-        return {"data": folder / "cells.csv"}
-    if name == "hidden_markov":
-        return {"transitions": GOLDEN_MEAN}
-    if name == "text_relations":
-        return {"relations": {n: [(f"w{x}", f"{n}{x}") for x in range(40)] for n in "ab"}}
-    if name == "sst":
-        return {"data": write_treebank(folder)}
-    return {"items": "code", "factor_sizes": (3, 4, 5)} if name == "hidden_factor" else {}
-
-
 def all_it_gives(task):
     episodes = task.sample(2, n_query=2, split="test", seed=0)
     given = [episodes[1:].x, episodes.y, episodes.latents, task.posterior(episodes)]
@@ -55,7 +41,7 @@ def all_it_gives(task):
 
 @pytest.mark.parametrize("name", fl.list_tasks())
 def test_a_built_in_task_gives_the_same_tensors(name, tmp_path):
-    options = {"n_context": 4, **options_of(name, tmp_path)}
+    options = {"n_context": 4, **small_options(name, tmp_path)}
     kind = entry_points(group="factorlens.tasks")[name].load()
     try:
         signature(kind.__init__).bind(None, **options)

@@ -7,13 +7,12 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from enum import Enum
-from typing import TypeVar
-
-Data = TypeVar("Data")
+from typing import Protocol, TypeVar
 
 OLD_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")  # of a file of pairs, in 0.2.0
+# Names such as NKX2-1 and NKX2-5 were taken for genes, where they are now asked about.
+OLD_FAMILIES = re.compile(r"(nkx\d|krtap\d+|h[1-4]|mir\w+|(ig[hkl]|tr[abdg])[vdj]\d+)-\d+")
 FIRST_ANNOTATIONS = re.compile(
     r"|x|unnamed\d+|index|id|cell|cellid|(cell)?barcode|gemgroup|batch|lane|sample|replicate|"
     r"ngenes.*|nfeature.*|nperts|umicount|readcount|coverage|leiden|louvain|cluster|"
@@ -33,34 +32,34 @@ class Rules(Enum):
         return cls.SAVED if value == "new" else None  # those still guessed at guides' names
 
 
-def read_as_saved(
-    read: Callable[[Rules], tuple[Data, str]], fingerprint: str | None, changed: str
-) -> Data:
-    """The data with that fingerprint. `read` gives the data and its fingerprint."""
-    if fingerprint is None:
-        return read(Rules.NEW)[0]
-    failure = ValueError(changed)
-    try:
-        data, found = read(Rules.SAVED)
-        if found == fingerprint:
-            return data
-    except ValueError as error:
-        failure = error
-    with suppress(ValueError):
-        data, found = read(Rules.FIRST)
-        if found == fingerprint:
-            return data
-    raise failure
+class _Read(Protocol):
+    rules: Rules
+    fingerprint: str
 
 
-def warn_if_misread(rules: Rules) -> None:
-    if rules is Rules.FIRST:
+Data = TypeVar("Data", bound=_Read)
+
+
+def read_as_saved(read: Callable[[Rules], Data], fingerprint: str | None, changed: str) -> Data:
+    """The data with that fingerprint, by whichever rules give it. Without one, by today's."""
+    data, failure = None, ValueError(changed)
+    for rules in [Rules.NEW] if fingerprint is None else [Rules.SAVED, Rules.FIRST]:
+        try:
+            data = read(rules)
+        except ValueError as error:
+            failure = failure if rules is Rules.FIRST else error
+        if data is not None and fingerprint in (None, data.fingerprint):
+            break
+    else:
+        raise failure
+    if data.rules is Rules.FIRST:
         warnings.warn(
             "Release 0.1.0 misread this task's table: it counted two spellings of one label apart, "
             "or took a column for a gene that may be none. The task is restored as it was saved, "
             "so its test split may not be held out. Make a new task, and train again.",
             stacklevel=3,
         )
+    return data
 
 
 def first_targets(

@@ -8,11 +8,12 @@ import tarfile
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from types import ModuleType
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 import pooch
 from filelock import FileLock
@@ -70,49 +71,27 @@ def fetch(download: Download) -> Path:
 
 def _retrieve(download: Download, target: Path) -> None:
     """Only a whole, checked file ever gets the target's name."""
-    served, unpacked = (target.with_name(f"{target.name}.{end}") for end in ("served", "unpacked"))
     downloader = pooch.HTTPDownloader(
         progressbar=sys.stderr.isatty(),
         chunk_size=2**20,
         headers={"User-Agent": f"factorlens/{fl.__version__}"},  # some hosts refuse the default
     )
-    source = pooch.Pooch(
-        served.parent,
-        base_url="",
-        registry={served.name: download.checksum},
-        urls={served.name: download.url},
-        retry_if_failed=_RETRIES,
-    )
-    try:
-        source.fetch(served.name, downloader=downloader)
-        if download.member is None:
-            served.replace(target)
-            return
-        with _open_member(served, download.member) as member, unpacked.open("wb") as copy:
-            shutil.copyfileobj(member, copy)
-        unpacked.replace(target)
-    finally:
-        served.unlink(missing_ok=True)
-        unpacked.unlink(missing_ok=True)
+    with TemporaryDirectory(dir=target.parent) as folder:
+        source = pooch.Pooch(folder, base_url="", retry_if_failed=_RETRIES)
+        source.registry["served"], source.urls["served"] = download.checksum, download.url
+        served = Path(source.fetch("served", downloader=downloader))
+        (_unpacked(served, download.member) if download.member else served).replace(target)
 
 
-@contextmanager
-def _open_member(archive: Path, member: str) -> Iterator[IO[bytes]]:
-    # Tar comes first, because a tar that ends with a zip inside it passes for a zip.
-    if tarfile.is_tarfile(archive):
-        with tarfile.open(archive) as tar:
-            for entry in tar:
-                if PurePosixPath(entry.name).name == member and (file := tar.extractfile(entry)):
-                    yield file
-                    return
-    else:
-        with zipfile.ZipFile(archive) as zipped:
-            for name in zipped.namelist():
-                if PurePosixPath(name).name == member:
-                    with zipped.open(name) as file:
-                        yield file
-                    return
-    raise ValueError(f"the archive holds no {member}")
+def _unpacked(path: Path, member: str) -> Path:
+    is_tar = tarfile.is_tarfile(path)  # a tar that ends with a zip inside it passes for a zip too
+    archive: Any = tarfile.TarFile.open(path) if is_tar else zipfile.ZipFile(path)
+    with archive, path.with_name(member).open("wb") as copy:
+        names = archive.getnames() if is_tar else archive.namelist()
+        if not (found := [name for name in names if PurePosixPath(name).name == member]):
+            raise ValueError(f"the archive holds no {member}")
+        shutil.copyfileobj((archive.extractfile if is_tar else archive.open)(found[0]), copy)
+    return path.with_name(member)
 
 
 def read_cached(name: str) -> dict[str, Tensor] | None:
@@ -142,19 +121,16 @@ def read_or_compute(name: str, compute: Callable[[], dict[str, Tensor]]) -> dict
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:
-    partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
-        save_file(tensors, partial, _metadata(tensors))
-        partial.replace(path)
+        with TemporaryDirectory(dir=path.parent) as folder:
+            save_file(tensors, partial := Path(folder, path.name), _metadata(tensors))
+            partial.replace(path)
     except (OSError, SafetensorError) as error:
         warnings.warn(
             f"Could not write {path}, so it will be computed again next time. Set "
             f"FACTORLENS_CACHE_DIR to a writable folder. The cause: {error}",
             stacklevel=2,
         )
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _metadata(tensors: Mapping[str, Tensor]) -> dict[str, str]:

@@ -20,7 +20,7 @@ class Lookup:
     @classmethod
     def shared(cls, *options: Any) -> Self:
         """The one object of this process that has these options. A pickle holds only those."""
-        return cast(Self, _shared(cls, *options))
+        return cast(Self, _shared(cast(Any, cls), *options))
 
     def on(self, device: torch.device) -> Self:
         if device.type == "cpu":

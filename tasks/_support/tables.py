@@ -105,7 +105,7 @@ class Table:
         return ValueError(f"Line {line} of {self.path} {problem}")
 
     def _parse(self, text: str) -> Iterator[Row]:
-        """The header and the rows that are not blank. `csv` alone would mend bad quotes silently."""
+        """The header and the rows that are not blank. `csv` alone would let bad quotes pass."""
         separator, line = self._separator, self.header.line
         quote = None if separator == "\t" and self._has_literal_quotes(text) else '"'
         lines, copies = itertools.tee(each for _, each in _lines(text, line))
@@ -130,7 +130,7 @@ class Table:
             ) from error
 
     def _has_literal_quotes(self, text: str) -> bool:
-        """Some programs put quotes around the cells between tabs, and others write them as typed."""
+        """Between tabs, some programs put quotes around cells, and others write them as typed."""
         header = self.header
         if '"' in header.text:
             return False

@@ -17,9 +17,7 @@ from jaxtyping import Bool, Float, Int
 from scipy import sparse
 from torch import Tensor
 
-from factorlens.core.migrations_tasks import (
-    Rules,
-)
+from factorlens.core.migrations_tasks import Rules
 
 from .._support.held_data import MOST_SAVED_BYTES, Held, located
 from .._support.lookup import Lookup
@@ -56,11 +54,14 @@ class Cells(Lookup):
         mean: Of all training values, and so is `std`.
         fingerprint: As earlier releases saved it. It misses which cell has which label.
         digest: Of the values before their logarithm, which may differ between machines.
+        held: What the task keeps of its `data`.
     """
+
+    held: Held
 
     def __init__(self, screen: Screen, choices: Choices, rules: Rules) -> None:
         labels, control = sorted(set(screen.labels)), choices.control
-        self.relabel = _as_dict(choices.relabel, labels)
+        self.relabel, self.rules = _as_dict(choices.relabel, labels), rules
         named = None if control is False else control
         by_label = read_targets(labels, named, self.relabel, screen.genes, rules)
         needs_control = rules is Rules.NEW and control is not False
@@ -116,30 +117,37 @@ class _LargeScreen(Held):
     cells: Cells | None = None
 
 
-def read_cells(data: Any, layout: Layout, choices: Choices, rules: Rules) -> tuple[Held, Cells]:
-    """What the task keeps of its `data`, and what it draws from."""
+def read_cells(data: Any, layout: Layout, choices: Choices, rules: Rules) -> Cells:
     if isinstance(data, _LargeScreen) and data.cells:
-        return data, data.cells
+        return data.cells
     if isinstance(data, Held):
         record, arrays = data.record, data.arrays
         labels = [record["labels"][number] for number in arrays["labels"].tolist()]
         stored = arrays["values"], arrays["columns"], arrays["starts"]
         matrix = sparse.csr_matrix(stored, shape=(len(labels), len(record["genes"])))
         screen = Screen(matrix, record["genes"], labels, record["column"], arrays.get("totals"))
-        return data, Cells(screen, choices, Rules(record["rules"]))
+        cells = Cells(screen, choices, Rules(record["rules"]))
+        cells.held = data
+        return cells
     source = data if isinstance(data, str) and data in SOURCES else located(data)
     with open_screen(source, layout, rules) as screen:
-        cells, record, blocks = Cells(screen, choices, rules), {"rules": rules.value}, []
-        for _, _, block in _blocks(screen.matrix):
-            blocks.append(block)
-            if 8 * sum(each.nnz for each in blocks) > MOST_SAVED_BYTES:  # a value and its column
-                return _LargeScreen(source, record, is_saved=False, cells=cells), cells
-        matrix = _joined(screen.matrix, blocks)
+        cells = Cells(screen, choices, rules)
+        cells.held = _hold(source, screen, cells)
+    return cells
+
+
+def _hold(source: Any, screen: Screen, cells: Cells) -> Held:
+    blocks = []
+    for _, _, block in _blocks(screen.matrix):
+        blocks.append(block)
+        if 8 * sum(each.nnz for each in blocks) > MOST_SAVED_BYTES:  # a value and its column
+            return _LargeScreen(source, None, is_saved=False, cells=cells)
+    matrix = _joined(screen.matrix, blocks)
     names, numbers = np.unique(np.array(screen.labels, dtype=object), return_inverse=True)
-    record |= {"genes": list(screen.genes), "labels": names.tolist(), "column": screen.column}
+    record = {"genes": list(screen.genes), "labels": names.tolist(), "column": screen.column}
     arrays = {"values": matrix.data, "columns": matrix.indices, "starts": matrix.indptr}
-    totals = {} if screen.totals is None else {"totals": screen.totals}
-    return Held(source, record, {**arrays, "labels": numbers, **totals}), cells
+    arrays |= {"labels": numbers} | ({} if screen.totals is None else {"totals": screen.totals})
+    return Held(source, {"rules": cells.rules.value, **record}, arrays)
 
 
 def _as_dict(relabel: Relabel, labels: Sequence[str]) -> dict[str, str]:
@@ -245,7 +253,8 @@ def _most_variable(genes: Sequence[str], variance: PerGene, count: int) -> Int[n
     """In the order of their names."""
     by_name = np.array(sorted(range(len(genes)), key=lambda gene: genes[gene].casefold()))
     # Rounding hides the order of summation, so that ties go by name.
-    kept = by_name[np.sort(np.argsort(-variance[by_name].round(10), kind="stable")[:count])]
+    ranked = np.argsort(-variance[by_name].round(10), kind="stable")
+    kept: Int[np.ndarray, " kept"] = by_name[np.sort(ranked[:count])]
     if len(kept := kept[variance[kept] > 1e-10]) < 2:
         raise ValueError("Fewer than two genes vary in the training cells, so none can be masked.")
     return kept

@@ -9,10 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool, Int
 
-from factorlens.core.migrations_tasks import (
-    Rules,
-    first_targets,
-)
+from factorlens.core.migrations_tasks import OLD_FAMILIES, Rules, first_targets
 
 from .._support.spelling import outline, plain
 
@@ -82,13 +79,10 @@ def read_targets(
         name, n_controls = controls.subn("", name)
         return name.strip("-_.:/ ") if n_controls else name
 
-    parts = {label: [bare(n.strip()) for n in _JOINTS.split(text)] for label, text in texts.items()}
-    parts = {
-        label: [
-            n for n in names if n.casefold() not in MISSING and texts[label].casefold() != named
-        ]
-        for label, names in parts.items()
-    }
+    parts = {}
+    for label, text in texts.items():
+        names = [] if text.casefold() == named else [bare(n.strip()) for n in _JOINTS.split(text)]
+        parts[label] = [name for name in names if name.casefold() not in MISSING]
     alone = {name.casefold() for names in parts.values() for name in names}
     # An underscore joins any two names where nothing else joins a pair.
     by_underscore = not any(_JOINTS.search(text) for text in texts.values())
@@ -97,8 +91,10 @@ def read_targets(
         pieces = ([n] if n.casefold() in whole else _split(n, alone, by_underscore) for n in names)
         is_missing = texts[label].casefold() in MISSING - {named}
         targets[label] = None if is_missing else tuple(itertools.chain(*pieces))
-    if rules is Rules.NEW:
-        _refuse_doubtful(targets, whole)
+    if rules is Rules.SAVED:
+        found = (name.casefold() for names in targets.values() for name in names or ())
+        whole |= set(filter(OLD_FAMILIES.fullmatch, found))
+    _refuse_doubtful(targets, whole)
     of_controls = (texts[label].casefold() for label in labels if targets[label] == ())
     if named is not None and not any(named in text for text in of_controls):
         raise ValueError(f"No cell is labelled {control!r}. Labels include {sorted(labels)[:8]}.")

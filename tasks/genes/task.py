@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -10,13 +11,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import factorlens as fl
-from factorlens.core.migrations_tasks import (
-    Rules,
-    read_as_saved,
-    warn_if_misread,
-)
+from factorlens.core.migrations_tasks import read_as_saved
 
-from .._support.held_data import Held, HoldsData
+from .._support.held_data import HoldsData
 from .._support.lookup import Lookup
 from .._support.options import check_choice, check_count, longest_context
 from .cells import Cells, Choices, Relabel, read_cells
@@ -124,14 +121,8 @@ class GeneExpression(HoldsData):
         left_out, kept = ([n] if isinstance(n, str) else list(n) for n in (not_genes, also_genes))
         layout = Layout(column, left_out, kept, decimal)
         choices = Choices(n_genes, held_out, split_seed, scale, control, relabel)
-
-        def read(rules: Rules) -> tuple[tuple[Held, Cells], str]:
-            found = read_cells(data, layout, choices, rules)
-            return found, found[1].fingerprint
-
-        held, cells = read_as_saved(read, fingerprint, _CHANGED)
-        warn_if_misread(Rules(held.record["rules"]))
-        self._as_read = {"data": held, "fingerprint": cells.fingerprint}
+        cells = read_as_saved(partial(read_cells, data, layout, choices), fingerprint, _CHANGED)
+        self._as_read = {"data": cells.held, "fingerprint": cells.fingerprint}
         self._as_read |= layout._asdict() | {"relabel": cells.relabel or None}
         self._cells, self.n_context = cells, n_context
         self.genes, self.conditions, self.targets = cells.genes, cells.conditions, cells.targets
@@ -163,7 +154,7 @@ class GeneExpression(HoldsData):
         return tuple(np.array(self.conditions)[self._cells.is_held_out].tolist())
 
     def replace(self, **options: Any) -> Self:
-        held = self._as_read["data"]
+        held = self._cells.held
         reading = {*Layout._fields, *(() if held.is_saved else Choices._fields)}
         changed = [n for n in reading & options.keys() if options[n] != self._options.get(n)]
         if changed and "data" not in options:
@@ -260,10 +251,8 @@ class GeneExpression(HoldsData):
                 f"condition of the {draw.split} split has only {int(sizes.min())}. Use "
                 f"task.replace(n_context={n_context}), which leaves such conditions out."
             )
-        split = on_host.on(draw.device)
-        start, size, fresh = (
-            each[condition, None] for each in (split.start, split.size, split.fresh)
-        )
+        split, rows = on_host.on(draw.device), condition[:, None]
+        start, size, fresh = split.start[rows], split.size[rows], split.fresh[rows]
         places = torch.arange(int(sizes.max()), device=draw.device)
         # Fresh cells sort first, so that the queries get them before the context does.
         keys = draw.uniform(len(condition), len(places)).add_(places >= fresh, alpha=2)

@@ -78,7 +78,7 @@ class Recipe(NamedTuple):
 
 
 class Embedder:
-    """The images, and the encoder of a VAE that saw only training images. Both come on first use."""
+    """The images, and the encoder of a VAE that saw only training images, each on first use."""
 
     def __init__(self, recipe: Recipe, items: ImageItems) -> None:
         self.recipe, self._items = recipe, items
@@ -106,7 +106,7 @@ class Embedder:
 
     @torch.inference_mode(False)
     def weights(self) -> Mapping[str, Tensor]:
-        """The encoder's: trained once, on a random sample of the images, then read from the cache."""
+        """The encoder's: trained once, on a random sample, and then read from the cache."""
         _, _, dim, steps, seed, _ = self.recipe
 
         def train() -> dict[str, Tensor]:

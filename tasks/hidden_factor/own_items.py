@@ -159,11 +159,6 @@ def _read_file(path: Path, n_items: int, rules: Rules) -> pd.DataFrame:
         if len(rows) <= n_items:
             break
         header = rows.pop(0)
-    if len(rows) != n_items:
-        raise ValueError(
-            f"There are {n_items} embeddings, but {path} has {len(rows)} rows below line "
-            f"{header.line}. It needs a header, and then one row for each embedding, in that order."
-        )
     frame = pd.DataFrame([row.cells for row in rows], columns=header.cells)
     if header.cells[0] in ("", "Unnamed: 0") and frame.iloc[:, 0].is_unique:  # an index
         index = pd.to_numeric(frame.iloc[:, 0], errors="coerce")

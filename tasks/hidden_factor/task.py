@@ -5,6 +5,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -12,11 +13,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 import factorlens as fl
-from factorlens.core.migrations_tasks import (
-    Rules,
-    read_as_saved,
-    warn_if_misread,
-)
+from factorlens.core.migrations_tasks import read_as_saved
 
 from .._support.held_data import HoldsData, located
 from .._support.label_mappings import (
@@ -110,14 +107,9 @@ class HiddenFactor(HoldsData, MappedLabels):
         self._items: Items
         self._embedder: Embedder | None = None
         if kind is None:
-
-            def read(rules: Rules) -> tuple[OwnItems, str]:
-                own = OwnItems(items, factor_table, held_out, seed, rules)
-                return own, own.fingerprint
-
+            read = partial(OwnItems, items, factor_table, held_out, seed)
             self._items = own = read_as_saved(read, fingerprint, _CHANGED)
             self._as_read = {**own.held, "fingerprint": own.fingerprint}
-            warn_if_misread(own.rules)
         elif fingerprint is not None:
             raise ValueError(_CHANGED)
         elif kind in _IMAGES:

@@ -1,4 +1,7 @@
-"""Regression on random linear maps, networks, sums of sines and Gaussian processes (Mittal et al.)."""
+"""Regression on random linear maps, networks, sums of sines and Gaussian processes.
+
+These are Mittal et al.'s. Their classification tasks share `NormalInputs` and `RandomMLP`.
+"""
 
 import math
 import sys

@@ -7,6 +7,7 @@ import os
 import re
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -58,7 +59,7 @@ def read_lists(relations: Any, *, as_saved: bool = False) -> Held:
                 "limit. Give fewer lists, or a sample of each."
             )
     record = {"names": list(sources), "inputs": sorted(inputs), "labels": sorted(labels)}
-    arrays = {"lengths": np.array([len(each) for each in xs], dtype=np.int64)}
+    arrays: dict[str, Any] = {"lengths": np.array([len(each) for each in xs], dtype=np.int64)}
     for key, seen, lists in (("x", inputs, xs), ("y", labels, ys)):
         ranks = np.argsort([seen[text] for text in sorted(seen)]).astype(np.int32)
         arrays[key] = ranks[np.concatenate(lists)]
@@ -118,20 +119,13 @@ def read_pairs(name: str, source: Any, *, as_saved: bool = False) -> list[Pair]:
 
 
 def _usable(name: str, pairs: Sequence[Pair]) -> list[Pair]:
-    answers: dict[str, list[str]] = {}
-    for x, y in filter(all, pairs):
-        answers.setdefault(x, []).append(y)
-    kept = [(x, ys[0]) for x, ys in answers.items() if len(ys) == 1]
-    dropped = {
-        "the input has several answers": [
-            (x, y) for x, ys in answers.items() if ys[1:] for y in ys
-        ],
-        "the input or the answer is missing": [pair for pair in pairs if not all(pair)],
-    }
-    reasons = "".join(
-        f" Dropped because {why}: {_some(which)}." for why, which in dropped.items() if which
-    )
-    if any(len(ys) > 1 for ys in answers.values()):
+    n_answers = Counter(x for x, _ in filter(all, pairs))
+    kept = [pair for pair in filter(all, pairs) if n_answers[pair[0]] == 1]
+    reasons = ""
+    if missing := [pair for pair in pairs if not all(pair)]:
+        reasons += f" Dropped because the input or the answer is missing: {_some(missing)}."
+    if several := [pair for pair in filter(all, pairs) if n_answers[pair[0]] > 1]:
+        reasons += f" Dropped because the input has several answers: {_some(several)}."
         reasons += " If these are several lists, give each under a name of its own."
     if not kept:
         raise ValueError(f"The relation {name!r} has no usable pair.{reasons} {_FORMS}")
@@ -264,11 +258,9 @@ def _json_values(text: str, path: Path) -> Iterator[Any]:
 
 def _is_entry(value: Any) -> bool:
     """Whether a file's only value is one pair, as in JSON lines of one line."""
-    if not isinstance(value, list | _Object) or len(value) != 2:
-        return False
-    if isinstance(value, list):
-        return all(isinstance(each, str) for each in value)
-    return all(_places(dict(value))) and all(isinstance(each, str) for _, each in value)
+    is_record = isinstance(value, _Object) and all(_places(dict(value)))
+    texts = [each for _, each in value] if is_record else value
+    return isinstance(texts, list) and [type(each) for each in texts] == [str, str]
 
 
 def _json_word(value: Any) -> Any:
@@ -288,8 +280,8 @@ def _from_table(text: str, path: Path, as_saved: bool) -> list[Pair]:
         raise ValueError(
             f"No line of {path} names the columns 'input' and 'output', so line {header.line}, "
             f"{_short(header.text.strip())}, may be a header or a pair. If it is a header, give "
-            "the two columns those names. If it is a pair, add such a header above it. A file holds "
-            "one list, and other columns are skipped. (A JSON file must end in .json or .jsonl.)"
+            "the two columns those names. If it is a pair, add such a header above it. A file "
+            "holds one list, and other columns are skipped. (JSON must end in .json or .jsonl.)"
         )
     x, y = _columns(table.columns, f"The header of {path} (line {header.line})")
     rows = list(itertools.islice(table.rows, MOST_PAIRS + 1))

@@ -79,9 +79,8 @@ class TextRelations(HoldsData, fl.TextTask):
         self.y = fl.Categorical(len(self.labels) + 1)
 
         lists = np.split(held.arrays["x"], held.arrays["lengths"].cumsum()[:-1])
-        self._pools = pools = _Pools(
-            held.arrays, _assign_splits(self.inputs, lists, held_out, seed)
-        )
+        split_of = _assign_splits(self.inputs, lists, held_out, seed)
+        self._pools = pools = _Pools(held.arrays, split_of)
         shared = pools.count_shared()
         if not self._holds_out:  # every split is the training split
             shared = shared[..., :1].repeat(1, 1, len(SPLITS))

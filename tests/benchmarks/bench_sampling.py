@@ -3,11 +3,12 @@
 import statistics
 from time import perf_counter
 
+from small_tasks import defining_file
+
 import factorlens as fl
 from factorlens.core.episodes import length_range
 from harness import timed
 
-NEED_DATA = ("gene_expression", "hidden_markov", "sst")
 TARGET = 0.1
 
 
@@ -16,7 +17,7 @@ def run(setup):
     print(f"  {'':<24}{'GPT-2, 32 x 40 examples':>30}{'small implicit, defaults':>30}")
     shares = {}
     for name in setup.pick(fl.list_tasks(), ["alchemy", "linear_regression"]):
-        if name in NEED_DATA:
+        if name != "hidden_factor" and defining_file(name):  # it needs data
             continue
         # Images are looked up in a table, which is less work than this code is.
         task = fl.make_task(name, **({"items": "code"} if name == "hidden_factor" else {}))

@@ -8,15 +8,13 @@ from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-import numpy as np
-import pandas as pd
 import pytest
 import torch
 from gpu.simulated_gpu import DEVICE
 from gpu.simulated_graphs import Graphs, simulated_graphs
+from small_tasks import small_task
 
 import factorlens as fl
-from helpers import GOLDEN_MEAN, write_treebank
 
 REAL = torch.device(os.environ.get("FACTORLENS_TEST_DEVICE", "cuda"))
 ON_REAL = pytest.param("real", marks=[pytest.mark.gpu] if REAL.type == "cuda" else [])
@@ -56,21 +54,7 @@ def real_device():
 @pytest.fixture(scope="session")
 def tasks(tmp_path_factory):
     """Every registered task by name, with small made-up data where it needs some."""
-    cells = tmp_path_factory.mktemp("genes") / "cells.csv"
-    counts = np.random.default_rng(0).poisson(4.0, (330, 6))
-    table = pd.DataFrame(counts, columns=[f"GENE{number}" for number in range(6)])
-    table["perturbation"] = ["control", *(f"KO{number}" for number in range(10))] * 30
-    table.to_csv(cells, index=False)
-    options = {
-        "gene_expression": {"data": cells},
-        "hidden_factor": {"items": "code", "factor_sizes": (3, 4, 5)},
-        "hidden_markov": {"transitions": GOLDEN_MEAN},
-        "sst": {"data": write_treebank(tmp_path_factory.mktemp("trees"))},
-        "text_relations": {
-            "relations": {n: [(f"w{x}", f"{n}{x}") for x in range(40)] for n in "ab"}
-        },
-    }
-    made = {n: fl.make_task(n, n_context=(4, 6), **options.get(n, {})) for n in fl.list_tasks()}
+    made = {n: small_task(n, tmp_path_factory.mktemp(n), (4, 6)) for n in fl.list_tasks()}
     for task in made.values():
         task.sample(1, seed=0)  # tables are slow to build under the simulated GPU
     return made

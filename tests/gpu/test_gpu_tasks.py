@@ -38,7 +38,8 @@ def test_what_a_task_works_out_from_episodes_is_as_on_the_cpu(gpu, tasks, name):
     def answers(episodes):
         reference = task.reference(episodes)
         others = [task.context_free(episodes), *task.posterior(episodes).values()]
-        return [reference, task.score(reference, episodes), *others]
+        scores = None if reference is None else task.score(reference, episodes)
+        return [each for each in (reference, scores, *others) if each is not None]
 
     for there, here in zip(answers(episodes), answers(episodes.to("cpu")), strict=True):
         assert there.device.type == gpu.device.type

@@ -4,31 +4,17 @@ import re
 from functools import cache
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
+from small_tasks import small_task
 
 import factorlens as fl
-from helpers import GOLDEN_MEAN, KINDS, same_episodes, tiny, write_treebank
+from helpers import KINDS, same_episodes, tiny
 
 
 @pytest.fixture(scope="module")
 def make(tmp_path_factory):
-    cells = tmp_path_factory.mktemp("genes") / "cells.csv"
-    counts = np.random.default_rng(0).poisson(4.0, (330, 6))
-    table = pd.DataFrame(counts, columns=[f"GENE{number}" for number in range(6)])
-    table["perturbation"] = ["control", *(f"KO{number}" for number in range(10))] * 30
-    table.to_csv(cells, index=False)
-    options = {
-        "gene_expression": {"data": cells},
-        "hidden_factor": {"items": "code"},
-        "hidden_markov": {"transitions": GOLDEN_MEAN},
-        "text_relations": {
-            "relations": {n: [(f"w{x}", f"{n}{x}") for x in range(20)] for n in "abcdefghijkl"}
-        },
-        "sst": {"data": write_treebank(tmp_path_factory.mktemp("trees"))},
-    }
-    return cache(lambda name: fl.make_task(name, n_context=6, **options.get(name, {})))
+    return cache(lambda name: small_task(name, tmp_path_factory.mktemp(name), n_context=6))
 
 
 @pytest.fixture(params=fl.list_tasks())
@@ -152,8 +138,9 @@ def test_a_counterfactual_that_changes_nothing_returns_the_base(task, monkeypatc
     ],
 )
 def test_every_trainable_model_takes_a_step_or_says_why_not(task, kind, options):
-    is_opaque = [isinstance(each, fl.Opaque) for each in task.latents.values()]
-    if (any if options.get("known_latent") else all)(is_opaque) and options:
+    opaque = [isinstance(each, fl.Opaque) for each in task.latents.values()]
+    # A known latent must be whole, and an auxiliary loss needs some part of it.
+    if ("known_latent" in options and any(opaque)) or (options and all(opaque)):
         with pytest.raises(ValueError, match="opaque"):
             tiny(kind, task, **options)
         return

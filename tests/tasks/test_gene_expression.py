@@ -15,6 +15,14 @@ SINGLES = list("ABCDE")
 PAIRS = ["+".join(pair) for pair in itertools.combinations(SINGLES, 2)]
 
 
+def small_gene_expression(folder):
+    counts = np.random.default_rng(0).poisson(4.0, (330, 6))
+    table = pd.DataFrame(counts, columns=[f"GENE{number}" for number in range(6)])
+    table["perturbation"] = ["control", *(f"KO{number}" for number in range(10))] * 30
+    table.to_csv(folder / "cells.csv", index=False)
+    return {"data": folder / "cells.csv"}
+
+
 def screen(sizes=None):
     """Gene G0 gives away a cell's row. The others have a mean for each condition."""
     sizes = sizes or dict.fromkeys(["control", *SINGLES, *PAIRS], 20)

@@ -13,6 +13,10 @@ from helpers import classification, tiny
 sizes = st.lists(st.integers(2, 4), min_size=2, max_size=3)
 
 
+def small_hidden_factor(folder):
+    return {"items": "code", "factor_sizes": (3, 4, 5)}
+
+
 def factor_values(episodes):
     return torch.stack(list(episodes.factors.values()), dim=-1)
 

@@ -18,6 +18,10 @@ CYCLE = [[[0, 0.9, 0], [0, 0, 0.5], [0, 0, 0]], [[0, 0.1, 0], [0, 0, 0.5], [1, 0
 TWO_COINS = [[[0.9, 0], [0, 0.1]], [[0.1, 0], [0, 0.9]]]
 
 
+def small_hidden_markov(folder):
+    return {"transitions": GOLDEN_MEAN}
+
+
 def by_enumeration(table, initial, tokens):
     """The joint probability of these tokens and each last state, summed over all paths."""
     joint = np.zeros(len(initial))

@@ -13,6 +13,10 @@ from helpers import write_treebank
 SPLITS = ("train", "validation", "test")
 
 
+def small_sst(folder):
+    return {"data": write_treebank(folder)}
+
+
 @pytest.fixture
 def trees(tmp_path):
     (tmp_path / "trees").mkdir()

@@ -16,6 +16,10 @@ from factorlens_tasks.text import pair_lists
 SPLITS = ("train", "validation", "test")
 
 
+def small_text_relations(folder):
+    return {"relations": {n: [(f"w{x}", f"{n}{x}") for x in range(40)] for n in "ab"}}
+
+
 def pairs(name, numbers):
     return [(f"w{number}", f"{name} {number}") for number in numbers]
 
