@@ -25,8 +25,8 @@ from factorlens.core.task import Task
 
 def with_later_fields(record: Mapping[str, Any]) -> dict[str, Any]:
     """A run's or a job's record. With no `contents`, it is taken only with `accept_old`."""
-    later = {"contents": None, "files": [], "callbacks": [], "observers": [], "fixed_set": None}
-    return {**later, **record}
+    unknown = {"contents": None, "fixed_set": None}
+    return {**unknown, "files": [], "callbacks": [], "observers": [], **record}
 
 
 def old_key(value: object) -> str:

@@ -148,7 +148,7 @@ def diagnose(
         raise ValueError(f"diagnose cannot run: {unavailable['known_latent']}")
 
     variants = [variant for variant in _VARIANTS if variant not in unavailable]
-    bound = {"task": task, "kind": kind, "options": options, "training": training}
+    bound: dict[str, Any] = {"task": task, "kind": kind, "options": options, "training": training}
     job = partial(_train_and_score, **bound, split=split, n_context=n_context)
     grid = {"variant": variants, "seed": range(seeds)}
     swept = sweep(
@@ -230,7 +230,6 @@ def _make_variant(
 
 
 def _train_and_score(
-    *,
     variant: str,
     seed: int,
     out: Path,
@@ -243,18 +242,9 @@ def _train_and_score(
 ) -> dict[str, float]:
     model = _make_variant(task, kind, variant, seed, options)
     train(model, task, seed=seed, out=out, progress=False, **training)
-    result = evaluate(
-        model,
-        task,
-        split=split,
-        n_context=n_context,
-        context_lengths=[],
-        n_episodes=_N_EPISODES,
-        n_query=_N_QUERY,
-        metric=_metric(task),
-        controls=variant == "model",
-        seed=seed,
-    )
+    data: dict[str, Any] = {"split": split, "n_context": n_context, "seed": seed}
+    data |= {"n_episodes": _N_EPISODES, "n_query": _N_QUERY, "context_lengths": []}
+    result = evaluate(model, task, metric=_metric(task), controls=variant == "model", **data)
     scores = {"score": result.score, **result.controls}
     if variant == "model":
         same = episodes_seed(seed, n_context)

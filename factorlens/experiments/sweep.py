@@ -33,11 +33,7 @@ from factorlens.experiments.jobs import (
     key_of,
     run_locally,
 )
-from factorlens.experiments.slurm import (
-    Slurm,
-    run_on_slurm,
-    slurm_parameters,
-)
+from factorlens.experiments.slurm import Slurm, run_on_slurm, slurm_parameters
 from factorlens.report.text import ShownAsTable, format_score
 from factorlens.training.sources import (
     accept_or_refuse,
@@ -158,9 +154,8 @@ def run_jobs(
         check_count("workers", workers or 1, at_most=_MOST_LOCAL_WORKERS)
         run = partial(run_locally, workers=default_workers() if workers is None else workers)
     else:
-        run = partial(
-            run_on_slurm, workers=workers, parameters=slurm_parameters(slurm, out, workers)
-        )
+        parameters = slurm_parameters(slurm, out, workers)
+        run = partial(run_on_slurm, workers=workers, parameters=parameters)
     with accepting(accept_old), ExitStack() as stack:
         kept_in = out if out is not None else stack.enter_context(TemporaryDirectory("-factorlens"))
         root, keys = Path(kept_in).expanduser().absolute(), JobKeys(function)
@@ -180,10 +175,8 @@ def run_jobs(
             storage.check_writable(root)
             if workers == 0:
                 stack.callback(keys.note_use)
-            done = len(jobs) - len(waiting)
-            bar = tqdm(
-                desc="Jobs", total=len(jobs), initial=done, disable=not progress, smoothing=0
-            )
+            done, hidden = len(jobs) - len(waiting), not progress
+            bar = tqdm(desc="Jobs", total=len(jobs), initial=done, disable=hidden, smoothing=0)
             with bar, closing(run(waiting)) as ended:
                 for job, error in ended:
                     records[job.folder], errors[job.folder] = job.record(), error

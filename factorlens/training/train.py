@@ -122,9 +122,8 @@ def train(
         trainee, device, snapshots = model, pick_device(device), Snapshots(task, path)
         queries = 1 if model.causal else queries
     lengths, n_query = _resolve_lengths(task, resolved.steps, episodes, n_context, n_query)
-    batches = Batches(
-        task, episodes, resolved.batch_size, lengths, n_query or queries, seed, device
-    )
+    queries = n_query or queries
+    batches = Batches(task, episodes, resolved.batch_size, lengths, queries, seed, device)
     for length in batches.range_ends:
         trainee._check_context(length)
     precision = _pick_precision(precision, device, task, had_precision)
@@ -132,7 +131,7 @@ def train(
 
     # The blocks have no dropout or batch statistics, so eval mode trains them the same.
     training_pass = TrainingPass(trainee.to(device).eval(), batches, precision)
-    loop = Loop(trainee, training_pass, resolved)
+    loop = Loop(trainee, training_pass.loss_at, resolved)
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     metrics: list[dict[str, Any]] = []
     if folder := path and RunFolder(path, trainee, loop, batches, precision, callbacks, metrics):

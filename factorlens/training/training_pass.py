@@ -8,8 +8,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import nn
 
 from factorlens.core.episodes import Episodes
 from factorlens.models.native.model import HookedModel
@@ -20,7 +19,7 @@ from factorlens.models.wrapped.foreign import all_modules
 from factorlens.training import graphs
 from factorlens.training.batches import Batches
 from factorlens.training.graphs import Outputs, ReplayedSteps, error_summary, is_recordable
-from factorlens.training.loop import Loop
+from factorlens.training.loop import Loop, Scalar
 from factorlens.training.wrapped import Trainee, WrappedWeights
 
 _ANCHOR_BYTES = 2**24  # more than the gaps between activations, so that it lands above them
@@ -65,8 +64,9 @@ class TrainingPass:
             return
         may_replay = loop.stays_on_device and graphs.can_record(batches.device)
         if compile is None:
-            saved = (loop.settings.steps - loop.step) * _seconds_saved_a_step(model, batches)
-            compile = may_replay and saved >= _SECONDS_TO_COMPILE and is_recordable(model)
+            compile = may_replay and _repays_compiling(
+                model, batches, loop.settings.steps - loop.step
+            )
         if compile and any(isinstance(each, Blocks) for each in self._modules):
             self._compiled = _compiled_block(is_static=len(batches.range_ends) == 1)
         if may_replay:
@@ -76,34 +76,29 @@ class TrainingPass:
 
     def update(self, loop: Loop) -> None:
         """The loop's next update, made again uncompiled if the compiler fails in either pass."""
-        batch = self._batches.at(loop.step)  # not in TF32, which would round the task's answers
+        self._batch = self._batches.at(loop.step)  # not in TF32, which would round the answers
         try:
-            return self._update(loop, batch)
+            return self._update(loop)
         except Exception as error:
             if not self._ran_compiled or loop.is_updating:
                 raise
             self._compiled, reason = None, error_summary(error)
-        self._update(loop, batch)  # an error that is not the compiler's comes again here
+        self._update(loop)  # an error that is not the compiler's comes again here
         _warn(reason)
 
-    def _update(self, loop: Loop, batch: Episodes) -> None:
+    def _update(self, loop: Loop) -> None:
         self._ran_compiled = False
         with tf32_as_in(self._precision, self._batches.device):
             try:
-                if self._replays is None:
-                    loop.update(partial(loop.descend, partial(self._loss, batch, loop.step)))
-                else:
-                    loop.update(partial(self._replays.descend, batch))
+                replays = self._replays
+                loop.update(partial(replays.descend, self._batch) if replays else None)
             finally:
                 if isinstance(self._model, WrappedWeights):
                     self._model.gather_pieces()
 
-    def __call__(self, step: int) -> Float[Tensor, ""]:
-        """The loss of this step's batch."""
-        return self._loss(self._batches.at(step), step)
-
-    def _loss(self, batch: Episodes, step: int) -> Float[Tensor, ""]:
-        model, seed = self._model, self._batches.seed
+    def loss_at(self, step: int) -> Scalar:
+        """For the loop to call during `update`."""
+        model, batch, seed = self._model, self._batch, self._batches.seed
         with model.stepping(seed, step) if isinstance(model, WrappedWeights) else nullcontext():
             predictions, auxiliary_loss = self._predict(batch)
         loss = self._batches.task.loss(predictions, batch)
@@ -143,13 +138,12 @@ class TrainingPass:
                 del mlp.in_training_pass
 
 
-def _seconds_saved_a_step(model: HookedModel, batches: Batches) -> float:
-    if len(batches.range_ends) > 1:
-        return 0.0
-    (n_context,) = batches.range_ends
+def _repays_compiling(model: HookedModel, batches: Batches, steps: int) -> bool:
+    n_context, *others = batches.range_ends
     layout = Layout(n_context, batches.n_query or n_context, model._tokenizer.interleaved)
     n_numbers = model.cfg.n_layers * model.cfg.d_model * batches.largest_size * layout.n_tokens
-    return n_numbers * _SECONDS_SAVED_A_NUMBER
+    saved = steps * n_numbers * _SECONDS_SAVED_A_NUMBER
+    return not others and saved >= _SECONDS_TO_COMPILE and is_recordable(model)
 
 
 def _run_block(block: nn.Module, *inputs: Any) -> Any:

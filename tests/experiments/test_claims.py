@@ -34,7 +34,9 @@ def judged(paper, text, models, **shared):
         frames.append(rows.assign(analysis=figure.analysis, target=claim.target))
         frames.append(rows.assign(analysis="evaluate", target="validation", **learned))
     table = pd.concat(frames, ignore_index=True)
-    return judge_claims(paper, {number: replace(figure, claims=[claim])}, table).iloc[0]
+    return judge_claims(
+        paper._replace(figures={number: replace(figure, claims=[claim])}), table
+    ).iloc[0]
 
 
 @pytest.mark.parametrize(

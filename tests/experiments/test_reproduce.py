@@ -93,7 +93,9 @@ def test_a_claim_is_judged_only_if_its_models_beat_the_context_free_baseline(
         context_free=2.0,
     )
     table = table.merge(pd.DataFrame({"seed": range(3)}), how="cross")
-    (claim,) = judge_claims(MITTAL, {"3a": MITTAL.figures["3a"]}, table).itertuples()
+    (claim,) = judge_claims(
+        MITTAL._replace(figures={"3a": MITTAL.figures["3a"]}), table
+    ).itertuples()
     assert (claim.outcome, claim.published) == (outcome, "0.013 / 0.186")
 
 

@@ -39,7 +39,6 @@ _SCORES["erased"] = "Accuracy with the factors erased"
 def write_study(
     folder: Path,
     paper: Paper,
-    figures: Mapping[str, Figure],
     table: pd.DataFrame,
     claims: pd.DataFrame,
     settings: pd.DataFrame,
@@ -54,15 +53,14 @@ def write_study(
         text = "These have no result. Run the same command again to retry them."
         errors = failed[["task", "model", "seed", "error"]].drop_duplicates()
         sections.append(Section("Failed jobs", text, table=errors))
-    for number, figure in figures.items():
+    for number, figure in paper.figures.items():
         panels = []
         for setting, models, targets in figure.comparisons:
             for target in targets:
-                rows = select(table, setting, figure.analysis, target).dropna(axis=1, how="all")
-                found = {
-                    m: rows[rows["model"] == m] for m in models if m in {*rows.get("model", ())}
-                }
-                if found:
+                rows = select(table, setting, figure.analysis, target)
+                if present := [model for model in models if (rows["model"] == model).any()]:
+                    rows = rows.dropna(axis=1, how="all")
+                    found = {model: rows[rows["model"] == model] for model in present}
                     panels.append(panel := _panel(paper, figure, found, setting, target))
                     file = folder / "figures" / f"{number}-{setting}-{target}.png"
                     write_file(file, panel_png(panel, titled=True))
@@ -71,9 +69,8 @@ def write_study(
         rules = "".join(f" {row.claim}: {row.reason}." for row in reasons.itertuples())
         if len(own_claims) or panels:
             title = f"Figure {number}: {figure.title}" if number[0].isdigit() else figure.title
-            sections.append(
-                Section(title, figure.text + rules, panels, _readable_claims(own_claims))
-            )
+            shown = _readable_claims(own_claims)
+            sections.append(Section(title, figure.text + rules, panels, shown))
     text = "Options that are not listed have their defaults."
     sections.append(Section("Settings", text, table=settings))
     write_report(folder / "report.html", paper.title, sections, footer)
@@ -99,10 +96,8 @@ def _panel(
     marks = {"published": paper.published.get((setting, analysis, target), {})}
     for control in rows.filter(_OWN_CONTROLS):
         marks[str(control)] = {model: each[control].mean() for model, each in by_model.items()}
-    shared = (
-        () if analysis in ("das", OTHER_QUERIES) else _SHARED_BASELINES
-    )  # DAS's are a model's own
-    lines = {str(name): rows[name].mean() for name in rows.filter(shared)}
+    is_das = analysis in ("das", OTHER_QUERIES)  # whose context-free score depends on the model
+    lines = {str(name): rows[name].mean() for name in rows.filter(_SHARED_BASELINES) if not is_das}
     layers = [name for name in rows.columns if name.startswith("layer_")]
     columns = [*rows.filter([*_SHARED_BASELINES, *_OWN_CONTROLS, "effect"]), *layers]
     return Panel(

@@ -84,7 +84,20 @@ def reproduce(name: None = None) -> dict[str, str]: ...
 
 
 @overload
-def reproduce(name: str, **options: Any) -> StudyResult: ...
+def reproduce(
+    name: str,
+    *,
+    preset: str = ...,
+    seeds: int | None = ...,
+    out: PathLike = ...,
+    tasks: str | Iterable[str] | None = ...,
+    data: PathLike | None = ...,
+    steps: int | None = ...,
+    workers: int | None = ...,
+    slurm: Slurm = ...,
+    accept_old: bool = ...,
+    progress: bool = ...,
+) -> StudyResult: ...
 
 
 def reproduce(
@@ -119,17 +132,15 @@ def reproduce(
     """
     studies = {}
     for author, paper in _PAPERS.items():
-        studies[author] = paper, paper.figures
-        studies |= {f"{author}-{n}": (paper, {n: figure}) for n, figure in paper.figures.items()}
+        studies[author] = paper.title, paper
+        for number, figure in paper.figures.items():
+            studies[f"{author}-{number}"] = figure.title, paper._replace(figures={number: figure})
     if name is None:
-        return {
-            study: " ".join(f.title for f in figures.values()) if len(figures) == 1 else paper.title
-            for study, (paper, figures) in studies.items()
-        }
+        return {study: title for study, (title, _) in studies.items()}
     check_name("study", name, studies)
-    paper, figures = studies[name]
+    _, paper = studies[name]
     check_name("preset", preset, paper.presets)
-    chosen = _choose_tasks(figures, paper.presets[preset], tasks)
+    chosen = _choose_tasks(paper.figures, paper.presets[preset], tasks)
     with_data = [task for task in chosen if "data" in paper.presets[preset][task].task_options]
     if data is not None and not with_data:
         raise ValueError(f"The {preset} preset of {name} reads no data on {chosen}. Leave it out.")
@@ -140,13 +151,13 @@ def reproduce(
     if seeds is not None:
         check_count("seeds", seeds, at_most=MOST_SEEDS)
     settings = {task: _adjust(paper.presets[preset][task], data, steps) for task in chosen}
-    measurements = _measurements(figures, settings, seeds or FEWEST_SEEDS)
+    measurements = _measurements(paper.figures, settings, seeds or FEWEST_SEEDS)
     recipes = {run: _recipe(paper, settings[run.task], run.model, steps) for run in measurements}
 
     root = Path(out).expanduser()
     run = partial(run_jobs, workers=workers, slurm=slurm, accept_old=accept_old, progress=progress)
     table = _train_and_measure(recipes, measurements, settings, root / "jobs", run)
-    claims, summary = judge_claims(paper, figures, table), _summarise(table)
+    claims, summary = judge_claims(paper, table), _summarise(table)
     changed = [f"{n}-{unit}" for unit, n in (("seeds", seeds), ("steps", steps)) if n is not None]
     if data is not None:  # other data must not replace this report
         changed.append(f"data-{settings[with_data[0]].data_digest:.8}")
@@ -160,7 +171,7 @@ def reproduce(
     command += [str(word) for pair in options.items() if pair[1] is not None for word in pair]
     command += [word for task in chosen if tasks is not None for word in ("--task", task)]
     footer = f"factorlens {__version__}. To make this page: {shlex.join(command)}"
-    write_study(folder, paper, figures, table, claims, _listed(recipes), footer)
+    write_study(folder, paper, table, claims, _listed(recipes), footer)
     result = StudyResult(table, summary, claims, folder / "report.html")
     if len(failed := result.failures):
         first = failed.iloc[0]

@@ -18,12 +18,8 @@ IN_DISTRIBUTION = "validation"
 OTHER_QUERIES = "das_other_queries"
 """DAS whose source has other queries than its base, so that a swap cannot carry the answer."""
 FEWEST_SEEDS = 3
-PAPERS_ADAM: Options = {
-    "lr": 1e-4,
-    "batch_size": 128,
-    "schedule": "constant",
-    "warmup_steps": 0,
-} | {"optimizer": "adamw", "betas": (0.9, 0.999), "weight_decay": 0, "clip_norm": None}
+PAPERS_ADAM = {"lr": 1e-4, "batch_size": 128, "schedule": "constant", "warmup_steps": 0}
+PAPERS_ADAM |= {"optimizer": "adamw", "betas": (0.9, 0.999), "weight_decay": 0, "clip_norm": None}
 
 _CLAIM_COLUMNS = (
     *("figure", "claim", "task", "target", "models", "metric"),
@@ -148,7 +144,7 @@ class Figure:
 
 
 class Paper(NamedTuple):
-    """A paper's experiments.
+    """A paper's experiments, or some of them.
 
     Attributes:
         caveat: How our models differ from the published ones.
@@ -164,11 +160,11 @@ class Paper(NamedTuple):
     published: Mapping[tuple[str, str, str], Mapping[str, float]]
 
 
-def judge_claims(paper: Paper, figures: Mapping[str, Figure], table: pd.DataFrame) -> pd.DataFrame:
+def judge_claims(paper: Paper, table: pd.DataFrame) -> pd.DataFrame:
     """A row for each claim about a task of the table."""
     rows = [
         _judge(paper, number, figure.analysis, claim, table)
-        for number, figure in figures.items()
+        for number, figure in paper.figures.items()
         for claim in figure.claims
         if (table["task"] == claim.setting).any()
     ]
