@@ -2,39 +2,12 @@
 
 from typing import Any
 
-from factorlens.analysis.algorithms.result import Comparison
-from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.alignment.subspace import Subspace
-from factorlens.analysis.attribution.attribute import AttributionResult
-from factorlens.analysis.audit.result import Audit
-from factorlens.analysis.evaluate import EvaluationResult
-from factorlens.analysis.interventions.effect_map import EffectMap
-from factorlens.analysis.interventions.erase import ErasureResult
-from factorlens.analysis.interventions.result import InterventionResult
-from factorlens.analysis.probing.result import Probe, ProbeResult
-from factorlens.analysis.result import Result
-from factorlens.analysis.vectors.result import FunctionVector, VectorResult
+import factorlens
+from factorlens.analysis.engine.saving import open_saved
 from factorlens.core import storage
 from factorlens.core.task import Task
 from factorlens.models.catalog import find_folder, load_model
 from factorlens.training.run import Run
-
-_RESULTS = {
-    kind.__name__: kind
-    for kind in (
-        Result,
-        EvaluationResult,
-        ProbeResult,
-        DASResult,
-        InterventionResult,
-        ErasureResult,
-        AttributionResult,
-        EffectMap,
-        VectorResult,
-        FunctionVector,
-        Comparison,
-    )
-}
 
 
 def load(path: storage.PathLike, *, task: Task | None = None, accept_old: bool = False) -> Any:
@@ -63,10 +36,6 @@ def load(path: storage.PathLike, *, task: Task | None = None, accept_old: bool =
         return run.model
     if kind == "job":
         raise ValueError(f"{path} is a sweep's record of a job. Call sweep again to get its table.")
-    record, tensors = storage.load(path, kind)
-    with storage.interpreting(path):
-        if kind == "audit":
-            return Audit._unpack(record, tensors)
-        if kind == "result":
-            return _RESULTS[record["class"]]._restore(record, tensors)
-        return (Probe if kind == "probe" else Subspace)._unpack(record, tensors)
+    for name in factorlens.__all__:  # a result's class is known once its module is imported
+        getattr(factorlens, name)
+    return open_saved(path, kind)

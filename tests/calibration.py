@@ -5,9 +5,10 @@ from collections import Counter
 
 import blind_designs
 import factorlens as fl
-from factorlens.analysis.audit import reading
-from factorlens.analysis.passes import borrowed
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.audit.decide import N_UNTRAINED, is_learned
+from factorlens.analysis.audit.measure import probe_with_controls
+from factorlens.analysis.engine.hooks import borrowed
+from factorlens.analysis.engine.plan import Plan
 
 FINDINGS = ("decodable", "learned", "used", "isolated")
 TRUTH = {
@@ -144,19 +145,19 @@ def small_model(task, kind, steps, seed=0):
     return model
 
 
-def probes(model, latents, seed, n_episodes=1024, n_untrained=reading.N_UNTRAINED):
+def probes(model, latents, seed, n_episodes=1024, n_untrained=N_UNTRAINED):
     """The part of an audit that `decodable` and `learned` rest on."""
     plan = Plan.of(model.task, "test", None, n_episodes, seed)
     sites = dict.fromkeys(latents, model.default_sites())
     with borrowed(model):
-        return reading.probe_with_controls(model, plan, sites, n_untrained)
+        return probe_with_controls(model, plan, sites, n_untrained)
 
 
 def print_learned(seeds):
     def show(name, model, latents, *size):
         found = [probes(model, latents, seed, *size) for seed in seeds]
         for latent in latents:
-            answers = Counter(reading.is_learned(each[latent]) for each in found)
+            answers = Counter(is_learned(each[latent]) for each in found)
             print(name, latent, dict(answers), flush=True)
 
     for name, options, kind, lengths in SMALL:
@@ -174,7 +175,7 @@ def print_learned(seeds):
             for seed in seeds
             for kind in ("explicit_mlp", "implicit")
         ]
-        answers = Counter(reading.is_learned(probe) for each in found for probe in each)
+        answers = Counter(is_learned(probe) for each in found for probe in each)
         print("a new untrained model for each seed", size, dict(answers), flush=True)
 
 

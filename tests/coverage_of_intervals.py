@@ -9,7 +9,7 @@ import sys
 import torch
 
 import factorlens as fl
-from factorlens.analysis.scoring import Intervals, Outcome
+from factorlens.analysis.engine.metrics import Intervals, Metric, Outcome
 
 ACCURACIES = (0.5, 0.9, 0.99, 0.999)
 SIZES = (200, 1000)
@@ -76,7 +76,7 @@ def coverage(draw, truths, n, n_samples):
     """For each metric, among the samples in which it is defined."""
     random, intervals = fl.Draw(torch.Generator().manual_seed(n), "test"), Intervals()
     asked = [
-        [intervals.measure_later(metric, sample) for metric in truths]
+        [intervals.measure_later(Metric(metric), sample) for metric in truths]
         for sample in (draw(n, random) for _ in range(n_samples))
     ]
     score, low, high = torch.tensor([[each() for each in row] for row in asked]).unbind(-1)

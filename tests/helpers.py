@@ -7,6 +7,10 @@ from pathlib import Path
 import torch
 
 import factorlens as fl
+from factorlens.analysis.das.fitting import Pairs
+from factorlens.analysis.engine.contrast import Contrast
+from factorlens.analysis.engine.metrics import Metric
+from factorlens.analysis.engine.scorers import Scorer
 
 ROOT = Path(__file__).parent.parent
 KINDS = ["implicit", "explicit_mlp", "explicit_transformer", "gpt2"]
@@ -40,6 +44,12 @@ def scrambled(model):
 
 def noise_like(tensor, seed=0):
     return torch.randn(tensor.shape, generator=torch.Generator().manual_seed(seed))
+
+
+def pairs_by_site(model, drawn, sites):
+    """What DAS fits on, for a borrowed model."""
+    contrast = Contrast(model, Scorer(model.task, Metric.of("das", model.task.y)), drawn, sites)
+    return {site: Pairs.at(site, contrast) for site in sites}
 
 
 def same_episodes(first, second):

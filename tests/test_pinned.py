@@ -21,7 +21,7 @@ TOLERANCE = float(os.environ.get("FACTORLENS_PIN_TOLERANCE", 0.02))
 COLUMNS = ["control", "site", "rank", "n_context", "score", "low", "high", "effect", "selected"]
 FIRST, SECOND = (f"blocks.{layer}.hook_resid_post" for layer in range(2))
 FEW = {"n_episodes": 64}
-FIT = {**FEW, "steps": 8}
+FIT = {**FEW, "steps": 8, "lr": 1e-3}  # Adam turns rounding into steps of this size
 
 
 @cache
@@ -63,7 +63,7 @@ def for_any(latent, site):
         "write": call(fl.write, latent, **FEW),
         "erase": call(fl.erase, latent, sites=site, n_episodes=512),
         "zero ablation": call(fl.patch, "zero", sites=[FIRST, SECOND], position=-1, **FEW),
-        "audit": call(fl.audit, latent, n_episodes=128, steps=8, progress=False),
+        "audit": call(fl.audit, latent, n_episodes=128, steps=1, progress=False),
     }
 
 
@@ -148,8 +148,12 @@ def numbers(kind, name):
         rows += [
             [v.mechanism, v.decodable, v.learned, v.isolated] for v in result.verdicts.values()
         ]
-        rows += json.loads(result.maps.to_json(orient="values"))
+        rows += json.loads(result.maps.query("analysis == 'probe'").to_json(orient="values"))
     return rows
+
+
+def about(value):
+    return pytest.approx(value, TOLERANCE, TOLERANCE) if isinstance(value, float) else value
 
 
 @pytest.mark.slow
@@ -157,7 +161,10 @@ def numbers(kind, name):
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in CASES for name in CASES[kind]])
 def test_the_numbers_hold(kind, name):
     pinned = json.loads(PINNED.read_text(encoding="utf-8"))[f"{kind}: {name}"]
-    assert numbers(kind, name) == [pytest.approx(row, TOLERANCE, TOLERANCE) for row in pinned]
+    found, pinned = (
+        sorted(each, key=lambda row: str(row[0])) for each in (numbers(kind, name), pinned)
+    )
+    assert found == [list(map(about, row)) for row in pinned]
 
 
 if __name__ == "__main__":

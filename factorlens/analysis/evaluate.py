@@ -1,24 +1,29 @@
-"""How well a model predicts, by context length."""
+"""How well a model predicts, by context length, and how much of that it owes to the context."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from matplotlib.axes import Axes
 
-from factorlens.analysis.answers import ContextFree, has_own_metric
-from factorlens.analysis.judge import Judge
-from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import borrowed
-from factorlens.analysis.plan import Plan
-from factorlens.analysis.probing.drawn_inputs import with_drawn_inputs
-from factorlens.analysis.result import Controls, Result, Row, choose_controls
-from factorlens.analysis.scoring import Estimate, Metric, Outcome
+from factorlens.analysis.engine.context_free import ContextFree
+from factorlens.analysis.engine.hooks import borrowed, untrained_copy
+from factorlens.analysis.engine.metrics import Metric, MetricOption, Outcome
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.result import Controls, Result, Row
+from factorlens.analysis.engine.scan import choose_controls
+from factorlens.analysis.engine.scorers import (
+    Marks,
+    Scorer,
+    answer_scorer,
+    effect_scorer,
+    has_own_metric,
+)
 from factorlens.core.checks import check_positive
 from factorlens.core.episodes import Episodes, curve_lengths
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator, usual_defaults
-from factorlens.core.task import Task, TextTask, check_task
+from factorlens.core.task import Task, TextTask
 from factorlens.core.variables import Categorical, NextToken
 from factorlens.report.plots import plot_curves
 from factorlens.report.text import MODEL_ROW
@@ -26,7 +31,6 @@ from factorlens.report.text import MODEL_ROW
 _CONTROLS = ("reference", "context_free")
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class EvaluationResult(Result):
     """The result of `evaluate`. `to_frame` and `plot` show every context length."""
 
@@ -62,7 +66,7 @@ def evaluate(
     n_episodes: int = 2048,
     n_query: int = 1,
     flip_labels: float = 0.0,
-    metric: Metric | None = None,
+    metric: MetricOption | None = None,
     controls: Controls = True,
     seed: int = 0,
 ) -> EvaluationResult:
@@ -88,78 +92,115 @@ def evaluate(
         controls: `False`, or some of `"reference"` and `"context_free"`.
         seed: Fixes the episodes.
     """
-    options = (split, n_context, context_lengths, n_episodes, n_query, flip_labels)
-    return _evaluate(model, task, *options, metric, controls, seed)[0]
-
-
-def evaluate_with_outcomes(
-    model: Model, plan: Plan, metric: str | None
-) -> tuple[EvaluationResult, dict[str, Outcome]]:
-    """At one length, with the outcome behind each row."""
-    options = (plan.split, plan.n_context, (), plan.n_episodes, 1, 0.0)
-    return _evaluate(model, plan.task, *options, metric, True, plan.seed)
-
-
-def _evaluate(
-    model: Model,
-    task: Task,
-    split: str,
-    n_context: int | None,
-    context_lengths: Iterable[int] | None,
-    n_episodes: int,
-    n_query: int,
-    flip_labels: float,
-    metric: Metric | None,
-    controls: Controls,
-    seed: int,
-) -> tuple[EvaluationResult, dict[str, Outcome]]:
-    """With the outcomes at the longest length, whose scores are the standard ones."""
-    by_task = has_own_metric(check_task(task)) and metric in (None, task.metric)
     plan = Plan.of(task, split, n_context, n_episodes, seed)
-    headline = plan.n_context
     lengths = curve_lengths(context_lengths, task.n_context if n_context is None else n_context)
     offered = ["context_free"] if _check_flipping(task, flip_labels) else _CONTROLS
-    chosen, baseline = choose_controls(controls, offered), ContextFree(task, headline, seed)
-
-    def estimate(outcome: Outcome, episodes: Episodes) -> Estimate:
-        if by_task:  # the default metric is the mean of the scores
-            answers = outcome.predictions.unflatten(0, (len(episodes), -1))
-            outcome = replace(outcome, scores=task.score(answers, episodes).flatten())
-        return judge.estimate(outcome)
-
-    rows = []
+    chosen, baseline = choose_controls(controls, offered), ContextFree(task, plan.n_context, seed)
+    by_task, rows = has_own_metric(task) and metric in (None, task.metric), []
     with borrowed(model, task):
-        judge = replace(Judge.of(model, plan, None if by_task else metric), keeps_answers=by_task)
-        for length in sorted(lengths | {headline}):
-            drawn = replace(plan, n_context=length, seed=episodes_seed(seed, length))
-            episodes = with_drawn_inputs(drawn, drawn.sample(n_query))
-            labels = {"reference": task._reference_name(episodes), **judge.labels}
-            if flip_labels:
-                episodes = _flipped(task, episodes, flip_labels, seed)
-            outcomes = {MODEL_ROW: judge.unchanged(model, episodes)}
-            if "reference" in chosen and (best := judge.given(task._reference, episodes)):
-                outcomes["reference"] = best
-            if "context_free" in chosen:
-                outcomes["context_free"] = judge.context_free(model, episodes, baseline)
-            rows += [
-                Row(
-                    name,
-                    *estimate(outcome, episodes),
-                    n_context=length,
-                    label=labels.get(name),
-                    selected=length == headline,
-                )
-                for name, outcome in outcomes.items()
-            ]
-    result = EvaluationResult(
-        analysis="evaluate",
-        target=f"y with {100 * flip_labels:g}% of the labels flipped" if flip_labels else "y",
-        split=split,
-        metric=str(task.metric) if by_task else judge.name,
-        origin=origin_of(model, seed),
-        _rows=tuple(rows),
+        scorer = answer_scorer(model, plan, None if by_task else metric)
+        if by_task:  # the default metric is the mean of the scores
+            scorer = Marks(task, scorer.metric, scorer.is_text, mark=task.score)
+        for length in sorted(lengths | {plan.n_context}):
+            episodes = episodes_to_evaluate(replace(plan, n_context=length), n_query)
+            episodes = _flipped(task, episodes, flip_labels, seed) if flip_labels else episodes
+            outcomes = outcomes_on(model, scorer, episodes, baseline, chosen)
+            own = rows_of(scorer, episodes, outcomes)
+            rows += [replace(row, selected=length == plan.n_context) for row in own]
+    target = f"y with {100 * flip_labels:g}% of the labels flipped" if flip_labels else "y"
+    name = str(task.metric) if by_task else scorer.metric.name
+    return EvaluationResult._of("evaluate", target, name, model, plan, rows, scorer)
+
+
+@usual_defaults()
+def icl_score(
+    model: Model,
+    task: Task,
+    *,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int = 2048,
+    metric: str | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> Result:
+    """The in-context learning score: accuracy with a context, less accuracy with none.
+
+    Both are on the same queries. In a regression, it is how far the squared error drops, and
+    for a sequence the KL. The model must accept an empty context, as causal ones do.
+
+    Args:
+        model: The model.
+        task: The task.
+        split: The episodes to score on.
+        n_context: The context length. By default the middle of the task's range.
+        n_episodes: The number of episodes.
+        metric: A language model's free answers count whole, unless this is `"first_token"`.
+        controls: `False`, or some of `"reference"` and `"untrained"`.
+        seed: Fixes the episodes, which are those of `evaluate`.
+    """
+    plan = Plan.of(task, split, n_context, n_episodes, seed)
+    chosen, episodes = (
+        choose_controls(controls, ("reference", "untrained")),
+        episodes_to_evaluate(plan),
     )
-    return result, outcomes
+    gain = Metric("accuracy_gain" if task.y.metric == "accuracy" else f"{task.y.metric}_drop")
+
+    def row(name: str, outcome: Outcome, without: Outcome, label: str | None = None) -> Row:
+        estimate = gain.estimate(replace(outcome, unchanged=without.scores))
+        return Row(name, *estimate, raw=float(outcome.scores.mean()), label=label)
+
+    def row_of(name: str, own: Model) -> Row:
+        without = scorer.under(own, None, {None: ()}, episodes)[None]
+        return row(name, scorer.unchanged(own, episodes), without)
+
+    with borrowed(model, task):
+        reported, scorer = effect_scorer(model, plan, metric), answer_scorer(model, plan, metric)
+        rows = [row_of(MODEL_ROW, model)]
+        if "reference" in chosen:
+            best, bare = (
+                scorer.given(task._reference, e) for e in (episodes, episodes.without_context())
+            )
+            if best and bare:
+                rows.append(row("reference", best, bare, task._reference_name(episodes)))
+        if "untrained" in chosen:
+            rows += [row_of("untrained", fresh) for fresh in untrained_copy(model, seed)]
+    return Result._of("icl_score", "y", gain.name, model, plan, rows, reported)
+
+
+def episodes_to_evaluate(plan: Plan, n_query: int = 1) -> Episodes:
+    drawn = replace(plan, seed=episodes_seed(plan.seed, plan.n_context))
+    return drawn.with_drawn_inputs(drawn.sample(n_query))
+
+
+def episodes_seed(seed: int, n_context: int) -> int:
+    return derive_seed(seed, "evaluate", n_context)
+
+
+def outcomes_on(
+    model: Model,
+    scorer: Scorer,
+    episodes: Episodes,
+    baseline: ContextFree,
+    controls: Sequence[str] = _CONTROLS,
+) -> dict[str, Outcome]:
+    """The model's and the controls'."""
+    found: dict[str, Outcome | None] = {MODEL_ROW: scorer.unchanged(model, episodes)}
+    if "reference" in controls:
+        found["reference"] = scorer.given(scorer.task._reference, episodes)
+    if "context_free" in controls:
+        found["context_free"] = scorer.context_free(model, episodes, baseline)
+    return {name: each for name, each in found.items() if each}
+
+
+def rows_of(scorer: Scorer, episodes: Episodes, outcomes: Mapping[str, Outcome]) -> list[Row]:
+    def label(name: str) -> str | None:
+        return scorer.task._reference_name(episodes) if name == "reference" else scorer.label(name)
+
+    return [
+        Row(name, *scorer.metric.estimate(each), n_context=episodes.n_context, label=label(name))
+        for name, each in outcomes.items()
+    ]
 
 
 def _check_flipping(task: Task, share: float) -> bool:
@@ -184,7 +225,3 @@ def _flipped(task: Task, episodes: Episodes, share: float, seed: int) -> Episode
     others = (labels + 1 + draw.integers(n_classes - 1, labels.shape)) % n_classes
     chosen = chosen.reshape(*chosen.shape, *[1] * len(task.y.shape))
     return replace(episodes, y_context=torch.where(chosen, others, labels))
-
-
-def episodes_seed(seed: int, n_context: int) -> int:
-    return derive_seed(seed, "evaluate", n_context)

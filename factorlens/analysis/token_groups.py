@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from jaxtyping import Float
 
-from factorlens.analysis.alignment.swap import Frame
-from factorlens.analysis.passes import checked_sites, collect, hooked, placed, shapes_at
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.das.swap import Frame
+from factorlens.analysis.engine.hooks import checked_sites, hooked, placed, shapes_at
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.runner import collect
 from factorlens.core.batch import NO_ITEM, Location, NoSuchRoleError
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -64,6 +65,10 @@ class Layer:
     @property
     def sites(self) -> list[AnySite]:
         return [*self.groups.values(), *self.fixed]
+
+    def grows(self, site: AnySite) -> bool:
+        """Whether the site has more tokens in a longer context."""
+        return not set(plain_sites(self.growing)).isdisjoint(members(site))
 
     def unions(self) -> dict[str, AnySite]:
         """From small to large. Those that are one group anyway are left out."""

@@ -111,6 +111,15 @@ class AlgorithmTask(Task):
         variables = {name: source.latents[name] for name in self.latents}
         return checked_answers(self._algorithm, variables, base, self.y).float()
 
+    def answered(self, episodes: Episodes) -> Episodes:
+        """With the algorithm's answers, from the episodes' variables, as the right ones."""
+        variables = {name: episodes.latents[name] for name in self.latents}
+        return _answered(self._task, self._algorithm, episodes, variables)
+
+    def asked(self, source: Episodes, base: Episodes) -> Episodes:
+        """The source's context with the base's queries, and the algorithm's answers to those."""
+        return self.answered(_asked(self._task, source, base))
+
     def sample_latents(self, batch: int, draw: Draw) -> NoReturn:
         raise NotImplementedError("An algorithm's variables follow from the episodes.")
 
@@ -190,7 +199,9 @@ class _Swapping:
         base, source, target = self._drawn[key]
         if same_query:
             variables = {name: source.latents[name] for name in self.scales}
-            source = self._answered(self._asked(source, base), variables)
+            source = _answered(
+                self.task, self.algorithm, _asked(self.task, source, base), variables
+            )
         return Counterfactuals(base, source, target)
 
     def _draw(self, sizes: Sizes, draw: Draw) -> tuple[Episodes, ...]:
@@ -203,7 +214,7 @@ class _Swapping:
             target, is_true = (pairs.base, every) if self.why_no_contexts else self._target(pairs)
             sides = zip((pairs.base, pairs.source, target), pairs[2:], strict=True)
             rows = is_true.nonzero()[:n_missing, 0]
-            rounds.append([self._answered(*side)[rows] for side in sides])
+            rounds.append([_answered(self.task, self.algorithm, *side)[rows] for side in sides])
             if not (n_missing := n_missing - len(rows)):
                 return tuple(map(_joined, zip(*rounds, strict=True)))
         raise ValueError(
@@ -245,7 +256,7 @@ class _Swapping:
 
     def _target(self, pairs: _Pairs) -> tuple[Episodes, Bool[Tensor, " batch"]]:
         """And whether the algorithm, run on each of its contexts, gives the wanted answers."""
-        target = self._solved(pairs) if self.moved else self._asked(pairs.source, pairs.base)
+        target = self._solved(pairs) if self.moved else _asked(self.task, pairs.source, pairs.base)
         found = variables_of(self.algorithm, target)
         before, after, got = (self._means(v, target) for v in (pairs.of_base, pairs.wanted, found))
         is_true = _apart(got, after) <= _TOLERANCE * (_apart(before, after) + self.usual_change)
@@ -289,36 +300,40 @@ class _Swapping:
         errors = ((found[n].double() - wanted[n].double()) / self.scales[n] for n in wanted)
         return torch.stack([each[..., None].flatten(1).square().mean(1) for each in errors]).sum(0)
 
-    def _asked(self, source: Episodes, base: Episodes) -> Episodes:
-        """The source's context with the base's queries."""
-        if base.extras.keys() - {SequenceTask.ANSWERS}:
-            raise ValueError(
-                f"{type(self.task).__name__} has extras, so with algorithm= a source cannot be "
-                "given its base's query. Leave same_query out."
-            )
-        length, y_context = source.n_context, source.y_context
-        if self.task.queries_follow_context and length:  # the last output is the first query
-            y_context = torch.cat([y_context[:, :-1], base.x_query[:, :1]], dim=1)
-        factors = {
-            name: torch.cat([own[:, :length], base.factors[name][:, length:]], dim=1)
-            for name, own in source.factors.items()
-        }
-        asked = replace(source, x_query=base.x_query, y_query=base.y_query)
-        return replace(asked, y_context=y_context, factors=factors)
-
     def _means(self, variables: Variables, episodes: Episodes) -> Answers:
         answers = answers_of(self.algorithm, variables, episodes.x_query, self.task.y)
         return as_means(answers.double(), self.task.y)
 
-    def _answered(self, episodes: Episodes, variables: Variables) -> Episodes:
-        """With these variables, and the algorithm's answers as the right ones."""
-        y, extras = self.task.y, dict(episodes.extras)
-        answers = y.unflatten(checked_answers(self.algorithm, variables, episodes, y))
-        if isinstance(self.task, SequenceTask):
-            extras[SequenceTask.ANSWERS] = answers.softmax(-1).float()
-        right = (answers.argmax(-1) if isinstance(y, Categorical) else answers).to(episodes.y_query)
-        latents = {**episodes.latents, **variables}
-        return replace(episodes, y_query=right, latents=latents, extras=extras)
+
+def _asked(task: Task, source: Episodes, base: Episodes) -> Episodes:
+    """The source's context with the base's queries."""
+    if base.extras.keys() - {SequenceTask.ANSWERS}:
+        raise ValueError(
+            f"{type(task).__name__} has extras, so with algorithm= a source cannot be "
+            "given its base's query. Leave same_query out."
+        )
+    length, y_context = source.n_context, source.y_context
+    if task.queries_follow_context and length:  # the last output is the first query
+        y_context = torch.cat([y_context[:, :-1], base.x_query[:, :1]], dim=1)
+    factors = {
+        name: torch.cat([own[:, :length], base.factors[name][:, length:]], dim=1)
+        for name, own in source.factors.items()
+    }
+    asked = replace(source, x_query=base.x_query, y_query=base.y_query)
+    return replace(asked, y_context=y_context, factors=factors)
+
+
+def _answered(
+    task: Task, algorithm: Algorithm, episodes: Episodes, variables: Variables
+) -> Episodes:
+    """With these variables, and the algorithm's answers as the right ones."""
+    y, extras = task.y, dict(episodes.extras)
+    answers = y.unflatten(checked_answers(algorithm, variables, episodes, y))
+    if isinstance(task, SequenceTask):
+        extras[SequenceTask.ANSWERS] = answers.softmax(-1).float()
+    right = (answers.argmax(-1) if isinstance(y, Categorical) else answers).to(episodes.y_query)
+    latents = {**episodes.latents, **variables}
+    return replace(episodes, y_query=right, latents=latents, extras=extras)
 
 
 def _apart(first: Answers, second: Answers) -> Float[Tensor, " batch"]:

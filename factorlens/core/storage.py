@@ -30,7 +30,7 @@ PathLike = str | os.PathLike[str]
 Tensors = Mapping[str, Shaped[Tensor, "..."]]
 
 MANIFEST = "factorlens.json"
-VERSIONS = {"model": 2, "run": 2, "probe": 2, "subspace": 2, "result": 2, "job": 2, "audit": 2}
+VERSIONS = {"model": 2, "run": 2, "probe": 3, "subspace": 3, "result": 3, "job": 2, "audit": 3}
 
 _OUR_FILES = re.compile(r"tensors-[0-9a-f]{16}\.safetensors(\.partial)?|factorlens\.json\.partial")
 

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from factorlens.analysis.answers import standard_score
+from factorlens.analysis.engine.scorers import standard_score
 from factorlens.analysis.evaluate import episodes_seed, evaluate
 from factorlens.core.checks import check_count, check_name, check_positive
 from factorlens.core.episodes import length_range

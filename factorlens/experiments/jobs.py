@@ -29,10 +29,9 @@ import pandas as pd
 import psutil
 import torch
 
-from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.audit.result import Audit
-from factorlens.analysis.audit.verdict import FINDINGS, Verdict
-from factorlens.analysis.result import Result
+from factorlens.analysis.audit.result import FINDINGS, Audit, Verdict
+from factorlens.analysis.das.subspace import DASResult
+from factorlens.analysis.engine.result import Result
 from factorlens.core import storage
 from factorlens.core.migrations_runs import with_later_fields
 from factorlens.core.task import Task

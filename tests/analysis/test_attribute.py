@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.engine.plan import Plan
 from helpers import noise_like, regression, scrambled, tiny
 
 TASK = regression()

@@ -7,7 +7,7 @@ import torch
 
 import calibration
 import factorlens as fl
-from factorlens.analysis.audit.reading import learned_threshold
+from factorlens.analysis.audit.decide import learned_threshold
 from helpers import Planted, PlantedRotate, Shift, classification, regression, tiny
 
 QUICK = {"n_episodes": 64, "steps": 3, "progress": False}

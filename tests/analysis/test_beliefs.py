@@ -14,9 +14,9 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.utilities.tl_checkpoint_conversion import convert_tl_checkpoint
 
 import factorlens as fl
-from factorlens.analysis.answers import outcome_of
+from factorlens.analysis.engine.metrics import Metric
+from factorlens.analysis.engine.scorers import Scorer
 from factorlens.analysis.evaluate import episodes_seed
-from factorlens.analysis.scoring import point_score
 from helpers import GOLDEN_MEAN, regression, tiny
 
 MESS3, RRXOR = fl.make_task("mess3", n_context=5), fl.make_task("rrxor", n_context=6)
@@ -57,10 +57,10 @@ def test_a_fitted_context_free_answer_is_the_best_one():
 def test_blurring_the_answers_does_not_pass_for_a_full_effect():
     base, _, target = RRXOR.counterfactuals(512, "belief", seed=0)
     before, after = RRXOR.reference(base), RRXOR.reference(target)
-    blurred = outcome_of(RRXOR, 0 * before, target, before)
-    assert point_score("error_removed", blurred) > 0.95
-    assert point_score("kl_removed", blurred) < 0.55  # a constant removes half of a squared error
-    assert point_score("kl_removed", outcome_of(RRXOR, after, target, before)) == 1
+    blurred, exact = (Scorer(RRXOR, None).outcome(e, target, before) for e in (0 * before, after))
+    assert Metric("error_removed").score(blurred) > 0.95
+    assert Metric("kl_removed").score(blurred) < 0.55  # a constant removes half of a squared error
+    assert Metric("kl_removed").score(exact) == 1
 
 
 def test_a_probe_finds_the_belief_only_where_it_is_kept(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.alignment.rotation import BoundlessRotation
+from factorlens.analysis.das.interventions import BoundlessRotation
 from helpers import noise_like
 
 
@@ -13,10 +13,9 @@ def test_the_rank_is_that_of_the_mask_above_a_thousand_dimensions(boundary, rank
     start = torch.linalg.qr(noise_like(torch.empty(4096, 64))).Q
     rotation = BoundlessRotation(start, seed=0)
     rotation.intervention.intervention_boundaries.data.fill_(boundary)
-    rotation.anneal(1.0)
-    swapped = (rotation(start.T) * start.T).sum(1)
+    swapped = (rotation(start.T, [torch.eye(4096)] * 2, 1.0)[0] * start.T).sum(1)
     torch.testing.assert_close(swapped, (torch.arange(64) < rank).float(), atol=0.02, rtol=0)
-    assert rotation.basis.shape == (4096, rank)
+    assert rotation.directions()[0].shape == (4096, rank)
 
 
 @pytest.mark.parametrize("rank", [1, 5])

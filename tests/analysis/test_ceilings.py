@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn.metrics import r2_score
 
 import factorlens as fl
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.engine.plan import Plan
 from helpers import Shift, classification, noise_like, regression, tiny
 
 N_EPISODES = 400

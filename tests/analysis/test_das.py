@@ -6,7 +6,6 @@ import torch
 from scipy.linalg import subspace_angles
 
 import factorlens as fl
-from factorlens.analysis.alignment.rotation import Rotation
 from helpers import (
     KINDS,
     Planted,
@@ -178,12 +177,6 @@ def test_the_default_sweep_runs_on_every_model(kind, task, latent):
     assert result.isolation is None  # there is no other latent to keep in place
     basis = result.subspaces["blocks.0.hook_resid_post"].basis
     torch.testing.assert_close(basis.T @ basis, torch.eye(result.rank), atol=1e-5, rtol=0)
-
-
-def test_pyvenes_interchange_is_ours():
-    rotation = Rotation(torch.linalg.qr(BASE[:8, :3]).Q, seed=0)
-    ours = fl.Subspace(basis=rotation()[0].detach()).interchange(BASE, SOURCE)
-    torch.testing.assert_close(rotation.intervention(BASE, SOURCE), ours)
 
 
 def test_the_hook_gives_the_counterfactual_answer_whatever_the_sources_length(planted):

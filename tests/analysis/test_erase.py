@@ -6,7 +6,7 @@ from concept_erasure import LeaceEraser
 from sklearn.neighbors import KNeighborsRegressor
 
 import factorlens as fl
-from factorlens.analysis.interventions.leace import Code, fit_leace
+from factorlens.analysis.leace import Code, fit_leace
 from helpers import Planted, PlantedRotate, Shift, classification, noise_like, tiny
 
 TASK = Shift()
@@ -134,7 +134,7 @@ def test_too_few_episodes_for_the_width_get_a_warning():
 
 
 def test_by_default_a_wide_site_gets_as_many_episodes_as_it_needs(monkeypatch):
-    monkeypatch.setattr("factorlens.analysis.interventions.erase._USUAL_EPISODES", 20)
+    monkeypatch.setattr("factorlens.analysis.erase._USUAL_EPISODES", 20)
     model, options = tiny("explicit_mlp"), {"sites": "hook_bottleneck", "controls": False}
     by_default = fl.erase(model, model.task, "w", **options)
     assert by_default.score == fl.erase(model, model.task, "w", n_episodes=4 * 16, **options).score

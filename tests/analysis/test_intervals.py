@@ -9,8 +9,8 @@ from scipy import stats
 from sklearn import metrics
 
 import factorlens as fl
-from factorlens.analysis.samples import intervals
-from factorlens.analysis.scoring import Intervals, Outcome, bootstrap, measure, summarise
+from factorlens.analysis.engine import intervals
+from factorlens.analysis.engine.metrics import Estimate, Intervals, Metric, Outcome
 from helpers import noise_like
 
 
@@ -29,14 +29,14 @@ def few_resamples(monkeypatch):
 @pytest.mark.parametrize("metric", ["accuracy", "iia", lambda p, y: p.argmax(-1) == y])
 def test_an_accuracy_has_the_interval_of_clopper_and_pearson(metric, n_right, n):
     exact = stats.binomtest(n_right, n).proportion_ci()
-    _, *found = measure(metric, answered(n_right, n))
+    _, *found = Metric(metric).estimate(answered(n_right, n))
     assert found == pytest.approx(list(exact), abs=0.06 * (exact.high - exact.low))
 
 
 @pytest.mark.parametrize("n", SIZES)
 def test_an_accuracy_is_covered_over_the_whole_range(n):
     shared, counts = Intervals(), torch.arange(int(0.4 * n), n + 1)
-    asked = [shared.measure_later("accuracy", answered(count, n)) for count in counts]
+    asked = [shared.measure_later(Metric("accuracy"), answered(count, n)) for count in counts]
     _, low, high = torch.tensor([each() for each in asked]).T
     for truth in (*ACCURACIES, *(1 - torch.logspace(-4, -0.31, 200)).tolist()):
         covering = counts[(low <= truth) & (truth <= high)]
@@ -52,19 +52,21 @@ def test_a_regression_is_covered_where_a_few_rows_decide(name):
 
 @pytest.mark.parametrize("metric", ["adjusted_iia", "accuracy_gain", "cross_entropy"])
 def test_a_perfect_score_leaves_room_for_a_mistake_in_a_hundred(metric):
-    _, low, high = measure(metric, answered(200, 200))
-    assert low < measure(metric, answered(198, 200)).score < high
+    _, low, high = Metric(metric).estimate(answered(200, 200))
+    assert low < Metric(metric).estimate(answered(198, 200)).score < high
 
 
 def test_two_perfect_scores_may_still_differ():
-    first, second = (bootstrap("iia", answered(200, 200), stream=stream) for stream in (0, 1))
-    _, low, high = summarise(first - second)
+    first, second = (
+        Metric("iia").resampled(answered(200, 200), stream=stream) for stream in (0, 1)
+    )
+    _, low, high = Estimate.of(first - second)
     assert -0.03 < low < -0.01 < 0.01 < high < 0.03
 
 
 def test_resamples_are_paired():
-    first, second = (bootstrap("iia", answered(n, 1000), stream=n) for n in (500, 520))
-    _, low, high = summarise(second - first)
+    first, second = (Metric("iia").resampled(answered(n, 1000), stream=n) for n in (500, 520))
+    _, low, high = Estimate.of(second - first)
     assert 0.005 < low < 0.02 < high < 0.035  # each alone is 0.06 wide
 
 
@@ -74,7 +76,7 @@ def test_resamples_are_paired():
     [metrics.f1_score, metrics.roc_auc_score, lambda p, y: (p.argmax(-1) == y).float().mean()],
 )
 def test_a_function_at_its_best_has_an_interval_too(metric):
-    score, low, high = measure(metric, answered(40, 40))
+    score, low, high = Metric(metric).estimate(answered(40, 40))
     assert 0.7 < low < 0.97
     assert score == high == pytest.approx(1)
 
@@ -95,14 +97,14 @@ def test_scikit_learns_metrics_get_what_they_expect(metric, n_classes, form):
     logits = noise_like(torch.empty(100, n_classes)).double()
     targets, shares = (logits + noise_like(logits, seed=1)).argmax(-1), logits.softmax(-1)
     given = {"labels": logits.argmax(-1), "probabilities": shares, "positive": shares[:, 1]}[form]
-    score, low, high = measure(metric, outcome(fl.Categorical(n_classes), logits, targets))
+    score, low, high = Metric(metric).estimate(outcome(fl.Categorical(n_classes), logits, targets))
     assert low < score == pytest.approx(metric(targets.numpy(), given.numpy()))
     assert score < high
 
 
 def test_a_scorer_is_refused_with_the_fix():
     with pytest.raises(TypeError, match="Pass the metric itself"):
-        measure(metrics.get_scorer("f1"), answered(30, 40))
+        Metric(metrics.get_scorer("f1")).estimate(answered(30, 40))
 
 
 def test_a_gain_of_none_in_every_group_may_lie_on_either_side():
@@ -110,6 +112,6 @@ def test_a_gain_of_none_in_every_group_may_lie_on_either_side():
     outcome = Outcome(
         fl.Categorical(2), torch.zeros(40, 2), nothing.long(), nothing, groups, nothing
     )
-    score, low, high = measure("accuracy_gain", outcome)
+    score, low, high = Metric("accuracy_gain").estimate(outcome)
     bound = 1 - 0.05 ** (1 / 4)  # the largest share of which four draws may well hold none
     assert (score, low, high) == pytest.approx((0, -bound, bound), abs=0.08)

@@ -6,7 +6,7 @@ import torch
 from outsiders import TEMPLATE, language_model, relation, state_of
 
 import factorlens as fl
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.engine.plan import Plan
 from helpers import regression, scrambled, tiny
 
 LAST = "blocks.1.hook_resid_post"

@@ -3,9 +3,9 @@ import torch
 
 import calibration
 import factorlens as fl
-from factorlens.analysis.audit import reading
+from factorlens.analysis.audit.decide import is_learned, learned_threshold
+from factorlens.analysis.engine.result import Row
 from factorlens.analysis.probing.result import ProbeResult
-from factorlens.analysis.result import Row
 
 TASK = fl.make_task("linear_regression", dim=2, n_context=12)
 
@@ -23,7 +23,7 @@ def probed(score, interval, untrained, metric="r2", chance=0.0):
     [(0, 0, "r2", 0.1), (0.5, 0, "r2", 0.64), (0.9, 0, "r2", 0.96), (0.75, 0.5, "accuracy", 0.89)],
 )
 def test_the_thresholds_of_the_manual(untrained, chance, metric, threshold):
-    found = reading.learned_threshold([untrained] * 5, chance, metric)
+    found = learned_threshold([untrained] * 5, chance, metric)
     assert found == pytest.approx(threshold, abs=0.005)
 
 
@@ -44,14 +44,14 @@ def test_the_thresholds_of_the_manual(untrained, chance, metric, threshold):
     ],
 )
 def test_the_rule(probe, learned):
-    assert reading.is_learned(probe) is learned
+    assert is_learned(probe) is learned
 
 
 def test_the_luck_of_the_copies_seldom_decides():
     # The gains of `linear-regression-implicit` and of its copies, and how the copies scatter.
     gains = 1.5 + 0.14 * torch.randn(1000, 6, generator=torch.Generator().manual_seed(0))
     scores = (1 - (-gains).exp()).tolist()
-    thresholds = torch.tensor([reading.learned_threshold(each[1:]) for each in scores])
+    thresholds = torch.tensor([learned_threshold(each[1:]) for each in scores])
     assert (thresholds < 0.912).float().mean() > 0.95
     assert (thresholds < torch.tensor(scores)[:, 0]).float().mean() < 0.005
 
@@ -62,6 +62,6 @@ def test_every_seed_gets_the_same_copies_and_as_many_as_it_asks_for(monkeypatch)
     monkeypatch.setattr(model, "untrained", lambda seed: seeds.append(seed) or fresh(seed))
     for seed in (0, 1):
         found = calibration.probes(model, ["w[0]", "w[1]"], seed, 256, n_untrained=2)
-        assert [reading.is_learned(each) for each in found.values()] == [True, True]
+        assert [is_learned(each) for each in found.values()] == [True, True]
     assert seeds[:2] == seeds[2:]
     assert len(set(seeds)) == 2

@@ -7,7 +7,7 @@ from sklearn.decomposition import PCA
 from torch import nn
 
 import factorlens as fl
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.engine.plan import Plan
 from helpers import regression, tiny
 
 SITE = "hook_bottleneck"

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.interventions.given_latents import redirect
-from factorlens.analysis.interventions.patch import _in_groups
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.patch import _in_groups
 from helpers import Planted, PlantedRotate, Shift, regression, scrambled, tiny
 
 FIRST = "blocks.0.hook_resid_post"
@@ -62,7 +61,7 @@ def test_the_hook_puts_the_mean_vector_into_a_zero_shot_query():
     task = regression()
     model = scrambled(tiny("gpt2", task))
     result = fl.patch(model, task, zero_shot=True, n_episodes=16, controls=False)
-    sources = redirect(Plan(task, "test", 6, 5, 0), lambda z: {"w": z["w"][:1].repeat(5, 1)})[1]
+    sources = Plan(task, "test", 6, 5, 0).redirected(lambda z: {"w": z["w"][:1].repeat(5, 1)})[1]
     base = task.sample(3, n_context=0, seed=1)
     mean = model.run_with_cache(sources)[1][FIRST][:, -1].mean(0)
     by_hand = model.run_with_hooks(base, fwd_hooks=[(FIRST, lambda v, hook: mean.expand_as(v))])
@@ -150,7 +149,7 @@ def test_a_context_still_leads_to_its_query_where_examples_depend_on_each_other(
         def g(self, x, latents):
             return (x + latents["step"][:, None]) % 3
 
-    base, target = redirect(Plan(Walk(), "test", 4, 64, 0), lambda z: {"step": z["step"] * 0})
+    base, target = Plan(Walk(), "test", 4, 64, 0).redirected(lambda z: {"step": z["step"] * 0})
     assert base.x_query.equal(target.x_query)
     assert base.y_context[:, -1:].equal(base.x_query)
     assert target.y_query.equal(target.x_query)

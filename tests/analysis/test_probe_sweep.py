@@ -7,8 +7,8 @@ from sklearn.linear_model import Ridge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import factorlens as fl
-from factorlens.analysis.audit.budget import N_UNTRAINED
-from factorlens.analysis.scoring import Intervals, Outcome, measure
+from factorlens.analysis.audit.decide import N_UNTRAINED
+from factorlens.analysis.engine.metrics import Intervals, Metric, Outcome
 from helpers import Planted, Shift, classification, noise_like, regression, tiny
 
 TRIAL = 2  # the episodes that a request is sized on
@@ -143,6 +143,8 @@ def test_shared_resamples_give_each_outcomes_own_interval():
         scores, groups = variable.score(guesses, targets), torch.arange(60) // size
         outcome = Outcome(variable, guesses, targets, scores, groups)
         for metric in ("r2", "mae", lambda a, b: (a - b)[:, 0]):
-            asked.append((intervals.measure_later(metric, outcome), measure(metric, outcome)))
+            asked.append(
+                (intervals.measure_later(Metric(metric), outcome), Metric(metric).estimate(outcome))
+            )
     for later, expected in asked:
         assert later() == pytest.approx(expected, rel=1e-12, nan_ok=True)

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import factorlens as fl
-from factorlens.analysis.alignment.pairs import pairs_by_site
-from factorlens.analysis.alignment.search import Search
-from factorlens.analysis.passes import borrowed
-from factorlens.analysis.scorers import Scorer
+from factorlens.analysis.das.fitting import fit_swap
+from factorlens.analysis.engine.hooks import borrowed
 from harness import in_turn, print_ratios, timed
+from helpers import pairs_by_site
 from peers import hugging_face
 
 RANK, BATCH, LR = 10, 128, 0.01  # the last two are fit_das's defaults
@@ -61,10 +60,10 @@ def run(setup):
 
 def fit_ours(model, drawn, sites, steps):
     """What `fl.das` does to fit, which is all that `fit_das` does."""
-    search = Search(fl.TrainingSettings(steps=steps, batch_size=BATCH, lr=LR), "adjusted_iia", 0)
+    settings = fl.TrainingSettings(steps=steps, batch_size=BATCH, lr=LR)
     with borrowed(model):
-        by_site = pairs_by_site(model, Scorer(model.task), drawn, sites)
-        return [search.fit(pairs, RANK) for pairs in by_site.values()]
+        by_site = pairs_by_site(model, drawn, sites)
+        return [fit_swap(pairs, RANK, settings, 0) for pairs in by_site.values()]
 
 
 def fit_theirs(interchange, model, drawn, site, epochs):

@@ -12,8 +12,8 @@ import transformers
 from plain_language import answers_of, encode
 
 import factorlens as fl
-from factorlens.analysis.interventions.patch import draw_transfer
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.patch import draw_transfer
 from factorlens.core.progress import silenced
 from harness import in_turn, peak_gb, print_ratios, timed
 

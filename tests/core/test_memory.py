@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.passes import collect
+from factorlens.analysis.engine.runner import collect
 from factorlens.core import checks
 from helpers import regression, tiny
 

@@ -9,7 +9,8 @@ from outsiders import seeded
 from torch import nn
 
 import factorlens as fl
-from factorlens.analysis.scorers import Scorer
+from factorlens.analysis.engine.metrics import Metric
+from factorlens.analysis.engine.scorers import Scorer
 from factorlens.training.loop import Loop
 from helpers import Shift, noise_like, scrambled, tiny
 
@@ -80,7 +81,9 @@ def test_outputs_that_are_not_scored_do_not_count_in_a_fit_to_the_model():
     task = PartlyScored()
     episodes = task.sample(16, seed=0)
     errors = torch.where(episodes.y_query > 0, 3.0, 100.0) * task.y.std
-    assert Scorer(task).divergence(errors, 0 * errors, episodes).item() == pytest.approx(9)
+    assert Scorer(task, Metric("mse")).divergence(
+        errors, 0 * errors, episodes
+    ).item() == pytest.approx(9)
 
 
 def test_a_loss_that_reads_a_value_is_caught(gpu, watched):

@@ -6,8 +6,7 @@ from gpu.variants import VARIANTS
 from outsiders import TEMPLATE, language_model, relation
 
 import factorlens as fl
-from factorlens.analysis.passes import BATCH_SIZE
-from factorlens.analysis.rerunning.reruns import Reruns
+from factorlens.analysis.engine.runner import BATCH_SIZE, Runner, collect
 from factorlens.models import passes
 from factorlens.training import graphs
 from factorlens.training.loop import Loop
@@ -76,7 +75,7 @@ def test_positions_that_are_made_on_the_device_are_those_of_the_cpu(gpu, places)
     model, site = scrambled(tiny("gpt2")), fl.Site("blocks.0.hook_resid_post", places)
     episodes = model.task.sample(2, seed=0)
     whole = model.run_with_cache(episodes)[1][site.hook]
-    found = Reruns(model.to(gpu.device), model.task, episodes, [site], read=True).vectors(site)
+    found = collect(model.to(gpu.device), episodes, [site])[site]
     torch.testing.assert_close(found, whole[:, list(places)], atol=1e-4, rtol=1e-4)
 
 
@@ -107,13 +106,13 @@ def test_a_fit_under_a_users_hook_is_not_replayed(gpu, monkeypatch):
 
 
 def test_if_a_recording_fails_the_fit_goes_on(gpu, monkeypatch):
-    patched = Reruns.patched
+    patched = Runner.patched
 
-    def reading(self, site, vectors, rows, **options):
+    def reading(self, site, vectors, rows=None, **options):
         vectors.sum().item()
         return patched(self, site, vectors, rows, **options)
 
-    monkeypatch.setattr(Reruns, "patched", reading)
+    monkeypatch.setattr(Runner, "patched", reading)
     with pytest.warns(UserWarning, match="could not be recorded"):
         assert replayed_steps(gpu, monkeypatch, lambda: tiny("gpt2")) == 0
 

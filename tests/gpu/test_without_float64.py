@@ -5,7 +5,7 @@ import torch
 from gpu.simulated_gpu import DEVICE, SimulatedGPU
 
 import factorlens as fl
-from factorlens.analysis import precision
+from factorlens.analysis.engine import hooks
 from helpers import regression, scrambled, tiny
 
 
@@ -28,7 +28,7 @@ def test_interventions_keep_float64_off_the_device(analysis, arguments, monkeypa
         model.to(DEVICE)
         with pytest.raises(AssertionError, match="float64 on the device"):
             analysis(model, task, *arguments, **options)
-        monkeypatch.setattr(precision, "_WITHOUT_FLOAT64", (DEVICE.type,))
+        monkeypatch.setattr(hooks, "_WITHOUT_FLOAT64", (DEVICE.type,))
         found = analysis(model, task, *arguments, **options)
     assert found.score == pytest.approx(expected.score)
     assert found.controls == pytest.approx(expected.controls)

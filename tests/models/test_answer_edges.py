@@ -8,9 +8,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import factorlens as fl
-from factorlens.analysis.passes import borrowed
-from factorlens.analysis.rerunning.contrast import Contrast
-from factorlens.analysis.scorers import WholeAnswers
+from factorlens.analysis.engine.contrast import Contrast
+from factorlens.analysis.engine.hooks import borrowed
+from factorlens.analysis.engine.metrics import Metric
+from factorlens.analysis.engine.scorers import WholeAnswers
 from factorlens.core.batch import Grades
 
 pytestmark = pytest.mark.slow
@@ -78,7 +79,9 @@ def test_an_answers_probability_takes_in_every_way_to_end_it(own, template, othe
     model = fl.wrap(own, task, template=template, untrained=False)
     drawn = task.counterfactuals(12, "relation", seed=0)
     with borrowed(model):
-        found = Grades.of(Contrast(model, WholeAnswers(task), drawn).base.unchanged[:, 0])
+        found = Grades.of(
+            Contrast(model, WholeAnswers(task, Metric("iia")), drawn).base.unchanged[:, 0]
+        )
     plain = own
     if transformer_lens_version() >= 3:
         plain = hugging_face_model("llama", vocab_size=len(tokenizer))

@@ -20,7 +20,7 @@ from outsiders import (
 
 import factorlens as fl
 from factorlens.analysis.attribution.residual_parts import head_outputs
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.engine.plan import Plan
 from helpers import noise_like, regression, scrambled, tiny
 
 TASK, N = relation(), 16

@@ -10,8 +10,8 @@ from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama
 
 import factorlens as fl
-from factorlens.analysis.passes import borrowed
-from factorlens.analysis.rerunning.reruns import Reruns
+from factorlens.analysis.engine.hooks import borrowed
+from factorlens.analysis.engine.runner import Runner
 from factorlens.models.nn.lens import HookedRootModule
 from helpers import noise_like, regression, scrambled, tiny
 
@@ -60,12 +60,12 @@ def test_the_short_path_gives_the_whole_passs_answers(positions, role):
     site = fl.Site("blocks.0.hook_resid_post", role)
     with borrowed(model):
         short, whole = (
-            Reruns(model, TASK, episodes, [site], read=True, resumable=each)
+            Runner(model, TASK, model.prepare(episodes), edit=[site] * each, read=[site])
             for each in (True, False)
         )
         assert short._shortcut.skips_context(site) == (role == "query")
         noise = noise_like(short.vectors(site))
-        torch.testing.assert_close(short.with_vectors(site, noise), whole.with_vectors(site, noise))
+        torch.testing.assert_close(short.patched(site, noise), whole.patched(site, noise))
 
 
 def test_what_it_cannot_take_is_refused():

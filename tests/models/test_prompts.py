@@ -7,7 +7,7 @@ import torch
 from outsiders import BOS, TEMPLATE, language_model, relation, state_of
 
 import factorlens as fl
-from factorlens.analysis.passes import collect
+from factorlens.analysis.engine.runner import collect
 from factorlens.models.wrapped import language
 from helpers import regression, write_treebank
 

@@ -6,10 +6,8 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.alignment.pairs import pairs_by_site
-from factorlens.analysis.passes import borrowed
-from factorlens.analysis.scorers import Scorer
-from helpers import KINDS, classification, noise_like, regression, scrambled, tiny
+from factorlens.analysis.engine.hooks import borrowed
+from helpers import KINDS, classification, noise_like, pairs_by_site, regression, scrambled, tiny
 
 TASK = regression()
 ROWS = torch.tensor([5, 0, 3, 3])
@@ -35,7 +33,7 @@ def every_site(model, episodes):
 def outputs_and_gradients(model, drawn, sites):
     found = {}
     with borrowed(model):
-        for site, pairs in pairs_by_site(model, Scorer(model.task), drawn, sites).items():
+        for site, pairs in pairs_by_site(model, drawn, sites).items():
             vectors = pairs.source[ROWS].requires_grad_()
             with torch.enable_grad():
                 outputs = pairs.run(vectors, ROWS)

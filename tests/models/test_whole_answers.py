@@ -10,12 +10,12 @@ from outsiders import BOS, make_tokenizer, needs_bridge, seeded
 from plain_language import answers_of, encode, prompts_of
 
 import factorlens as fl
-from factorlens.analysis.alignment.pairs import Pairing
+from factorlens.analysis.engine.contrast import Contrast
+from factorlens.analysis.engine.hooks import borrowed
+from factorlens.analysis.engine.metrics import Metric
+from factorlens.analysis.engine.plan import Pairing, Plan
+from factorlens.analysis.engine.scorers import WholeAnswers
 from factorlens.analysis.evaluate import episodes_seed
-from factorlens.analysis.passes import borrowed
-from factorlens.analysis.plan import Plan
-from factorlens.analysis.rerunning.contrast import Contrast
-from factorlens.analysis.scorers import WholeAnswers
 from factorlens.core.batch import Grades
 
 pytestmark = pytest.mark.slow
@@ -122,10 +122,10 @@ def test_grades_under_a_patch_equal_hugging_faces(bridge, plain, names, is_obser
     # A hook of the user's turns the short path off.
     hooks = [("hook_embed", lambda value, hook: None)] * is_observed
     with bridge.hooks(hooks), borrowed(model):
-        contrast = Contrast(model, WholeAnswers(task), drawn, [site])
+        contrast = Contrast(model, WholeAnswers(task, Metric("iia")), drawn, [site])
         vectors, shortcut = contrast.source(site), contrast.base._shortcut
         assert is_observed or (shortcut.skips_context(site) and shortcut.continuation(site))
-        found = Grades.of(contrast.base.with_vectors(site, vectors)[:, 0])
+        found = Grades.of(contrast.base.patched(site, vectors)[:, 0])
     wanted, rivals = (answers_of(task, each) for each in (drawn.target, drawn.base))
     for row, prompt in enumerate(tokens_of(tokenizer, task, drawn.base)):
 
@@ -196,8 +196,8 @@ def test_several_queries_are_scored_as_each_alone(bridge):
 
     def patched(pairs):
         with borrowed(model):
-            contrast = Contrast(model, WholeAnswers(task), pairs, [site])
-            return contrast.base.with_vectors(site, contrast.target(site))
+            contrast = Contrast(model, WholeAnswers(task, Metric("iia")), pairs, [site])
+            return contrast.base.patched(site, contrast.target.vectors(site))
 
     def only(own, query):
         asked = (own.x_query[:, [query]], own.y_query[:, [query]])

@@ -8,12 +8,13 @@ import torch
 from outsiders import TEMPLATE, Regressor, language_model, relation, seeded, state_of
 
 import factorlens as fl
-from factorlens.analysis.passes import borrowed
-from factorlens.analysis.rerunning.reruns import Reruns
+from factorlens.analysis.engine.hooks import borrowed
+from factorlens.analysis.engine.runner import Runner
+from factorlens.analysis.patch import Ablation
 from factorlens.models import passes
 from factorlens.models.wrapped import language
 from factorlens.models.wrapped.foreign import is_bridge
-from helpers import regression
+from helpers import noise_like, regression
 
 WORDS, NUMBERS = relation(n_context=5), regression(n_context=3)
 PROMPTS, POINTS = WORDS.sample(7, seed=0), NUMBERS.sample(7, seed=0)
@@ -58,8 +59,8 @@ def counting(own):
 def both(model, episodes, sites):
     with borrowed(model):
         return [
-            Reruns(model, model.task, episodes, sites, read=True, resumable=resumable)
-            for resumable in (True, False)
+            Runner(model, model.task, model.prepare(episodes), edit=edited, read=sites)
+            for edited in (sites, ())
         ]
 
 
@@ -108,9 +109,10 @@ def test_prompts_run_only_the_blocks_and_tokens_after_the_site(own, model, monke
 
 def test_an_ablation_of_every_token_sees_them_all(model):
     with borrowed(model):
-        reruns = Reruns(model, WORDS, PROMPTS, [fl.Site(FIRST), READOUT])
-        hook = FIRST, lambda value, hook: 2 * value
-        answers = reruns.under(fl.Site(FIRST), lambda _: hook)
+        runner = Runner(model, WORDS, model.prepare(PROMPTS), edit=[fl.Site(FIRST), READOUT])
+        ablation = Ablation(fl.Site(FIRST), noise := noise_like(torch.empty(1, 1, 16)), by_role={})
+        hook = FIRST, lambda value, hook: noise.expand_as(value)
+        [(_, answers)] = runner.run({"ablated": [ablation]})
         torch.testing.assert_close(answers, model.run_with_hooks(PROMPTS, fwd_hooks=[hook]))
 
 

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from typing import cast
 
 from factorlens.analysis.algorithms.distances import ROUNDING, distances, nearest_constant
-from factorlens.analysis.plan import Plan
 from factorlens.core.algorithms import Algorithm, Variables, answers_of, variables_of
 from factorlens.core.batch import Answers
 from factorlens.core.checks import check_memory, check_name, listed
-from factorlens.core.episodes import Episodes
+from factorlens.core.episodes import Episodes, length_range
 from factorlens.core.pool import POOL_POSTERIOR, PoolPosterior
 from factorlens.core.task import Task
 
@@ -96,7 +95,7 @@ def _pool_algorithm(posterior: PoolPosterior) -> Algorithm | str:
 
 def _has_other_reference(task: Task) -> bool:
     """One of the task's algorithms under another name would always tie with it."""
-    episodes = Plan.of(task, "train", None, _TRIAL_EPISODES, 0).sample()
+    episodes = task.sample(_TRIAL_EPISODES, n_context=length_range(task.n_context).middle, seed=0)
     if (reference := task.reference(episodes)) is None:
         return False
     spread = distances(task, episodes, nearest_constant(task, reference), reference).mean()

@@ -11,12 +11,12 @@ from factorlens.analysis.algorithms.distances import distance_name, distances
 from factorlens.analysis.algorithms.judging import Contest, Finding, resampled
 from factorlens.analysis.algorithms.result import Comparison, Entry
 from factorlens.analysis.algorithms.tuning import tuned
-from factorlens.analysis.answers import ContextFree
-from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import borrowed, predict
-from factorlens.analysis.plan import FEWEST_GROUPS, Plan
-from factorlens.analysis.result import Row
-from factorlens.analysis.scoring import summarise
+from factorlens.analysis.engine.context_free import ContextFree
+from factorlens.analysis.engine.hooks import borrowed
+from factorlens.analysis.engine.metrics import Estimate
+from factorlens.analysis.engine.plan import FEWEST_GROUPS, Plan
+from factorlens.analysis.engine.result import Row, origin_of
+from factorlens.analysis.engine.runner import predict
 from factorlens.core.algorithms import (
     Algorithm,
     Variables,
@@ -193,7 +193,7 @@ def _entries(
         (
             row(
                 MODEL_ROW,
-                *summarise(resampled([contest.of_candidates[each.name]])),
+                *Estimate.of(resampled([contest.of_candidates[each.name]])),
                 label=each.name,
                 selected=is_headline and each.name == finding.nearest,
             ),
@@ -202,7 +202,7 @@ def _entries(
         for each in fitted
     ]
     return entries + [
-        (row(name, *summarise(resampled([own])), selected=is_headline), Entry(finding.step, {}))
+        (row(name, *Estimate.of(resampled([own])), selected=is_headline), Entry(finding.step, {}))
         for name, own in contest.of_controls.items()
     ]
 

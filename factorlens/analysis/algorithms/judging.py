@@ -14,8 +14,9 @@ from factorlens.analysis.algorithms.distances import (
     nearest_constant,
 )
 from factorlens.analysis.algorithms.tuning import NEGLIGIBLE
-from factorlens.analysis.samples.intervals import Combine, Formula, Scores, Tally, resample
-from factorlens.analysis.scoring import summarise
+from factorlens.analysis.engine.intervals import Combine, Formula, Scores, Tally, resample
+from factorlens.analysis.engine.metrics import Estimate
+from factorlens.analysis.engine.saving import Savable
 from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.task import Task
@@ -27,7 +28,7 @@ _RISK = 0.005  # at each end of a paired difference
 
 
 @dataclass(frozen=True)
-class Finding:
+class Finding(Savable):
     """What holds of one model at one context length.
 
     Attributes:
@@ -101,7 +102,7 @@ class Contest:
             nearest,
             tied,
             tuple(name for name in tied if apart[name].mean() <= self._rounding),
-            *summarise(resampled(both, lambda means: 1 - means[..., 0] / means[..., 1])),
+            *Estimate.of(resampled(both, lambda means: 1 - means[..., 0] / means[..., 1])),
             ignores_context=self._is_farther(own[nearest], self.of_controls["context_free"]),
         )
 

@@ -1,15 +1,14 @@
 """The result of `compare`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import pandas as pd
 from matplotlib.axes import Axes
 
 from factorlens.analysis.algorithms.judging import LEAST_EXPLAINED, Finding
-from factorlens.analysis.result import Result, Row
-from factorlens.core import storage
+from factorlens.analysis.engine.result import Result, Row
+from factorlens.analysis.engine.saving import Savable
 from factorlens.report.plots import plot_distances
 from factorlens.report.text import (
     MODEL_ROW,
@@ -23,14 +22,14 @@ from factorlens.report.text import (
 _SUMMARY = ("step", "n_context", "nearest", "tied", "is_near", "match", "explained")
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry(Savable):
     """What a comparison knows of a row besides."""
 
     step: int | None
     settings: Mapping[str, float]
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Comparison(Result):
     """The result of `compare`. Its score is the distance of the nearest candidate.
 
@@ -157,25 +156,6 @@ class Comparison(Result):
 
     def _repr_html_(self) -> str:
         return table_html(self._headline(), self._readable())
-
-    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
-        return {
-            "left_out": dict(self.left_out),
-            "entries": [each._asdict() for each in self._entries],
-            "findings": [asdict(each) for each in self._findings],
-        }, {}
-
-    @classmethod
-    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
-        findings = (
-            Finding(**{**each, **{name: tuple(each[name]) for name in ("tied", "coinciding")}})
-            for each in record["findings"]
-        )
-        return {
-            "left_out": record["left_out"],
-            "_entries": tuple(Entry(**each) for each in record["entries"]),
-            "_findings": tuple(findings),
-        }
 
 
 def _of_nearness(found: Finding) -> str:

@@ -2,9 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
@@ -12,7 +11,6 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from factorlens.analysis.alignment.subspace import Subspace
 from factorlens.analysis.attribution.residual_parts import (
     Bases,
     Coordinates,
@@ -21,21 +19,14 @@ from factorlens.analysis.attribution.residual_parts import (
     coarsest_dtype,
     is_stream,
 )
-from factorlens.analysis.interventions.leace import random_basis
-from factorlens.analysis.interventions.result import leading
-from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import BATCH_SIZE, borrowed, checked_sites, collect, join, placed
-from factorlens.analysis.plan import Plan
-from factorlens.analysis.result import (
-    Controls,
-    Result,
-    Row,
-    best_index,
-    choose_controls,
-    mark_selected,
-)
-from factorlens.analysis.scoring import Outcome, measure, point_score
-from factorlens.core import storage
+from factorlens.analysis.das.subspace import Subspace
+from factorlens.analysis.engine.hooks import borrowed, checked_sites, join, placed
+from factorlens.analysis.engine.metrics import ERROR_REMOVED, Outcome
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.result import Controls, Result, Row, leading, origin_of
+from factorlens.analysis.engine.runner import BATCH_SIZE, collect
+from factorlens.analysis.engine.scan import best_index, choose_controls, selected_rows
+from factorlens.analysis.leace import random_basis
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator, usual_defaults
@@ -47,14 +38,13 @@ from factorlens.core.site import (
 from factorlens.core.task import Task
 from factorlens.core.variables import Continuous, Latents
 from factorlens.report.plots import fits_on_map, plot_bars, plot_share_map
-from factorlens.report.text import MODEL_ROW, readable_table, table_html, text_table
+from factorlens.report.text import MODEL_ROW
 
 _BIASES = "biases"
 _LARGEST_GAP = 1e-3  # as a share of the coordinates' spread
 _HARMLESS_ROUNDING = 0.01  # likewise
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AttributionResult(Result):
     """The result of `attribute`. `.score` is the share of the writer that led on validation data.
 
@@ -82,30 +72,11 @@ class AttributionResult(Result):
             return plot_share_map(table[inner], heads, embedding, biases, ax)
         return plot_bars(table, ax)
 
-    def _shown(self) -> pd.DataFrame:
-        return readable_table(leading(self.to_frame()))
+    def _readable(self) -> pd.DataFrame:
+        return leading(self.to_frame())
 
     def _headline(self) -> str:
         return f"{super()._headline()}, the largest of {len(self.parts)} on validation data"
-
-    def __repr__(self) -> str:
-        return f"{self._headline()}\n{text_table(self._shown())}"
-
-    def _repr_html_(self) -> str:
-        return table_html(self._headline(), self._shown())
-
-    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
-        tensors = {f"latents/{name}": value.clone() for name, value in self.latents.items()}
-        tensors |= {"total": self.total.clone(), "parts": torch.stack(list(self.parts.values()))}
-        return {"parts": list(self.parts)}, tensors
-
-    @classmethod
-    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
-        return {
-            "total": tensors["total"],
-            "parts": dict(zip(record["parts"], tensors["parts"], strict=True)),
-            "latents": storage.under(tensors, "latents/"),
-        }
 
 
 @usual_defaults()
@@ -188,18 +159,17 @@ def attribute(
     rows = [
         Row(
             MODEL_ROW,
-            *measure("error_removed", _share(own, index)),
+            *ERROR_REMOVED.estimate(_share(own, index)),
             site=each,
             label=None if each else _BIASES,
-            validation=point_score("error_removed", _share(checked, index)),
+            validation=ERROR_REMOVED.score(_share(checked, index)),
         )
         for index, each in enumerate(sites)
     ]
-    best = best_index(rows)
-    rows = mark_selected(rows, best) + [
-        Row(name, *measure("error_removed", _share(random, best)), site=rows[best].site)
-        for name in chosen
-    ]
+    best = best_index(row.validation for row in rows)
+    rows = selected_rows(
+        rows, best, (Row(n, *ERROR_REMOVED.estimate(_share(random, best))) for n in chosen)
+    )
     name = "a subspace" if subspace.target == Subspace.target else subspace.target
     return AttributionResult(
         analysis="attribute",

@@ -15,15 +15,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.passes import (
-    BATCH_SIZE,
-    Activation,
-    Hook,
-    Vectors,
-    collect,
-    hooked,
-    shapes_at,
-)
+from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, hooked, shapes_at
+from factorlens.analysis.engine.runner import BATCH_SIZE, collect
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import Site

@@ -5,21 +5,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import pandas as pd
 from matplotlib.axes import Axes
-from torch import Tensor
 
-from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.audit import mechanism, reading
-from factorlens.analysis.audit.verdict import FINDINGS, ISOLATED_EFFECT, OUTDATED, Verdict
+from factorlens.analysis.audit.decide import (
+    DECODABLE_MARGIN,
+    ISOLATED_EFFECT,
+    USED_EFFECT,
+    Evidence,
+    Findings,
+    Mechanism,
+    untrained_scores,
+)
+from factorlens.analysis.das.subspace import DASResult, Subspace
+from factorlens.analysis.effect_map import EffectMap
+from factorlens.analysis.engine.result import Result
+from factorlens.analysis.engine.saving import Savable, Saved
 from factorlens.analysis.evaluate import EvaluationResult
-from factorlens.analysis.interventions.effect_map import EffectMap
 from factorlens.analysis.probing.result import ProbeResult
-from factorlens.analysis.result import Result
 from factorlens.core import storage
-from factorlens.core.site import Site, joined, site_to_json
+from factorlens.core.migrations_lead import OUTDATED
+from factorlens.core.site import Site, joined, members
 from factorlens.report.plots import map_height, plot_findings, plot_site_map
 from factorlens.report.text import (
     Panel,
@@ -33,14 +41,14 @@ from factorlens.report.text import (
     write_report,
 )
 
-MAP_COLUMNS = ("latent", "analysis", "site", "n_context", "score")
+FINDINGS = ("decodable", "learned", "used", "isolated")
 
-_EVIDENCE: dict[str, tuple[type[Result], str]] = {
-    "probe": (ProbeResult, "the probe"),
-    "trace": (EffectMap, "the trace"),
-    "write": (EffectMap, "the write"),
-    "das": (DASResult, "DAS, where only it differs"),
-    "isolation": (DASResult, "DAS, where all latents differ"),
+_RESULTS = {
+    "probe": "the probe",
+    "trace": "the trace",
+    "write": "the write",
+    "das": "DAS, where only it differs",
+    "isolation": "DAS, where all latents differ",
 }
 _TOKEN_MAPS = (
     "The trace gives a group of tokens its activations from the episode in which the latent really "
@@ -49,10 +57,10 @@ _TOKEN_MAPS = (
     "good as a true change, and the frame marks the selected site."
 )
 _RULES = (
-    f"Decodable: a probe gets {reading.DECODABLE_MARGIN:.0%} of the way from shuffled labels to a "
+    f"Decodable: a probe gets {DECODABLE_MARGIN:.0%} of the way from shuffled labels to a "
     "perfect score. Learned: it beats untrained copies of the model by more than another "
     "one would. Used: a swap at a few tokens, or a write to the examples' tokens beyond one to the "
-    f"embedding, has an effect of at least {mechanism.USED_EFFECT}, where 0 is the null and 1 the "
+    f"embedding, has an effect of at least {USED_EFFECT}, where 0 is the null and 1 the "
     f"ceiling. Isolated: the swap's is at least {ISOLATED_EFFECT} when all latents differ. "
     "Two weaker signs can stand in for the swap's, as the manual says. "
     "A finding is open if its 95% interval includes the threshold; for learned, if it also "
@@ -61,8 +69,106 @@ _RULES = (
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Audit:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Verdict(Savable):
+    """What an audit found of one latent. `None` means inconclusive, or that it does not apply.
+
+    Attributes:
+        name: The latent, or its component.
+        mechanism: `"summary"` if a few tokens hold it and the answer is made from them;
+            `"evidence"` if each example's token holds a computed share, and the answer gathers
+            those; `"examples"` if the answers follow it, but the query goes back to the examples;
+            `"ignored"` if they do not follow it.
+        decodable: A linear probe reads it clearly better than it reads shuffled labels.
+        learned: The probe also beats untrained copies of the model, by more than one more copy
+            would. The copies are the same for every seed of the audit. It is `None` where the
+            probe's interval holds both their score and the threshold.
+        used: The mechanism is `"summary"` or `"evidence"`.
+        isolated: It is used, and a subspace swaps it even when the source differs in every latent.
+        sites: All that hold a used latent together, the one that matters most first.
+        sentence: The mechanism and its evidence, in one sentence.
+        text: All the findings in plain sentences.
+        response: How much of the right change of the answer the model makes when the latent truly
+            changes, with the ends of its interval. Without any, the attributes after `probe` are
+            `None`.
+        probe: The probe's result, with the Bayes ceiling among its controls where there is one.
+            The untrained copies are the controls `untrained_1`, `untrained_2` and so on.
+        trace: Where the answer's dependence on it flows.
+        write: What writing another value does. Without a summary, the selected site is the best
+            among the examples' tokens.
+        das: The search on pairs that differ in this latent: at `sites` or, without any, where the
+            trace points. Its isolation control is the next attribute.
+        isolation: The search on pairs that differ in all latents, if there are others.
+    """
+
+    name: str
+    mechanism: Mechanism | None
+    decodable: bool | None
+    learned: bool | None
+    used: bool | None
+    isolated: bool | None
+    sites: tuple[Site, ...]
+    sentence: str
+    text: str
+    response: tuple[float, float, float] | None
+    probe: ProbeResult | None
+    trace: EffectMap | None
+    write: EffectMap | None
+    das: DASResult | None
+    isolation: DASResult | None
+
+    @classmethod
+    def _of(cls, name: str, evidence: Evidence, found: Findings, sentence: str, text: str) -> Self:
+        findings = {each: getattr(found, each) for each in ("mechanism", "sites", *FINDINGS)}
+        use = {
+            e: evidence.use and getattr(evidence.use, e)
+            for e in ("response", "trace", "write", "das", "isolation")
+        }
+        return cls(
+            name=name, sentence=sentence, text=text, **findings | use | {"probe": evidence.probe}
+        )
+
+    @property
+    def subspace(self) -> Subspace | None:
+        """Where a used latent is kept. An isolated one has the more exact fit of `isolation`."""
+        found = (self.isolation if self.isolated else self.das) if self.used else None
+        return None if found is None else found.subspace
+
+    @property
+    def site(self) -> Site | None:
+        """The first of `sites` or, for a latent that is only decodable, the probe's."""
+        found = self.subspace or (self.probe if self.decodable else None)
+        return members(found.site)[0] if found and found.site else None
+
+    @property
+    def rank(self) -> int | None:
+        """The smallest sufficient rank that was tried. Those are mostly powers of two."""
+        return self.subspace.rank if self.subspace else None
+
+    def _words(self) -> list[str]:
+        """Each finding for a table, which tells an open one from one that does not apply."""
+        applies = (
+            self.probe,
+            self.probe and untrained_scores(self.probe),
+            self.das,
+            self.isolation,
+        )
+        words = {True: "yes", False: "no"}
+        return [
+            words.get(getattr(self, name), "open" if evidence else "n/a")
+            for name, evidence in zip(FINDINGS, applies, strict=True)
+        ]
+
+    def _mechanism_word(self) -> str:
+        return self.mechanism or ("open" if self.trace else "n/a")
+
+    def __repr__(self) -> str:
+        notice = f" {OUTDATED}" if self.sentence == OUTDATED else ""
+        findings = ", ".join(f"{name}={getattr(self, name)!r}" for name in ("mechanism", *FINDINGS))
+        return f"Verdict({self.name!r}, {findings})\n{self.text}{notice}"
+
+
+class Audit(Saved):
     """The result of `audit`.
 
     Attributes:
@@ -76,6 +182,8 @@ class Audit:
     evaluation: EvaluationResult
     maps: pd.DataFrame
     origin: Mapping[str, str]
+
+    _kind = "audit"
 
     def to_frame(self) -> pd.DataFrame:
         """The rows of every result behind the verdicts, with the columns of any analysis."""
@@ -99,7 +207,7 @@ class Audit:
         """
         file = Path(path).expanduser()
         if file.suffix.lower() not in (".html", ".htm"):
-            storage.save(file, "audit", *self._pack(), overwrite=overwrite)
+            super().save(file, overwrite=overwrite)
         elif file.exists() and not overwrite and (other := self._how_foreign(file)):
             raise FileExistsError(
                 f"{file} is {other}. Choose another name, or pass overwrite=True."
@@ -125,7 +233,7 @@ class Audit:
     def _results(self) -> Iterator[tuple[str, str, Result]]:
         for name, verdict in self.verdicts.items():
             yield from (
-                (name, kind, found) for kind in _EVIDENCE if (found := getattr(verdict, kind))
+                (name, kind, found) for kind in _RESULTS if (found := getattr(verdict, kind))
             )
 
     def _readable(self) -> pd.DataFrame:
@@ -164,11 +272,11 @@ class Audit:
             table = rows.pivot(index="site", columns="n_context", values="score")
             table = table.loc[list(dict.fromkeys(rows["site"]))]
             numbers = table.map(partial(format_score, metric="r2")).reset_index()
-            title, height = f"{name}: {_EVIDENCE[str(kind)][1]}", map_height(table)
+            title, height = f"{name}: {_RESULTS[str(kind)]}", map_height(table)
             maps.append(Panel(title, partial(plot_site_map, table, label), numbers, height))
         tokens, controls = [], []
         for name, kind, found in self._results():
-            title = f"{name}: {_EVIDENCE[kind][1]}"
+            title = f"{name}: {_RESULTS[kind]}"
             if isinstance(found, EffectMap):
                 tokens.append(
                     Panel(title, found.plot, found._readable(), map_height(found.to_map()))
@@ -192,37 +300,6 @@ class Audit:
             Section("Controls", _RULES, controls),
             Section("To run it again", "", entries=list(self.origin.items())),
         ]
-
-    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
-        plain = ("name", "mechanism", *FINDINGS, "sentence", "text", "response")
-        verdicts = {n: {f: getattr(v, f) for f in plain} for n, v in self.verdicts.items()}
-        for name, verdict in self.verdicts.items():
-            verdicts[name]["sites"] = list(map(site_to_json, verdict.sites))
-        tensors: dict[str, Tensor] = {}
-        for name, kind, found in self._results():
-            verdicts[name][kind], own = found._to_saved()
-            tensors |= {f"{list(verdicts).index(name)}/{kind}/{n}": each for n, each in own.items()}
-        record = {
-            "verdicts": list(verdicts.values()),
-            "evaluation": self.evaluation._to_saved()[0],
-            "maps": self.maps.to_numpy().tolist(),
-            "origin": dict(self.origin),
-        }
-        return record, tensors
-
-    @classmethod
-    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
-        verdicts = {}
-        for index, saved in enumerate(record["verdicts"]):
-            fields = {**saved, "response": saved["response"] and tuple(saved["response"])}
-            fields["sites"] = tuple(Site(**each) for each in saved.get("sites", ()))
-            for kind, (result_class, _) in _EVIDENCE.items():
-                own = storage.under(tensors, f"{index}/{kind}/")
-                fields[kind] = result_class._restore(saved[kind], own) if kind in saved else None
-            verdicts[saved["name"]] = Verdict(**fields)
-        evaluation = EvaluationResult._restore(record["evaluation"], {})
-        maps = pd.DataFrame(record["maps"], columns=list(MAP_COLUMNS))
-        return cls(verdicts, evaluation, maps, record["origin"])
 
     def __repr__(self) -> str:
         sentences = (f"{name}: {verdict.text}" for name, verdict in self.verdicts.items())

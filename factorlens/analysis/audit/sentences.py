@@ -2,80 +2,124 @@
 
 import math
 
-from factorlens.analysis.alignment.result import DASResult
-from factorlens.analysis.audit.competence import GUESSING, Competence
-from factorlens.analysis.audit.mechanism import USED_EFFECT, Finding, clears
-from factorlens.analysis.audit.reading import is_decodable, is_learned, untrained_scores
-from factorlens.analysis.audit.verdict import ISOLATED_EFFECT
-from factorlens.analysis.evaluate import EvaluationResult
-from factorlens.analysis.interventions.write import BEYOND, HALFWAY
+from factorlens.analysis.audit.decide import (
+    ISOLATED_EFFECT,
+    USED_EFFECT,
+    Evidence,
+    Findings,
+    Use,
+    beats_baselines,
+    clears,
+    untrained_scores,
+)
+from factorlens.analysis.audit.measure import GUESSING
+from factorlens.analysis.das.subspace import DASResult
+from factorlens.analysis.engine.scorers import FIRST_TOKEN
 from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.write import BEYOND, HALFWAY
+from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.site import joined
+from factorlens.core.task import Task, TextTask
 from factorlens.report.text import format_score, metric_label
 
 FEW_PREFIXES = "Its sequences have too few distinct prefixes to hold some out, so it is not probed."
 
 
-def of_the_task(competence: Competence) -> str:
-    evaluation, does_task, ignores_context = competence
-    why_not = "it does little or no better than guessing"
-    if ignores_context:
-        why_not = "it gains little or nothing from the context"
-    opening = {
-        True: "The model does the task",
-        False: f"The model does not do the task, since {why_not}",
-        None: "It is unclear whether the model does the task",
-    }[does_task]
-    return f"{opening}: {_against_no_context(evaluation, with_interval=does_task is None)}"
+def describe(
+    task: Task,
+    name: str,
+    evidence: Evidence,
+    found: Findings,
+    why_no_use: str | None,
+    why_no_probe: str | None,
+) -> tuple[str, str]:
+    """The mechanism in one sentence, and all the findings in a paragraph."""
+    opening, use = _of_the_task(evidence, found), evidence.use
+    if found.ignores_context:
+        return opening, opening
+    if use is None:
+        text = [sentence := f"The use of {name} cannot be tested: {why_no_use}."]
+    else:
+        sentence = _of_the_mechanism(name, use, found, isinstance(task, AlgorithmTask))
+        if evidence.competence.evaluation.metric == FIRST_TOKEN and math.isnan(use.response.score):
+            sentence += " Only an answer's first token counts here."
+        text = [sentence]
+        if found.does_task is False:
+            sentence = opening
+        elif found.mechanism is None and use.write is not None:
+            # More episodes only repeat a list's pairs.
+            text.append(
+                _of_what_is_open(use, found.does_task is None and isinstance(task, TextTask))
+            )
+        group = next((each for each in task.swap_together if name.partition("[")[0] in each), ())
+        if len(group) > 1:
+            partners = " and ".join(each for each in group if each != name)
+            text.append(f"It is only ever swapped together with {partners}.")
+        if found.used and use.isolation:
+            text.append(_of_isolation(use.isolation, found.isolated))
+    text += _of_the_probe(evidence.probe, found) if evidence.probe else [str(why_no_probe)]
+    if isinstance(task, TextTask) and task.giveaway:
+        text.append(task.giveaway)
+    return sentence, " ".join([opening, *text])
 
 
-def of_an_idle_context(evaluation: EvaluationResult) -> str:
-    return f"The model gains little or nothing from the context: {_against_no_context(evaluation)}"
-
-
-def _against_no_context(evaluation: EvaluationResult, with_interval: bool = False) -> str:
+def _of_the_task(evidence: Evidence, found: Findings) -> str:
+    evaluation, is_open = evidence.competence.evaluation, found.does_task is None
+    if not found.does_task and not evidence.context_matters:
+        opening, is_open = "The model gains little or nothing from the context", False
+    elif found.does_task is not False:
+        opening = (
+            "It is unclear whether the model does the task"
+            if is_open
+            else "The model does the task"
+        )
+    elif beats_baselines(evidence.competence)[0] is False:
+        opening = (
+            "The model does not do the task, since it gains little or nothing from the context"
+        )
+    else:
+        opening = "The model does not do the task, since it does little or no better than guessing"
     score, baseline, low, high = (
         format_score(each, evaluation.metric)
         for each in (evaluation.score, evaluation.context_free, *evaluation.interval)
     )
-    score += f" ({low} to {high})" if with_interval else ""
+    score += f" ({low} to {high})" if is_open else ""
     baseline += " without the context"
     if (guessed := evaluation.controls.get(GUESSING)) is not None:
         chance = format_score(guessed, evaluation.metric)
         baseline += f" and {chance} for guessing among the examples' answers"
-    return f"{_metric(evaluation.metric)} {score}, against {baseline}."
+    return f"{opening}: {_metric(evaluation.metric)} {score}, against {baseline}."
 
 
-def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> str:
+def _of_the_mechanism(name: str, use: Use, found: Findings, of_algorithm: bool) -> str:
     """It can stand alone."""
-    response = _figure(*found.response)
-    if math.isnan(found.response.score):
+    response = _figure(*use.response)
+    if math.isnan(use.response.score):
         return f"Changing {name} changes no right answer, so its use cannot be tested."
-    if found.trace is None or found.write is None or found.das is None:
+    if use.trace is None or use.write is None or use.das is None:
         return (
             f"The model ignores {name}: when it changes, the answers make {response} of the right "
             "change."
         )
     swap = (
-        f"swapping {_directions(found.das)} from an episode with other examples and another "
-        f"query has {_effect(found.das)}"
+        f"swapping {_directions(use.das)} from an episode with other examples and another "
+        f"query has {_effect(use.das)}"
     )
-    written = _figure(found.write.score, *found.write.interval)
+    written = _figure(use.write.score, *use.write.interval)
     if found.mechanism == "summary":
-        swap += "" if found.das.site == joined(found.sites) else f" at {found.das.site}"
+        swap += "" if use.das.site == joined(found.sites) else f" at {use.das.site}"
         write = f"and writing another value has an effect of {written}"
-        if found.write.score < USED_EFFECT:
+        if use.write.score < USED_EFFECT:
             write = f"although writing another value has an effect of only {written}"
         return (
             f"The model infers {name}, keeps it at {joined(found.sites)} and answers from there: "
             f"{swap}, {write}."
         )
     written = f"has an effect of {written}"
-    if (beyond := found.write._selected.get(BEYOND)) and not math.isnan(beyond.score):
-        written = f"has an effect of {_figure(beyond.score, beyond.low, beyond.high)}"
+    if (beyond := use.write._selected.get(BEYOND)) and not math.isnan(beyond.score):
+        written = f"has an effect of {_figure(*beyond.estimate)}"
         if found.mechanism == "evidence" and not beyond.low >= USED_EFFECT:
-            row = found.write._selected[HALFWAY]
-            share = _figure(row.score, row.low, row.high)
+            share = _figure(*use.write._selected[HALFWAY].estimate)
             written = f"moves a share of {share} of the answers at least half of the way"
         written += " beyond the embedding"
     if found.mechanism == "evidence":
@@ -84,9 +128,9 @@ def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> s
             "its answer gathers the shares: writing another value there "
             f"{written}."
         )
-    place = "the examples' tokens" if beyond else str(found.write.site)
+    place = "the examples' tokens" if beyond else str(use.write.site)
     tests = f"writing another value to {place} {written}"
-    if found.mechanism == "examples" and found.is_partial:
+    if found.mechanism == "examples" and _is_partial(use):
         return (
             f"The model's answers follow {name}, but are not made from a copy of it at any one of "
             f"the swept sites, which leave out part of the model: {tests}."
@@ -104,27 +148,30 @@ def of_the_mechanism(name: str, found: Finding, of_algorithm: bool = False) -> s
         )
     return (
         f"It is open how the model treats {name}: its answers make {response} of the right "
-        f"change. At {found.das.site}, {swap}, and {tests}."
+        f"change. At {use.das.site}, {swap}, and {tests}."
     )
 
 
-def of_what_is_open(found: Finding, lacks_pairs: bool) -> list[str]:
-    if found.mechanism is not None or found.write is None:
-        return []
+def _of_what_is_open(use: Use, lacks_pairs: bool) -> str:
     if lacks_pairs:
-        return ["Longer lists, with more held-out inputs, would settle it."]
-    has_no_owners = math.isnan(found.write.controls.get("embedding", 0))
-    if has_no_owners and not math.isnan(found.write.score):
-        return ["Naming the examples' tokens, with positions= in wrap, would settle it."]
-    more = ", or sites= with the tokens that were not swept," * found.is_partial
-    return [f"More episodes (n_episodes=){more} would settle it."]
+        return "Longer lists, with more held-out inputs, would settle it."
+    assert use.write is not None
+    if math.isnan(use.write.controls.get("embedding", 0)) and not math.isnan(use.write.score):
+        return "Naming the examples' tokens, with positions= in wrap, would settle it."
+    more = ", or sites= with the tokens that were not swept," * _is_partial(use)
+    return f"More episodes (n_episodes=){more} would settle it."
 
 
-def of_the_probe(probe: ProbeResult) -> list[str]:
+def _is_partial(use: Use) -> bool:
+    """Whether the latent's change may pass by the swept sites."""
+    return use.is_bypassed or not use.sweeps_all
+
+
+def _of_the_probe(probe: ProbeResult, found: Findings) -> list[str]:
     def shown(score: float) -> str:
         return format_score(score, probe.metric)
 
-    figures, decodable = f"{_metric(probe.metric)} {shown(probe.score)}", is_decodable(probe)
+    figures, decodable = f"{_metric(probe.metric)} {shown(probe.score)}", found.decodable
     if "bayes" in probe.controls:
         figures += f", where the context allows {shown(probe.controls['bayes'])}"
     if decodable is False:
@@ -137,12 +184,12 @@ def of_the_probe(probe: ProbeResult) -> list[str]:
         True: "That was learned",
         False: "That need not have been learned",
         None: "It is unclear whether that was learned",
-    }[is_learned(probe)]
+    }[found.learned]
     scores = f"{shown(min(untrained))} to {shown(max(untrained))}"
     return [sentence, f"{finding}: untrained copies score {scores}."]
 
 
-def of_isolation(result: DASResult, isolated: bool | None) -> str:
+def _of_isolation(result: DASResult, isolated: bool | None) -> str:
     finding = {
         True: "It can be swapped apart from the other latents",
         False: "No subspace there swaps it apart from the other latents",

@@ -5,16 +5,20 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.analysis.passes import BATCH_SIZE, Vectors, collect
-from factorlens.analysis.plan import Plan
-from factorlens.analysis.probing.drawn_inputs import has_noisy_rendering, redraw
+from factorlens.analysis.algorithms.candidates import find_algorithm
+from factorlens.analysis.engine.hooks import Vectors
+from factorlens.analysis.engine.plan import Plan, usual_length
+from factorlens.analysis.engine.runner import BATCH_SIZE, collect
+from factorlens.analysis.engine.splitting import as_labels, item_ids
 from factorlens.analysis.probing.sequences import belief_variable, beliefs_of
 from factorlens.analysis.readouts.readout import Samples
-from factorlens.analysis.samples.splitting import as_labels, item_ids
+from factorlens.core.algorithm_task import AlgorithmTask
+from factorlens.core.algorithms import Algorithm, variables_of
 from factorlens.core.batch import NO_ITEM, NoSuchRoleError
+from factorlens.core.definition import is_rendered
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.sequences import BELIEF
@@ -22,7 +26,7 @@ from factorlens.core.site import (
     AnySite,
     members,
 )
-from factorlens.core.task import Task
+from factorlens.core.task import Task, check_task, draw_examples
 from factorlens.core.variables import Categorical, LatentPart, Opaque, find_part
 
 Target = str | Callable[[Episodes], Shaped[Tensor, "batch ..."]]
@@ -197,7 +201,7 @@ class ProbeData:
         if not self.is_item_factor:
             return torch.arange(len(self.episodes)).repeat_interleave(len(items))
         if self.plan is not None and has_noisy_rendering(self.plan):
-            drawn = redraw(self.plan, self.episodes)[:, items].split(BATCH_SIZE)
+            drawn = self.plan.drawn_inputs(self.episodes)[:, items].split(BATCH_SIZE)
             return torch.cat([item_ids(x.reshape(len(x) * len(items), -1)) for x in drawn])
         batches = self.episodes.batches(BATCH_SIZE)
         return torch.cat([item_ids(self._inputs(each, items).flatten(0, 1)) for each in batches])
@@ -226,3 +230,29 @@ class ProbeData:
 
     def _inputs(self, episodes: Episodes, items: Int[Tensor, " k"]) -> Vectors:
         return self.task.x.encode(episodes.x[:, items]) * (items != NO_ITEM)[:, None]
+
+
+def has_noisy_rendering(plan: Plan) -> bool:
+    """Whether `render` takes random numbers, so that one item can have many looks."""
+    if not is_rendered(plan.task):
+        return False
+    x, _, _, draw = draw_examples(plan.task, 2, plan.n_context, 1, plan.split, plan.seed)
+    before = draw.generator.get_state()
+    plan.task.render(x, draw)
+    return not torch.equal(before, draw.generator.get_state())
+
+
+def as_target(
+    algorithm: Algorithm | str, task: Task, name: object, n_context: int | None
+) -> Callable[[Episodes], Float[Tensor, "batch ..."]]:
+    """A function that gives a probe this variable, under its name."""
+    if not isinstance(name, str):
+        raise TypeError(f"With algorithm=, a target is the name of a variable, got {name!r}.")
+    found = find_algorithm(check_task(task), algorithm)
+    part = AlgorithmTask(task, found, usual_length(task, n_context)).part(name, may_grow=True)
+
+    def target(episodes: Episodes) -> Float[Tensor, "batch ..."]:
+        return part.select(variables_of(found, episodes)[part.name])
+
+    target.__name__ = target.__qualname__ = name
+    return target

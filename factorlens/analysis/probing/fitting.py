@@ -8,14 +8,14 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.analysis.plan import ThreeWaySplit
-from factorlens.analysis.precision import full_precision
+from factorlens.analysis.engine.class_ids import as_columns, without_gaps
+from factorlens.analysis.engine.hooks import full_precision
+from factorlens.analysis.engine.metrics import Intervals, Metric, MetricOption, Outcome
+from factorlens.analysis.engine.plan import ThreeWaySplit
+from factorlens.analysis.engine.result import Row
 from factorlens.analysis.readouts.linear_readouts import RIDGE_PENALTIES, LinearReadouts
 from factorlens.analysis.readouts.principal_axes import CHUNK, MatrixView
 from factorlens.analysis.readouts.readout import Readout, constant_answer, fit_estimator
-from factorlens.analysis.result import Row
-from factorlens.analysis.samples.class_ids import as_columns, without_gaps
-from factorlens.analysis.scoring import Intervals, Metric, Outcome, choose_metric, point_score
 from factorlens.core.randomness import seeded_generator
 from factorlens.core.variables import Categorical, Variable
 
@@ -47,10 +47,10 @@ class Prober:
     """
 
     estimator: Any
-    metric: Metric | None
+    metric: MetricOption | None
     seed: int
     one_sample: bool = False
-    select_by: Metric | None = None
+    select_by: MetricOption | None = None
 
     def __post_init__(self) -> None:
         self._intervals = Intervals()
@@ -81,7 +81,7 @@ class Prober:
             variable, labels, groups, _ = question
             outputs, answers = (readout.read_rows(each, labels.fit.dtype) for each in features[1:])
             checked = _outcome(variable, outputs, labels.validation, groups.validation)
-            score = point_score(choose_metric("probe", variable, self.select_by), checked)
+            score = Metric.of("probe", variable, self.select_by).score(checked)
             row = self.score(control, question, answers, score)
             decoded.append(Decoded(replace(readout, variable=variable), score, row))
         return decoded
@@ -95,7 +95,7 @@ class Prober:
     ) -> PendingRow:
         variable, labels, groups, _ = question
         estimate = self._intervals.measure_later(
-            choose_metric("probe", variable, self.metric),
+            Metric.of("probe", variable, self.metric),
             _outcome(variable, predictions, labels.test, groups.test),
         )
         return lambda: Row(control, *estimate(), validation=validation)

@@ -6,9 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.passes import BATCH_SIZE
-from factorlens.analysis.plan import Plan
-from factorlens.analysis.probing.drawn_inputs import redraw
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.runner import BATCH_SIZE
 from factorlens.core.episodes import Episodes
 from factorlens.core.pool import PoolPosterior
 from factorlens.core.task import Task
@@ -43,7 +42,7 @@ def _of_pool(
         return None
     posterior, truth = PoolPosterior.of(plan.task), encode(episodes.latents)
     if posterior.is_affordable(episodes):
-        x = redraw(plan, episodes)[:, : plan.n_context]
+        x = plan.drawn_inputs(episodes)[:, : plan.n_context]
         means = posterior.mean_of(encode(posterior.pool.latents), x, episodes.y_context)
         if not posterior.doubt or _is_unbeatable(means, truth):
             return means

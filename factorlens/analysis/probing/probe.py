@@ -10,14 +10,19 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from factorlens.analysis.algorithms.variables import as_target
-from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import BATCH_SIZE, borrowed, checked_sites, placed
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.engine.class_ids import variable_of
+from factorlens.analysis.engine.hooks import borrowed, checked_sites, placed
+from factorlens.analysis.engine.metrics import Metric, MetricOption
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.result import Controls, origin_of
+from factorlens.analysis.engine.runner import BATCH_SIZE
+from factorlens.analysis.engine.scan import choose_controls
+from factorlens.analysis.engine.splitting import as_labels, as_tensor, number_groups, split_groups
 from factorlens.analysis.probing.data import (
     ProbeData,
     Target,
     ablation_mode,
+    as_target,
     check_per_position,
     find_target,
 )
@@ -27,10 +32,6 @@ from factorlens.analysis.probing.sequences import has_enough_prefixes, holds_out
 from factorlens.analysis.probing.sweep import Aim, ProbeSweep
 from factorlens.analysis.readouts.principal_axes import MatrixView
 from factorlens.analysis.readouts.readout import check_estimator
-from factorlens.analysis.result import Controls, choose_controls
-from factorlens.analysis.samples.class_ids import variable_of
-from factorlens.analysis.samples.splitting import as_labels, as_tensor, number_groups, split_groups
-from factorlens.analysis.scoring import Metric, choose_metric, metric_name
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_finite, check_memory, listed
@@ -65,8 +66,8 @@ def probe(  # type: ignore[overload-overlap]  # a string is a sequence of string
     split: str = "test",
     n_context: int | None = None,
     n_episodes: int | None = None,
-    metric: Metric | None = None,
-    select_by: Metric | None = None,
+    metric: MetricOption | None = None,
+    select_by: MetricOption | None = None,
     controls: Controls = True,
     seed: int = 0,
     hold_out_prefixes: bool | None = None,
@@ -87,8 +88,8 @@ def probe(
     split: str = "test",
     n_context: int | None = None,
     n_episodes: int | None = None,
-    metric: Metric | None = None,
-    select_by: Metric | None = None,
+    metric: MetricOption | None = None,
+    select_by: MetricOption | None = None,
     controls: Controls = True,
     seed: int = 0,
     hold_out_prefixes: bool | None = None,
@@ -109,8 +110,8 @@ def probe(
     split: str = "test",
     n_context: int | None = None,
     n_episodes: int | None = None,
-    metric: Metric | None = None,
-    select_by: Metric | None = None,
+    metric: MetricOption | None = None,
+    select_by: MetricOption | None = None,
     controls: Controls = True,
     seed: int = 0,
     hold_out_prefixes: bool | None = None,
@@ -187,8 +188,8 @@ def probe_each(
     per_position: bool | None = None,
     ablate_attention: bool | str = False,
     estimator: Any = None,
-    metric: Metric | None = None,
-    select_by: Metric | None = None,
+    metric: MetricOption | None = None,
+    select_by: MetricOption | None = None,
     controls: Controls,
     hold_out_prefixes: bool | None = None,
 ) -> dict[str, ProbeResult]:
@@ -214,7 +215,7 @@ def probe_each(
             variable = aim.variable([trial])
             check_estimator(estimator, variable)
             for each in (metric, select_by):
-                choose_metric("probe", variable, each)
+                Metric.of("probe", variable, each)
             most_positions = max(len(trial.items_at(model, site)) for site in aim.sites)
             size = check_count("n_episodes", plan.n_episodes)
             if fewer_for_many_positions:
@@ -248,7 +249,7 @@ def probe_tensors(
     per_position: bool | None = None,
     groups: Any = None,
     estimator: Any = None,
-    metric: Metric | None = None,
+    metric: MetricOption | None = None,
     controls: Controls = True,
     seed: int = 0,
 ) -> ProbeResult:
@@ -289,7 +290,7 @@ def probe_tensors(
     variable = variable_of("labels", label_of)
     prober = Prober(estimator, metric, seed, one_sample=True)
     check_estimator(estimator, variable)
-    reported = choose_metric("probe", variable, metric)
+    reported = Metric.of("probe", variable, metric)
     chosen = choose_controls(controls, _TENSOR_CONTROLS)
     check_memory(
         f"Probing {len(flat):,} vectors of length {flat.shape[1]:,}",
@@ -309,7 +310,7 @@ def probe_tensors(
         analysis="probe",
         target="labels",
         split="test",
-        metric=metric_name(reported),
+        metric=reported.name,
         origin=origin_of(given, seed),
         _rows=tuple(row() for row in pending),
         _probes=(Probe(_readout=found.readout),),

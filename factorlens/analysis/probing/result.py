@@ -1,37 +1,33 @@
 """A fitted probe, and the result that holds it."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
 
 import torch
 from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from factorlens.analysis.fitted import BySite, Fitted, pack_all, unpack_all
-from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import (
+from factorlens.analysis.engine.class_ids import IMPOSSIBLE, Scattered
+from factorlens.analysis.engine.hooks import (
     Activation,
     Hook,
     Vectors,
     borrowed,
-    collect,
     join,
     read,
     together,
 )
-from factorlens.analysis.plan import Plan
+from factorlens.analysis.engine.metrics import Metric, MetricOption
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.result import BySite, Fitted, Result, Row, origin_of
+from factorlens.analysis.engine.runner import collect
+from factorlens.analysis.engine.splitting import is_test_item, share_items
 from factorlens.analysis.probing.data import ALL_FACTORS, ProbeData, Target
 from factorlens.analysis.probing.sequences import prefix_ids, take_unseen
 from factorlens.analysis.readouts.readout import Readout, constant_answer, sample_outcome
-from factorlens.analysis.result import Result, Row
-from factorlens.analysis.samples.class_ids import IMPOSSIBLE, Scattered, without_gaps
-from factorlens.analysis.samples.splitting import is_test_item, share_items
-from factorlens.analysis.scoring import Metric, choose_metric, measure, metric_name
-from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import usual_defaults
@@ -40,8 +36,8 @@ from factorlens.core.site import (
     Site,
     members,
 )
+from factorlens.core.storage import PathLike
 from factorlens.core.task import Task
-from factorlens.core.variables import variable_from_json, variable_to_json
 from factorlens.report.plots import plot_beliefs
 from factorlens.report.text import MODEL_ROW
 
@@ -51,7 +47,6 @@ _NOT_SAVED = (
 )
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Probe(Fitted):
     """Reads a variable from raw activations. Call it on a `[..., d]` tensor.
 
@@ -150,7 +145,7 @@ class Probe(Fitted):
         split: str = "test",
         n_context: int | None = None,
         n_episodes: int = 2048,
-        metric: Metric | None = None,
+        metric: MetricOption | None = None,
         seed: int = 0,
         allow_other_model: bool = False,
     ) -> Result:
@@ -162,7 +157,7 @@ class Probe(Fitted):
         if target is None and self._target_is_function:
             raise ValueError(f"This probe's target was a function. Pass {self.target} as target=.")
         variable = self._readout.variable
-        metric = choose_metric("probe", variable, metric)
+        reported = Metric.of("probe", variable, metric)
         length = self.n_context if n_context is None else n_context
         plan = Plan.of(task, split, length, n_episodes, seed)
         with borrowed(model, task):
@@ -190,52 +185,24 @@ class Probe(Fitted):
             analysis="probe",
             target=target_name(target or self.target),
             split=split,
-            metric=metric_name(metric),
+            metric=reported.name,
             origin=origin_of(model, seed),
             _rows=tuple(
-                Row(name, *measure(metric, outcome), site=site, n_context=plan.n_context)
+                Row(name, *reported.estimate(outcome), site=site, n_context=plan.n_context)
                 for name, outcome in outcomes.items()
             ),
         )
 
-    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
-        if self._readout.weight is None or self._readout.bias is None:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a folder that `fl.load` opens."""
+        if self.weight is None:
             raise TypeError(_NOT_SAVED)
-        tensors = {"weight": self._readout.weight, "bias": self._readout.bias}
-        if self._seen_items is not None:
-            tensors["seen_items"] = self._seen_items
-        variable = self._readout.variable
-        record = {
-            "origin": self._origin(),
-            "variable": variable_to_json(without_gaps(variable)),
-            "class_ids": list(variable.ids) if isinstance(variable, Scattered) else None,
-            "per_position": self._per_position,
-            "ablate_attention": self.ablate_attention,
-            "target_is_function": self._target_is_function,
-            "seed": self._seed,
-        }
-        return record, tensors
-
-    @classmethod
-    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> Self:
-        variable, weight = variable_from_json(record["variable"]), tensors["weight"]
-        if ids := record.get("class_ids"):
-            variable = Scattered(ids, variable.shape)
-        return cls(
-            **cls._read_origin(record["origin"]),
-            ablate_attention=record["ablate_attention"],
-            _readout=Readout(variable, len(weight), weight, tensors["bias"]),
-            _target_is_function=record["target_is_function"],
-            _per_position=record.get("per_position", False),
-            _seed=record["seed"],
-            _seen_items=tensors.get("seen_items"),
-        )
+        super().save(path, overwrite=overwrite)
 
     def __repr__(self) -> str:
         return f"Probe({self.target!r}, site={self.site!r}, d={self._readout.d_in})"
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ProbeResult(Result):
     """The result of `probe` or `probe_tensors`."""
 
@@ -260,18 +227,14 @@ class ProbeResult(Result):
     @property
     def probes(self) -> BySite[Probe]:
         """The probe at each swept site, by `Site` or by hook name."""
-        return BySite(self._probes)
+        return BySite((each.site, each) for each in self._probes)
 
-    def _pack(self) -> tuple[dict[str, Any], storage.Tensors]:
-        linear = [probe for probe in self._probes if probe.weight is not None]
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a folder that `fl.load` opens."""
+        linear = tuple(probe for probe in self._probes if probe.weight is not None)
         if len(linear) < len(self._probes):
-            warnings.warn(f"Saving the scores without the probes. {_NOT_SAVED}", stacklevel=3)
-        record, tensors = pack_all(linear)
-        return record, tensors if self._beliefs is None else {**tensors, "beliefs": self._beliefs}
-
-    @classmethod
-    def _unpack(cls, record: Mapping[str, Any], tensors: storage.Tensors) -> dict[str, Any]:
-        return {"_probes": unpack_all(Probe, record, tensors), "_beliefs": tensors.get("beliefs")}
+            warnings.warn(f"Saving the scores without the probes. {_NOT_SAVED}", stacklevel=2)
+        Result.save(replace(self, _probes=linear), path, overwrite=overwrite)
 
 
 def target_name(target: Target) -> str:

@@ -5,11 +5,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from factorlens.analysis.passes import BATCH_SIZE, Vectors
-from factorlens.analysis.plan import FEWEST_GROUPS, ThreeWaySplit
+from factorlens.analysis.engine.hooks import Vectors
+from factorlens.analysis.engine.plan import FEWEST_GROUPS, ThreeWaySplit
+from factorlens.analysis.engine.runner import BATCH_SIZE
+from factorlens.analysis.engine.splitting import hold_out_items, is_test_item, share_items
 from factorlens.analysis.readouts.principal_axes import MatrixView
 from factorlens.analysis.readouts.readout import Readout, Samples
-from factorlens.analysis.samples.splitting import hold_out_items, is_test_item, share_items
 from factorlens.core.batch import NO_ITEM
 from factorlens.core.checks import check_finite
 from factorlens.core.episodes import Episodes

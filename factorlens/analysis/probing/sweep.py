@@ -9,9 +9,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from factorlens.analysis.origin import origin_of
-from factorlens.analysis.passes import Vectors, borrowed
-from factorlens.analysis.plan import Plan, ThreeWaySplit
+from factorlens.analysis.engine.class_ids import variable_of
+from factorlens.analysis.engine.hooks import Vectors, borrowed
+from factorlens.analysis.engine.metrics import Metric
+from factorlens.analysis.engine.plan import Plan, ThreeWaySplit
+from factorlens.analysis.engine.result import origin_of
+from factorlens.analysis.engine.scan import best_index, selected_rows
+from factorlens.analysis.engine.splitting import hold_out_items
 from factorlens.analysis.probing.data import ProbeData, Target, activations_of
 from factorlens.analysis.probing.fitting import Decoded, PendingRow, Prober, Question
 from factorlens.analysis.probing.posteriors import posteriors
@@ -23,10 +27,6 @@ from factorlens.analysis.probing.sequences import (
     unseen_prefixes,
 )
 from factorlens.analysis.readouts.principal_axes import MatrixView
-from factorlens.analysis.result import Row, best_index, mark_selected
-from factorlens.analysis.samples.class_ids import variable_of
-from factorlens.analysis.samples.splitting import hold_out_items
-from factorlens.analysis.scoring import choose_metric, metric_name
 from factorlens.core.checks import check_memory
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -166,8 +166,8 @@ class ProbeSweep:
         selected = {}
         for aim in self.aims:
             scores = (decoded[aim][site].validation for site in aim.sites)
-            unscored = [Row(MODEL_ROW, 0, 0, 0, validation=score) for score in scores]
-            selected[aim] = site = aim.sites[best_index(unscored, self.prober.select_by)]
+            chooser = Metric.of("probe", self._variables[aim], self.prober.select_by)
+            selected[aim] = site = aim.sites[best_index(scores, chooser)]
             if aim.trial.is_belief:
                 test = self._sampling(aim, site).features(vectors_at(site)).test
                 exact = self._question(aim, site).labels.test
@@ -220,7 +220,7 @@ class ProbeSweep:
             for name in self.controls
             if name in self._controls[aim]
         ]
-        rows = mark_selected(swept, aim.sites.index(selected)) + controls
+        rows = selected_rows(swept, aim.sites.index(selected), controls)
         probes = (
             Probe(
                 site=site,
@@ -240,7 +240,7 @@ class ProbeSweep:
             analysis="probe",
             target=aim.name,
             split=self.plans.test.split,
-            metric=metric_name(choose_metric("probe", self._variables[aim], self.prober.metric)),
+            metric=Metric.of("probe", self._variables[aim], self.prober.metric).name,
             origin=origin_of(self.model, self.prober.seed),
             _rows=tuple(replace(row, n_context=self.plans.test.n_context) for row in rows),
             _probes=tuple(probes),

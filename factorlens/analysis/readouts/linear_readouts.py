@@ -14,12 +14,12 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from factorlens.analysis.precision import full_precision
+from factorlens.analysis.engine.class_ids import IMPOSSIBLE
+from factorlens.analysis.engine.hooks import full_precision
 from factorlens.analysis.readouts.erratic_features import find_erratic, trusted, with_evidence
 from factorlens.analysis.readouts.logistic import Blocks, LogisticPath, Weights
 from factorlens.analysis.readouts.principal_axes import CHUNK, MatrixView, PrincipalAxes
 from factorlens.analysis.readouts.readout import Affine, Readout
-from factorlens.analysis.samples.class_ids import IMPOSSIBLE
 from factorlens.core.variables import Categorical, Variable
 
 RIDGE_PENALTIES = tuple(10.0**power for power in range(1, -8, -1))  # for each sample

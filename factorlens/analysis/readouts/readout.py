@@ -10,9 +10,10 @@ from jaxtyping import Float, Int, Shaped
 from sklearn.base import clone, is_classifier, is_regressor
 from torch import Tensor
 
+from factorlens.analysis.engine.class_ids import IMPOSSIBLE
+from factorlens.analysis.engine.metrics import Outcome
+from factorlens.analysis.engine.saving import Savable
 from factorlens.analysis.readouts.principal_axes import MatrixView, Moments
-from factorlens.analysis.samples.class_ids import IMPOSSIBLE
-from factorlens.analysis.scoring import Outcome
 from factorlens.core.randomness import derive_seed
 from factorlens.core.variables import Categorical, Variable
 
@@ -31,7 +32,7 @@ class Samples(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Readout:
+class Readout(Savable):
     """Raw features to flat predictions: by `weight` and `bias` if the map is affine."""
 
     variable: Variable

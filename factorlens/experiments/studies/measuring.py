@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from factorlens.analysis.alignment.das import das
-from factorlens.analysis.alignment.result import DASResult
 from factorlens.analysis.audit.audit import audit
-from factorlens.analysis.audit.verdict import FINDINGS
-from factorlens.analysis.components.scores import icl_score, in_context_score, in_weights_score
-from factorlens.analysis.evaluate import evaluate
-from factorlens.analysis.interventions.erase import erase
+from factorlens.analysis.audit.result import FINDINGS
+from factorlens.analysis.components import in_context_score, in_weights_score
+from factorlens.analysis.das.das import das
+from factorlens.analysis.das.subspace import DASResult
+from factorlens.analysis.engine.result import Result
+from factorlens.analysis.erase import erase
+from factorlens.analysis.evaluate import evaluate, icl_score
 from factorlens.analysis.probing.probe import probe
-from factorlens.analysis.result import Result
 from factorlens.core.episodes import length_range
 from factorlens.core.migrations_runs import old_key
 from factorlens.core.registry import make_task

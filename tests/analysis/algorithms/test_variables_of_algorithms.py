@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.algorithms.variables import seen_by
+from factorlens.analysis.engine.plan import Plan
 from factorlens.models.hand_built.learner import Design, Learner
 from helpers import regression, tiny
 
@@ -53,9 +53,9 @@ def counter(*, keeps_counts):
 
 @pytest.mark.parametrize("name", ["xy", "xx", "xy[1]"])
 def test_a_targets_context_has_the_sources_variable_and_the_bases_others(name):
-    base, source, target = seen_by(RIDGE, regression(n_context=12), None).counterfactuals(
-        40, name, seed=0
-    )
+    base, source, target = Plan.of(
+        regression(n_context=12), "test", None, 1, 0, RIDGE
+    ).task.counterfactuals(40, name, seed=0)
     (xx, xy), (source_xx, source_xy) = moments(base), moments(source)
     if name == "xx":
         xx = source_xx
@@ -73,7 +73,9 @@ def test_a_targets_context_has_the_sources_variable_and_the_bases_others(name):
 
 def test_a_chains_target_is_a_chain_on_which_the_exact_answer_is_the_wanted_one():
     task = fl.make_task("markov_chain", n_context=12)
-    base, source, target = seen_by("bigram", task, None).counterfactuals(100, "counts", seed=0)
+    base, source, target = Plan.of(task, "test", None, 1, 0, "bigram").task.counterfactuals(
+        100, "counts", seed=0
+    )
     assert torch.equal(target.x[:, 1:], target.y_context)
     assert torch.equal(target.x_query, base.x_query)
     assert (source.x_query != base.x_query).float().mean() > 0.4

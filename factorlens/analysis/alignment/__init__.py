@@ -1,1 +1,0 @@
-"""Distributed alignment search (DAS)."""

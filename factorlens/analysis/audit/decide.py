@@ -1,0 +1,334 @@
+"""What an audit measures, the thresholds, and the one function that turns both into findings.
+
+Nothing here runs a model. `True` and `False` need a 95% interval on one side of a threshold, and
+`None` is open.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import mean, stdev
+from typing import Literal, NamedTuple
+
+from factorlens.analysis.das.subspace import DASResult
+from factorlens.analysis.effect_map import EffectMap
+from factorlens.analysis.engine.metrics import Estimate
+from factorlens.analysis.evaluate import EvaluationResult
+from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.trace import MOST
+from factorlens.analysis.write import BEYOND, HALFWAY
+from factorlens.core.site import Site, members
+
+Mechanism = Literal["summary", "evidence", "examples", "ignored"]
+
+LEAST_GAIN = 0.1  # of the way from a baseline to a perfect score
+LEAST_RESPONSE = 0.1  # of the right change of the answers
+USED_EFFECT = 0.5  # of a swap or a write
+MOST_PAIRS = 0.7  # whose answers a write moves at least half of the way
+NO_MOVEMENT = 0.003  # of the response: less is rounding
+MOST_OF_THE_QUERY = 1 / 3  # of the response, that a swap of a summary may carry of a query
+SHOWS_THE_ANSWER = 0.99  # the R² of a linear readout
+ISOLATED_EFFECT = 0.8
+LEAST_HARM_OF_COPYING = 0.05  # of the ceiling
+DECODABLE_MARGIN = 0.1  # of the way from the shuffled labels' score to 1
+# Of what the untrained copies gain on chance, in the logarithm of the error. Wrong classes die out
+# faster than a squared error shrinks, so the copies' accuracies lie further apart on that scale.
+LEARNED_MARGINS = {"r2": 1 / 3, "accuracy": 1.0}
+LEARNED_LEAST_MARGIN = 0.1  # of the error that is then left
+N_UNTRAINED = 5
+
+COPY_CONTROL = "copying_every_latent"
+
+_ROUNDING = 1e-4  # a model that is the baseline may round better than it in every episode
+_LEAST_ERROR = 1e-3
+
+
+class Competence(NamedTuple):
+    """How far the model gets towards a perfect score, from baselines that infer nothing.
+
+    Attributes:
+        over_guessing: On texts, from picking one of the examples' answers unasked.
+        is_last_try: Whether there will be no larger sample.
+    """
+
+    evaluation: EvaluationResult
+    over_no_context: Estimate
+    over_guessing: Estimate | None
+    is_text: bool
+    is_last_try: bool
+
+
+class QueryTest(NamedTuple):
+    """How far swaps at a site move the answer when only the source's query differs.
+
+    A site that holds just the latent is not moved by that. These are shares of the response.
+
+    Attributes:
+        in_the_input: For the query itself, swapped in the input.
+        in_the_subspace: For the subspace that was found.
+        interaction: What a swap of all that is free of the query misses of the source's context.
+        readable: The R² of the model's answers from a linear readout of the site.
+        is_last_layer: Whether no layer comes after the site.
+    """
+
+    in_the_input: float
+    in_the_subspace: float
+    interaction: float
+    readable: float
+    is_last_layer: bool
+
+
+class Candidate(NamedTuple):
+    """A few tokens that may be a summary, and what the tests there gave.
+
+    Attributes:
+        query_test: `None` if they hold nothing of the query that the answer reads.
+        write: `None` if they were found to hold a finished answer.
+    """
+
+    sites: tuple[Site, ...]
+    das: DASResult
+    query_test: QueryTest | None
+    write: EffectMap | None
+
+
+class Use(NamedTuple):
+    """What the interventions found of one latent. With no response, there are none.
+
+    Attributes:
+        response: How much of the right change of the answers the model makes.
+        candidate: The first summary that held, or the nearest miss.
+        write: At the summary or, without one, at the examples' tokens.
+        das: Where the latent was found or, failing that, where the trace points.
+        isolation: The same on pairs that differ in all latents, if there are others.
+        misses_tokens: Whether some tokens could not be swept.
+        sweeps_all: Whether the sites are the default ones.
+    """
+
+    response: Estimate
+    candidate: Candidate | None = None
+    write: EffectMap | None = None
+    das: DASResult | None = None
+    isolation: DASResult | None = None
+    trace: EffectMap | None = None
+    misses_tokens: bool = False
+    sweeps_all: bool = True
+
+    @property
+    def is_bypassed(self) -> bool:
+        """Whether the latent's change gets past the swept tokens of some layer."""
+        return self.trace is not None and not self.trace.to_map().max(axis=1).min() >= MOST
+
+
+class Evidence(NamedTuple):
+    """All that was measured of one latent.
+
+    Attributes:
+        context_matters: Whether any audited latent changes a right answer. If none does, even a
+            perfect model may gain nothing from the context.
+        use: `None` if the task has no counterfactuals for the latent.
+        is_unpaired: Whether that is because no two lists of texts share their inputs.
+        has_others: Whether other latents stay put when this one is swapped.
+    """
+
+    competence: Competence
+    context_matters: bool
+    use: Use | None
+    is_unpaired: bool
+    has_others: bool
+    probe: ProbeResult | None
+
+
+class Findings(NamedTuple):
+    """`Verdict` describes these.
+
+    Attributes:
+        ignores_context: Whether failing the task settles the mechanism by itself.
+    """
+
+    does_task: bool | None
+    ignores_context: bool
+    mechanism: Mechanism | None
+    sites: tuple[Site, ...]
+    used: bool | None
+    isolated: bool | None
+    decodable: bool | None
+    learned: bool | None
+
+
+def decide(evidence: Evidence) -> Findings:
+    """From the task, to the mechanism, to how the latent is represented."""
+    use, probe, beats = evidence.use, evidence.probe, beats_baselines(evidence.competence)
+    does_task = False not in beats and (all(beats) or None)
+    # A model that only guesses among the examples' answers fails, but its answers follow them.
+    ignores_context = beats[0] is False and not evidence.is_unpaired
+    if not does_task and not evidence.context_matters:
+        does_task, ignores_context = None, False
+
+    mechanism = mechanism_of(use) if use else None
+    if ignores_context:
+        mechanism = "ignored"
+    elif not does_task and mechanism != "ignored":
+        mechanism = None
+    used = None if mechanism is None else mechanism in ("summary", "evidence")
+
+    isolated = None
+    if use and used is False and evidence.has_others:
+        isolated = False
+    elif use and use.isolation:
+        isolated = is_isolated(use.isolation) and used
+    return Findings(
+        does_task,
+        ignores_context,
+        mechanism,
+        sites_of_use(use) if use and used else (),
+        used,
+        isolated,
+        is_decodable(probe) if probe else None,
+        is_learned(probe) if probe else None,
+    )
+
+
+def beats_baselines(found: Competence) -> list[bool | None]:
+    """First the answer without a context, and then guessing, where that is a baseline."""
+
+    def beats(gain: Estimate, must_be_large: bool) -> bool | None:
+        # A list's answers can all be known, so a few lucky ones are not doing the task.
+        if gain.high < LEAST_GAIN and (must_be_large or not gain.low > _ROUNDING):
+            return False
+        return True if gain.low > _ROUNDING else None
+
+    gains = [found.over_no_context, *filter(None, [found.over_guessing])]
+    clear = list(map(beats, gains, (found.is_text, True)))
+    if found.is_last_try and False not in clear:
+        return [
+            own if gain.score > _ROUNDING else False for own, gain in zip(clear, gains, strict=True)
+        ]
+    return clear
+
+
+def mechanism_of(use: Use) -> Mechanism | None:
+    if clears(use.response[1:], LEAST_RESPONSE) is False:
+        return "ignored"
+    if use.write is None or not use.response.low > 0:
+        return None
+    if use.candidate and is_summary(use.candidate):
+        return "summary"
+    if gathers := is_gathered(use.write):
+        return "evidence"
+    is_open = gathers is None or (use.candidate and is_summary(use.candidate) is None)
+    return None if is_open or (use.is_bypassed and use.misses_tokens) else "examples"
+
+
+def sites_of_use(use: Use) -> tuple[Site, ...]:
+    """Where the interventions found the latent, whether or not the model does the task."""
+    mechanism = mechanism_of(use)
+    if mechanism == "summary" and use.candidate:
+        return use.candidate.sites
+    return (
+        members(use.write.site) if mechanism == "evidence" and use.write and use.write.site else ()
+    )
+
+
+def is_summary(found: Candidate) -> bool | None:
+    """A swap shows it by itself. Otherwise it takes two of three weaker signs."""
+    if found.write is None:
+        return False
+    das, has_no_query = found.das, found.query_test is None
+    by_swap, by_write = (
+        clears(e, USED_EFFECT) for e in (das.effect_interval, found.write.interval)
+    )
+    ceiling = das.controls["ceiling"]
+    share = das.effect if das.effect is not None else das.score / ceiling if ceiling > 0 else 0
+    if by_swap or sum([share >= USED_EFFECT, by_write is True, has_no_query]) >= 2:
+        return True
+    return None if by_swap is None or (has_no_query and by_write is None) else False
+
+
+def is_an_answer(test: QueryTest) -> bool:
+    """Whether a swap there works, if it does, by carrying the answer to the source's query."""
+    if test.readable >= SHOWS_THE_ANSWER:
+        # Only a sum of the context's part and the query's is an answer and a summary at once.
+        return test.interaction > NO_MOVEMENT or test.is_last_layer
+    return test.in_the_subspace > MOST_OF_THE_QUERY * min(1, test.in_the_input)
+
+
+def is_gathered(write: EffectMap) -> bool | None:
+    """Whether writing to the examples' tokens does what writing to the embedding does not."""
+    if BEYOND not in write._selected:
+        return False
+    beyond, halfway = write._selected[BEYOND], write._selected[HALFWAY]
+    if math.isnan(beyond.score):  # with no embedding to compare with, only a failure says anything
+        return clears(write.interval, USED_EFFECT) is not False and None
+    signs = [
+        clears(beyond.estimate[1:], USED_EFFECT),
+        clears(halfway.estimate[1:], MOST_PAIRS),
+    ]
+    return True if any(signs) else None if None in signs else False
+
+
+def is_isolated(result: DASResult) -> bool | None:
+    """It is open where taking the other latents along would do nearly as well."""
+    isolated = clears(result.effect_interval, ISOLATED_EFFECT)
+    copying, ceiling = result.controls[COPY_CONTROL], result.controls["ceiling"]
+    can_tell = ceiling - copying >= LEAST_HARM_OF_COPYING * ceiling
+    beats_copying = can_tell and result.score >= (copying + ceiling) / 2
+    return None if isolated and not beats_copying else isolated
+
+
+def is_decodable(probe: ProbeResult) -> bool | None:
+    chance = _chance(probe)
+    return clears(probe.interval, chance + DECODABLE_MARGIN * (1 - chance))
+
+
+def is_learned(probe: ProbeResult) -> bool | None:
+    """Open where the interval cannot tell an untrained model's score from a learned one's.
+
+    Otherwise the score decides. The copies are scored on the same episodes, so much of what widens
+    its interval moves the threshold along with it. Fewer copies than usual are too loose a
+    yardstick for that, and then the whole interval has to lie on one side.
+    """
+    if (decodable := is_decodable(probe)) is False:
+        return False
+    if not (untrained := untrained_scores(probe)):
+        return None
+    threshold = learned_threshold(untrained, _chance(probe), probe.metric)
+    if (found := clears(probe.interval, threshold)) is not None:
+        return found and decodable
+    # With no wrong answer at all, only the interval says how rare they are.
+    if len(untrained) < N_UNTRAINED or probe.score >= 1 or not probe.interval[0] > mean(untrained):
+        return None
+    return probe.score >= threshold and decodable
+
+
+def learned_threshold(untrained: Sequence[float], chance: float = 0.0, metric: str = "r2") -> float:
+    """What one more untrained copy would rarely reach.
+
+    Copies scatter in proportion to what they gain on chance, so the margin is taken from that gain.
+    The scatter of a few copies is mostly noise, and counts only where it is unusually wide.
+    """
+    n, levels = len(untrained), [_level(score) for score in untrained]
+    widening = math.sqrt(N_UNTRAINED / n)  # a mean of fewer is less sure
+    usual = LEARNED_MARGINS[metric] * widening * (mean(levels) - _level(chance))
+    margin = max(usual, 2 * stdev(levels) if n > 1 else 0)
+    error = (1 - LEARNED_LEAST_MARGIN) ** widening * math.exp(-mean(levels) - margin)
+    return max(1 - error, max(untrained) + _LEAST_ERROR)
+
+
+def untrained_scores(probe: ProbeResult) -> list[float]:
+    return [score for name, score in probe.controls.items() if name.startswith("untrained")]
+
+
+def clears(interval: tuple[float, float] | None, threshold: float) -> bool | None:
+    """True if the interval lies above the threshold, False if below, and otherwise `None`."""
+    if interval is None or not (interval[0] >= threshold or interval[1] < threshold):
+        return None
+    return interval[0] >= threshold
+
+
+def _chance(probe: ProbeResult) -> float:
+    return max(probe.controls["shuffled_labels"], probe.controls["constant"], 0.0)
+
+
+def _level(score: float) -> float:
+    """On a scale where scores do not bunch up as they near 1."""
+    return -math.log(max(1 - score, _LEAST_ERROR))

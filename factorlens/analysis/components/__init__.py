@@ -1,1 +1,0 @@
-"""Fu et al.'s in-weights and in-context components."""

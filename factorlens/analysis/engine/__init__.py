@@ -1,0 +1,1 @@
+"""What every analysis is made of: plans, edits, the runner, metrics, the scan and results."""

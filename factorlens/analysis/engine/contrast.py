@@ -1,0 +1,124 @@
+"""Counterfactual episodes, with the model's activations and answers on each side."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from factorlens.analysis.engine.hooks import Vectors, join
+from factorlens.analysis.engine.metrics import Outcome
+from factorlens.analysis.engine.runner import Runner, collect
+from factorlens.analysis.engine.scorers import Scorer, answers_differ, units_of
+from factorlens.analysis.engine.user_metrics import Rows
+from factorlens.core.batch import Answers, Batch
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.site import AnySite, members, plain_sites
+from factorlens.core.task import Counterfactuals, Task
+from factorlens.core.variables import Continuous
+
+
+class Contrast:
+    """Each side runs once, when it is first needed, whatever the number of sites and steps.
+
+    It serves these sites and any joint of them.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        scorer: Scorer,
+        drawn: Counterfactuals,
+        sites: Sequence[AnySite] = (),
+        wanted: Answers | None = None,
+    ) -> None:
+        self.model, self.scorer, self.drawn = model, scorer, drawn
+        self._sites, self._wanted = plain_sites(sites), wanted
+
+    def at(self, sites: Sequence[AnySite]) -> "Contrast":
+        """The same episodes, for these sites. They run again only if a site is new."""
+        if set(plain_sites(sites)) <= set(self._sites):
+            return self
+        return Contrast(self.model, self.scorer, self.drawn, sites, self._wanted)
+
+    def with_source(self, source: Episodes, sites: Sequence[AnySite]) -> "Contrast":
+        """For some of these sites. What has run of the base and the target is shared."""
+        drawn = self.drawn._replace(source=source)
+        other = Contrast(self.model, self.scorer, drawn, sites, self._wanted)
+        vars(other).update({n: v for n, v in vars(self).items() if n in ("base", "target")})
+        return other
+
+    def of_rows(self, rows: Rows | slice) -> "Contrast":
+        drawn = Counterfactuals(*(each[rows] for each in self.drawn))
+        wanted = None if self._wanted is None else self._wanted[rows]
+        return Contrast(self.model, self.scorer, drawn, self._sites, wanted)
+
+    @cached_property
+    def base(self) -> Runner:
+        return self.runner(self.drawn.base, edit=self._sites, read=self._sites)
+
+    @cached_property
+    def target(self) -> Runner:
+        runner = self.runner(self.drawn.target, read=self._sites)
+        self._wanted = runner.unchanged
+        return runner
+
+    def source(self, site: AnySite) -> Vectors:
+        return join([self._source[each] for each in members(site)])
+
+    @torch.no_grad()
+    def wanted(self) -> Answers:
+        """The model's own answers on the true counterfactuals."""
+        if self._wanted is None:
+            self._wanted = self.runner(self.drawn.target).unchanged
+        return self._wanted
+
+    def prepare(self, episodes: Episodes) -> Batch:
+        """Any episodes, row by row beside these."""
+        return self.scorer.prepare(self.model, episodes, self.drawn.target, self.drawn.base)
+
+    def runner(self, episodes: Episodes, **sites: Sequence[AnySite]) -> Runner:
+        return Runner(self.model, self.scorer.task, self.prepare(episodes), **sites)
+
+    def outcome(self, answers: Answers) -> Outcome:
+        """Against the task's counterfactual answers."""
+        return self.scorer.outcome(answers, self.drawn.target, self.base.unchanged)
+
+    def given(self, answer: Callable[[Episodes], Answers]) -> Outcome | None:
+        """`outcome`, for predictions that are no model's."""
+        return self.scorer.given(answer, self.drawn.target, self.base.unchanged)
+
+    def distances(self, first: Answers, second: Answers) -> Float[Tensor, " n"]:
+        return self.scorer.distances(first, second, self.drawn.target)
+
+    @cached_property
+    def response(self) -> Float[Tensor, " n"]:
+        """How far a true change moves the model's answers, by `distances`."""
+        return self.distances(self.base.unchanged, self.wanted())
+
+    def share(self, distances: Float[Tensor, " n"]) -> float:
+        """Of the mean response."""
+        whole = float(self.response.mean())
+        return float(distances.mean()) / whole if whole else math.nan
+
+    def left(self, distances: Float[Tensor, " n"]) -> Outcome:
+        """What is left of the response, as an outcome for `ERROR_REMOVED`."""
+        units = units_of(self.scorer.task, self.drawn.target)
+        return Outcome(Continuous(), distances[:, None], distances, distances, units, self.response)
+
+    @cached_property
+    def _source(self) -> dict[AnySite, Vectors]:
+        return collect(self.model, self.drawn.source, self._sites)
+
+
+def warn_if_nothing_changes(task: Task, drawn: Counterfactuals, latent: str) -> None:
+    if not answers_differ(task, drawn.base, drawn.target).any():
+        warnings.warn(
+            f"Changing {latent} changes no right answer in these episodes, so this score cannot "
+            "show whether the model uses it. Choose a latent or a split in which it matters.",
+            stacklevel=4,
+        )

@@ -1,0 +1,281 @@
+"""Borrowing a model, hooking it, and finding a site's vectors from inside a hook."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
+
+from factorlens.analysis.engine.free_text import PastThePromptError, prompt_positions
+from factorlens.core.algorithm_task import AlgorithmTask
+from factorlens.core.batch import FREE_TEXT, NoSuchPositionError
+from factorlens.core.checks import check_name
+from factorlens.core.episodes import Episodes, sent
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import derive_seed
+from factorlens.core.site import (
+    AnySite,
+    Joint,
+    Site,
+    Sites,
+    list_sites,
+    members,
+    plain_sites,
+)
+from factorlens.core.task import Task
+
+Vectors = Float[Tensor, "batch k d"]
+Activation = Float[Tensor, "batch pos ..."]
+Hook = tuple[Any, Callable[..., Any]]
+"""A hook point's name, or a filter of names, and the function to call there."""
+
+_WITHOUT_FLOAT64 = ("mps",)
+_PAIRWISE_HOOKS = ("hook_pattern", "hook_attn_scores")
+# TransformerLens removes hooks by nesting level, and counts the user's up from 1.
+_private_levels = itertools.count(1_000_000)
+
+
+@contextmanager
+def borrowed(model: Model, task: Task | None = None) -> Iterator[None]:
+    """Put the model in eval mode with frozen weights, and hand it back as it was.
+
+    `task` is the one whose episodes it is about to run.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"Expected a model from make_model or load, got {type(model).__name__}. Pass a "
+            "TransformerLens model through fl.wrap first. For plain tensors, use probe_tensors "
+            "or das_tensors."
+        )
+    if task is not None:
+        model._check_task(underlying(task))
+    modules = list(model.modules())
+    with evaluating(modules), torch.inference_mode(False), torch.no_grad(), frozen(modules):
+        yield
+
+
+def untrained_copy(model: Model, seed: int) -> Iterator[Model]:
+    """The control's, borrowed while a loop over this runs. Some models cannot make one."""
+    if (fresh := model.untrained(derive_seed(seed, "untrained"))) is not None:
+        with borrowed(fresh):
+            yield fresh
+
+
+def underlying(task: Task) -> Task:
+    """Without any algorithm's view of it."""
+    return task._task if isinstance(task, AlgorithmTask) else task
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """A user's autocast is for the model, and not for the analyses' own arithmetic."""
+    with torch.autocast("cpu", enabled=False):
+        yield
+
+
+def in_float64(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """On their own device or, if that has no float64, on the CPU."""
+    return (values.cpu() if values.device.type in _WITHOUT_FLOAT64 else values).double()
+
+
+@contextmanager
+def frozen(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Weights that were made in inference mode pass no gradient on, so aliases stand in."""
+    aliases: dict[Tensor, nn.Parameter] = {}
+    with ExitStack() as stack:
+        tables: list[Any] = [t for module in modules for t in (module._parameters, module._buffers)]
+        for table in tables:
+            for name, weight in table.items():
+                if weight is not None and weight.is_inference():
+                    alias = nn.Parameter(from_dlpack(weight.detach()), requires_grad=False)
+                    stack.callback(table.__setitem__, name, weight)
+                    table[name] = aliases.setdefault(weight, alias)
+                elif weight is not None and weight.requires_grad and weight.is_leaf:
+                    stack.callback(_thaw, table, name)
+                    weight.requires_grad_(False)
+        yield
+
+
+def _thaw(table: dict[str, Tensor], name: str) -> None:
+    """By name, because each pass puts new tensors in the place of offloaded weights."""
+    table[name].requires_grad_(True)
+
+
+@contextmanager
+def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    training = [module for module in modules if module.training]
+    cudnn = torch.backends.cudnn.enabled
+    try:
+        if any(isinstance(module, nn.RNNBase) for module in modules):
+            torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        torch.backends.cudnn.enabled = cudnn
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[None]:
+    """Add hooks after the user's, and remove only these."""
+    level = next(_private_levels)
+    with ExitStack() as stack:
+        for name, function in hooks:
+            for each in filter(name, model.hook_dict) if callable(name) else [name]:
+                call = partial(_as_named, each, function) if callable(name) else function
+                model.hook_dict[each].add_hook(call, level=level)
+                stack.callback(model.hook_dict[each].remove_hooks, "fwd", level=level)
+        yield
+
+
+def together(hooks: Sequence[Hook], model: Model | None = None) -> Hook:
+    """Hooks at named points, as one, which leaves generated tokens alone.
+
+    A bridge calls a hook under the point's own name, and not the one that it was added under. So
+    a hook that users add themselves needs the `model`, which has both names.
+    """
+    names = {name for name, _ in hooks}
+    points = {} if model is None else model.hook_dict
+    known = {points[n].name: n for n in names if n in points} | {n: n for n in names}
+
+    def call(activation: Activation, hook: Any) -> Activation:
+        if len(names) > 1 and hook.name not in known:
+            raise ValueError(
+                f"This model has other names for {sorted(names)}, such as {hook.name!r}. Pass "
+                "what wrap returned when you make the hook, as in hook(model)."
+            )
+        for name, function in hooks:
+            if len(names) == 1 or name == known[hook.name]:
+                with suppress(PastThePromptError):
+                    changed = function(activation, hook=hook)
+                    activation = activation if changed is None else changed
+        return activation
+
+    return hooks[0][0] if len(names) == 1 else names.__contains__, call
+
+
+def checked_sites(model: Model, sites: Sites) -> list[AnySite]:
+    if sites is None:
+        return list(model.default_sites())
+    resolved = list_sites(sites)
+    for site in plain_sites(resolved):
+        check_name("hook", site.hook, model.hook_dict)
+        if site.hook.endswith(_PAIRWISE_HOOKS):
+            raise ValueError(
+                f"{site.hook} relates pairs of tokens, so it has no vector for one token. "
+                "Use hook_z or hook_result to study a head."
+            )
+    return resolved
+
+
+def placed(model: Model, sites: Sites, episodes: Episodes) -> list[AnySite]:
+    """The distinct sites that a user means, with their natural positions filled in."""
+    batch = model.prepare(episodes)
+
+    def place(site: AnySite) -> AnySite:
+        found = [batch.locate(each).site for each in members(site)]
+        return Joint(found) if isinstance(site, Joint) else found[0]
+
+    return list(dict.fromkeys(map(place, checked_sites(model, sites))))
+
+
+def join(vectors: Sequence[Vectors]) -> Vectors:
+    """A joint's vectors, from those of its sites."""
+    if len({each.shape[1] for each in vectors}) > 1:
+        vectors = [each.flatten(1)[:, None] for each in vectors]
+    return vectors[0] if len(vectors) == 1 else torch.cat(list(vectors), dim=-1)
+
+
+def unjoin(vectors: Vectors, like: Sequence[Vectors]) -> list[Vectors]:
+    """The inverse of `join`, given vectors of each site's shape."""
+    if len(like) == 1:
+        return [vectors]
+    parts = vectors.split([each[0].numel() // vectors.shape[1] for each in like], dim=-1)
+    return [part.reshape(-1, *each.shape[1:]) for part, each in zip(parts, like, strict=True)]
+
+
+def read(model: Model | None, site: Site, activation: Activation) -> Vectors:
+    """From inside a hook, the site's vectors. Free text needs no model."""
+    return activation[index_of(model, site, activation)].flatten(2)
+
+
+def shapes_at(
+    model: Model, episodes: Episodes, hooks: Iterable[str], n_episodes: int = 2
+) -> dict[str, torch.Size]:
+    """The activation's shape at each of these hooks that runs, in the order in which they do."""
+    shapes = {}
+
+    def recorder(name: str) -> Hook:
+        def record(activation: Activation, hook: object) -> None:
+            shapes[name] = activation.shape
+
+        return name, record
+
+    with hooked(model, [recorder(name) for name in hooks]):
+        model.predict(episodes[:n_episodes])
+    return shapes
+
+
+def heads_of(model: Model, episodes: Episodes, *, with_mlps: bool = False) -> list[Site]:
+    """Those that run, in that order."""
+    pattern = re.compile(r"blocks\.\d+\.(attn\.hook_z" + "|hook_mlp_out" * with_mlps + ")")
+    shapes = shapes_at(model, episodes, filter(pattern.fullmatch, model.hook_dict))
+    return [
+        Site(hook, head=head)
+        for hook, shape in shapes.items()
+        for head in (range(shape[2]) if hook.endswith("hook_z") else [None])
+    ]
+
+
+def _as_named(name: str, function: Callable[..., Any], activation: Activation, hook: Any) -> Any:
+    """Under a bridge, a point's own name need not be the one that it was found under."""
+    return function(activation, hook=SimpleNamespace(name=name))
+
+
+def _on_device(positions: Int[Tensor, "#batch k"], device: torch.device) -> Int[Tensor, "#batch k"]:
+    """One row is made there, since a CUDA graph would replay a copy from memory that is freed."""
+    if device.type != "cuda" or len(positions) > 1:
+        return sent(positions, device)
+    row: list[int] = positions[0].tolist()
+    step = row[1] - row[0] if len(row) > 1 else 1
+    if step and row == list(range(row[0], row[-1] + step, step)):
+        return torch.arange(row[0], row[-1] + step, step, device=device)[None]
+    return torch.stack([torch.full((), each, device=device) for each in row])[None]
+
+
+def index_of(
+    model: Model | None, site: Site, activation: Activation, part: slice = slice(None)
+) -> tuple[Int[Tensor, "..."] | int, ...]:
+    """From inside a hook, where the site is in this part of the batch."""
+    found = None if model is None else model.locate(site)
+    if found is None or (found.items == FREE_TEXT).any():
+        positions = prompt_positions(site, *activation.shape[:2])
+    else:
+        positions = found.positions
+    if activation.ndim < 3 or len(positions) not in (1, len(activation)):
+        raise ValueError(
+            f"{site.hook} has shape {list(activation.shape)}, which is not [episode, pos, ...]. "
+            "Hook a value in that layout, such as hook_resid_post, or ask one query an episode."
+        )
+    if not -activation.shape[1] <= positions.min() <= positions.max() < activation.shape[1]:
+        raise NoSuchPositionError(
+            f"{site} is out of range: {site.hook} has {activation.shape[1]} tokens here."
+        )
+    rows = torch.arange(len(activation), device=activation.device)[part, None]
+    positions = _on_device(positions[part] if len(positions) > 1 else positions, activation.device)
+    if site.head is None:
+        return rows, positions
+    if activation.ndim != 4:
+        raise ValueError(f"{site.hook} has no head axis. Leave head= out, or use hook_z.")
+    if site.head >= activation.shape[2]:
+        raise ValueError(f"head={site.head}, but {site.hook} has {activation.shape[2]} heads.")
+    return rows, positions, site.head

@@ -1,0 +1,234 @@
+"""Does the model still work once a variable can no longer be read linearly?"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from factorlens.analysis.engine.class_ids import variable_of
+from factorlens.analysis.engine.edits import Edit, Edits, editing
+from factorlens.analysis.engine.hooks import Vectors, borrowed, shapes_at
+from factorlens.analysis.engine.metrics import MetricOption
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.result import Controls, Result
+from factorlens.analysis.engine.runner import collect
+from factorlens.analysis.engine.scan import Control, InterventionResult, Scan, Trial, chosen_of
+from factorlens.analysis.leace import (
+    SAMPLES_PER_DIMENSION,
+    Code,
+    Projection,
+    fit_leace,
+    random_basis,
+)
+from factorlens.analysis.probing.data import (
+    ProbeData,
+    Target,
+    as_target,
+    check_per_position,
+    find_target,
+)
+from factorlens.analysis.probing.probe import probe, sites_to_sweep
+from factorlens.analysis.probing.result import target_name
+from factorlens.analysis.probing.sequences import holds_out_prefixes
+from factorlens.analysis.readouts.readout import check_estimator
+from factorlens.core.algorithms import Algorithm
+from factorlens.core.checks import check_count
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import derive_seed, seeded_generator, usual_defaults
+from factorlens.core.site import AnySite, Site, Sites, members, plain_sites
+from factorlens.core.task import Task
+from factorlens.report.text import MODEL_ROW
+
+_USUAL_EPISODES = 2048
+
+
+class ErasureResult(InterventionResult):
+    """The result of `erase`. `.score` is the model's, after the erasure.
+
+    Attributes:
+        probe_after: A new probe's score on the erased site. Its controls are the same probe with
+            the random erasures and with none, and the constant answer.
+    """
+
+    probe_after: Result
+
+    @property
+    def rank(self) -> int:
+        """The number of directions that are removed at the selected site."""
+        return self._selected[MODEL_ROW].rank or 0
+
+    def _headline(self) -> str:
+        return f"{super()._headline()}, rank {self.rank}"
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n\n{self.probe_after!r}"
+
+    def _repr_html_(self) -> str:
+        return super()._repr_html_() + self.probe_after._repr_html_()
+
+
+@usual_defaults()
+def erase(
+    model: Model,
+    task: Task,
+    target: Target,
+    *,
+    algorithm: Algorithm | str | None = None,
+    sites: Sites = None,
+    per_position: bool | None = None,
+    estimator: Any = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int | None = None,
+    metric: MetricOption | None = None,
+    select_by: MetricOption | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+    hold_out_prefixes: bool | None = None,
+) -> ErasureResult:
+    """Erase a variable with LEACE at each site in turn, and score the model's answers.
+
+    The site where that does most harm is picked on validation data. A new probe is then fitted
+    there, on other episodes than the eraser's.
+
+    Args:
+        model: The model.
+        task: The task.
+        target: As in `probe`: a latent, a component, an item factor or a function of episodes.
+        algorithm: An `Algorithm`, or the name of one of the task's. `target` then names one of its
+            variables, and the right answers are the algorithm's.
+        sites: One site or hook name, or a list to sweep. By default, the residual stream at every
+            layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
+        per_position: As in `probe`: whether a function gives each position its own label.
+        estimator: The probe's, as in `probe`. A nonlinear one may still find the target.
+        split: The episodes to score on.
+        n_context: The context length. By default the middle of the task's range.
+        n_episodes: Episodes to fit the eraser on, and likewise the probe; validation and test take
+            half as many each. By default 2,048, or more if it takes more to have four samples for
+            each of a site's dimensions.
+        metric: For the model's answers, as in `evaluate`.
+        select_by: The metric by which the site is chosen. A function's higher values are better.
+        controls: `False`, or some of `"shuffled_labels"`, `"random_subspace"` and
+            `"context_free"`. `"no_intervention"` is always reported.
+        seed: Fixes the episodes and the controls.
+        hold_out_prefixes: The probe's, as in `probe`.
+    """
+    plan = Plan.of(task, split, n_context, _USUAL_EPISODES, seed, algorithm)
+    target = target if algorithm is None else as_target(algorithm, task, target, n_context)
+    check_per_position(per_position, [part := find_target(task, target)])
+    hold_out_prefixes = holds_out_prefixes(task, hold_out_prefixes)
+    variants: dict[str, Edits] = {}
+
+    def trial_on(part: Plan) -> Trial:
+        return Trial(episodes := part.answered(), episodes, edits)
+
+    def for_shuffled_labels(trial: Trial, site: AnySite) -> Edits:
+        """Random directions can miss what the model uses, but these come from the data."""
+        order = torch.randperm(len(fit.labels), generator=seeded_generator(seed, "shuffled_labels"))
+        shuffled = replace(fit, labels=fit.labels[order])
+        variants["shuffled_labels"] = [eraser(shuffled, *each).at(each[0]) for each in seen[site]]
+        return variants["shuffled_labels"]
+
+    def in_random_subspace(trial: Trial, site: AnySite) -> Edits:
+        generator, own = seeded_generator(seed, "random_subspace"), []
+        for (at, vectors), edit in zip(seen[site], edits[site], strict=True):
+            basis = random_basis(vectors.shape[-1], edit.rank or 0, generator)
+            own.append(Projection(vectors.double().mean((0, 1)), basis, basis).at(at))
+        return variants.setdefault("random_subspace", own)
+
+    def eraser(data: ProbeData, site: Site, vectors: Vectors) -> Projection:
+        # Classes count as one-hots, not as numbers.
+        labels = variable.encode(data.sample_labels(data.items_at(model, site)))
+        return fit_leace(vectors.flatten(0, 1), Code.fit(labels)(labels))
+
+    with borrowed(model, task):
+        trial = ProbeData.of(task, target, plan.trial(), per_position)
+        swept = sites_to_sweep(model, sites, trial)
+        plan = plan.sized(_enough_episodes(model, trial, swept, n_episodes))
+        scan = Scan(model, plan, metric, select_by, worst=True)
+        offered: dict[str, Control] = {
+            "shuffled_labels": for_shuffled_labels,
+            "random_subspace": in_random_subspace,
+            "context_free": scan.context_free,
+        }
+        chosen = chosen_of(offered, controls)
+        fit = ProbeData.draw(replace(plan, task=task).parts().fit, target, per_position)
+        variable: Any = part.variable if part else variable_of("The target", fit.values)
+        check_estimator(estimator, variable)
+        edits, seen = _erasers(model, fit.episodes, swept, partial(eraser, fit))
+        found = scan.run("erase", target_name(target), swept, trial_on, chosen)
+
+        probe_rows, site = [], found.site or swept[0]
+        for name, own in {MODEL_ROW: edits[site], **variants, "no_intervention": ()}.items():
+            with editing(model, own):
+                probed = probe(
+                    model,
+                    task,
+                    target,
+                    sites=site,
+                    per_position=per_position,
+                    hold_out_prefixes=hold_out_prefixes,
+                    estimator=estimator,
+                    split=split,
+                    n_context=plan.n_context,
+                    n_episodes=plan.n_episodes,
+                    controls=[] if own else ["constant"],
+                    # On the eraser's own episodes, a linear probe would fail by construction.
+                    seed=derive_seed(seed, "probe"),
+                )
+            probe_rows += [replace(probed._rows[0], control=name), *probed._rows[1:]]
+    erased = f"{found.target} after its erasure"
+    after = Result._of("probe", erased, probed.metric, model, plan, probe_rows)
+    return ErasureResult(
+        **vars(found), _edits=edits, _fingerprint=model.fingerprint(), probe_after=after
+    )
+
+
+def _erasers(
+    model: Model,
+    episodes: Episodes,
+    swept: Sequence[AnySite],
+    fit: Callable[[Site, Vectors], Projection],
+) -> tuple[dict[AnySite, Edits], dict[AnySite, list[tuple[Site, Vectors]]]]:
+    """For each swept site, the edits and what each was fitted on.
+
+    A joint's later sites are fitted on what is left once its earlier ones are erased.
+    """
+    order = list(shapes_at(model, episodes, {each.hook for each in plain_sites(swept)}))
+    intact = collect(model, episodes, plain_sites(swept))
+    edits: dict[AnySite, Edits] = {}
+    seen = {}
+    for site in swept:
+        erased, vectors = dict[Site, Edit](), dict[AnySite, Vectors]()
+        for hook in order:
+            own = [each for each in members(site) if each.hook == hook]
+            with editing(model, list(erased.values())):
+                vectors |= collect(model, episodes, own) if erased else {e: intact[e] for e in own}
+            erased |= {each: fit(each, vectors[each]).at(each) for each in own}
+        edits[site] = [erased[each] for each in members(site)]
+        seen[site] = [(each, vectors[each]) for each in members(site)]
+    return edits, seen
+
+
+def _enough_episodes(
+    model: Model, trial: ProbeData, swept: Sequence[AnySite], asked: int | None
+) -> int:
+    """With fewer, the target survives in new episodes, and the model seems not to need it."""
+    vectors = trial.activations(model, plain_sites(swept), None)
+    site = max(vectors, key=lambda each: vectors[each].shape[2] / vectors[each].shape[1])
+    n_positions, width = vectors[site].shape[1:]
+    needed = -(-SAMPLES_PER_DIMENSION * width // n_positions)
+    if asked is None:
+        return max(_USUAL_EPISODES, needed)
+    if check_count("n_episodes", asked) < needed:
+        warnings.warn(
+            f"The eraser has {asked * n_positions} samples for the {width} dimensions of {site}, "
+            "so the target may survive in new episodes. Leave n_episodes out, or look at "
+            ".probe_after.",
+            stacklevel=4,
+        )
+    return asked

@@ -1,1 +1,0 @@
-"""Changing activations, and judging by the answers."""

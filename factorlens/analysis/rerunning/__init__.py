@@ -1,1 +1,0 @@
-"""Running the same episodes many times under interventions, as cheaply as the model allows."""

@@ -1,1 +1,0 @@
-"""The samples that analyses fit and score: their labels, splits and intervals."""

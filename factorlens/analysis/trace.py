@@ -1,0 +1,242 @@
+"""Where does the answer's dependence on a latent flow, and through which few tokens?"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import torch
+
+from factorlens.analysis.effect_map import Cell, EffectMap, effect_rows
+from factorlens.analysis.engine.contrast import Contrast, warn_if_nothing_changes
+from factorlens.analysis.engine.hooks import Vectors, borrowed
+from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, effect
+from factorlens.analysis.engine.plan import Pairing, Plan
+from factorlens.analysis.engine.result import Controls
+from factorlens.analysis.engine.scan import best_index, choose_controls
+from factorlens.analysis.engine.scorers import answers_differ, effect_scorer
+from factorlens.analysis.token_groups import Layer, TokenGroups, most_few, spliced, token_name
+from factorlens.core.algorithms import Algorithm
+from factorlens.core.batch import NO_ITEM, Answers, Splice
+from factorlens.core.checks import check_count
+from factorlens.core.episodes import Episodes
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import usual_defaults
+from factorlens.core.site import AnySite, Site, Sites, joined, members
+from factorlens.core.task import Task
+
+ENOUGH = 0.85
+MOST = 0.75  # the effect of going half of the way
+
+_NEGLIGIBLE, _ROUNDING = 0.02, 1e-4
+_N_CHUNKS, _MOST_CHUNKS = 8, 3
+_PAIRS_TO_SCAN = 32
+
+
+@usual_defaults()
+def trace(
+    model: Model,
+    task: Task,
+    latent: str,
+    *,
+    algorithm: Algorithm | str | None = None,
+    sites: Sites = None,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int = 256,
+    metric: str | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> EffectMap:
+    """Give each layer and group of tokens its value from the episode with the latent changed.
+
+    The effect is the share of the squared distance to the model's own counterfactual answer that
+    this removes. The selected site is the earliest few tokens with an effect of 0.85, or else the
+    best group. That may be a site with the finished answer, which `audit` tells apart.
+
+    Args:
+        model: The model.
+        task: Gives the pairs, by `Task.counterfactuals`.
+        latent: What to change, such as `"w"` or `"w[0]"`.
+        algorithm: An `Algorithm`, or the name of one of the task's. `latent` then names one of its
+            variables.
+        sites: Sites or hook names. One with no position stands for every group of its tokens. By
+            default, the embedding, the residual stream at every layer and the bottleneck.
+        split: The pairs to score on.
+        n_context: The context length. By default the middle of the task's range.
+        n_episodes: Pairs to score on, less those whose right answers do not differ. Half as many
+            choose the site.
+        metric: A language model's free answers count whole, unless this is `"first_token"`.
+        controls: `False`, or `"null"`, which takes the value from another pair's counterfactual.
+        seed: Fixes the pairs.
+    """
+    plan, pairing = Plan.of(task, split, n_context, n_episodes, seed, algorithm), Pairing(latent)
+    check_count("n_context", plan.n_context)
+    pairing.check_contexts("trace", plan)
+    has_null = bool(choose_controls(controls, ["null"]))
+    validation, test = pairing.draw(plan.parts().validation), pairing.draw(plan.scoring())
+    warn_if_nothing_changes(plan.task, test, latent)
+    with borrowed(model, task):
+        groups, scorer = TokenGroups(model, plan, sites), effect_scorer(model, plan, metric)
+        chosen = Tracer.of(Contrast(model, scorer, validation), groups, n_episodes).best_site()
+        tracer = Tracer.of(Contrast(model, scorer, test), groups, n_episodes)
+        return tracer.map(plan, latent, chosen, has_null=has_null)
+
+
+class FewTokens(NamedTuple):
+    """Tokens that pass on the latent's change, the one that matters most first."""
+
+    sites: Sequence[Site]
+    layer: Layer
+
+    @property
+    def site(self) -> AnySite:
+        return joined(self.sites)
+
+
+class Tracer:
+    """Gives sites their whole values from the true counterfactual episodes."""
+
+    def __init__(self, contrast: Contrast, groups: TokenGroups) -> None:
+        self.contrast, self._groups, self._answers = contrast, groups, dict[AnySite, Answers]()
+        self._splice = self._splice_from(contrast.drawn.target)
+
+    @classmethod
+    def of(cls, contrast: Contrast, groups: TokenGroups, most: int) -> Self:
+        """On at most so many of the pairs whose right answers differ, since only those tell."""
+        differs = answers_differ(contrast.scorer.task, contrast.drawn.base, contrast.drawn.target)
+        rows = differs.nonzero()[:most, 0] if differs.any() else slice(most)
+        sites = [site for layer in groups.layers for site in layer.sites]
+        return cls(contrast.of_rows(rows).at(sites), groups)
+
+    def map(self, plan: Plan, latent: str, chosen: AnySite, *, has_null: bool = True) -> EffectMap:
+        layers, cells = self._groups.mapped(), list[Cell]()
+        own = self._at([chosen, *(site for layer in layers for site in layer.sites)])
+        contrast = own.contrast
+        for layer in layers:
+            row = list(layer.groups.items())
+            for union in layer.unions().items():
+                if not any(own.effect(site) >= ENOUGH for _, site in row):
+                    row.append(union)
+            cells += row
+        if all(site != chosen for _, site in cells):
+            cells.append((token_name(chosen), chosen))
+
+        def estimate(answers: Answers) -> Estimate:
+            return ERROR_REMOVED.estimate(
+                contrast.left(contrast.distances(answers, contrast.wanted()))
+            )
+
+        scored, controls = [(cell, estimate(own.answers(cell[1]))) for cell in cells], {}
+        if has_null:
+            others = torch.arange(len(contrast.drawn.target)).roll(1)
+            splice = own._splice_from(contrast.drawn.target[others])
+            vectors = contrast.target.vectors(chosen)[others]
+            controls["null"] = estimate(own._patched(chosen, splice, vectors))
+        rows = effect_rows(scored, chosen, controls)
+        return EffectMap._of("trace", latent, "effect", contrast.model, plan, rows, contrast.scorer)
+
+    def best_site(self) -> AnySite:
+        """The earliest few tokens that pass the change on, or else the best group."""
+        if found := next(self.few_tokens(), None):
+            return found.site
+        sites = [site for layer in self._groups.layers for site in layer.groups.values()]
+        return sites[best_index(map(self.effect, sites))]
+
+    def few_tokens(self) -> Iterator[FewTokens]:
+        """The earliest first, but a bottleneck before all. Last come those that pass most of it."""
+        layers = [each for each in self._groups.layers if not self._groups.is_embedding(each.usual)]
+        nearly = []
+        for layer in sorted(layers, key=lambda layer: not layer.is_bottleneck):
+            found = self._effect_beyond_inputs(layer.fixed)
+            if found >= ENOUGH:
+                yield FewTokens(self._pruned(layer.fixed), layer)
+            elif pieces := self._moving_pieces(layer):
+                own = self._at(pool := [*layer.fixed, *pieces])
+                if own._effect_beyond_inputs(pool) >= ENOUGH:
+                    yield FewTokens(own._pruned(pool), layer)
+            if MOST <= found < ENOUGH:
+                nearly.append(layer)
+        yield from (FewTokens(self._pruned(layer.fixed), layer) for layer in nearly)
+        # Parts of the latent may be made and used up in different layers.
+        apart = [site for layer in layers for site in layer.apart]
+        if len({site.hook for site in apart}) > 1 and self.effect(joined(apart)) >= ENOUGH:
+            sites = self._pruned(apart)
+            if len({site.hook for site in sites}) > 1:
+                yield FewTokens(sites, next(each for each in layers if sites[0] in each.apart))
+
+    def is_unmoved(self, site: Site) -> bool:
+        """Whether it varies, but not with the latent. Reading the latent may need it, as XᵀX."""
+        base, target = self.contrast.base.vectors(site), self.contrast.target.vectors(site)
+        return bool((target - base).norm() < _ROUNDING * (base - base[:1]).norm())
+
+    def answers(self, site: AnySite) -> Answers:
+        if site not in self._answers:
+            vectors = self.contrast.target.vectors(site)
+            self._answers[site] = self._patched(site, self._splice, vectors)
+        return self._answers[site]
+
+    def effect(self, site: AnySite) -> float:
+        return self._effect_of(self.answers(site))
+
+    def movement(self, site: AnySite) -> float:
+        """How far the answers move, rightly or not. A token that needs a partner moves them too."""
+        answers, contrast = self.answers(site), self.contrast
+        return contrast.share(contrast.distances(answers, contrast.base.unchanged))
+
+    def _at(self, sites: Sequence[AnySite]) -> Self:
+        """The same pairs, for other sites."""
+        other = copy.copy(self)
+        other.contrast = self.contrast.at(sites)
+        return other
+
+    def _splice_from(self, other: Episodes) -> Splice | None:
+        return self.contrast.prepare(self.contrast.drawn.base).splice(self.contrast.prepare(other))
+
+    def _patched(self, site: AnySite, splice: Splice | None, vectors: Vectors) -> Answers:
+        if splice and (answers := splice(members(site))) is not None:
+            return answers
+        return self.contrast.base.patched(site, vectors, settle=False)
+
+    def _effect_of(self, answers: Answers) -> float:
+        return 1 - self.contrast.share(self.contrast.distances(answers, self.contrast.wanted()))
+
+    def _effect_beyond_inputs(self, sites: Sequence[Site]) -> float:
+        """An example's token counts only for what swapping that example in the input does not."""
+        if not sites:
+            return 0.0
+        found, (base, _, target) = self.effect(joined(sites)), self.contrast.drawn
+        examples = {item for site in sites for item in self._groups.examples_at(site)} - {NO_ITEM}
+        if not examples or not found >= MOST:
+            return found
+        raw = self._effect_of(
+            self.contrast.runner(spliced(base, target, sorted(examples))).unchanged
+        )
+        return float(effect(torch.tensor(found), null=raw, least_room=1 - MOST))
+
+    def _moving_pieces(self, layer: Layer) -> list[Site]:
+        """The examples' tokens that move the answer, if they are few."""
+        if len(layer.pieces) < 2:
+            return list(layer.pieces)
+        brief = Tracer(self.contrast.of_rows(slice(_PAIRS_TO_SCAN)), self._groups)
+        parts = torch.arange(len(layer.pieces)).tensor_split(min(_N_CHUNKS, len(layer.pieces)))
+        chunks = [[layer.pieces[index] for index in part.tolist()] for part in parts]
+        as_one = [replace(c[0], position=[each.position for each in c]) for c in chunks]
+        chunks = [chunks[as_one.index(each)] for each in brief._moving(as_one)]
+        if len(chunks) > _MOST_CHUNKS:
+            return []
+        found = brief._moving([site for chunk in chunks for site in chunk])
+        return found if len(found) <= most_few(self._groups.n_context) else []
+
+    def _moving(self, sites: Sequence[Site]) -> list[Site]:
+        own = self._at(sites)
+        return [site for site in sites if own.movement(site) > _NEGLIGIBLE]
+
+    def _pruned(self, sites: Sequence[Site]) -> list[Site]:
+        """The fewest that do what all do. Equal shares all stay, however many they are."""
+        ranked = sorted(sites, key=self.movement, reverse=True)
+        enough = self.effect(joined(sites)) - 2 * _NEGLIGIBLE
+        count = sum(self.movement(site) >= self.movement(ranked[0]) / 2 for site in ranked)
+        while count < len(ranked) and self.effect(joined(ranked[:count])) < enough:
+            count += 1
+        return ranked[:count]

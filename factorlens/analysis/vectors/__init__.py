@@ -1,1 +1,0 @@
-"""Vectors that stand for one value of a latent: task vectors and function vectors."""
