@@ -37,7 +37,7 @@ BEYOND, HALFWAY = "beyond_embedding", "halfway"
 _MOST_FEATURES, _PAIRS_A_FEATURE = 64, 4
 _MOST_INPUTS, _MOST_OUTPUTS = 64, 2048
 _ROUNDING = 1e-4
-_LEAST_ROOM = 0.5  # so that noise is not magnified where the embedding leaves little to gain
+_LEAST_ROOM = 0.5  # between the embedding's effect and 1
 
 
 @usual_defaults()
@@ -145,7 +145,9 @@ class LatentWriter:
         def effect_of(answers: Answers | None) -> Scores:
             if answers is None or not is_defined:
                 return ceiling * torch.nan
-            return effect(metric.resampled(test.outcome(answers)), ceiling=ceiling)
+            return effect(
+                metric.resampled(test.outcome(answers)), ceiling=ceiling, least_room=_ROUNDING
+            )
 
         def halfway(answers: Answers | None) -> Scores:
             if answers is None or not is_defined:

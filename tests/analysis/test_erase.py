@@ -25,7 +25,7 @@ def r2(features, labels):
 
 
 def erased(features, labels):
-    return fit_leace(features, Code.fit(labels)(labels)).apply(features)
+    return fit_leace(features, Code.fit(labels)(labels)).at(None)(features[:, None])[:, 0]
 
 
 def test_it_erases_what_the_package_leaves_in_by_default():
@@ -146,5 +146,11 @@ def test_a_joint_over_layers_leaves_nothing_at_any_of_them():
     found = fl.erase(model, model.task, "w", sites=fl.Joint(hooks), n_episodes=1024, controls=False)
     assert found.probe_after.controls["no_intervention"] > 0.95
     assert found.probe_after.score < 0.3
-    with pytest.raises(ValueError, match="a call of its own"):
-        fl.erase(model, model.task, "w", sites=[fl.Joint(hooks), hooks[1]], n_episodes=64)
+    # Alone, the later layer needs another eraser than it does after the earlier one's.
+    swept = fl.erase(
+        model, model.task, "w", sites=[fl.Joint(hooks), hooks[1]], n_episodes=1024, controls=False
+    )
+    alone = fl.erase(model, model.task, "w", sites=hooks[1], n_episodes=1024, controls=False)
+    assert swept.to_frame()["score"][:2].tolist() == pytest.approx(
+        [found.score, alone.score], rel=1e-4
+    )

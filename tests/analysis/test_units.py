@@ -96,7 +96,7 @@ def test_rarely_active_features_count_where_they_hold_the_target():
 def eraser(features, values):
     labels = torch.from_numpy(values)[:, None]
     projection = fit_leace(torch.from_numpy(features), Code.fit(labels)(labels))
-    return lambda new: projection.apply(torch.from_numpy(new)).numpy()
+    return lambda new: projection.at(None)(torch.from_numpy(new)[:, None])[:, 0].numpy()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -355,11 +355,9 @@ def test_an_edit_at_a_joint_is_each_heads_own_map(name, own, bridged):
     episodes = scored_episodes(task, 32)
     at = range(len(episodes)), model.locate(head(0, 0), episodes).positions[:, 0]
 
-    def edit(index, tensors, z, hook):
+    def edit(index, made, z, hook):
         z, own = z.clone(), z[at][:, index].double()
-        own = own - (own - tensors["mean"]) @ tensors["reader"] @ tensors["writer"]
-        if name == "steer":
-            own = own + (tensors["value"] - tensors["code_mean"]) @ tensors["slopes"]
+        own = own + (made.value[0] - own @ made.reader) @ made.writer.T
         z[*at, index] = own.float()
         return z
 
@@ -368,8 +366,8 @@ def test_an_edit_at_a_joint_is_each_heads_own_map(name, own, bridged):
     if name == "erase":  # steering is scored on episodes of its own
         assert any(torch.allclose(each, hooked, atol=2e-5) for each in seen)
     hooks = [
-        (each.site.hook, functools.partial(edit, each.site.head, each.tensors))
-        for each in result._edits
+        (each.site.hook, functools.partial(edit, each.site.head, each))
+        for each in result._edits[result.site]
     ]
     close(model.run_with_hooks(episodes, fwd_hooks=hooks)[:, -1], hooked)
 

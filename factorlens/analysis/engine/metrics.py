@@ -19,7 +19,6 @@ MetricOption = str | Callable[[Tensor, Tensor], Any]
 """A name, or a function of `(predictions, targets)` that gives one number or one for each row."""
 
 _ENOUGH_VALUES = 10
-_ROUNDING = 1e-4
 
 
 class Estimate(NamedTuple):
@@ -129,11 +128,12 @@ def effect(
     *,
     null: Float[Tensor, "..."] | float = 0.0,
     ceiling: Float[Tensor, "..."] | float = 1.0,
-    least_room: float = _ROUNDING,
+    least_room: float = -math.inf,
 ) -> Float[Tensor, "..."]:
     """How far a score gets from the null to the ceiling, resample by resample.
 
-    A null below 0 counts as 0, because doing less harm than it does is no effect.
+    A null below 0 counts as 0, because doing less harm than it does is no effect. The way from
+    the null to the ceiling counts as at least `least_room`, so that noise is not magnified.
     """
     floor = torch.as_tensor(null).clamp(min=0)
     return (score - floor) / (ceiling - floor).clamp(min=least_room)
