@@ -1,8 +1,8 @@
 """Opening whatever factorlens saved."""
 
+from importlib import import_module
 from typing import Any
 
-import factorlens
 from factorlens.analysis.engine.saving import open_saved
 from factorlens.core import storage
 from factorlens.core.task import Task
@@ -36,6 +36,7 @@ def load(path: storage.PathLike, *, task: Task | None = None, accept_old: bool =
         return run.model
     if kind == "job":
         raise ValueError(f"{path} is a sweep's record of a job. Call sweep again to get its table.")
-    for name in factorlens.__all__:  # a result's class is known once its module is imported
-        getattr(factorlens, name)
+    package = import_module("factorlens")
+    for name in package.__all__:  # a result's class is known once its module is imported
+        getattr(package, name)
     return open_saved(path, kind)
