@@ -1,4 +1,4 @@
-"""Models by name, new or from a saved folder."""
+"""Models by name: new ones, saved ones, and the trained ones that come with the package."""
 
 import json
 import numbers
@@ -24,13 +24,9 @@ from factorlens.core.registry import (
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
+from factorlens.models.native import explicit
 from factorlens.models.native.causal import GPT2Model, LSTMModel, NextTokenModel
 from factorlens.models.native.constructed import ConstructedModel
-from factorlens.models.native.explicit import (
-    ExplicitMLPModel,
-    ExplicitTransformerModel,
-    KnownDecoderModel,
-)
 from factorlens.models.native.implicit import ImplicitModel
 from factorlens.models.native.model import HookedModel
 from factorlens.models.native.planted import PlantedModel
@@ -40,9 +36,9 @@ KINDS: dict[str, type[HookedModel]] = {
     model.kind: model
     for model in (
         ImplicitModel,
-        ExplicitMLPModel,
-        ExplicitTransformerModel,
-        KnownDecoderModel,
+        explicit.ExplicitMLPModel,
+        explicit.ExplicitTransformerModel,
+        explicit.KnownDecoderModel,
         GPT2Model,
         LSTMModel,
         ConstructedModel,
@@ -103,13 +99,13 @@ def _count_weights(kind: str, cfg: ModelConfig, task: Task) -> int:
 
 
 def load_model(
-    path: storage.PathLike, task: Task | None = None, *, accept_old: bool = False
+    path: PathLike, task: Task | None = None, *, accept_old: bool = False
 ) -> HookedModel:
     return restore_model(path, *storage.load(path, "model"), task, accept_old=accept_old)
 
 
 def restore_model(
-    path: storage.PathLike,
+    path: PathLike,
     record: Mapping[str, Any],
     weights: storage.Tensors,
     task: Task | None,

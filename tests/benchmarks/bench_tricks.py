@@ -18,6 +18,9 @@ SWITCHES = {
         patch, "factorlens.training.training_pass.HeapAnchor", lambda: None
     ),
     "with torch's GELU": partial(patch, "factorlens.models.nn.kernels._suits", lambda x: False),
+    "with torch's matrix product": partial(
+        patch, "factorlens.models.nn.kernels.is_amd_with_avx512", lambda: False
+    ),
 }
 
 

@@ -97,7 +97,8 @@ def mean(vectors: Vectors) -> Pooled:
 def solve(gram: Float[Tensor, "batch pos d d"], moment: Vectors) -> Vectors:
     penalty = _PENALTY * torch.eye(gram.shape[-1]).to(gram)
     # Unlike `solve`, it does not raise where an intervention has made the matrix singular.
-    return torch.linalg.solve_ex(gram + penalty, moment[..., None]).result[..., 0]
+    weights: Vectors = torch.linalg.solve_ex(gram + penalty, moment[..., None]).result[..., 0]
+    return weights
 
 
 def ridge(x: Vectors, y: Float[Tensor, "batch pos 1"]) -> Pooled:

@@ -107,7 +107,5 @@ def hand_built(name: str, *, seed: int = 0) -> HandBuilt:
         for block, tokens in design.held
     )
     indices = design.indices(length_range(design.task.n_context)[-1], 1)
-    description = make.__doc__ or ""
-    return HandBuilt(
-        name, description, model, design.task, design.latent, mechanism, sites, indices
-    )
+    task, description = design.task, make.__doc__ or ""
+    return HandBuilt(name, description, model, task, design.latent, mechanism, sites, indices)

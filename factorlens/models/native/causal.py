@@ -19,13 +19,12 @@ from factorlens.models.native.model import (
     HookedModel,
     Loss,
     RolesAndItems,
-    Sizes,
     Tail,
     UnavailableVariantError,
 )
 from factorlens.models.native.tokens import Layout, SymbolTokenizer, Tokenizer, Tokens
 from factorlens.models.nn.blocks import Mixer, PosEmbed, Residual, VariableHead
-from factorlens.models.nn.config import AttentionFreeConfig, ModelConfig
+from factorlens.models.nn.config import AttentionFreeConfig, Fields, ModelConfig, Sizes
 from factorlens.models.nn.lens import HookPoint, is_observed, through
 
 POSITIONS = ("learned", "rotary", "none")
@@ -55,7 +54,7 @@ class CausalConfig(ModelConfig):
 
 
 class CausalModel(HookedModel):
-    """It reads x₁, y₁, x₂, y₂, … and predicts at every x. Each query directly follows the context."""
+    """It reads x₁, y₁, x₂, y₂, … and predicts at every x. Every query follows the context."""
 
     causal = True
     cfg: CausalConfig
@@ -66,9 +65,8 @@ class CausalModel(HookedModel):
             self.auxiliary = VariableHead(self.cfg.d_model, self._targets(self.task), generator)
 
     def _at_inputs(self, states: Residual, layout: Layout) -> Predictions:
-        states = torch.cat(
-            [states[:, : layout.first_query : 2], states[:, layout.first_query :]], 1
-        )
+        first_query = layout.first_query
+        states = torch.cat([states[:, :first_query:2], states[:, first_query:]], dim=1)
         self._keep(states=states)
         return self.unembed(states)
 
@@ -130,13 +128,11 @@ class GPT2Config(CausalConfig):
         return 2 * self.max_context + 1
 
     @classmethod
-    def fill_in(
-        cls, task: Task, preset: Mapping[str, Any], overrides: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def fill_in(cls, task: Task, preset: Fields, overrides: Fields) -> Fields:
         return with_max_context(task, super().fill_in(task, preset, overrides))
 
 
-def with_max_context(task: Task, fields: Mapping[str, Any]) -> dict[str, Any]:
+def with_max_context(task: Task, fields: Fields) -> Fields:
     given, longest = fields.get("max_context"), length_range(task.n_context).longest
     return {**fields, "max_context": longest if given is None else given}
 
@@ -281,9 +277,7 @@ class NextTokenConfig(ModelConfig):
         return self.positions == "rotary"
 
     @classmethod
-    def fill_in(
-        cls, task: Task, preset: Mapping[str, Any], overrides: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def fill_in(cls, task: Task, preset: Fields, overrides: Fields) -> Fields:
         if not isinstance(task, SequenceTask):
             raise ValueError(
                 f"The next_token model reads token sequences, and {type(task).__name__} is no "

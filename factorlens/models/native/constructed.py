@@ -20,10 +20,11 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.task import Task
 from factorlens.core.variables import Categorical, Continuous
 from factorlens.models.native.causal import GPT2Config, GPT2Model, with_max_context
-from factorlens.models.native.model import Sizes
 from factorlens.models.native.tokens import N_FLAGS, Tokenizer, Tokens
+from factorlens.models.nn.config import Fields, Sizes
 
 FactorValues = Int[Tensor, "batch n_items n_factors"]
+ByFactor = Mapping[str, Int[Tensor, "batch n_items"]]
 Weights = dict[str, Float[Tensor, "..."]]
 Columns = Float[Tensor, "d_model width"]
 
@@ -46,9 +47,7 @@ class ConstructedConfig(GPT2Config):
     softmax: ClassVar[bool] = False
 
     @classmethod
-    def fill_in(
-        cls, task: Task, preset: Mapping[str, Any], overrides: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def fill_in(cls, task: Task, preset: Fields, overrides: Fields) -> Fields:
         if fixed := sorted(overrides.keys() - {"seed", "max_context", "reader"}):
             raise ValueError(
                 f"The construction fixes {fixed[0]}. It takes only max_context and reader."
@@ -115,9 +114,7 @@ class ConstructedModel(GPT2Model):
             )
         return super()._encode(episodes, check_values=check_values)
 
-    def _values(
-        self, episodes: Episodes, check_values: bool
-    ) -> Mapping[str, Int[Tensor, "batch n"]]:
+    def _values(self, episodes: Episodes, check_values: bool) -> ByFactor:
         values, shape = episodes.factors, (len(episodes), episodes.n_context + episodes.n_query)
         if self.cfg.reader is not None:
             read = self.cfg.reader(episodes)
@@ -130,7 +127,7 @@ class ConstructedModel(GPT2Model):
                 variable.check_values(f"The factor {name!r}", values[name])
         return values
 
-    def _one_hots(self, values: Mapping[str, Int[Tensor, "batch n"]]) -> Float[Tensor, "batch n d"]:
+    def _one_hots(self, values: ByFactor) -> Float[Tensor, "batch n d"]:
         return torch.cat([each.encode(values[name]) for name, each in self._factors.items()], -1)
 
     def _has_one_hot_items(self, task: Task) -> bool:

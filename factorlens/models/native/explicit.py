@@ -19,7 +19,6 @@ from factorlens.models.native.model import (
     HookedModel,
     Loss,
     RolesAndItems,
-    Sizes,
     Tail,
     UnavailableVariantError,
 )
@@ -33,7 +32,7 @@ from factorlens.models.nn.blocks import (
     Unembed,
     VariableHead,
 )
-from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.config import ModelConfig, Sizes
 from factorlens.models.nn.lens import HookPoint, through
 
 Bottleneck = Float[Tensor, "batch 1 d_model"]
@@ -151,7 +150,8 @@ class ExplicitModel(HookedModel):
         return self._predict(bottleneck, flag_and_x)
 
     def _predict(self, bottleneck: Bottleneck, queries: Queries) -> Predictions:
-        return self.predictor(bottleneck, queries)
+        predictions: Predictions = self.predictor(bottleneck, queries)
+        return predictions
 
     def _extra_loss(self, kept: Mapping[str, Any], episodes: Episodes) -> Loss:
         """The mean over all components of all latents."""
@@ -261,10 +261,8 @@ class KnownDecoder(nn.Module):
             latents[name] = values.softmax(-1) if isinstance(variable, Categorical) else values
         with torch.autocast(queries.device.type, enabled=False):
             x = task.x.unflatten(task.x.from_standard(queries[:, 1:].mT))
-            predictions = task.decode(
-                x.argmax(-1) if isinstance(task.x, Categorical) else x, latents
-            )
-        return task.y.to_standard(predictions), latents
+            x = x.argmax(-1) if isinstance(task.x, Categorical) else x
+            return task.y.to_standard(task.decode(x, latents)), latents
 
 
 class KnownDecoderModel(ExplicitModel):
@@ -281,6 +279,7 @@ class KnownDecoderModel(ExplicitModel):
 
     def _predict(self, bottleneck: Bottleneck, queries: Queries) -> Predictions:
         # Not a task of the predictor's own, because training may give the model another.
+        predictions: Predictions
         predictions, latents = self.predictor(bottleneck, queries, self.task)
         self._keep(latents=latents)
         return predictions

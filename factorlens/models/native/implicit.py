@@ -3,8 +3,9 @@
 from typing import ClassVar
 
 from factorlens.core.definition import Predictions
-from factorlens.models.native.model import HookedModel, Sizes, Tail
+from factorlens.models.native.model import HookedModel, Tail
 from factorlens.models.native.tokens import Layout, Tokens
+from factorlens.models.nn.config import Sizes
 
 
 class ImplicitModel(HookedModel):

@@ -22,26 +22,14 @@ from factorlens.core.site import AnySite, Site
 from factorlens.core.task import Task, TextTask, listed_texts
 from factorlens.core.variables import variable_to_json
 from factorlens.models.native.tokens import Layout, Tokenizer, Tokens
-from factorlens.models.nn.blocks import (
-    Block,
-    Blocks,
-    Mask,
-    Mixer,
-    Past,
-    PastOf,
-    PerHead,
-    Residual,
-    Unembed,
-    make_norm,
-)
-from factorlens.models.nn.config import ModelConfig
+from factorlens.models.nn.blocks import Block, Blocks, Mask, Mixer, Residual, Unembed, make_norm
+from factorlens.models.nn.config import ModelConfig, Sizes
 from factorlens.models.nn.lens import HookPoint, LensModule, is_observed, is_plain
 from factorlens.models.passes import TOKENS_ON_A_GPU, Entry, Recording, agree, tokens_that_fit
 
 Loss = Float[Tensor, ""] | float
 RolesAndItems = tuple[Mapping[str, Sequence[int]], Sequence[int]]
 """Along one hook's position axis: each role's tokens, the natural role first, and their items."""
-Sizes = Mapping[str, Mapping[str, Any]]
 
 _TOKENS_PER_PASS = 4096  # on a CPU, more are slower, because they outgrow its caches
 _IN_STACK = ("blocks.", "ln_final.")  # the hooks whose first tokens the short path may skip
@@ -226,9 +214,7 @@ class HookedModel(LensModule):
 
     # What the architectures and the rest of the package use.
 
-    def _pass(
-        self, layout: Layout, skipped: int, compute: Callable[[], Predictions]
-    ) -> Predictions:
+    def _pass(self, layout: Layout, skipped: int, compute: Callable[[], Tensor]) -> Predictions:
         """Tell `locate` about the pass. torch 2.6 could not compile a context manager here."""
         outer = self._running_layout, self._skipped_tokens  # a hook may call the model
         self._running_layout, self._skipped_tokens = layout, skipped
@@ -237,23 +223,18 @@ class HookedModel(LensModule):
         finally:
             self._running_layout, self._skipped_tokens = outer
 
-    def _transform(
-        self,
-        resid: Residual,
-        mask: Mask,
-        first: int = 0,
-        start: int = 0,
-        past_of: PastOf | None = None,
-    ) -> Residual:
+    def _transform(self, resid: Residual, mask: Mask, first: int = 0) -> Residual:
         """The final residual stream at the positions from `first` on."""
-        unread = 0
-        if (
-            first > 0  # as a truth value, torch 2.6 would compile it anew for each length
-            and start < len(self.blocks)
-            and is_plain(self.blocks, *self.blocks[-1].modules(), *self.ln_final.modules())
-        ):
-            unread = first  # nothing would see the last block's other positions
-        return self.ln_final(self.blocks(resid, mask, unread, start, past_of))[:, first - unread :]
+        unread = self._n_unread(first)
+        normalized: Residual = self.ln_final(self.blocks(resid, mask, unread))
+        return normalized[:, first - unread :]
+
+    def _n_unread(self, first: int) -> int:
+        """How many positions the last block can leave out, since nothing would see them."""
+        parts = [self.blocks, *self.ln_final.modules()]
+        # As a truth value, torch 2.6 would compile `first` anew for each length.
+        is_unseen = first > 0 and len(self.blocks) and is_plain(*parts, *self.blocks[-1].modules())
+        return first if is_unseen else 0
 
     def _keep(self, **values: Any) -> None:
         if self._kept is not None:
@@ -360,11 +341,9 @@ class NativeBatch(Batch):
         if (tail := model._tail(self.layout)) is None or not model._is_as_built():
             return None
         entries = {site: entry for site in sites if (entry := self._entry(site, tail))}
-        shortcut, size = NativeShortcut(self, tail, entries), cfg.dtype.itemsize
-        past = len(shortcut.blocks_with_past) * 2 * cfg.n_heads * cfg.d_head * size
-        return (
-            shortcut if entries and shortcut.fits(cfg.d_model * size, past, model.device) else None
-        )
+        found, size = NativeShortcut(self, tail, entries), cfg.dtype.itemsize
+        past = len(found.blocks_with_past) * 2 * cfg.n_heads * cfg.d_head * size
+        return found if entries and found.fits(cfg.d_model * size, past, model.device) else None
 
     def _entry(self, site: Site, tail: Tail) -> Entry | None:
         block, first_query = len(self.model.blocks), self.layout.first_query
@@ -396,8 +375,8 @@ class NativeShortcut(Recording):
         def keep_stream(block: int, module: nn.Module, inputs: Sequence[Residual]) -> None:
             self.keep(block, rows, inputs[0][:, -self.stream_widths[block] :])
 
-        def keep_past(key: Hashable, module: nn.Module, inputs: Sequence[PerHead]) -> None:
-            self.keep(key, rows, inputs[0][:, :first_query].transpose(1, 2))
+        def keep_past(name: str, block: int, module: nn.Module, inputs: Sequence[Tensor]) -> None:
+            self.keep((name, block), rows, inputs[0][:, :first_query].transpose(1, 2))
 
         with ExitStack() as stack:
             for block in self.stream_widths:
@@ -405,10 +384,8 @@ class NativeShortcut(Recording):
                 stack.enter_context(module.register_forward_pre_hook(partial(keep_stream, block)))
             for block in self.blocks_with_past:
                 for name, at in (("k", "rot_k" if model.cfg.is_rotary else "k"), ("v", "v")):
-                    point, see = (
-                        model.hook_dict[f"blocks.{block}.attn.hook_{at}"],
-                        partial(keep_past, (name, block)),
-                    )
+                    point = model.hook_dict[f"blocks.{block}.attn.hook_{at}"]
+                    see = partial(keep_past, name, block)
                     stack.enter_context(point.register_forward_pre_hook(see))
             answers = model.predict(batch)
         self.keep("queries", rows, model.to_tokens(batch)[..., first_query:])
@@ -429,15 +406,16 @@ class NativeShortcut(Recording):
         def kept(key: Hashable) -> Tensor:
             return self.kept[key].index_select(0, rows)
 
-        def past_of(number: int) -> Past | None:
-            is_kept = n_last and ("k", number) in self.kept  # an ablated block has none
-            return (kept(("k", number)), kept(("v", number))) if is_kept else None
-
         def compute() -> Predictions:
-            resid = kept(block)[:, -(n_last or 0) :]
+            resid, n_blocks = kept(block)[:, -(n_last or 0) :], len(model.blocks)
             if block:
                 resid = model.hook_dict[f"blocks.{block - 1}.hook_resid_post"](resid)
-            tail = model._transform(resid, mask, self._layout.first_query - skipped, block, past_of)
-            return model._answer(tail, kept("queries"))
+            first = self._layout.first_query - skipped
+            unread = model._n_unread(first) if block < n_blocks else 0
+            for n in range(block, n_blocks):
+                has_past = n_last and ("k", n) in self.kept  # an ablated block has none
+                past = (kept(("k", n)), kept(("v", n))) if has_past else None
+                resid = model.blocks[n](resid, mask, unread if n == n_blocks - 1 else 0, past)
+            return model._answer(model.ln_final(resid)[:, first - unread :], kept("queries"))
 
         return model._pass(self._layout, skipped, compute)

@@ -14,10 +14,10 @@ from factorlens.core.definition import Predictions
 from factorlens.core.site import Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Continuous
-from factorlens.models.native.model import HookedModel, RolesAndItems, Sizes
+from factorlens.models.native.model import HookedModel, RolesAndItems
 from factorlens.models.native.tokens import N_FLAGS, Layout, Tokens
 from factorlens.models.nn.blocks import random_weight
-from factorlens.models.nn.config import AttentionFreeConfig
+from factorlens.models.nn.config import AttentionFreeConfig, Sizes
 from factorlens.models.nn.lens import HookPoint, through
 
 ROLES = ("used", "entangled", "unused", "dormant", "bypassed", "absent")
@@ -78,7 +78,8 @@ class PlantedModel(HookedModel):
         written = self.W_encode[names.index(latent)].detach()
         if not written.any():
             raise ValueError(f"{latent} is absent, so it has no direction.")
-        return written[:, None] / written.norm()
+        unit: Tensor = written[:, None] / written.norm()
+        return unit
 
     def default_sites(self) -> list[Site]:
         return [Site("hook_bottleneck")]
@@ -121,7 +122,8 @@ class PlantedModel(HookedModel):
         features = torch.cat([estimate, distractors], dim=-1)
         bottleneck = through(self.hook_bottleneck, features @ self.W_encode)
         weights = bottleneck @ self.W_decode + self.w_bypass * estimate
-        return queries[..., :dim] @ weights.mT
+        answers: Predictions = queries[..., :dim] @ weights.mT
+        return answers
 
     def _position_axis(self, hook: str, layout: Layout) -> RolesAndItems:
         return {"readout": [0]}, [NO_ITEM]

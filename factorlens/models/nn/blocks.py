@@ -13,14 +13,9 @@ from torch import Generator, Tensor, nn
 
 from factorlens.core.episodes import sent
 from factorlens.core.variables import Variable
+from factorlens.models.nn import kernels
 from factorlens.models.nn.config import ACTIVATION_FUNCTIONS, ModelConfig
-from factorlens.models.nn.kernels import (
-    Heads,
-    consuming_gelu_new,
-    fused_attention,
-    gelu_new,
-    linear,
-)
+from factorlens.models.nn.kernels import Heads
 from factorlens.models.nn.lens import HookPoint, is_observed, through
 
 Residual = Float[Tensor, "batch pos d_model"]
@@ -29,8 +24,6 @@ Mask = Bool[Tensor, "dest src"] | None
 """Which positions each position may attend to. `None` allows all."""
 Past = tuple[Heads, Heads]
 """The keys and values of earlier tokens, which are not computed again."""
-PastOf = Callable[[int], Past | None]
-"""By a block's number."""
 
 _EMBEDDING_STD = 0.5
 _ROTARY_BASE = 10_000
@@ -151,7 +144,7 @@ class Attention(Mixer):
             return (torch.zeros_like(x) if self.ablation == "zero" else x)[:, first:]
         weight = rearrange([self.W_Q, self.W_K, self.W_V], "qkv head m d -> (qkv head d) m")
         bias = torch.cat([self.b_Q, self.b_K, self.b_V]).flatten()
-        q, k, v = linear(x, weight.T, bias).unflatten(-1, (3, *self.b_Q.shape)).unbind(-3)
+        q, k, v = kernels.linear(x, weight.T, bias).unflatten(-1, (3, *self.b_Q.shape)).unbind(-3)
         q, k, v = through(self.hook_q, q), through(self.hook_k, k), through(self.hook_v, v)
         if self.cfg.is_rotary:
             start = 0 if past is None else past[0].shape[2]
@@ -163,15 +156,15 @@ class Attention(Mixer):
         z = through(self.hook_z, z.transpose(1, 2))
         if is_observed(self.hook_result):
             by_head = einsum(z, self.W_O, "b p head d, head d m -> b p head m")
-            by_head = self.hook_result(by_head)
-            return by_head.sum(-2) + self.b_O
-        return linear(z.flatten(-2), self.W_O.flatten(0, 1), self.b_O)
+            result: Float[Tensor, "batch pos head d_model"] = self.hook_result(by_head)
+            return result.sum(-2) + self.b_O
+        return kernels.linear(z.flatten(-2), self.W_O.flatten(0, 1), self.b_O)
 
     def _mix(self, q: Heads, k: Heads, v: Heads, mask: Mask, past: Past | None) -> Heads:
         softmax, is_seen = self.cfg.softmax, is_observed(self.hook_attn_scores, self.hook_pattern)
         fused_is_slower = past is not None or (q.device.type == "cpu" and q.dtype == torch.bfloat16)
         if softmax and not is_seen and not fused_is_slower:
-            return fused_attention(q, k, v, mask)
+            return kernels.fused_attention(q, k, v, mask)
         q = q * self.cfg.d_head**-0.5 if softmax else q
         # Joined to the new keys and values, the past would be copied and get gradients.
         scores = q @ k.mT if past is None else torch.cat([q @ past[0].mT, q @ k.mT], dim=-1)
@@ -209,7 +202,7 @@ class HiddenLayer(nn.Module):
         self.hook_post = HookPoint()  # [batch, pos, d_out]
 
     def forward(self, x: Float[Tensor, "batch pos d_in"]) -> Float[Tensor, "batch pos d_out"]:
-        pre = through(self.hook_pre, linear(x, self.W_in, self.b_in))
+        pre = through(self.hook_pre, kernels.linear(x, self.W_in, self.b_in))
         return through(self.hook_post, self.act_fn(pre))
 
 
@@ -222,11 +215,11 @@ class MLP(HiddenLayer):
         self.b_out = zero_bias(cfg.d_model)
 
     def forward(self, x: Residual) -> Residual:
-        if self.in_training_pass and self.act_fn is gelu_new:
-            hidden = consuming_gelu_new(linear(x, self.W_in, self.b_in))
+        if self.in_training_pass and self.act_fn is kernels.gelu_new:
+            hidden = kernels.consuming_gelu_new(kernels.linear(x, self.W_in, self.b_in))
         else:
             hidden = super().forward(x)
-        return linear(hidden, self.W_out, self.b_out)
+        return kernels.linear(hidden, self.W_out, self.b_out)
 
 
 class Block(nn.Module):
@@ -254,31 +247,25 @@ class Block(nn.Module):
         if not self.attn_only:
             resid = self.hook_resid_mid(resid)
             resid = resid + self.hook_mlp_out(self.mlp(self.ln2(resid)))
-        resid = self.hook_resid_post(resid)
-        return resid
+        resid_post: Residual = self.hook_resid_post(resid)
+        return resid_post
 
 
 class Blocks(nn.ModuleList):
     compiled_block: Callable[..., Residual] | None = None  # in a training pass; it takes the block
 
-    def forward(
-        self,
-        resid: Residual,
-        mask: Mask,
-        first: int = 0,
-        start: int = 0,
-        past_of: PastOf | None = None,
-    ) -> Residual:
-        """From the block `start` on. The last computes only the positions from `first` on."""
-        for number in range(start, len(self)):
-            past = past_of(number) if past_of else None
-            inputs = resid, mask, first if number == len(self) - 1 else 0, past
-            block, compiled = self[number], self.compiled_block
+    def forward(self, resid: Residual, mask: Mask, first: int = 0) -> Residual:
+        """The last block computes only the positions from `first` on."""
+        compiled = self.compiled_block
+        for number, block in enumerate(self):
+            inputs = resid, mask, first if number == len(self) - 1 else 0
             resid = block(*inputs) if compiled is None else compiled(block, *inputs)
         return resid
 
 
 class Unembed(nn.Module):
+    __call__: Callable[[Tensor], Tensor]
+
     def __init__(self, d_in: int, d_out: int, generator: Generator) -> None:
         super().__init__()
         self.W_U = fan_in_weight(generator, d_in, d_out, fan_in=d_in)

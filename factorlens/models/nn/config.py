@@ -13,6 +13,9 @@ from factorlens.core.episodes import MOST_EXAMPLES
 from factorlens.core.task import Task
 from factorlens.models.nn.kernels import gelu_new
 
+Fields = dict[str, Any]
+Sizes = Mapping[str, Fields]
+
 ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -83,9 +86,7 @@ class ModelConfig:
         return True
 
     @classmethod
-    def fill_in(
-        cls, task: Task, preset: Mapping[str, Any], overrides: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def fill_in(cls, task: Task, preset: Fields, overrides: Fields) -> Fields:
         """A size's fields with the user's changes, and those that follow from them."""
         chosen = {**preset, **overrides}
         if "n_heads" not in cls.field_names():  # no transformer

@@ -8,6 +8,7 @@ import platform
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +32,11 @@ _LOWEST_LOGIT = -40.0  # lower gates are zeroed, since some CPUs multiply subnor
 
 def fused_attention(q: Heads, k: Heads, v: Heads, mask: Bool[Tensor, "dest src"] | None) -> Heads:
     """Not by cuDNN, which plans anew for each length, while training draws a hundred or more."""
-    cuda, is_compiling = torch.backends.cuda, torch.compiler.is_compiling()
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    if not is_compiling:  # which cannot ask what the user allows
-        allowed = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled
-        pairs = zip(kernels, allowed, strict=True)
-        kernels = [each for each, is_allowed in pairs if q.device.type == "cuda" and is_allowed()]
+    if not torch.compiler.is_compiling():  # which cannot ask what the user allows
+        gpu = torch.backends.cuda
+        allowed = gpu.flash_sdp_enabled(), gpu.mem_efficient_sdp_enabled(), gpu.math_sdp_enabled()
+        kernels = list(compress(kernels, allowed)) if q.device.type == "cuda" else []
     with sdpa_kernel(kernels) if kernels else nullcontext():
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
 

@@ -1,8 +1,7 @@
 """Episodes as someone else's model takes them: by the user's functions, or as bare symbols."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -41,8 +40,8 @@ class Owner(Protocol):
 
     model: nn.Module
     task: Task
-    _ablation: str | None
-    _running: "WrappedBatch | None"
+
+    def _run(self, batch: "WrappedBatch", forward: Callable[[], Tensor]) -> Tensor: ...
 
     def _check_site(self, site: Site) -> None: ...
 
@@ -50,7 +49,7 @@ class Owner(Protocol):
 
 
 class WrappedBatch(Batch):
-    """It also runs the model.
+    """It knows how to feed its episodes to the model, and what comes out.
 
     Attributes:
         whole: The batch that `part` took it from, whose trials of the short path hold for it too.
@@ -76,22 +75,10 @@ class WrappedBatch(Batch):
 
     def run(self) -> Predictions:
         """The predictions of one forward pass, with the queries last."""
-        with self.running():
-            return self._forward()
+        return self.owner._run(self, self._forward)
 
     def predict(self) -> Answers:
         return self.run()[:, -self.episodes.n_query :]
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Around a pass: tell `locate` about it, and ablate attention if that was asked for."""
-        owner, mode = self.owner, self.owner._ablation
-        outer, owner._running = owner._running, self  # a hook may call the model
-        try:
-            with nullcontext() if mode is None else foreign.ablated(owner.model, mode):
-                yield
-        finally:
-            owner._running = outer
 
     def locate(self, site: Site) -> Location:
         self.owner._check_site(site)

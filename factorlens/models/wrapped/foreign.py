@@ -34,7 +34,8 @@ def is_bridge(model: nn.Module) -> bool:
 
 def named_points(model: Any) -> Mapping[str, HookPoint]:
     """Under a bridge, one point may have several names, of which `point.name` is only one."""
-    return model.hook_dict
+    points: Mapping[str, HookPoint] = model.hook_dict
+    return points
 
 
 def hook_points(model: nn.Module) -> list[HookPoint]:

@@ -20,6 +20,9 @@ from factorlens.models.wrapped.spelling import Spelling
 Drafts = Sequence[Sequence[int]]
 Chosen = Int[Tensor, "row 1+draft"]
 """The model's choice after the prompt and after each drafted token."""
+LogProbs = Float[Tensor, "read vocabulary"]
+Reads = Int[Tensor, "row 1+draft"]
+"""Where `LogProbs` has each prompt's, and then each drafted token's or else the last's."""
 Exits = Int[Tensor, "row exit 2"]
 _Exit = tuple[int, int]
 """After so many drafted tokens, a token to say. Below 0, it is any of `Spelling.ends[~token]`."""
@@ -62,13 +65,8 @@ class AnswerKey(NamedTuple):
         key = AnswerKey(*(each[rows] for each in self))
         return key._replace(drafts=key.drafts[:, : int(key.draft_lengths.max())])
 
-    def grades(
-        self,
-        spelling: Spelling,
-        log_probs: Float[Tensor, "read vocabulary"],
-        reads: Int[Tensor, "row 1+draft"],
-    ) -> Grades:
-        """`reads` says where the prompt's and each drafted token's are. The grades have gradients."""
+    def grades(self, spelling: Spelling, log_probs: LogProbs, reads: Reads) -> Grades:
+        """They have gradients."""
         device = log_probs.device
         so_far = F.pad(log_probs[reads[:, :-1], self.drafts.to(device)].cumsum(1), (1, 0))
         ends = (torch.tensor(each, dtype=torch.long, device=device) for each in spelling.ends)
@@ -94,9 +92,8 @@ class AnswerKey(NamedTuple):
         """Rows that say the same, as many do in a sweep, are judged once."""
         n_agreeing = (chosen[:, :-1] == self.drafts).cumprod(1).sum(1).minimum(self.draft_lengths)
         last = chosen.gather(1, n_agreeing[:, None])[:, 0]
-        cases, which = torch.stack([self.labels, n_agreeing, last], 1).unique(
-            dim=0, return_inverse=True
-        )
+        said = torch.stack([self.labels, n_agreeing, last], 1)
+        cases, which = said.unique(dim=0, return_inverse=True)
         found = [spelling.is_right(y, [*spelling.draft(y)[:n], t]) for y, n, t in cases.tolist()]
         return torch.tensor([UNSETTLED if each is None else float(each) for each in found])[which]
 

@@ -35,20 +35,10 @@ from factorlens.core.site import SEPARATOR, AnySite, Site
 from factorlens.models.nn.kernels import faster_kernels
 from factorlens.models.nn.lens import is_observed
 from factorlens.models.passes import TOKENS_ON_A_GPU, tokens_that_fit
-from factorlens.models.wrapped import foreign
+from factorlens.models.wrapped import foreign, grading
 from factorlens.models.wrapped.batch import Owner, WrappedBatch, at_role
-from factorlens.models.wrapped.grading import (
-    READ_AT_ONCE,
-    AnswerKey,
-    Chosen,
-    Drafts,
-    grade,
-    of_like_length,
-)
 from factorlens.models.wrapped.prompts import PADDING, Prompter, Prompts, padded
 from factorlens.models.wrapped.splicing import PromptSplice
-
-LogProbs = Float[Tensor, "read vocabulary"]
 
 _TOKENS_PER_PASS = 2048  # on a CPU
 _PASSES_A_RECORDING = 3
@@ -66,15 +56,10 @@ class PromptBatch(WrappedBatch):
         super().__init__(owner, episodes)
         self.prompter, self.prompts, self.lengths = prompter, prompts, prompts.lengths
         self.can_grade, self.first_tokens = prompter.spelling is not None, prompter.label_tokens
-        self._n_query, self._width, self._rows = (
-            episodes.n_query,
-            prompts.tokens.shape[1],
-            prompts.tokens,
-        )
+        self._n_query, self._width = episodes.n_query, prompts.tokens.shape[1]
+        self._rows = prompts.tokens  # what the model gets, once drafts are added or tokens left out
         self._n_left_out = self._draft_lengths = torch.zeros_like(self.lengths)
-        self._options: dict[str, Any] = (
-            {"use_cache": False} if foreign.is_bridge(owner.model) else {}
-        )
+        self._cache_options: dict[str, Any] = {}
 
     def select(self, rows: Rows, prompts: Prompts | None = None) -> "PromptBatch":
         """Some episodes, perhaps with other prompts than their own."""
@@ -84,7 +69,7 @@ class PromptBatch(WrappedBatch):
     def _prompts_of(self, rows: Rows) -> Rows:
         return (rows.cpu()[:, None] * self._n_query + torch.arange(self._n_query)).flatten()
 
-    def show(self, drafts: Int[Tensor, "row draft"], lengths: Int[Tensor, " row"]) -> None:
+    def _show(self, drafts: Int[Tensor, "row draft"], lengths: Int[Tensor, " row"]) -> None:
         """Put a draft after each prompt. The roles stay with the prompts' own tokens."""
         self.n_drafted, self._draft_lengths = drafts.shape[1], lengths
         if (longest := self._width + self.n_drafted) > (self.prompter.n_ctx or longest):
@@ -95,32 +80,26 @@ class PromptBatch(WrappedBatch):
         rows = F.pad(self._rows, (0, self.n_drafted), value=PADDING)
         self._rows = rows.scatter(1, self.lengths[:, None] + torch.arange(self.n_drafted), drafts)
 
-    def drafted(self, rows: Rows, drafts: Drafts) -> "PromptBatch":
-        """Some episodes, with these tokens after their prompts."""
-        batch = PromptBatch.select(self, rows)
-        batch.show(padded(drafts), torch.tensor(list(map(len, drafts))))
-        return batch
-
     def use_cache(self, cache: object, n_last: int | None = None) -> None:
         """For a bridge, and one query an episode.
 
         With `n_last`, only so many of each prompt's last tokens run. The cache stands for the
         others, padded on the left, which keeps the distances between tokens.
         """
-        self._options = {"past_key_values": cache, "use_cache": True}
+        self._cache_options = {"past_key_values": cache, "use_cache": True}
         if n_last is not None:
             positions = self.lengths[:, None] + torch.arange(-self._width, self.n_drafted)
             running = positions[:, self._width - n_last :]
             self._rows, self._n_left_out = self._rows.gather(1, running), self.lengths - n_last
-            self._options["position_ids"] = running.to(self.device)
-            self._options["attention_mask"] = (positions >= 0).long().to(self.device)
+            self._cache_options["position_ids"] = running.to(self.device)
+            self._cache_options["attention_mask"] = (positions >= 0).long().to(self.device)
 
     def tokens(self) -> Int[Tensor, "batch pos"]:
-        return self._rows.reshape(len(self.episodes), -1).to(self.device)
+        return self.prompts.tokens.reshape(len(self.episodes), -1).to(self.device)
 
     def graded(self, wanted: Labels, rivals: Labels) -> "AnsweredBatch":
         assert self.prompter.spelling is not None
-        return AnsweredBatch(self, AnswerKey.of(self.prompter.spelling, wanted, rivals))
+        return AnsweredBatch(self, grading.AnswerKey.of(self.prompter.spelling, wanted, rivals))
 
     def splice(self, other: Self) -> Splice:
         return PromptSplice(self, other)
@@ -138,11 +117,7 @@ class PromptBatch(WrappedBatch):
 
     @cached_property
     def _roles(self) -> dict[str, Found]:
-        ends, n_context, n_start = (
-            self.prompts.ends,
-            self.episodes.n_context,
-            len(self.prompter.start),
-        )
+        ends, n_context = self.prompts.ends, self.episodes.n_context
         queries, examples = n_context + torch.arange(self._n_query), torch.arange(n_context)
         roles = {
             "readout": (self.lengths[:, None] - 1, queries),
@@ -150,6 +125,7 @@ class PromptBatch(WrappedBatch):
             "x": (ends[:, :-1:4], examples.repeat(self._n_query)),
             "y": (ends[:, 2::4], examples.repeat(self._n_query)),
         }
+        n_start = len(self.prompter.start)
         gaps = [4 * n + gap for n in range(n_context) for gap in self.prompter.gaps_with_tokens]
         if items := [NO_ITEM] * n_start + [gap // 4 for gap in gaps]:
             separators = torch.cat([torch.arange(n_start).expand(len(ends), -1), ends[:, gaps]], 1)
@@ -169,7 +145,7 @@ class PromptBatch(WrappedBatch):
 
     def _end_to_end(self, positions: Int[Tensor, "row k"]) -> Int[Tensor, "batch n_query*k"]:
         starts = (self._width + self.n_drafted) * torch.arange(self._n_query)
-        return (positions.unflatten(0, (-1, self._n_query)) + starts[:, None]).flatten(1)
+        return (torch.unflatten(positions, 0, (-1, self._n_query)) + starts[:, None]).flatten(1)
 
     # How many episodes go together
 
@@ -216,18 +192,26 @@ class PromptBatch(WrappedBatch):
             chosen = torch.cat([chosen, other], dim=1)
         return chosen.reshape(len(self.episodes), self._n_query, -1)
 
-    def continued(self) -> Float[Tensor, "row 1+draft vocabulary"]:
-        with self.running():
-            return self._log_probs()[self._reads]
+    def continued(
+        self,
+        rows: Rows,
+        drafts: grading.Drafts,
+        prepare: Callable[["PromptBatch"], None] | None = None,
+    ) -> Float[Tensor, "row 1+draft vocabulary"]:
+        """What some episodes would say next, after their prompts and each of these tokens."""
+        part = PromptBatch.select(self, rows)
+        part._show(padded(drafts), torch.tensor(list(map(len, drafts))))
+        if prepare is not None:
+            prepare(part)
+        return self.owner._run(part, part._log_probs)[part._reads]
 
     @property
-    def _reads(self) -> Int[Tensor, "row 1+draft"]:
-        """Where `_log_probs` has each prompt's, then each drafted token's or else the last's."""
+    def _reads(self) -> grading.Reads:
         counts = 1 + self._draft_lengths
         steps = torch.arange(1 + self.n_drafted).minimum(self._draft_lengths[:, None])
         return (counts.cumsum(0) - counts)[:, None] + steps
 
-    def _log_probs(self) -> LogProbs:
+    def _log_probs(self) -> grading.LogProbs:
         """After each prompt and each drafted token. Padding is not unembedded."""
         model, calls = self.owner.model, itertools.count()
         _check_one_rope(model, int(self.lengths.min()), self._width + self.n_drafted)
@@ -248,8 +232,9 @@ class PromptBatch(WrappedBatch):
             for point in foreign.hook_points(model) if self._n_query > 1 else ():
                 if is_observed(point) and foreign.has_token_axis(point):
                     stack.enter_context(self._shown_by_episode(point))
+            options = {"use_cache": False} if foreign.is_bridge(model) else {}
             with faster_kernels(foreign.all_modules(model) if self.device.type == "cpu" else ()):
-                logits: Tensor = model(self._rows.to(self.device), **self._options)
+                logits: Tensor = model(self._rows.to(self.device), **options | self._cache_options)
         logits = (self._at_readout(logits) if logits.shape[1] > 1 else logits)[:, 0]
         return (_without_ties(logits) if logits.element_size() < 4 else logits).log_softmax(-1)
 
@@ -286,30 +271,29 @@ class PromptBatch(WrappedBatch):
 class AnsweredBatch(PromptBatch, GradedBatch):
     """Prompts with the wanted answers after them, so that one pass scores whole answers."""
 
-    def __init__(self, bare: PromptBatch, key: AnswerKey) -> None:
+    def __init__(self, bare: PromptBatch, key: grading.AnswerKey) -> None:
         super().__init__(bare.owner, bare.episodes, bare.prompter, bare.prompts)
         assert bare.prompter.spelling is not None
         self._spelling, self._key = bare.prompter.spelling, key
-        self.show(key.drafts, key.draft_lengths)
+        self._show(key.drafts, key.draft_lengths)
 
     def select(self, rows: Rows, prompts: Prompts | None = None) -> "AnsweredBatch":
-        return AnsweredBatch(
-            super().select(rows, prompts), self._key.select(self._prompts_of(rows))
-        )
+        key = self._key.select(self._prompts_of(rows))
+        return AnsweredBatch(super().select(rows, prompts), key)
 
     def n_fitting(self, n_passes: int = 1, width: int | None = None) -> int:
         fitting = super().n_fitting(n_passes, width)
         if self._is_on_gpu:  # where the size of a pass allows for every logit
             return fitting
         n_read = int((1 + self._draft_lengths).sum())
-        return min(fitting, n_passes * max(1, READ_AT_ONCE * len(self.episodes) // n_read))
+        return min(fitting, n_passes * max(1, grading.READ_AT_ONCE * len(self.episodes) // n_read))
 
     def _forward(self) -> Answers:
         grades = self._key.grades(self._spelling, self._log_probs(), self._reads.to(self.device))
         return torch.stack(grades, -1).reshape(len(self.episodes), self._n_query, -1)
 
     def of_like_answers(self, rows: Rows, most: int) -> Sequence[Rows]:
-        return of_like_length(self._draft_lengths[rows], most)
+        return grading.of_like_length(self._draft_lengths[rows], most)
 
     def answers(self, rows: Rows) -> Answers:
         return self.select(rows).run()
@@ -326,23 +310,18 @@ class AnsweredBatch(PromptBatch, GradedBatch):
         episodes, queries = (grades.is_right == UNSETTLED).nonzero().cpu().T
         short = shortcut and shortcut.continuation(site)
 
-        def run(some: Rows, drafts: Drafts) -> Chosen:
+        def run(some: Rows, drafts: grading.Drafts) -> grading.Chosen:
             """Hooks see whole episodes, so their other prompts run too, with nothing drafted."""
             own, places = episodes[some].unique(return_inverse=True)
             prompts = (places * n_query + queries[some]).tolist()
             by_prompt = dict(zip(prompts, drafts, strict=True))
             drafts = [by_prompt.get(n, ()) for n in range(len(own) * n_query)]
             with under(own):
-                found = (
-                    short(rows[own], drafts)
-                    if short
-                    else self.drafted(rows[own], drafts).continued()
-                )
-            return found.argmax(-1)[prompts]
+                return (short or self.continued)(rows[own], drafts).argmax(-1)[prompts]
 
         labels = self._key.labels[rows[episodes] * n_query + queries].tolist()
         most, is_right = len(labels) if short else self.n_fitting(), grades.is_right.clone()
-        is_right[episodes, queries] = grade(self._spelling, labels, run, most).to(is_right)
+        is_right[episodes, queries] = grading.grade(self._spelling, labels, run, most).to(is_right)
         return torch.stack(grades._replace(is_right=is_right), -1)
 
 

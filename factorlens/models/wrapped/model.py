@@ -1,7 +1,7 @@
 """`wrap`: the model protocol, for a model that is not ours."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
@@ -313,6 +313,15 @@ class WrappedModel:
     def _can_stop_early(self) -> bool:
         return False  # a hook point might run twice, which only the whole pass shows
 
+    def _run(self, batch: WrappedBatch, forward: Callable[[], Tensor]) -> Tensor:
+        """Every pass runs in this method, since hooks for free text look for one on the stack."""
+        outer, self._running, mode = self._running, batch, self._ablation  # a hook may call it
+        try:
+            with nullcontext() if mode is None else foreign.ablated(self.model, mode):
+                return forward()
+        finally:
+            self._running = outer
+
     def _shortcut(self, batch: WrappedBatch, sites: Sequence[Site]) -> Shortcut | None:
         # An ablated pass checks that every block was ablated, so it can skip none.
         return find_shortcut(batch, sites) if self._ablation is None else None
@@ -361,9 +370,8 @@ def _locate_in_free_text(site: Site) -> Location:
             "hooks with the run_with_hooks of what wrap returned, or give locate the episodes."
         )
     indices = torch.tensor(-1 if position == "readout" else position).reshape(1, -1)
-    return Location(
-        replace(site, position=position), indices, torch.full_like(indices[0], FREE_TEXT)
-    )
+    items = torch.full_like(indices[0], FREE_TEXT)
+    return Location(replace(site, position=position), indices, items)
 
 
 def check_model(model: object) -> nn.Module:

@@ -48,9 +48,7 @@ class Prompts(NamedTuple):
 
 def padded(rows: Sequence[Sequence[Any]], filler: Any = PADDING) -> Int[Tensor, "row longest ..."]:
     longest = max(map(len, rows))
-    return torch.tensor(
-        [[*row, *[filler] * (longest - len(row))] for row in rows], dtype=torch.long
-    )
+    return torch.tensor([[*row, *[filler] * (longest - len(row))] for row in rows]).long()
 
 
 class Prompter:
@@ -96,13 +94,8 @@ class Prompter:
         n, placeholder = episodes.n_context, [] if self.spelling else [0]
         self._task.y.check_values("y_context", episodes.y_context)
         # Each query has a prompt of its own, so that it sees neither other queries nor answers.
-        questions = [
-            ([*texts[:n], query], labels + placeholder)
-            for texts, labels in zip(
-                self._texts(episodes), episodes.y_context.tolist(), strict=True
-            )
-            for query in texts[n:]
-        ]
+        pairs = zip(self._texts(episodes), episodes.y_context.tolist(), strict=True)
+        questions = [([*xs[:n], query], ys + placeholder) for xs, ys in pairs for query in xs[n:]]
         tokens, ends, firsts = zip(*self._tokenize(questions), strict=True)
         usual = self.label_tokens.tolist()
         for question, found in zip(questions, firsts, strict=True):

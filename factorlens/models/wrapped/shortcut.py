@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -14,17 +13,9 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite, Site, members
 from factorlens.models.nn.blocks import Past
 from factorlens.models.passes import Entry, Recording, agree
-from factorlens.models.wrapped import foreign
+from factorlens.models.wrapped import blocks, foreign
 from factorlens.models.wrapped.batch import WrappedBatch
-from factorlens.models.wrapped.blocks import (
-    IrregularPassError,
-    LayerCache,
-    Stream,
-    Survey,
-    skipped,
-    stream_of,
-    survey,
-)
+from factorlens.models.wrapped.blocks import IrregularPassError, Survey
 from factorlens.models.wrapped.grading import Drafts
 from factorlens.models.wrapped.language import AnsweredBatch, PromptBatch
 
@@ -45,7 +36,7 @@ class WrappedShortcut(Recording):
     """
 
     def __init__(
-        self, batch: Any, seen: Survey, sites: Mapping[Site, Entry], can_continue: bool
+        self, batch: WrappedBatch, seen: Survey, sites: Mapping[Site, Entry], can_continue: bool
     ) -> None:
         self._batch, self._seen, self.can_continue, self.is_whole = batch, seen, can_continue, True
         alike = torch.full((len(batch.episodes),), seen.stream.shape[1])
@@ -62,7 +53,7 @@ class WrappedShortcut(Recording):
         # Not read in `keep`, which the part comes to hold: the cycle would keep all of this alive.
         shape = (len(rows), int(lengths.max()) + part.n_drafted)
 
-        def keep(key: Hashable, start: int, stop: int, value: Stream) -> None:
+        def keep(key: Hashable, start: int, stop: int, value: blocks.Stream) -> None:
             """`start` and `stop` count from each prompt's end."""
             seen.append(key)
             if value.shape[:2] != shape:
@@ -72,7 +63,7 @@ class WrappedShortcut(Recording):
             self.keep(key, rows, value.detach()[torch.arange(len(rows))[:, None], at])
 
         def keep_stream(block: int, module: object, inputs: object, output: object) -> None:
-            keep(block, -self.stream_widths[block], self._batch.n_drafted, stream_of(output))
+            keep(block, -self.stream_widths[block], self._batch.n_drafted, blocks.stream_of(output))
 
         def keep_past(block: int, new: Past) -> Past:
             if block in self.blocks_with_past:
@@ -81,7 +72,8 @@ class WrappedShortcut(Recording):
             return new
 
         if self.blocks_with_past:
-            part.use_cache(LayerCache(keep_past))
+            assert isinstance(part, PromptBatch)
+            part.use_cache(blocks.LayerCache(keep_past))
         with ExitStack() as stack:
             for block in self.stream_widths:
                 before = self._seen.blocks[block - 1].module
@@ -109,7 +101,7 @@ class WrappedShortcut(Recording):
             raise IrregularPassError
         part, (block, n_last) = self._batch.select(rows), entry
         if n_last:
-            self._give_past(part, rows, n_last)
+            self._give_past(rows, n_last, part)
         if not block:
             return part.predict()
         kept, end, lengths = self.kept[block], self.stream_widths[block], self._lengths[rows]
@@ -118,7 +110,7 @@ class WrappedShortcut(Recording):
         else:  # padding repeats the last token, and no token attends to it
             from_end = torch.arange(int(lengths.max()) + part.n_drafted) - lengths[:, None]
             stream = kept[rows[:, None], end + from_end.clamp(max=part.n_drafted - 1)]
-        with skipped(self._seen.blocks[:block], stream):
+        with blocks.skipped(self._seen.blocks[:block], stream):
             return part.predict()
 
     def continuation(self, site: AnySite | None) -> Callable[[Rows, Drafts], Tensor] | None:
@@ -131,19 +123,18 @@ class WrappedShortcut(Recording):
 
     def continued(self, n_last: int, rows: Rows, drafts: Drafts) -> Float[Tensor, "row pos vocab"]:
         """From the first block, since no stream was kept for these drafts' tokens."""
-        self._give_past(part := self._batch.drafted(rows, drafts), rows, n_last)
-        return part.continued()
+        assert isinstance(self._batch, PromptBatch)
+        return self._batch.continued(rows, drafts, partial(self._give_past, rows, n_last))
 
-    def _give_past(self, part: PromptBatch, rows: Rows, n_last: int) -> None:
+    def _give_past(self, rows: Rows, n_last: int, part: WrappedBatch) -> None:
+        assert isinstance(part, PromptBatch)
         width = int(self._lengths[rows].max())
 
         def with_past(block: int, new: Past) -> Past:
-            keys, values = (
-                self.kept[n, block][:, -width:-n_last][rows].transpose(1, 2) for n in "kv"
-            )
-            return torch.cat([keys, new[0]], dim=2), torch.cat([values, new[1]], dim=2)
+            k, v = (self.kept[n, block][:, -width:-n_last][rows].transpose(1, 2) for n in "kv")
+            return torch.cat([k, new[0]], dim=2), torch.cat([v, new[1]], dim=2)
 
-        part.use_cache(LayerCache(with_past, len(self._seen.blocks), width - n_last), n_last)
+        part.use_cache(blocks.LayerCache(with_past, len(self._seen.blocks), width - n_last), n_last)
 
 
 def find_shortcut(batch: WrappedBatch, sites: Sequence[Site]) -> WrappedShortcut | None:
@@ -154,7 +145,8 @@ def find_shortcut(batch: WrappedBatch, sites: Sequence[Site]) -> WrappedShortcut
         with suppress(Exception):  # if the fault is not the trial's own, passes raise it again
             if len(whole.episodes) >= _N_TRIED:
                 whole.trials[key] = _Trial(whole, sites)
-    if (trial := whole.trials[key]) is None:
+    trial: _Trial | None = whole.trials[key]
+    if trial is None:
         return None
     return trial.shortcut(batch, with_past=True) or trial.shortcut(batch, with_past=False)
 
@@ -168,16 +160,15 @@ class _Trial:
             rows = batch.lengths.argsort(stable=True)[[0, len(batch.episodes) // 2, -1]]
         self._sample, points = batch.select(rows), foreign.named_points(model)
         self._points, observed = {s: points[s.hook] for s in sites}, foreign.observed_modules(model)
-        self._seen = seen = survey(model, self._sample.predict, [*self._points.values(), *observed])
+        self._seen = seen = blocks.survey(
+            model, self._sample.predict, [*self._points.values(), *observed]
+        )
         limit = min(map(seen.before_observer, observed), default=len(seen.blocks))
         can_cut = foreign.is_bridge(model) and not observed
-        self._entries = {
-            site: Entry(
-                min(seen.before_point(point), limit),
-                _n_last(batch, site) if can_cut and point in seen.by_token else None,
-            )
-            for site, point in self._points.items()
-        }
+        self._entries: dict[Site, Entry] = {}
+        for site, point in self._points.items():
+            n_last = _n_last(batch, site) if can_cut and point in seen.by_token else None
+            self._entries[site] = Entry(min(seen.before_point(point), limit), n_last)
         self._sound: dict[bool, WrappedShortcut | None] = {}
 
     def shortcut(self, part: WrappedBatch, *, with_past: bool) -> WrappedShortcut | None:
@@ -227,7 +218,7 @@ class _Trial:
         assert isinstance(self._sample, PromptBatch)
         rows, drafts = torch.arange(_N_TRIED), [[1, 2], [3, 4], [5, 6]]
         with suppress(Exception):
-            whole, likeliest = self._sample.drafted(rows, drafts).continued().max(-1, keepdim=True)
+            whole, likeliest = self._sample.continued(rows, drafts).max(-1, keepdim=True)
             return _agree(tried.continued(1, rows, drafts).gather(-1, likeliest), whole, self._seen)
         return False
 

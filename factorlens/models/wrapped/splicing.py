@@ -58,30 +58,21 @@ class PromptSplice:
             self._kept = [[self._read(side.select(rows)) for side in sides] for rows in passes]
         is_stream = len(hooks) == 1 and sites[0].hook.endswith(_STREAMS)
         run = partial(self._rebuilt if is_stream else self._patched, sites)
-        return (
-            torch.cat([run(rows, *kept) for rows, kept in zip(passes, self._kept, strict=True)])
-            .float()
-            .cpu()
-        )
+        found = [run(rows, *kept) for rows, kept in zip(passes, self._kept, strict=True)]
+        return torch.cat(found).float().cpu()
 
     def _parts(self, site: Site) -> Parts:
-        parts, base = (
-            torch.tensor([role == site.position for role in self._roles]),
-            self._base.prompts,
-        )
+        parts = torch.tensor([role == site.position for role in self._roles])
         if site.position == LAST_EXAMPLE:
             parts[-len(_OF_THE_QUERY) - len(_OF_AN_EXAMPLE) : -len(_OF_THE_QUERY)] = True
         if site.position == "query":  # which a template may leave as the last token
-            parts[-1] = torch.equal(base.ends[:, -1], base.lengths - 1)
+            parts[-1] = torch.equal(self._base.prompts.ends[:, -1], self._base.lengths - 1)
         return parts
 
     def _is_whole(self, site: Site, side: Any) -> bool:
         """Tokens that both prompts start with have the same activations, and do not count."""
-        ours, theirs, ends = (
-            self._base.tokens().cpu(),
-            self._other.tokens().cpu(),
-            _ends(side.prompts),
-        )
+        ours, theirs = self._base.prompts.tokens, self._other.prompts.tokens
+        ends = _ends(side.prompts)
         n_alike = (ours[:, : theirs.shape[1]] == theirs[:, : ours.shape[1]]).cumprod(1).sum(1)
         positions = torch.arange(int(ends.max())).repeat(len(ends), 1)
         part = torch.searchsorted(ends, positions, right=True)
@@ -97,17 +88,13 @@ class PromptSplice:
             if len(found) == len(self._hooks):
                 raise _AllReadError
 
-        with (
-            foreign.attached(self._model, [(n, keep) for n in self._hooks]),
-            suppress(_AllReadError),
-        ):
-            batch.run()
+        with suppress(_AllReadError):
+            self._run(batch, [(name, keep) for name in self._hooks])
         return found
 
     def _patched(self, sites: Sequence[Site], rows: Rows, _: Kept, theirs: Kept) -> Answers:
         """A pass over the base's own tokens."""
-        base = self._base.select(rows)
-        ends, their_ends = _ends(base.prompts), _ends(self._other.prompts)[rows]
+        ends, their_ends = _ends(self._base.prompts)[rows], _ends(self._other.prompts)[rows]
 
         def patch(site: Site, value: Activation, hook: object) -> Activation:
             is_taken, sources = _aligned(ends, value.shape[1], their_ends, self._parts(site))
@@ -118,8 +105,7 @@ class PromptSplice:
             changed[:, :, site.head] = patched[:, :, site.head]
             return changed
 
-        with foreign.attached(self._model, [(site.hook, partial(patch, site)) for site in sites]):
-            return base.predict()
+        return self._run(self._base.select(rows), [(s.hook, partial(patch, s)) for s in sites])
 
     def _rebuilt(self, sites: Sequence[Site], rows: Rows, ours: Kept, theirs: Kept) -> Answers:
         """A pass with the other prompts' tokens for the sites' parts."""
@@ -145,8 +131,11 @@ class PromptSplice:
         tokens = mixed(base.tokens, other.tokens, int(ends.max()))
         tokens[torch.arange(tokens.shape[1]) >= ends[:, -1:]] = PADDING
         prompts = Prompts(tokens, ends[:, -1], (base.ends + shifts).clamp(min=0))
-        with foreign.attached(self._model, [(name, replace)]):
-            return self._base.select(rows, prompts).predict()
+        return self._run(self._base.select(rows, prompts), [(name, replace)])
+
+    def _run(self, batch: WrappedBatch, hooks: Sequence[tuple[str, Any]]) -> Answers:
+        with foreign.attached(self._model, hooks):
+            return batch.predict()
 
 
 def _ends(prompts: Prompts) -> Ends:

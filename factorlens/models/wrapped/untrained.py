@@ -23,21 +23,17 @@ class _NoCopyError(Exception):
     """Says why, in a sentence."""
 
 
-def untrained_copies(model: nn.Module) -> Callable[[int], nn.Module | None] | None:
+def untrained_copies(model: nn.Module) -> "UntrainedCopies | None":
     """From a seed to a fresh copy, if this is a kind of model that has a configuration."""
-    if foreign.is_bridge(model):
-        return UntrainedCopies(model, _fresh_bridge)
-    is_hooked = any(kind.__name__ == "HookedTransformer" for kind in type(model).__mro__)
-    return UntrainedCopies(model, _fresh_hooked) if is_hooked else None
+    kinds = {kind.__name__ for kind in type(model).__mro__}
+    return UntrainedCopies(model) if kinds & {"TransformerBridge", "HookedTransformer"} else None
 
 
 class UntrainedCopies:
     """Where it cannot make a copy it gives `None`, and the first time a warning."""
 
-    def __init__(
-        self, model: nn.Module, build: Callable[[Any, torch.device, torch.dtype], nn.Module]
-    ) -> None:
-        self._model, self._build, self._has_warned = model, build, False
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._has_warned = model, False
         self._last_weights: list[weakref.ref[Tensor]] = []
 
     def __call__(self, seed: int) -> nn.Module | None:
@@ -70,8 +66,9 @@ class UntrainedCopies:
         ):
             # Not the seed itself, from which the user's own model may have started.
             _seed(largest.device, derive_seed(seed, "untrained copy"))
+            build = _fresh_bridge if foreign.is_bridge(self._model) else _fresh_hooked
             try:
-                fresh = self._build(self._model, largest.device, largest.dtype).eval()
+                fresh: nn.Module = build(self._model, largest.device, largest.dtype).eval()
             except (TypeError, AttributeError) as error:  # such as a subclass's own arguments
                 raise _NoCopyError(
                     f"The model could not be built again from its configuration: {error!r}."
@@ -119,10 +116,8 @@ def _check_alike(model: nn.Module, fresh: nn.Module) -> None:
     """A configuration does not tell of what was added to the model after it was built."""
 
     def parts(each: nn.Module) -> set[str]:
-        kinds = {
-            type(module).__name__ for module in foreign.all_modules(each) if module._parameters
-        }
-        return kinds | set(foreign.named_points(each))
+        with_weights = (module for module in foreign.all_modules(each) if module._parameters)
+        return {type(module).__name__ for module in with_weights} | set(foreign.named_points(each))
 
     if differing := sorted(parts(model) ^ parts(fresh)):
         raise _NoCopyError(
@@ -130,7 +125,7 @@ def _check_alike(model: nn.Module, fresh: nn.Module) -> None:
         )
 
 
-def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype) -> nn.Module:
+def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """The boot functions would fetch a tokenizer or change the user's, so they are not used."""
     from transformer_lens.model_bridge.sources import native
     from transformers import PreTrainedModel
@@ -161,7 +156,7 @@ def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype) -> nn.Mo
     return fresh
 
 
-def _fresh_hooked(model: Any, device: torch.device, dtype: torch.dtype) -> nn.Module:
+def _fresh_hooked(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     cfg = copy.deepcopy(model.cfg)
     # With a tokenizer's name it would be fetched, and with a seed all copies would be the same.
     cfg.tokenizer_name, cfg.seed, cfg.init_weights = None, None, True
