@@ -193,3 +193,61 @@ def test_our_interchange_equals_transformer_lenses(model):
     hook = fl.Subspace(basis=basis, site=fl.Site(name)).hook(model, CLEAN)
     close(model.run_with_hooks(CORRUPTED, fwd_hooks=[hook])[:, -1], theirs)
     assert not torch.allclose(theirs, answer(base), atol=1e-4)
+
+
+STREAM, Z = "blocks.0.hook_resid_post", "blocks.0.attn.hook_z"
+
+
+@pytest.mark.parametrize("is_oblique", [False, True])
+@pytest.mark.parametrize(
+    ("site", "width"),
+    [
+        (fl.Site(STREAM, 6), 16),
+        (fl.Site(STREAM, (3, 6)), 16),
+        (fl.Joint([fl.Site(STREAM, 6), fl.Site(STREAM, 3)]), 32),
+        (fl.Site(Z, 6), 16),
+        (fl.Site(Z, (3, 6), head=1), 8),
+        (fl.Joint([fl.Site(Z, 6, head=1), fl.Site(Z, 6, head=0)]), 16),
+    ],
+    ids=str,
+)
+def test_a_subspace_gives_our_outputs_inside_pyvene(site, width, is_oblique):
+    import pyvene
+
+    model, noise = scrambled(tiny("gpt2")), noise_like(torch.empty(width, 4))
+    basis, beside = torch.linalg.qr(noise).Q.split(2, dim=1)
+    subspace = fl.Subspace(basis=basis, reader=basis + beside if is_oblique else None, site=site)
+    ours = model.run_with_hooks(CORRUPTED, fwd_hooks=[subspace.hook(model, CLEAN)])
+
+    intervention = subspace.to_pyvene()
+    assert isinstance(intervention, pyvene.LowRankRotatedSpaceIntervention)
+    sites = getattr(site, "sites", [site])
+    places = [*dict.fromkeys(torch.tensor([e.position for e in sites]).flatten().tolist())]
+    config = {"component": f"{site.hook}.output", "intervention": intervention}
+    _, theirs = pyvene.IntervenableModel(config, model=model)(
+        {"input": model.to_tokens(CORRUPTED)},
+        [{"input": model.to_tokens(CLEAN)}],
+        unit_locations={"sources->base": ([[places] * 2], [[places] * 2])},
+    )
+    close(theirs, ours)
+    assert not torch.allclose(theirs, model(CORRUPTED), atol=1e-4)
+
+
+def test_pyvene_makes_the_swaps_of_das(monkeypatch):
+    import pyvene
+
+    known = fl.hand_built("ridge_at_separator")
+    options = {"sites": known.sites[0], "n_episodes": 64, "steps": 2, "controls": False}
+    assert fl.das(known.model, known.task, "w[0]", **options).score > 0.9
+    monkeypatch.setattr(
+        pyvene.LowRankRotatedSpaceIntervention,
+        "forward",
+        lambda _, base, source, *rest: base + 0 * _.rotate_layer(source).sum(),
+    )
+    assert fl.das(known.model, known.task, "w[0]", **options).score == pytest.approx(0, abs=1e-5)
+
+
+def test_a_subspace_of_several_hook_points_has_no_pyvene_intervention():
+    subspace = fl.Subspace(basis=torch.eye(32, 1), site=fl.Joint([STREAM, Z]))
+    with pytest.raises(ValueError, match="one hook point at a time"):
+        subspace.to_pyvene()
