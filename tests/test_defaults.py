@@ -1,8 +1,6 @@
 """Another default device or dtype of torch changes nothing that a seed gives."""
 
 from contextlib import contextmanager
-from importlib.metadata import entry_points
-from inspect import signature
 
 import numpy as np
 import pytest
@@ -42,11 +40,6 @@ def all_it_gives(task):
 @pytest.mark.parametrize("name", fl.list_tasks())
 def test_a_built_in_task_gives_the_same_tensors(name, tmp_path):
     options = {"n_context": 4, **small_options(name, tmp_path)}
-    kind = entry_points(group="factorlens.tasks")[name].load()
-    try:
-        signature(kind.__init__).bind(None, **options)
-    except TypeError as error:
-        pytest.skip(f"{name} needs options that only its own test knows: {error}")
     usual = all_it_gives(fl.make_task(name, **options))
     for dtype in (torch.bfloat16, torch.float64):
         with other_defaults(dtype):

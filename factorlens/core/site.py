@@ -2,9 +2,8 @@
 
 import numbers
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 
 from factorlens.core.checks import check_count, check_name, listed
 
@@ -141,13 +140,3 @@ def as_code(site: AnySite) -> str:
     if isinstance(site, Joint):
         return f"fl.Joint([{', '.join(map(as_code, site.sites))}])"
     return f"fl.{site!r}"
-
-
-def site_to_json(site: AnySite | None) -> dict[str, Any] | None:
-    return None if site is None else asdict(site)
-
-
-def site_from_json(record: Mapping[str, Any] | None) -> AnySite | None:
-    if record is None:
-        return None
-    return Joint(Site(**each) for each in record["sites"]) if "sites" in record else Site(**record)
