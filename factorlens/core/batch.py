@@ -185,6 +185,8 @@ def locate_by(
         found = [at_role(position)]
     else:
         found = list(map(at_index, position if isinstance(position, tuple) else (position,)))
+    if len(found) == 1:
+        return Location(replace(site, position=position), *found[0])
     n_rows = max(len(positions) for positions, _ in found)
     positions = torch.cat([each.expand(n_rows, -1) for each, _ in found], dim=1)
     return Location(replace(site, position=position), positions, torch.cat([i for _, i in found]))

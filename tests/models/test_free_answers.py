@@ -19,6 +19,7 @@ from factorlens.models.wrapped.grading import grade
 from factorlens.models.wrapped.shortcut import WrappedShortcut
 from factorlens.models.wrapped.spelling import Spelling
 from factorlens.models.wrapped.template import Template
+from factorlens.training.digests import Contents
 
 LETTERS = "abcdefghijkl"
 # Whole answers are harder than first tokens: they have accents and spaces, and share beginnings.
@@ -168,6 +169,13 @@ def test_the_prompt_is_the_prefix_and_the_examples(bridge, template):
     task = TASK.replace(relations=words)
     model, episodes = fl.wrap(bridge, task, template=template, prefix="Do {it}.\n"), task.sample(3)
     assert model.prompts(episodes) == prompts_of(task, episodes, template, BOS + "Do {it}.\n")
+
+
+def test_grading_does_not_change_what_a_run_knows_the_model_by(bridge, tmp_path):
+    model, episodes = fl.wrap(bridge, TASK, template=TEMPLATE), TASK.sample(3, seed=0)
+    before = Contents(tmp_path, [bridge]).digest(model)
+    model.prepare(episodes).graded(episodes.y_query, episodes.y_query).answers(torch.arange(3))
+    assert Contents(tmp_path, [bridge]).digest(model) == before
 
 
 def test_a_chat_is_written_by_the_tokenizers_own_template(bridge, monkeypatch):

@@ -175,11 +175,12 @@ def test_a_model_that_misuses_the_cache_only_skips_blocks(own, model, monkeypatc
 
 
 def test_an_exception_leaves_the_model_as_it_was(own, model):
-    before, short = state_of(own), both(model, PROMPTS, [READOUT])[0]
-    with pytest.raises(ZeroDivisionError):
-        short.under(READOUT, lambda _: (FIRST, lambda value, hook: 1 / 0))
+    before, short = state_of(own), model.prepare(PROMPTS).shortcut([READOUT])
+    unchanged = short.record(PROMPTS, torch.arange(len(PROMPTS)))
+    with pytest.raises(ZeroDivisionError), own.hooks([(FIRST, lambda value, hook: 1 / 0)]):
+        short.resume(READOUT, ROWS)
     assert state_of(own) == before
-    torch.testing.assert_close(model.predict(PROMPTS), short.unchanged)
+    torch.testing.assert_close(model.predict(PROMPTS), unchanged)
 
 
 @pytest.mark.parametrize("n_query", [1, 2])

@@ -132,8 +132,9 @@ class HookedModel(LensModule):
             raise RuntimeError("Outside a forward pass, locate needs the episodes.")
         check_name("hook", site.hook, self.hook_dict)
         found = locate_in_row(site, *self._position_axis(site.hook, layout))
-        is_shifted = episodes is None and site.hook.startswith(_IN_STACK)
-        return found._replace(positions=found.positions - is_shifted * self._skipped_tokens)
+        if episodes is None and self._skipped_tokens and site.hook.startswith(_IN_STACK):
+            return found._replace(positions=found.positions - self._skipped_tokens)
+        return found
 
     @contextmanager
     def ablate_attention(self, mode: str = "zero") -> Iterator[None]:

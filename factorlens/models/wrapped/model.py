@@ -345,16 +345,13 @@ class WrappedModel:
             check_name("hook", name, points)
 
     def _check_site(self, site: Site) -> None:
-        points = self.hook_dict
-        check_name("hook", site.hook, points)
-        if not foreign.has_token_axis(points[site.hook]):
+        check_name("hook", site.hook, points := self.hook_dict)
+        if not foreign.has_token_axis(point := points[site.hook]):
             raise ValueError(
                 f"{site.hook} is not laid out as [batch, pos, ...], so it has no vector for one "
                 "token. Choose another hook, such as hook_z or hook_resid_post."
             )
-        if self._ablation is not None and foreign.is_inside_attention(
-            self.model, points[site.hook]
-        ):
+        if self._ablation is not None and foreign.is_inside_attention(self.model, point):
             raise ValueError(
                 f"{site.hook} is inside attention, which is ablated. Choose a site in the "
                 "residual stream or an MLP."

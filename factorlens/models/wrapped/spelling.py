@@ -44,7 +44,6 @@ class Spelling:
             self.tokens = self._following(self._prompt, [self._space + each for each in labels])
             if not all(map(self._starts_blank, self.tokens)):  # as digits do, for many tokenizers
                 break
-        self._shown: dict[int, list[int]] = {}
         self._check_tokens()
         (ending,) = self._following(query + asked + labels[0], [self._ending])
         self._stops = {tokenizer.eos_token_id, *stops}
@@ -65,6 +64,11 @@ class Spelling:
             is_merged = joint[: len(own)] != own and joint[: len(own) - 1] == own[:-1]
             self._shown[label] = joint if is_merged else own + self.ending_tokens
         return self._shown[label]
+
+    @cached_property
+    def _shown(self) -> dict[int, list[int]]:
+        """As a `cached_property`, it is left out of the digest by which a run knows its model."""
+        return {}
 
     @cached_property
     def ends(self) -> list[list[int]]:
