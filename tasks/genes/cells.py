@@ -254,8 +254,9 @@ def _most_variable(genes: Sequence[str], variance: PerGene, count: int) -> Int[n
     by_name = np.array(sorted(range(len(genes)), key=lambda gene: genes[gene].casefold()))
     # Rounding hides the order of summation, so that ties go by name.
     ranked = np.argsort(-variance[by_name].round(10), kind="stable")
-    kept: Int[np.ndarray, " kept"] = by_name[np.sort(ranked[:count])]
-    if len(kept := kept[variance[kept] > 1e-10]) < 2:
+    most = by_name[np.sort(ranked[:count])]
+    kept: Int[np.ndarray, " kept"] = most[variance[most] > 1e-10]
+    if len(kept) < 2:
         raise ValueError("Fewer than two genes vary in the training cells, so none can be masked.")
     return kept
 

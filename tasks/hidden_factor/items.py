@@ -119,7 +119,7 @@ class TangledItems(Grid):
         n_test = min(math.ceil(held_out * _N_STYLES), _N_STYLES - 1)
         self.train, self.test = torch.arange(n_test, _N_STYLES), torch.arange(n_test or _N_STYLES)
         self.directions = _as_floats(scale * axes[:n_values])
-        self.signs = _as_floats(signs if signed else abs(signs))
+        self.signs = _as_floats(signs) if signed else None
         self.clutter = _as_floats(scale * clutter)
 
     def draw(self, shape: tuple[int, int], draw: fl.Draw) -> Int[Tensor, "batch n"]:
@@ -131,7 +131,9 @@ class TangledItems(Grid):
 
     def render(self, drawn: DrawnItems) -> Float[Tensor, "batch n d_x"]:
         styles = drawn[..., -1] % _N_STYLES
-        parts = self.directions[drawn[..., :-1] + self.offsets] * self.signs[styles][..., None]
+        parts = self.directions[drawn[..., :-1] + self.offsets]
+        if self.signs is not None:
+            parts = parts * self.signs[styles][..., None]
         return parts.sum(-2) + self.clutter[styles]
 
 
