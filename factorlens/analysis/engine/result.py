@@ -24,11 +24,10 @@ from factorlens.core.storage import PathLike
 from factorlens.report.plots import plot_bars
 from factorlens.report.text import (
     MODEL_ROW,
+    ShownAsTable,
     format_score,
     metric_label,
     readable_table,
-    table_html,
-    text_table,
 )
 
 Controls = bool | str | Iterable[str]
@@ -73,7 +72,7 @@ class Row(Savable):
         return replace(self, effect=found.score, effect_low=found.low, effect_high=found.high)
 
 
-class Result(Saved):
+class Result(Saved, ShownAsTable):
     """A score with its interval and controls.
 
     Attributes:
@@ -177,12 +176,6 @@ class Result(Saved):
 
     def _readable(self) -> pd.DataFrame:
         return readable_table(self.to_frame())
-
-    def __repr__(self) -> str:
-        return f"{self._headline()}\n{text_table(self._readable())}"
-
-    def _repr_html_(self) -> str:
-        return table_html(self._headline(), self._readable())
 
 
 class Fitted(Saved):
