@@ -35,7 +35,7 @@ BEYOND = {
     "waves.* 65,536": lambda: fl.make_task("gaussian_process", length_scale=1e-9),
     "factors .* 8,192": lambda: fl.make_task("hidden_factor", factor_sizes=[2] * 10**6),
     "episodes .* 1,000,000,000": lambda: train(episodes=10**15),
-    "100,000 snapshots": lambda: train(keep=range(10**12)),
+    "keep .* 100,000": lambda: train(keep=range(10**12)),
     "pool's size .* 33,554,432": lambda: TASK.with_latent_pool(10**11),
     "concentration .* limit": lambda: fl.make_task("markov_chain", concentration=1e300),
     "current_noise .* limit": lambda: fl.make_task("hodgkin_huxley", current_noise=1e300),
