@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from factorlens.core.checks import check_count, check_memory, check_name, listed
+from factorlens.core.checks import check_count, check_memory, check_name
 from factorlens.core.definition import TrainingSettings
 from factorlens.core.episodes import (
     MOST_EXAMPLES,
@@ -352,7 +353,10 @@ def _snapshot_steps(keep: int | Iterable[int] | None, steps: int) -> set[int]:
         return set()
     if not isinstance(keep, Iterable):
         keep = range(0, steps, check_count("keep", keep))
-    given = listed("keep", keep, at_most=_MOST_SNAPSHOTS)
+    if len(given := list(islice(keep, _MOST_SNAPSHOTS + 1))) > _MOST_SNAPSHOTS:
+        raise ValueError(
+            f"keep asks for over {_MOST_SNAPSHOTS:,} snapshots, the limit. Keep fewer."
+        )
     chosen = {check_count("A step in keep", step, at_least=0) for step in given} | {0, steps}
     if max(chosen) > steps:
         raise ValueError(f"keep asks for step {max(chosen)}, but the run has {steps} steps.")
