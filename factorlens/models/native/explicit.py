@@ -279,10 +279,9 @@ class KnownDecoderModel(ExplicitModel):
 
     def _predict(self, bottleneck: Bottleneck, queries: Queries) -> Predictions:
         # Not a task of the predictor's own, because training may give the model another.
-        predictions: Predictions
-        predictions, latents = self.predictor(bottleneck, queries, self.task)
-        self._keep(latents=latents)
-        return predictions
+        decoded: tuple[Predictions, Latents] = self.predictor(bottleneck, queries, self.task)
+        self._keep(latents=decoded[1])
+        return decoded[0]
 
     def _training_pass(self, episodes: Episodes) -> tuple[Predictions, Loss]:
         predictions, kept = self._keeping(episodes)

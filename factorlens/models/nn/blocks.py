@@ -264,7 +264,7 @@ class Blocks(nn.ModuleList):
 
 
 class Unembed(nn.Module):
-    __call__: Callable[[Tensor], Tensor]
+    __call__: Callable[..., Tensor]
 
     def __init__(self, d_in: int, d_out: int, generator: Generator) -> None:
         super().__init__()
