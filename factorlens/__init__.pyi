@@ -1,10 +1,10 @@
-from .analysis.algorithms.compare import compare as compare
-from .analysis.algorithms.result import Comparison as Comparison
-from .analysis.attribution.attribute import AttributionResult as AttributionResult
-from .analysis.attribution.attribute import attribute as attribute
+from .analysis.attribute import AttributionResult as AttributionResult
+from .analysis.attribute import attribute as attribute
 from .analysis.audit.audit import audit as audit
 from .analysis.audit.result import Audit as Audit
 from .analysis.audit.result import Verdict as Verdict
+from .analysis.compare import Comparison as Comparison
+from .analysis.compare import compare as compare
 from .analysis.components import in_context_score as in_context_score
 from .analysis.components import in_weights_score as in_weights_score
 from .analysis.components import plot_scores as plot_scores
@@ -22,10 +22,10 @@ from .analysis.evaluate import EvaluationResult as EvaluationResult
 from .analysis.evaluate import evaluate as evaluate
 from .analysis.evaluate import icl_score as icl_score
 from .analysis.patch import patch as patch
+from .analysis.probing.probe import Probe as Probe
+from .analysis.probing.probe import ProbeResult as ProbeResult
 from .analysis.probing.probe import probe as probe
 from .analysis.probing.probe import probe_tensors as probe_tensors
-from .analysis.probing.result import Probe as Probe
-from .analysis.probing.result import ProbeResult as ProbeResult
 from .analysis.steer import steer as steer
 from .analysis.trace import trace as trace
 from .analysis.vectors import FunctionVector as FunctionVector

@@ -9,7 +9,7 @@ import sys
 import torch
 
 import factorlens as fl
-from factorlens.analysis.engine.metrics import Intervals, Metric, Outcome
+from factorlens.analysis.engine.metrics import Metric, Outcome, estimates
 
 ACCURACIES = (0.5, 0.9, 0.99, 0.999)
 SIZES = (200, 1000)
@@ -74,12 +74,12 @@ VALUES = {
 
 def coverage(draw, truths, n, n_samples):
     """For each metric, among the samples in which it is defined."""
-    random, intervals = fl.Draw(torch.Generator().manual_seed(n), "test"), Intervals()
-    asked = [
-        [intervals.measure_later(Metric(metric), sample) for metric in truths]
-        for sample in (draw(n, random) for _ in range(n_samples))
-    ]
-    score, low, high = torch.tensor([[each() for each in row] for row in asked]).unbind(-1)
+    random, asked = fl.Draw(torch.Generator().manual_seed(n), "test"), {}
+    for number in range(n_samples):
+        sample = draw(n, random)
+        asked |= {(number, metric): Metric(metric).statistic(sample) for metric in truths}
+    found = torch.tensor(list(estimates(asked).values()))
+    score, low, high = found.reshape(n_samples, len(truths), 3).unbind(-1)
     truth = torch.tensor(list(truths.values()))
     covered = ((low <= truth) & (truth <= high)).sum(0) / score.isfinite().sum(0)
     return dict(zip(truths, covered.tolist(), strict=True))

@@ -8,16 +8,15 @@ from matplotlib.axes import Axes
 
 from factorlens.analysis.engine.result import Result
 from factorlens.analysis.evaluate import icl_score
-from factorlens.analysis.probing.data import ALL_FACTORS, Target
-from factorlens.analysis.probing.probe import probe
-from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.probing.probe import ProbeResult, probe
+from factorlens.analysis.probing.samples import ALL_FACTORS, Target
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.protocol import ABLATION_MODES, Model
 from factorlens.core.randomness import usual_defaults
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import Variable
 from factorlens.report.plots import plot_lines
-from factorlens.report.text import MODEL_ROW, SCORE_NAMES
+from factorlens.report.text import SCORE_NAMES
 from factorlens.training.run import Callback, Progress, Run
 
 _PLOTS = ("step", "layer")
@@ -41,9 +40,7 @@ def in_weights_score(
     """
     if ablate_attention is not True:
         check_name("ablation mode", ablate_attention, ABLATION_MODES)
-    options["ablate_attention"] = ablate_attention
-    result: ProbeResult = probe(model, task, ALL_FACTORS, **options)
-    return result
+    return probe(model, task, ALL_FACTORS, ablate_attention=ablate_attention, **options)
 
 
 @usual_defaults()
@@ -59,7 +56,7 @@ def in_context_score(
         **options: Those of `probe`, such as `sites`.
     """
     if target is None:
-        target = readable_latent(check_task(task)) or next(iter(task.latents), "")
+        target = _readable_latent(check_task(task)) or next(iter(task.latents), "")
     return probe(model, task, target, **options)
 
 
@@ -103,11 +100,12 @@ def track_scores(
             results["in_weights"] = in_weights_score(
                 model, on, ablate_attention=ablate_attention, n_episodes=n_episodes // 8, **shared
             )
-        if readable_latent(on):
+        if _readable_latent(on):
             results["in_context"] = in_context_score(model, on, n_episodes=n_episodes, **shared)
         scores = {name: result.score for name, result in results.items()}
         for name, result in results.items():
-            scores |= {f"{name}/{layer}": score for layer, score in by_layer(result).items()}
+            in_blocks = result.to_frame().dropna(subset="layer")
+            scores |= {f"{name}/{row.layer}": row.score for row in in_blocks.itertuples()}
         return scores
 
     return record_scores
@@ -146,12 +144,6 @@ def plot_scores(
     return plot_lines(lines, "Layer", f"Score at step {step}", ax=ax)
 
 
-def by_layer(result: Result) -> dict[int, float]:
-    """The model's score at each swept site that is in a block."""
-    swept = (row for row in result._rows if row.control == MODEL_ROW and row.site)
-    return {r.site.layer: r.score for r in swept if r.site and r.site.layer is not None}
-
-
-def readable_latent(task: Task) -> str | None:
+def _readable_latent(task: Task) -> str | None:
     names = (name for name, each in task.latents.items() if isinstance(each, Variable))
     return None if task.why_no_latents else next(names, None)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from factorlens.analysis.engine.class_ids import variable_of
 from factorlens.analysis.engine.edits import Edit, Edits, editing
 from factorlens.analysis.engine.hooks import Vectors, borrowed, shapes_at
 from factorlens.analysis.engine.metrics import MetricOption
@@ -23,17 +22,9 @@ from factorlens.analysis.leace import (
     fit_leace,
     random_basis,
 )
-from factorlens.analysis.probing.data import (
-    ProbeData,
-    Target,
-    as_target,
-    check_per_position,
-    find_target,
-)
-from factorlens.analysis.probing.probe import probe, sites_to_sweep
-from factorlens.analysis.probing.result import target_name
-from factorlens.analysis.probing.sequences import holds_out_prefixes
-from factorlens.analysis.readouts.readout import check_estimator
+from factorlens.analysis.probing.probe import probe
+from factorlens.analysis.probing.readouts import check_estimator
+from factorlens.analysis.probing.samples import Labelled, Target, find_targets
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.checks import check_count
 from factorlens.core.episodes import Episodes
@@ -118,9 +109,7 @@ def erase(
         hold_out_prefixes: The probe's, as in `probe`.
     """
     plan = Plan.of(task, split, n_context, _USUAL_EPISODES, seed, algorithm)
-    target = target if algorithm is None else as_target(algorithm, task, target, n_context)
-    check_per_position(per_position, [part := find_target(task, target)])
-    hold_out_prefixes = holds_out_prefixes(task, hold_out_prefixes)
+    plain = replace(plan, task=task)  # without the algorithm's view of it
     variants: dict[str, Edits] = {}
 
     def trial_on(part: Plan) -> Trial:
@@ -140,14 +129,14 @@ def erase(
             own.append(Projection(vectors.double().mean((0, 1)), basis, basis).at(at))
         return variants.setdefault("random_subspace", own)
 
-    def eraser(data: ProbeData, site: Site, vectors: Vectors) -> Projection:
+    def eraser(data: Labelled, site: Site, vectors: Vectors) -> Projection:
         # Classes count as one-hots, not as numbers.
-        labels = variable.encode(data.sample_labels(data.items_at(model, site)))
+        labels = variable.encode(data.labels_at(data.items_at(model, site)))
         return fit_leace(vectors.flatten(0, 1), Code.fit(labels)(labels))
 
     with borrowed(model, task):
-        trial = ProbeData.of(task, target, plan.trial(), per_position)
-        swept = sites_to_sweep(model, sites, trial)
+        [trial] = find_targets(plain, [target], algorithm, per_position, hold_out_prefixes)
+        swept = trial.sites(model, sites)
         plan = plan.sized(_enough_episodes(model, trial, swept, n_episodes))
         scan = Scan(model, plan, metric, select_by, worst=True)
         offered: dict[str, Control] = {
@@ -156,11 +145,11 @@ def erase(
             "context_free": scan.context_free,
         }
         chosen = chosen_of(offered, controls)
-        fit = ProbeData.draw(replace(plan, task=task).parts().fit, target, per_position)
-        variable: Any = part.variable if part else variable_of("The target", fit.values)
-        check_estimator(estimator, variable)
+        fitting = plain.sized(plan.n_episodes).parts().fit
+        fit = trial.on(fitting, fitting.sample())
+        check_estimator(estimator, variable := fit.variable())
         edits, seen = _erasers(model, fit.episodes, swept, partial(eraser, fit))
-        found = scan.run("erase", target_name(target), swept, trial_on, chosen)
+        found = scan.run("erase", fit.name, swept, trial_on, chosen)
 
         probe_rows, site = [], found.site or swept[0]
         for name, own in {MODEL_ROW: edits[site], **variants, "no_intervention": ()}.items():
@@ -169,6 +158,7 @@ def erase(
                     model,
                     task,
                     target,
+                    algorithm=algorithm,
                     sites=site,
                     per_position=per_position,
                     hold_out_prefixes=hold_out_prefixes,
@@ -215,10 +205,10 @@ def _erasers(
 
 
 def _enough_episodes(
-    model: Model, trial: ProbeData, swept: Sequence[AnySite], asked: int | None
+    model: Model, trial: Labelled, swept: Sequence[AnySite], asked: int | None
 ) -> int:
     """With fewer, the target survives in new episodes, and the model seems not to need it."""
-    vectors = trial.activations(model, plain_sites(swept), None)
+    vectors = collect(model, trial.episodes, plain_sites(swept))
     site = max(vectors, key=lambda each: vectors[each].shape[2] / vectors[each].shape[1])
     n_positions, width = vectors[site].shape[1:]
     needed = -(-SAMPLES_PER_DIMENSION * width // n_positions)

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from factorlens.analysis.engine.edits import Edit
 from factorlens.analysis.engine.saving import Savable
-from factorlens.analysis.readouts.erratic_features import (
+from factorlens.analysis.probing.principal_axes import (
+    MatrixView,
+    Moments,
+    PrincipalAxes,
     correlations,
     find_erratic,
     trusted,
     with_evidence,
 )
-from factorlens.analysis.readouts.principal_axes import MatrixView, Moments, PrincipalAxes
 from factorlens.core.site import (
     AnySite,
 )
@@ -113,7 +115,7 @@ def _whitened_reader(
     principal: PrincipalAxes, centred: Features, white: Float[Tensor, "n k"]
 ) -> Float[Tensor, "d rank"]:
     """The same under any invertible map of the features, since whitening undoes the map."""
-    whitener = principal.whitener()
+    whitener = principal.whitener
     return whitener @ _leace_reader(centred @ whitener, white, shrinkage=False)
 
 

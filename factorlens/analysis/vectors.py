@@ -13,7 +13,6 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from factorlens.analysis.attribution.residual_parts import head_outputs
 from factorlens.analysis.engine.edits import Edit, Edits
 from factorlens.analysis.engine.hooks import Hook, borrowed, checked_sites, heads_of, placed
 from factorlens.analysis.engine.metrics import Estimate, Metric, MetricOption, Outcome
@@ -22,9 +21,9 @@ from factorlens.analysis.engine.result import Controls, Result, check_weights
 from factorlens.analysis.engine.runner import mean_vectors, run_each, users_hook
 from factorlens.analysis.engine.scan import Scan, Trial, choose_controls
 from factorlens.analysis.engine.scorers import FIRST_TOKEN, Scorer, units_of
-from factorlens.analysis.engine.user_metrics import Rows
+from factorlens.analysis.residual_parts import head_outputs
 from factorlens.analysis.steer import LatentValues
-from factorlens.core.batch import Answers, Grades
+from factorlens.core.batch import Answers, Grades, Rows
 from factorlens.core.checks import check_count, check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model

@@ -12,8 +12,7 @@ from factorlens.analysis.das.das import das
 from factorlens.analysis.das.subspace import DASResult
 from factorlens.analysis.engine.result import Result
 from factorlens.analysis.evaluate import EvaluationResult, evaluate
-from factorlens.analysis.probing.probe import probe
-from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.probing.probe import ProbeResult, probe
 from factorlens.core import __version__
 from factorlens.core.registry import make_task
 from factorlens.core.storage import MANIFEST, check_writable

@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import factorlens as fl
 from factorlens.analysis.engine import intervals
-from factorlens.analysis.engine.metrics import Estimate, Intervals, Metric, Outcome
+from factorlens.analysis.engine.metrics import Estimate, Metric, Outcome, estimates
 from helpers import noise_like
 
 
@@ -35,9 +35,9 @@ def test_an_accuracy_has_the_interval_of_clopper_and_pearson(metric, n_right, n)
 
 @pytest.mark.parametrize("n", SIZES)
 def test_an_accuracy_is_covered_over_the_whole_range(n):
-    shared, counts = Intervals(), torch.arange(int(0.4 * n), n + 1)
-    asked = [shared.measure_later(Metric("accuracy"), answered(count, n)) for count in counts]
-    _, low, high = torch.tensor([each() for each in asked]).T
+    counts = torch.arange(int(0.4 * n), n + 1)
+    asked = {count: Metric("accuracy").statistic(answered(count, n)) for count in counts.tolist()}
+    _, low, high = torch.tensor(list(estimates(asked).values())).T
     for truth in (*ACCURACIES, *(1 - torch.logspace(-4, -0.31, 200)).tolist()):
         covering = counts[(low <= truth) & (truth <= high)]
         assert stats.binom.pmf(covering, n, truth).sum() >= 0.93, truth
@@ -102,9 +102,18 @@ def test_scikit_learns_metrics_get_what_they_expect(metric, n_classes, form):
     assert score < high
 
 
-def test_a_scorer_is_refused_with_the_fix():
-    with pytest.raises(TypeError, match="Pass the metric itself"):
-        Metric(metrics.get_scorer("f1")).estimate(answered(30, 40))
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        (metrics.get_scorer("f1"), "Pass the metric itself"),
+        (metrics.silhouette_score, "does not compare labels with predictions"),
+        (lambda y_true, y_pred: 0.0, "first argument y_true. Swap them"),
+        (lambda targets, predictions: 0.0, "first argument targets. Swap them"),
+    ],
+)
+def test_a_function_whose_arguments_are_unclear_is_refused_with_the_fix(metric, message):
+    with pytest.raises(TypeError, match=message):
+        Metric(metric).estimate(answered(30, 40))
 
 
 def test_a_gain_of_none_in_every_group_may_lie_on_either_side():

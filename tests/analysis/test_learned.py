@@ -5,7 +5,7 @@ import calibration
 import factorlens as fl
 from factorlens.analysis.audit.decide import is_learned, learned_threshold
 from factorlens.analysis.engine.result import Row
-from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.probing.probe import ProbeResult
 
 TASK = fl.make_task("linear_regression", dim=2, n_context=12)
 

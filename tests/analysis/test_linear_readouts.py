@@ -8,13 +8,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 
 import factorlens as fl
-from factorlens.analysis.readouts import linear_readouts
-from factorlens.analysis.readouts.linear_readouts import (
-    LOGISTIC_STRENGTHS,
-    RIDGE_PENALTIES,
-    LinearReadouts,
-)
-from factorlens.analysis.readouts.principal_axes import MatrixView
+from factorlens.analysis.probing import logistic, readouts
+from factorlens.analysis.probing.logistic import LOGISTIC_STRENGTHS
+from factorlens.analysis.probing.principal_axes import MatrixView
+from factorlens.analysis.probing.readouts import RIDGE_PENALTIES, LinearReadouts
 from helpers import noise_like
 
 N, D = 1500, 8
@@ -50,8 +47,8 @@ def standardised(features, fit):
 
 
 def ours(features, variable, labels, fit, check):
-    readouts = LinearReadouts(MatrixView(features[fit]), MatrixView(features[check]))
-    return readouts.fit([(variable, labels[fit], labels[check])])[0](features)
+    fitter = LinearReadouts(MatrixView(features[fit]), MatrixView(features[check]))
+    return fitter.fit(variable, labels[fit], labels[check])(features)
 
 
 @pytest.mark.parametrize("name", FEATURES)
@@ -72,7 +69,7 @@ def test_logistic_regression_is_scikit_learns_at_every_penalty(name, kind, monke
     features, labels, (fit, check) = FEATURES[name], LABELS[kind], split(name)
     x = standardised(features, fit)
     for strength in LOGISTIC_STRENGTHS:
-        monkeypatch.setattr(linear_readouts, "LOGISTIC_STRENGTHS", [strength])
+        monkeypatch.setattr(logistic, "LOGISTIC_STRENGTHS", [strength])
         peer = LogisticRegression(C=strength, solver="newton-cg", tol=1e-9).fit(x[fit], labels[fit])
         logits = ours(features, fl.Categorical(4), labels, fit, check)[check]
         accuracy = float((logits.argmax(-1) == labels[check]).float().mean())
@@ -85,16 +82,11 @@ def test_many_rows_in_chunks_give_what_scikit_learn_does(monkeypatch):
     features = noise_like(torch.empty(30_000, D)) @ noise_like(torch.empty(D, D), seed=1)
     values = features[:, :5] + 2 * noise_like(features[:, :5], seed=2)
     labels, (fit, check) = values.argmax(-1), (torch.arange(30_000)[n::3] for n in (0, 1))
-    monkeypatch.setattr(linear_readouts, "LOGISTIC_STRENGTHS", [10])
-    monkeypatch.setattr(linear_readouts, "RIDGE_PENALTIES", [0.1])
-    classifier, regressor = LinearReadouts(
-        MatrixView(features, fit), MatrixView(features, check)
-    ).fit(
-        [
-            (fl.Categorical(5), labels[fit], labels[check]),
-            (fl.Continuous(5), values[fit], values[check]),
-        ]
-    )
+    monkeypatch.setattr(logistic, "LOGISTIC_STRENGTHS", [10])
+    monkeypatch.setattr(readouts, "RIDGE_PENALTIES", [0.1])
+    fitter = LinearReadouts(MatrixView(features, fit), MatrixView(features, check))
+    classifier = fitter.fit(fl.Categorical(5), labels[fit], labels[check])
+    regressor = fitter.fit(fl.Continuous(5), values[fit], values[check])
     x = standardised(features, fit)
     expected = Ridge(0.1 * len(fit)).fit(x[fit], values[fit].double()).predict(x)
     np.testing.assert_allclose(regressor.read_rows(MatrixView(features)), expected, atol=1e-3)

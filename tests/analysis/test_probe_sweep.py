@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import factorlens as fl
 from factorlens.analysis.audit.decide import N_UNTRAINED
-from factorlens.analysis.engine.metrics import Intervals, Metric, Outcome
+from factorlens.analysis.engine.metrics import Metric, Outcome, estimates
 from helpers import Planted, Shift, classification, noise_like, regression, tiny
 
 TRIAL = 2  # the episodes that a request is sized on
@@ -136,15 +136,15 @@ def test_no_copy_of_the_activations_is_made_in_one_piece(classes):
 
 
 def test_shared_resamples_give_each_outcomes_own_interval():
-    intervals, variable, asked = Intervals(), fl.Continuous(2), []
+    variable, asked, expected = fl.Continuous(2), {}, {}
     for seed, size in enumerate([1, 3, 3, 60]):
         targets = noise_like(torch.empty(60, 2), seed=seed)
         guesses = targets + noise_like(targets, seed=9)
         scores, groups = variable.score(guesses, targets), torch.arange(60) // size
         outcome = Outcome(variable, guesses, targets, scores, groups)
         for metric in ("r2", "mae", lambda a, b: (a - b)[:, 0]):
-            asked.append(
-                (intervals.measure_later(Metric(metric), outcome), Metric(metric).estimate(outcome))
-            )
-    for later, expected in asked:
-        assert later() == pytest.approx(expected, rel=1e-12, nan_ok=True)
+            asked[seed, metric] = Metric(metric).statistic(outcome)
+            expected[seed, metric] = Metric(metric).estimate(outcome)
+    found = estimates(asked)
+    for key, alone in expected.items():
+        assert found[key] == pytest.approx(alone, rel=1e-12, nan_ok=True)

@@ -19,8 +19,8 @@ from outsiders import (
 )
 
 import factorlens as fl
-from factorlens.analysis.attribution.residual_parts import head_outputs
 from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.residual_parts import head_outputs
 from helpers import noise_like, regression, scrambled, tiny
 
 TASK, N = relation(), 16
@@ -201,13 +201,6 @@ def test_head_outputs_of_our_own_models_and_what_they_refuse():
     found = head_outputs(model, episodes, {head(1, 0): vector, head(0, 1): 0 * vector})
     close(found[head(1, 0)], vector @ model.blocks[1].attn.W_O[0].detach())
     assert not found[head(0, 1)].any()
-    for site, given, message in (
-        (fl.Site(LAST), vector, "not one head's"),
-        (head(0, 2), vector, r"number \[2, 8\]"),
-        (head(0, 1), vector[:3], r"number \[2, 8\]"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            head_outputs(model, episodes, {site: given})
     model.add_hook("blocks.1.hook_attn_out", lambda value, hook: value.tanh())
     with pytest.raises(ValueError, match="not a sum of what the heads"):
         head_outputs(model, episodes, {head(1, 0): vector})

@@ -18,7 +18,7 @@ from plain_language import encode
 from tokenizers import processors
 
 import factorlens as fl
-from factorlens.analysis.attribution.residual_parts import head_outputs
+from factorlens.analysis.residual_parts import head_outputs
 from factorlens.models.wrapped.spelling import Spelling
 from factorlens.models.wrapped.template import Template
 

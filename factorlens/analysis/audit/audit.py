@@ -30,7 +30,7 @@ from factorlens.analysis.engine.hooks import borrowed, checked_sites
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, Pairing, Plan
 from factorlens.analysis.engine.result import origin_of
 from factorlens.analysis.engine.scorers import effect_scorer
-from factorlens.analysis.probing.sequences import TooFewPrefixesError
+from factorlens.analysis.probing.samples import TooFewPrefixesError
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.algorithms import Algorithm

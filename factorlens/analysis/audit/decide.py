@@ -13,7 +13,7 @@ from factorlens.analysis.das.subspace import DASResult
 from factorlens.analysis.effect_map import EffectMap
 from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.evaluate import EvaluationResult
-from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.probing.probe import ProbeResult
 from factorlens.analysis.trace import MOST
 from factorlens.analysis.write import BEYOND, HALFWAY
 from factorlens.core.site import Site, members

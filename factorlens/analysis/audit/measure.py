@@ -19,7 +19,7 @@ from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.hooks import underlying
 from factorlens.analysis.engine.metrics import Metric
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, Pairing, Plan, ThreeWaySplit
-from factorlens.analysis.engine.result import Controls, Row
+from factorlens.analysis.engine.result import Row
 from factorlens.analysis.engine.runner import collect
 from factorlens.analysis.engine.scorers import (
     FIRST_TOKEN,
@@ -34,9 +34,8 @@ from factorlens.analysis.evaluate import (
     outcomes_on,
     rows_of,
 )
-from factorlens.analysis.probing.probe import probe_each
-from factorlens.analysis.probing.result import ProbeResult
-from factorlens.analysis.probing.sequences import TooFewPrefixesError
+from factorlens.analysis.probing.probe import ProbeResult, probe_each
+from factorlens.analysis.probing.samples import TooFewPrefixesError
 from factorlens.core.batch import NoSuchPositionError
 from factorlens.core.definition import TrainingSettings
 from factorlens.core.protocol import Model
@@ -160,25 +159,18 @@ def _guesses(
     return [(odds * (shown == right)).sum(1) / odds.sum(1) for odds in ways]
 
 
-def probe_all(
-    model: Model, plan: Plan, sites: SitesByLatent, controls: Controls = False
-) -> dict[str, ProbeResult]:
-    targets = {name: (name, own) for name, own in sites.items()}
-    return probe_each(model, plan, targets, controls=controls, hold_out_prefixes=None)
-
-
 def probe_with_controls(
     model: Model, plan: Plan, sites: SitesByLatent, n_untrained: int
 ) -> dict[str, ProbeResult]:
     """Every latent, from one pass of the model and of each untrained copy."""
-    results = probe_all(model, plan, sites, _PROBE_CONTROLS)
+    results = probe_each(model, plan, sites, _PROBE_CONTROLS)
     left = {name: own for name, own in sites.items() if is_decodable(results[name]) is not False}
     for number in range(n_untrained) if left else ():
         # Every audit gets the same copies, so that its seed does not move the yardstick.
         fresh = model.untrained(derive_seed(0, "untrained", number))
         if fresh is None:
             break
-        for name, found in probe_all(fresh, plan, left).items():
+        for name, found in probe_each(fresh, plan, left).items():
             best = replace(found._selected[MODEL_ROW], control=f"untrained_{number + 1}")
             results[name] = replace(results[name], _rows=(*results[name]._rows, best))
             # The first finds the site that suits untrained copies, maybe not the model's.
@@ -202,7 +194,7 @@ def by_length(
             left = {name: [each for each in own if each in fitting] for name, own in probed.items()}
             probes = {}
             with suppress(TooFewPrefixesError):
-                probes |= probe_all(model, shorter, {n: s for n, s in left.items() if s})
+                probes |= probe_each(model, shorter, {n: s for n, s in left.items() if s})
         for name, verdict in verdicts.items():
             if probe := probes.get(name):
                 rows += [(name, "probe", str(row.site), length, row.score) for row in probe._swept]

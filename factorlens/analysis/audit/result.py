@@ -24,7 +24,7 @@ from factorlens.analysis.effect_map import EffectMap
 from factorlens.analysis.engine.result import Result
 from factorlens.analysis.engine.saving import Savable, Saved
 from factorlens.analysis.evaluate import EvaluationResult
-from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.probing.probe import ProbeResult
 from factorlens.core import storage
 from factorlens.core.migrations_lead import OUTDATED
 from factorlens.core.site import Site, joined, members

@@ -15,7 +15,7 @@ from factorlens.analysis.audit.decide import (
 from factorlens.analysis.audit.measure import GUESSING
 from factorlens.analysis.das.subspace import DASResult
 from factorlens.analysis.engine.scorers import FIRST_TOKEN
-from factorlens.analysis.probing.result import ProbeResult
+from factorlens.analysis.probing.probe import ProbeResult
 from factorlens.analysis.write import BEYOND, HALFWAY
 from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.site import joined

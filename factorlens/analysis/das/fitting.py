@@ -13,7 +13,7 @@ from factorlens.analysis.das.swap import Frame, Swap
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.metrics import Outcome
 from factorlens.analysis.engine.runner import BATCH_SIZE
-from factorlens.analysis.engine.user_metrics import Rows
+from factorlens.core.batch import Rows
 from factorlens.core.definition import TrainingSettings
 from factorlens.core.episodes import sent
 from factorlens.core.progress import progress_bar

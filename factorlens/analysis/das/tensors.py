@@ -13,12 +13,12 @@ from factorlens.analysis.das.fitting import Outputs, Pairs, fit_swap
 from factorlens.analysis.das.search import Search, as_ranks
 from factorlens.analysis.das.subspace import DASResult, Subspace
 from factorlens.analysis.engine.hooks import evaluating, frozen
+from factorlens.analysis.engine.labels import as_tensor, number_groups, split_groups
 from factorlens.analysis.engine.metrics import Metric, MetricOption, Outcome
 from factorlens.analysis.engine.result import Controls, origin_of
 from factorlens.analysis.engine.runner import BATCH_SIZE
 from factorlens.analysis.engine.scan import choose_controls
-from factorlens.analysis.engine.splitting import as_tensor, number_groups, split_groups
-from factorlens.analysis.engine.user_metrics import Rows
+from factorlens.core.batch import Rows
 from factorlens.core.checks import check_finite
 from factorlens.core.definition import TrainingSettings
 from factorlens.core.episodes import sent

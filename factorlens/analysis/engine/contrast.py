@@ -13,8 +13,7 @@ from factorlens.analysis.engine.hooks import Vectors, join
 from factorlens.analysis.engine.metrics import Outcome
 from factorlens.analysis.engine.runner import Runner, collect
 from factorlens.analysis.engine.scorers import Scorer, answers_differ, units_of
-from factorlens.analysis.engine.user_metrics import Rows
-from factorlens.core.batch import Answers, Batch
+from factorlens.core.batch import Answers, Batch, Rows
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, members, plain_sites

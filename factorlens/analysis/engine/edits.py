@@ -21,7 +21,7 @@ from factorlens.analysis.engine.hooks import (
     unjoin,
 )
 from factorlens.analysis.engine.saving import Savable
-from factorlens.analysis.engine.user_metrics import Rows
+from factorlens.core.batch import Rows
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Site, members, plain_sites
 

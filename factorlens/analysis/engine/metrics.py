@@ -1,10 +1,9 @@
 """Metrics: from predictions beside their targets to a score, its interval, and an effect."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -17,6 +16,8 @@ from factorlens.core.variables import LEAST_KL, Categorical, Distribution, NextT
 
 MetricOption = str | Callable[[Tensor, Tensor], Any]
 """A name, or a function of `(predictions, targets)` that gives one number or one for each row."""
+
+Key = TypeVar("Key")
 
 _ENOUGH_VALUES = 10
 
@@ -316,25 +317,13 @@ _OF_DISTRIBUTIONS: dict[str, Sequence[str]] = {
 }
 
 
-class Intervals:
-    """Estimates for many outcomes, with weights drawn once. Ask only when all of them are in."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[int, list[tuple[Statistic, list[Estimate]]]] = defaultdict(list)
-
-    def measure_later(self, metric: Metric, outcome: Outcome) -> Callable[[], Estimate]:
-        statistic = metric.statistic(outcome)
-        n_groups, found = statistic.n_groups, list[Estimate]()
-        self._waiting[n_groups].append((statistic, found))
-
-        def estimate() -> Estimate:
-            if not found:
-                statistics, places = zip(*self._waiting.pop(n_groups), strict=True)
-                for place, scores in zip(places, resample(statistics), strict=True):
-                    place.append(Estimate.of(scores))
-            return found[0]
-
-        return estimate
+def estimates(statistics: Mapping[Key, Statistic]) -> dict[Key, Estimate]:
+    """Many at once, because weights cost more to draw than to use."""
+    found: dict[Key, Estimate] = {}
+    for n_groups in {each.n_groups for each in statistics.values()}:
+        alike = {key: each for key, each in statistics.items() if each.n_groups == n_groups}
+        found |= zip(alike, map(Estimate.of, resample(list(alike.values()))), strict=True)
+    return {key: found[key] for key in statistics}
 
 
 def _finite_or_nan(values: Float[Tensor, "..."]) -> Float[Tensor, "..."]:

@@ -8,8 +8,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from factorlens.analysis.algorithms.candidates import find_algorithm
-from factorlens.analysis.algorithms.tuning import Values
+from factorlens.analysis.engine.candidates import find_algorithm
 from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.checks import check_count
@@ -26,7 +25,7 @@ from factorlens.core.task import (
     draw_examples,
     draw_latents,
 )
-from factorlens.core.variables import LatentPart, Latents, leaves_others, parts_to_swap
+from factorlens.core.variables import LatentPart, Latents, Values, leaves_others, parts_to_swap
 
 T = TypeVar("T")
 U = TypeVar("U")

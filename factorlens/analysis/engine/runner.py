@@ -13,8 +13,7 @@ from torch import Tensor
 
 from factorlens.analysis.engine.edits import Edits, hooks_for, patches, spread_sites, unspread
 from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, hooked, join, read, together
-from factorlens.analysis.engine.user_metrics import Rows
-from factorlens.core.batch import Answers, Batch, GradedBatch
+from factorlens.core.batch import Answers, Batch, GradedBatch, Rows
 from factorlens.core.checks import check_finite, check_memory
 from factorlens.core.episodes import Episodes
 from factorlens.core.progress import progress_bar

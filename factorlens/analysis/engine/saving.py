@@ -9,7 +9,7 @@ from typing import Any, ClassVar, dataclass_transform
 import pandas as pd
 from torch import Tensor
 
-from factorlens.analysis.engine.class_ids import Scattered
+from factorlens.analysis.engine.labels import Scattered
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.migrations_lead import upgraded_result

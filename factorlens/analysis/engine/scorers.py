@@ -13,8 +13,7 @@ from factorlens.analysis.engine.hooks import underlying
 from factorlens.analysis.engine.metrics import Metric, MetricOption, Outcome
 from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.engine.runner import Name, run_each
-from factorlens.analysis.engine.user_metrics import Rows
-from factorlens.core.batch import Answers, Batch, Grades
+from factorlens.core.batch import Answers, Batch, Grades, Rows
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model

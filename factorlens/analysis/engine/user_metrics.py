@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any
@@ -12,19 +12,19 @@ from jaxtyping import Float, Int, Shaped
 from scipy.stats import poisson
 from torch import Tensor
 
-from factorlens.analysis.engine.class_ids import IMPOSSIBLE, Scattered, as_columns
-from factorlens.analysis.engine.intervals import extremes_of
-from factorlens.analysis.readouts.logistic import Weights
+from factorlens.analysis.engine.intervals import Weights, extremes_of
+from factorlens.analysis.engine.labels import IMPOSSIBLE, Labels, Scattered, as_columns
+from factorlens.core.batch import Rows
 from factorlens.core.variables import Categorical, Variable
 
 Function = Callable[[Tensor, Tensor], Any]
 Predictions = Float[Tensor, "n width"]
-Targets = Shaped[Tensor, "n ..."]
-Rows = Int[Tensor, " rows"]
 
-_TRUTH_FIRST = ("y_true", "y1", "labels_true")
-_LABELS_SECOND = ("y_pred", "y2", "labels_pred")
-_PROBABILITIES_SECOND = ("y_prob", "y_proba")
+# What scikit-learn calls the predictions shows which form they should have.
+_CLASSES = ("y_pred", "y2", "labels_pred")
+_PROBABILITIES = ("y_prob", "y_proba")
+_SCORES = ("y_score", "probas_pred", "pred_decision")
+_TARGETS = ("y_true", "y1", "labels_true", "target", "targets", "labels")
 _TRIED_ROWS = 8
 # An exponential weight above k of these is as likely as a Poisson count above k - 1.
 _COUNT_STEPS = -poisson.logsf(range(16), 1)
@@ -38,61 +38,55 @@ class Call:
     """A metric function with its two arguments, to be asked about any of their rows."""
 
     def __init__(
-        self, function: Function, variable: Variable, predictions: Predictions, targets: Targets
+        self, function: Function, variable: Variable, predictions: Predictions, targets: Labels
     ) -> None:
-        self._function, names = function, _parameter_names(function)
-        if names[:1] == ["estimator"]:
-            raise TypeError(
-                f"{function!r} is a scorer, which wants an estimator. Pass the metric itself, such "
-                "as sklearn.metrics.f1_score, with its options bound by functools.partial."
-            )
+        names, self._function = _parameter_names(function), function
         self.takes_weights = "sample_weight" in names
-        self._options: Mapping[str, Any] = {}
-        self._arguments: tuple[Any, Any]
+        self._is_scikit = getattr(_unwrapped(function), "__module__", "").startswith("sklearn")
         outputs = variable.unflatten(predictions)
-        if not names or names[0] not in _TRUTH_FIRST:
-            if isinstance(variable, Scattered):
-                outputs = variable.by_id(outputs)
-                targets = torch.searchsorted(variable.slots, targets.contiguous())
-            self._arguments = (outputs, targets)
-            return
-        if isinstance(variable, Categorical):
-            outputs = self._of_classes(variable, outputs, targets, names)
-        self._arguments = (targets, outputs)
-        if getattr(_unwrapped(function), "__module__", "").startswith("sklearn"):
-            self._arguments = (targets.numpy(), outputs.numpy())
+        if self._is_scikit:
+            if len(names) < 2 or names[1] not in (*_CLASSES, *_PROBABILITIES, *_SCORES):
+                raise TypeError(
+                    f"{function!r} does not compare labels with predictions. Pass the metric "
+                    "itself, such as sklearn.metrics.f1_score, with its options bound by "
+                    "functools.partial."
+                )
+            if isinstance(variable, Categorical):
+                outputs = self._of_classes(variable, outputs, targets, names)
+        elif names and names[0] in _TARGETS:
+            raise TypeError(
+                f"A metric gets (predictions, targets), but {function_name(function)} calls its "
+                f"first argument {names[0]}. Swap them, or pass a metric of scikit-learn's itself, "
+                "with its options bound by functools.partial."
+            )
+        elif isinstance(variable, Scattered):
+            outputs = variable.by_id(outputs)
+            targets = torch.searchsorted(variable.slots, targets.contiguous())
+        self._arguments = (targets, outputs) if self._is_scikit else (outputs, targets)
 
     def __call__(
         self, rows: Rows, weights: Float[Tensor, " rows"] | None = None
     ) -> Float[Tensor, "..."]:
-        weighted: dict[str, Any] = {} if weights is None else {"sample_weight": weights}
-        if not isinstance(self._arguments[0], Tensor):
-            weighted = {name: each.numpy() for name, each in weighted.items()}
-        first, second = (each[rows.numpy()] for each in self._arguments)
-        value = self._function(first, second, **self._options, **weighted)
+        given = Tensor.numpy if self._is_scikit else torch.as_tensor
+        weighted = {} if weights is None else {"sample_weight": given(weights)}
+        value = self._function(*(given(each[rows]) for each in self._arguments), **weighted)
         return torch.as_tensor(value, dtype=torch.float64)
 
     def _of_classes(
-        self,
-        variable: Categorical,
-        logits: Float[Tensor, "n ... classes"],
-        targets: Targets,
-        names: list[str],
+        self, variable: Categorical, logits: Float[Tensor, "..."], targets: Labels, names: list[str]
     ) -> Shaped[Tensor, "n ..."]:
         """Labels, probabilities or scores, as scikit-learn's name for the argument asks."""
         ids = _ids(variable)
         # Before version 1.8, log_loss called its probabilities y_pred.
-        is_probability = names[1] in _PROBABILITIES_SECOND or (
-            function_name(self._function) == "log_loss"
-        )
-        if names[1] in _LABELS_SECOND and not is_probability:
+        is_probability = names[1] in _PROBABILITIES or function_name(self._function) == "log_loss"
+        if names[1] in _CLASSES and not is_probability:
             return ids[logits.argmax(-1)]
         occurs = torch.isin(ids, targets)
         known = occurs | (logits > IMPOSSIBLE / 2).flatten(0, -2).any(0)
         logits = logits[..., known].double().clamp(min=IMPOSSIBLE)
         is_bound = "labels" in getattr(self._function, "keywords", {})
         if "labels" in names and not is_bound and not occurs[known].all():
-            self._options = {"labels": ids[known].numpy()}
+            self._function = partial(self._function, labels=ids[known].numpy())
         if logits.shape[-1] != 2:
             return logits if names[1] == "pred_decision" else logits.softmax(-1)
         margin = logits[..., 1] - logits[..., 0]  # probabilities near 1 would tie in a ranking
@@ -107,7 +101,7 @@ class WholeSample:
         function: Function,
         variable: Variable,
         predictions: Predictions,
-        targets: Targets,
+        targets: Labels,
         groups: Int[Tensor, " n"],
         score: float,
     ) -> None:
@@ -151,7 +145,7 @@ class WholeSample:
         return weights.new_tensor(torch.nan)
 
 
-def _telling_rows(variable: Variable, predictions: Predictions, targets: Targets) -> Rows:
+def _telling_rows(variable: Variable, predictions: Predictions, targets: Labels) -> Rows:
     """Those with extreme errors or targets. To try every row would take a call for each."""
     encoded = variable.encode(targets).double()
     squares = (encoded - encoded.mean(0)).square()
@@ -168,7 +162,7 @@ def _telling_rows(variable: Variable, predictions: Predictions, targets: Targets
 
 
 def _imagined(
-    variable: Categorical, predictions: Predictions, targets: Targets
+    variable: Categorical, predictions: Predictions, targets: Labels
 ) -> tuple[Float[Tensor, "4 width"], Int[Tensor, "4 ..."]]:
     """Confident answers, right and wrong, about the rarest class and the commonest."""
     counts = as_columns(variable, targets).flatten().long().add(1).bincount()[1:]
@@ -189,9 +183,7 @@ def _imagined(
 
 
 def _ids(variable: Categorical) -> Int[Tensor, " classes"]:
-    if isinstance(variable, Scattered):
-        return torch.tensor(variable.ids)
-    return torch.arange(variable.n_classes)
+    return torch.tensor(getattr(variable, "ids", range(variable.n_classes)))
 
 
 def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,1 +1,1 @@
-"""Reading a variable from activations."""
+"""Probes: `probe.py` from the top, and what it is made of."""

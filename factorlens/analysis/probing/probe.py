@@ -1,98 +1,263 @@
 """Is a variable decodable from the activations?"""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, overload
 
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
+from matplotlib.axes import Axes
 from torch import Tensor
 
-from factorlens.analysis.engine.class_ids import variable_of
-from factorlens.analysis.engine.hooks import borrowed, checked_sites, placed
+from factorlens.analysis.engine.hooks import (
+    Activation,
+    Hook,
+    Vectors,
+    borrowed,
+    checked_sites,
+    join,
+    read,
+    together,
+)
+from factorlens.analysis.engine.labels import (
+    IMPOSSIBLE,
+    Scattered,
+    as_labels,
+    as_tensor,
+    number_groups,
+    split_groups,
+    variable_of,
+)
 from factorlens.analysis.engine.metrics import Metric, MetricOption
 from factorlens.analysis.engine.plan import Plan
-from factorlens.analysis.engine.result import Controls, origin_of
+from factorlens.analysis.engine.result import BySite, Controls, Fitted, Result, Row, origin_of
 from factorlens.analysis.engine.runner import BATCH_SIZE
 from factorlens.analysis.engine.scan import choose_controls
-from factorlens.analysis.engine.splitting import as_labels, as_tensor, number_groups, split_groups
-from factorlens.analysis.probing.data import (
-    ProbeData,
+from factorlens.analysis.probing.readouts import Readout
+from factorlens.analysis.probing.samples import (
+    ALL_FACTORS,
+    Labelled,
+    Samples,
     Target,
-    ablation_mode,
-    as_target,
-    check_per_position,
-    find_target,
+    find_targets,
+    unseen,
 )
-from factorlens.analysis.probing.fitting import Prober, Question
-from factorlens.analysis.probing.result import Probe, ProbeResult, target_name
-from factorlens.analysis.probing.sequences import has_enough_prefixes, holds_out_prefixes
-from factorlens.analysis.probing.sweep import Aim, ProbeSweep
-from factorlens.analysis.readouts.principal_axes import MatrixView
-from factorlens.analysis.readouts.readout import check_estimator
+from factorlens.analysis.probing.sweep import (
+    Prober,
+    Question,
+    SitesByTarget,
+    activations,
+    check_room,
+    constant_answers,
+    outcome_of,
+    sweep,
+)
 from factorlens.core.algorithms import Algorithm
-from factorlens.core.batch import NoSuchRoleError
 from factorlens.core.checks import check_count, check_finite, check_memory, listed
+from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import usual_defaults
-from factorlens.core.site import (
-    ALL_TOKENS,
-    AnySite,
-    Sites,
-    at_position,
-)
+from factorlens.core.site import AnySite, Site, Sites, members
+from factorlens.core.storage import PathLike
 from factorlens.core.task import Task
+from factorlens.report.plots import plot_beliefs
 from factorlens.report.text import MODEL_ROW
 
 _FEWEST_EPISODES, _MOST_EPISODES = 256, 4096
-_SAMPLES, _SAMPLES_OF_A_BELIEF = 2, 8  # for each episode asked for; prefixes repeat
+_SAMPLES, _SAMPLES_OF_A_BELIEF = 2, 8  # for each episode; prefixes repeat
 _TENSOR_CONTROLS = ("shuffled_labels", "constant")
 _CONTROLS = ("bayes", "untrained", "raw_input", "next_token", *_TENSOR_CONTROLS)
+_NOT_SAVED = (
+    "A nonlinear estimator can only be saved by pickling, which factorlens never does. "
+    "Fit it again when you need it, or use a linear one."
+)
+
+
+class Probe(Fitted):
+    """Reads a variable from raw activations. Call it on a `[..., d]` tensor.
+
+    It returns values in the variable's shape or, for classes, scores on an extra last axis.
+
+    Attributes:
+        ablate_attention: The ablation mode that it was fitted under, or `None`.
+    """
+
+    ablate_attention: str | None = None
+    _readout: Readout
+    _target_is_function: bool = False
+    _per_position: bool = False
+    _seen_items: Int[Tensor, " n"] | None = None
+    _seed: int = 0
+
+    _kind = "probe"
+
+    @property
+    def weight(self) -> Float[Tensor, "d width"] | None:
+        """With `bias`, the probe as `activations @ weight + bias`; `None` if it is nonlinear."""
+        return None if self._readout.weight is None else self._by_id(self._readout.weight, 0)
+
+    @property
+    def bias(self) -> Float[Tensor, " width"] | None:
+        """See `weight`."""
+        return None if self._readout.bias is None else self._by_id(self._readout.bias, IMPOSSIBLE)
+
+    def _by_id(self, flat: Float[Tensor, "*lead width"], missing: float) -> Float[Tensor, "..."]:
+        variable = self._readout.variable
+        if isinstance(variable, Scattered):
+            flat = variable.by_id(variable.unflatten(flat), missing).flatten(flat.ndim - 1)
+        return flat.float()
+
+    def __call__(self, activations: Float[Tensor, "*lead d"]) -> Float[Tensor, "..."]:
+        variable = self._readout.variable
+        outputs = variable.unflatten(self._readout(torch.as_tensor(activations)))
+        return variable.by_id(outputs) if isinstance(variable, Scattered) else outputs
+
+    def hook(
+        self, model: Model, readings: list[Float[Tensor, "..."]], *, allow_other_model: bool = False
+    ) -> Hook:
+        """A TransformerLens hook that appends the probe's output, `[batch, k, ...]`, to a list.
+
+        If the probe was fitted with attention ablated, run it inside `model.ablate_attention()`.
+        """
+        site, found = self._site_in(model, allow_other_model), dict[Site, Vectors]()
+
+        def record(at: Site, activation: Activation, hook: object) -> None:
+            found[at] = read(model, at, activation)
+            if len(found) == len(members(site)):
+                readings.append(self(join([found.pop(each) for each in members(site)])))
+
+        return together([(each.hook, partial(record, each)) for each in members(site)], model)
+
+    def reader(
+        self, model: Model, *, allow_other_model: bool = False
+    ) -> Callable[[Episodes], Int[Tensor, "batch n_items n_factors"]]:
+        """For the probe of `in_weights_score`, a function from episodes to the factors it reads.
+
+        As `make_model`'s `reader=`, it puts the constructed model on a learned representation.
+        """
+        site, length = self._site_in(model, allow_other_model), self.n_context
+        ablation = self.ablate_attention
+        at_x = all(each.position == "x" for each in members(site))
+        if self.target != ALL_FACTORS or ablation is None or not at_x or not length:
+            raise ValueError(
+                "A reader needs a probe of all item factors at the x tokens, with attention "
+                "ablated. Use fl.in_weights_score(model, task).probe."
+            )
+
+        def read_factors(episodes: Episodes) -> Int[Tensor, "batch n_items n_factors"]:
+            self._site_in(model, allow_other_model)  # it may have been trained further
+            # Ablated tokens do not interact, so items can stand at the positions the probe knows.
+            n_items = episodes.n_context + episodes.n_query
+            places = torch.arange(-(-n_items // length) * length).reshape(-1, length) % n_items
+            x = episodes.x[:, places].flatten(0, 1)
+            y = episodes.y_query.new_zeros(*x.shape[:2], *episodes.y_query.shape[2:])
+            with borrowed(model):
+                found = activations(model, Episodes(x, y, x[:, :1], y[:, :1]), [site], ablation)
+            by_item = found[site].reshape(len(episodes), -1, self._readout.d_in)
+            return self(by_item[:, :n_items]).argmax(-1)
+
+        return read_factors
+
+    @usual_defaults()
+    def score(
+        self,
+        model: Model,
+        task: Task,
+        *,
+        target: Target | None = None,
+        algorithm: Algorithm | str | None = None,
+        split: str = "test",
+        n_context: int | None = None,
+        n_episodes: int = 2048,
+        metric: MetricOption | None = None,
+        seed: int = 0,
+        allow_other_model: bool = False,
+    ) -> Result:
+        """Score the probe on new episodes without refitting it. The options are `probe`'s.
+
+        Items and prefixes that it was fitted or selected on are left out, unless it was fitted
+        with `hold_out_prefixes=False`.
+        """
+        if target is None and algorithm is None and self._target_is_function:
+            raise ValueError(
+                f"This probe's target was a function or an algorithm's variable. Pass "
+                f"{self.target} as target=, or the algorithm as algorithm=."
+            )
+        variable = self._readout.variable
+        reported = Metric.of("probe", variable, metric)
+        length = self.n_context if n_context is None else n_context
+        plan = Plan.of(task, split, length, n_episodes, seed)
+        with borrowed(model, task):
+            site = self._site_in(model, allow_other_model)
+            per_position = self._per_position and (callable(target) or algorithm is not None)
+            [trial] = find_targets(plan, [target or self.target], algorithm, per_position)
+            test = trial.on(plan.scoring(), plan.scoring().sample())
+            vectors = activations(model, test.episodes, [site], self.ablate_attention)[site]
+            items = test.items_at(model, site)
+        samples = unseen(test.samples(items), self._seen_items, test.kind, self._seed)
+        variable.check_values("The target", labels := samples.of(test.labels_at(items)))
+        answers = {
+            MODEL_ROW: self._readout.read_rows(samples.features(vectors), labels.dtype),
+            "constant": constant_answers(variable, labels, len(labels)),
+        }
+        outcomes = {n: outcome_of(variable, a, labels, samples.groups) for n, a in answers.items()}
+        rows = (Row(name, *reported.estimate(each), site=site) for name, each in outcomes.items())
+        return Result._of("probe", test.name, reported.name, model, plan, rows)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a folder that `fl.load` opens."""
+        if self.weight is None:
+            raise TypeError(_NOT_SAVED)
+        super().save(path, overwrite=overwrite)
+
+    def __repr__(self) -> str:
+        return f"Probe({self.target!r}, site={self.site!r}, d={self._readout.d_in})"
+
+
+class ProbeResult(Result):
+    """The result of `probe` or `probe_tensors`."""
+
+    _probes: tuple[Probe, ...]
+    _beliefs: Float[Tensor, "exact_and_decoded n ..."] | None = None
+
+    def plot(self, ax: Axes | None = None, *, bars: bool = False) -> Axes:
+        """Every site's score and the controls or, for a belief and without `bars`, the simplex."""
+        if bars or self._beliefs is None:
+            return super().plot(ax)
+        exact, decoded = self._beliefs.numpy()
+        return plot_beliefs(exact, decoded, self.to_frame(), ax)
+
+    @property
+    def probe(self) -> Probe:
+        """The probe at the selected site."""
+        for probe in self._probes:
+            if probe.site == self.site:
+                return probe
+        raise ValueError(f"This result was saved without its probe. {_NOT_SAVED}")
+
+    @property
+    def probes(self) -> BySite[Probe]:
+        """The probe at each swept site, by `Site` or by hook name."""
+        return BySite((each.site, each) for each in self._probes)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a folder that `fl.load` opens."""
+        linear = tuple(probe for probe in self._probes if probe.weight is not None)
+        if len(linear) < len(self._probes):
+            warnings.warn(f"Saving the scores without the probes. {_NOT_SAVED}", stacklevel=2)
+        Result.save(replace(self, _probes=linear), path, overwrite=overwrite)
 
 
 @overload
-def probe(  # type: ignore[overload-overlap]  # a string is a sequence of strings
-    model: Model,
-    task: Task,
-    target: Target,
-    *,
-    algorithm: Algorithm | str | None = None,
-    sites: Sites = None,
-    per_position: bool | None = None,
-    ablate_attention: bool | str = False,
-    estimator: Any = None,
-    split: str = "test",
-    n_context: int | None = None,
-    n_episodes: int | None = None,
-    metric: MetricOption | None = None,
-    select_by: MetricOption | None = None,
-    controls: Controls = True,
-    seed: int = 0,
-    hold_out_prefixes: bool | None = None,
-) -> ProbeResult: ...
+def probe(model: Model, task: Task, target: Target, **options: Any) -> ProbeResult: ...  # type: ignore[overload-overlap]
 
 
 @overload
 def probe(
-    model: Model,
-    task: Task,
-    target: Sequence[Target],
-    *,
-    algorithm: Algorithm | str | None = None,
-    sites: Sites = None,
-    per_position: bool | None = None,
-    ablate_attention: bool | str = False,
-    estimator: Any = None,
-    split: str = "test",
-    n_context: int | None = None,
-    n_episodes: int | None = None,
-    metric: MetricOption | None = None,
-    select_by: MetricOption | None = None,
-    controls: Controls = True,
-    seed: int = 0,
-    hold_out_prefixes: bool | None = None,
+    model: Model, task: Task, target: Sequence[Target], **options: Any
 ) -> dict[str, ProbeResult]: ...
 
 
@@ -153,92 +318,77 @@ def probe(
             neither fitted nor chosen on. `False` scores on all, as Shai et al. do, and so rewards
             a probe that memorises them.
     """
-    if isinstance(target, Sequence) and not isinstance(target, str):
-        targets, is_several = _by_name(listed("target", target)), True
-    else:
-        targets, is_several = {target_name(target): target}, False
-    if algorithm is not None:
-        targets = {n: as_target(algorithm, task, each, n_context) for n, each in targets.items()}
-    with borrowed(model):
-        chosen = None if sites is None else checked_sites(model, sites)
-    results = probe_each(
-        model,
-        Plan.of(task, split, n_context, _MOST_EPISODES if n_episodes is None else n_episodes, seed),
-        {name: (each, chosen) for name, each in targets.items()},
-        fewer_for_many_positions=n_episodes is None,
-        needs_every_site=True,
-        per_position=per_position,
-        ablate_attention=ablate_attention,
-        estimator=estimator,
-        metric=metric,
-        select_by=select_by,
-        controls=controls,
-        hold_out_prefixes=hold_out_prefixes,
-    )
-    return results if is_several else next(iter(results.values()))
+    given: Any = target
+    is_several = isinstance(target, Sequence) and not isinstance(target, str)
+    if not (given := listed("target", given) if is_several else [target]):
+        raise ValueError("The list of targets is empty. Name at least one.")
+    plan = Plan.of(task, split, n_context, _MOST_EPISODES, seed)
+    prober = Prober(choose_controls(controls, _CONTROLS), seed, estimator, metric, select_by)
+    ablation = "zero" if ablate_attention is True else ablate_attention or None
+    with borrowed(model, task):
+        targets = find_targets(plan, given, algorithm, per_position, hold_out_prefixes)
+        wanted = None if sites is None else checked_sites(model, sites)
+        # A smaller draw is not the start of a larger one, so only equal sizes can share a pass.
+        by_size: dict[int, dict[Labelled, list[AnySite]]] = defaultdict(dict)
+        for each in targets:
+            prober.check(each.variable())
+            own = each.sites(model, wanted)
+            size = _usual_size(model, each, own) if n_episodes is None else n_episodes
+            by_size[check_count("n_episodes", size)][each] = own
+        for size, swept in by_size.items():
+            check_room(model, plan.sized(size), swept, prober, ablation)
+        results: dict[str, ProbeResult] = {}
+        for size, swept in by_size.items():
+            results |= _results(model, plan.sized(size), swept, prober, ablation)
+    return {t.name: results[t.name] for t in targets} if is_several else results[targets[0].name]
 
 
 def probe_each(
-    model: Model,
-    plan: Plan,
-    targets: Mapping[str, tuple[Target, Sequence[AnySite] | None]],
-    *,
-    fewer_for_many_positions: bool = False,
-    needs_every_site: bool = False,
-    per_position: bool | None = None,
-    ablate_attention: bool | str = False,
-    estimator: Any = None,
-    metric: MetricOption | None = None,
-    select_by: MetricOption | None = None,
-    controls: Controls,
-    hold_out_prefixes: bool | None = None,
+    model: Model, plan: Plan, sites: Mapping[str, Sequence[AnySite]], controls: Controls = False
 ) -> dict[str, ProbeResult]:
-    """`probe`, where each target has sites of its own.
+    """Each latent at its own sites, but not at those with too few prefixes to hold some out."""
+    if not sites:
+        return {}
+    prober = Prober(choose_controls(controls, _CONTROLS), plan.seed, skips_sites=True)
+    with borrowed(model, plan.task):
+        swept = {each: each.sites(model, sites[each.name]) for each in find_targets(plan, sites)}
+        check_room(model, plan, swept, prober, None)
+        return _results(model, plan, swept, prober, None)
 
-    Unless it `needs_every_site`, those with too few prefixes to hold some out are left out.
-    """
-    task, ablation = plan.task, ablation_mode(ablate_attention)
-    parts = {name: find_target(task, target) for name, (target, _) in targets.items()}
-    check_per_position(per_position, list(parts.values()))
-    hold_out_prefixes = holds_out_prefixes(task, hold_out_prefixes)
-    chosen, prober = (
-        choose_controls(controls, _CONTROLS),
-        Prober(estimator, metric, plan.seed, select_by=select_by),
-    )
-    with borrowed(model, task):
-        episodes = plan.trial()
-        # A smaller draw is not the start of a larger one, so only equal sizes can share a pass.
-        by_size: dict[int, list[Aim]] = defaultdict(list)
-        for name, (target, sites) in targets.items():
-            trial = ProbeData.of(task, target, episodes, per_position)
-            aim = Aim(name, target, parts[name], sites_to_sweep(model, sites, trial), trial)
-            variable = aim.variable([trial])
-            check_estimator(estimator, variable)
-            for each in (metric, select_by):
-                Metric.of("probe", variable, each)
-            most_positions = max(len(trial.items_at(model, site)) for site in aim.sites)
-            size = check_count("n_episodes", plan.n_episodes)
-            if fewer_for_many_positions:
-                samples = size * (_SAMPLES_OF_A_BELIEF if trial.is_belief else _SAMPLES)
-                size = min(max(samples // most_positions, _FEWEST_EPISODES), size)
-            if hold_out_prefixes and not needs_every_site and not trial.is_item_factor:
-                drawn = plan.sized(size).parts().map(Plan.sample)
-                items = {site: trial.items_at(model, site) for site in aim.sites}
-                left = [s for s in aim.sites if has_enough_prefixes(drawn, items[s], plan.seed)]
-                aim = replace(aim, sites=left or aim.sites)  # with none, the sweep says why
-            by_size[size].append(aim)
-        sweeps = [
-            ProbeSweep(
-                model, aims, plan.sized(n).parts(), ablation, chosen, prober, hold_out_prefixes
+
+def _usual_size(model: Model, target: Labelled, sites: Sequence[AnySite]) -> int:
+    """Fewer episodes do where each has many positions."""
+    n_samples = _MOST_EPISODES * (_SAMPLES_OF_A_BELIEF if target.kind == "belief" else _SAMPLES)
+    n_positions = max(len(target.items_at(model, site)) for site in sites)
+    return min(max(n_samples // n_positions, _FEWEST_EPISODES), _MOST_EPISODES)
+
+
+def _results(
+    model: Model, plan: Plan, sites: SitesByTarget, prober: Prober, ablation: str | None
+) -> dict[str, ProbeResult]:
+    questions = sweep(model, plan, sites, prober, ablation)
+    fingerprint, results = model.fingerprint(), {}
+    for (target, own), rows in zip(questions.items(), prober.rows(questions.values()), strict=True):
+        probes = tuple(
+            Probe(
+                site=each.site,
+                target=target.name,
+                n_context=plan.n_context,
+                model_fingerprint=fingerprint,
+                ablate_attention=ablation,
+                _readout=each.readout,
+                _target_is_function=target.kind == "function",
+                _per_position=bool(target.per_position),
+                _seen_items=each.seen_ids,
+                _seed=plan.seed,
             )
-            for n, aims in by_size.items()
-        ]
-        for sweep in sweeps:
-            sweep.check_room()
-        results: dict[str, ProbeResult] = {}
-        while sweeps:  # each is dropped, with its episodes, before the next is drawn
-            results |= sweeps.pop(0).run()
-    return {name: results[name] for name in targets}
+            for each in own
+        )
+        metric, beliefs = prober.reported(own[0]).name, prober.best(own).picture
+        results[target.name] = ProbeResult._of(
+            "probe", target.name, metric, model, plan, rows, _probes=probes, _beliefs=beliefs
+        )
+    return results
 
 
 @usual_defaults()
@@ -283,66 +433,26 @@ def probe_tensors(
             f"With activations {list(features.shape)} and labels {list(labels.shape)}, say whether "
             "each position has its own label: per_position=True needs labels [n, positions, ...]."
         )
-    flat = features.flatten(0, -2)
-    row_of = torch.arange(len(labels)).repeat_interleave(len(flat) // len(labels))
+    n_rows, d = features.shape[:-1].numel(), features.shape[-1]
+    row_of = torch.arange(len(labels)).repeat_interleave(n_rows // len(labels))
     group_of = number_groups(groups, len(labels))[row_of]
     label_of = labels.flatten(0, 1) if per_position else labels[row_of]
-    variable = variable_of("labels", label_of)
-    prober = Prober(estimator, metric, seed, one_sample=True)
-    check_estimator(estimator, variable)
-    reported = Metric.of("probe", variable, metric)
     chosen = choose_controls(controls, _TENSOR_CONTROLS)
-    check_memory(
-        f"Probing {len(flat):,} vectors of length {flat.shape[1]:,}",
-        prober.working_bytes(len(flat), flat.shape[1], [variable]),
-        "Pass fewer rows or positions.",
-    )
-    kept = split_groups(group_of, seed)
-    rows = kept.map(lambda each: MatrixView(flat, each))
-    question = Question(variable, kept.map(label_of.__getitem__), kept.map(group_of.__getitem__))
-    (found,) = prober.decode(MODEL_ROW, rows, [question])
-    pending = [found.row]
-    if "shuffled_labels" in chosen:
-        pending.append(prober.decode("shuffled_labels", rows, [prober.shuffled(question)])[0].row)
-    if "constant" in chosen:
-        pending.append(prober.constant(question))
+    prober = Prober(chosen, seed, estimator, metric, is_one_sample=True)
+    prober.check(variable := variable_of("labels", label_of))
+    what, fix = f"Probing {n_rows:,} vectors of length {d:,}", "Pass fewer rows or positions."
+    check_memory(what, prober.working_bytes(n_rows, d, [variable]), fix)
+    samples = split_groups(group_of, seed).map(lambda rows: Samples(group_of[rows], rows=rows))
+    question = Question("The target", variable, samples.map(lambda s: s.of(label_of)), samples)
+    for control in (MODEL_ROW, "shuffled_labels"):
+        prober.fit(control, [question], lambda _: [features] * 3)
+    prober.answer_constant(question)
     return ProbeResult(
         analysis="probe",
         target="labels",
         split="test",
-        metric=reported.name,
+        metric=prober.reported(question).name,
         origin=origin_of(given, seed),
-        _rows=tuple(row() for row in pending),
-        _probes=(Probe(_readout=found.readout),),
+        _rows=tuple(prober.rows([[question]])[0]),
+        _probes=(Probe(_readout=question.readout),),
     )
-
-
-def _by_name(targets: Sequence[Target]) -> dict[str, Target]:
-    if not targets:
-        raise ValueError("The list of targets is empty. Name at least one.")
-    named: dict[str, Target] = {}
-    for target in targets:
-        if named.setdefault(name := target_name(target), target) != target:
-            raise ValueError(
-                f"Two targets are both called {name!r}, and results are returned by name. Define "
-                "each function with def, under a name of its own."
-            )
-    return named
-
-
-def sites_to_sweep(model: Model, sites: Sites, trial: ProbeData) -> list[AnySite]:
-    given = checked_sites(model, sites)
-    if trial.per_item:
-        role = "x" if trial.episodes.n_context else "query"
-        if trial.is_belief:
-            with suppress(NoSuchRoleError):  # a model of examples has tokens of other kinds too
-                placed(model, [at_position(given[0], ALL_TOKENS)], trial.episodes)
-                role = ALL_TOKENS
-        given = [at_position(s, role) for s in given]
-    if sites is not None:
-        return placed(model, given, trial.episodes)
-    swept = []
-    for site in given:
-        with suppress(NoSuchRoleError):  # a bottleneck has no item's token
-            swept += placed(model, [site], trial.episodes)
-    return swept or placed(model, given, trial.episodes)

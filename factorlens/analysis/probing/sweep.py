@@ -1,298 +1,370 @@
-"""Probing several targets at several sites, with one pass over the episodes."""
+"""Probing several targets at several sites, and their controls, with one pass over the episodes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.engine.class_ids import variable_of
-from factorlens.analysis.engine.hooks import Vectors, borrowed
-from factorlens.analysis.engine.metrics import Metric
+from factorlens.analysis.engine.hooks import Vectors, full_precision, untrained_copy
+from factorlens.analysis.engine.intervals import Statistic
+from factorlens.analysis.engine.labels import Labels
+from factorlens.analysis.engine.metrics import Metric, MetricOption, Outcome, estimates
 from factorlens.analysis.engine.plan import Plan, ThreeWaySplit
-from factorlens.analysis.engine.result import origin_of
+from factorlens.analysis.engine.result import Row
+from factorlens.analysis.engine.runner import BATCH_SIZE, collect
 from factorlens.analysis.engine.scan import best_index, selected_rows
-from factorlens.analysis.engine.splitting import hold_out_items
-from factorlens.analysis.probing.data import ProbeData, Target, activations_of
-from factorlens.analysis.probing.fitting import Decoded, PendingRow, Prober, Question
-from factorlens.analysis.probing.posteriors import posteriors
-from factorlens.analysis.probing.result import Probe, ProbeResult
-from factorlens.analysis.probing.sequences import (
-    belief_picture,
-    next_token_features,
-    prefix_ids,
-    unseen_prefixes,
+from factorlens.analysis.engine.user_metrics import Predictions
+from factorlens.analysis.probing.principal_axes import CHUNK, MatrixView
+from factorlens.analysis.probing.readouts import (
+    RIDGE_PENALTIES,
+    EstimatorReadouts,
+    LinearReadouts,
+    Readout,
+    check_estimator,
 )
-from factorlens.analysis.readouts.principal_axes import MatrixView
+from factorlens.analysis.probing.samples import (
+    Ids,
+    Items,
+    Labelled,
+    Samples,
+    TooFewPrefixesError,
+    held_apart,
+)
 from factorlens.core.checks import check_memory
 from factorlens.core.episodes import Episodes
+from factorlens.core.pool import PoolPosterior
 from factorlens.core.protocol import Model
-from factorlens.core.randomness import derive_seed
-from factorlens.core.site import (
-    AnySite,
-)
-from factorlens.core.variables import LatentPart, Variable
+from factorlens.core.randomness import seeded_generator
+from factorlens.core.sequences import SequenceTask
+from factorlens.core.site import AnySite
+from factorlens.core.task import Task
+from factorlens.core.variables import Categorical, LatentPart, Latents, Variable
 from factorlens.report.text import MODEL_ROW
 
+SitesByTarget = Mapping[Labelled, Sequence[AnySite]]
+
 _LABELS = {"bayes": "Bayes ceiling", "next_token": "next-token probabilities"}
+_MOST_NUMBERS_DRAWN = 2**15
+_NEARLY_PERFECT = 0.005  # the share of the variance that may be left
+_ROUNDING = 1e-5  # of the values' size
 
 
-@dataclass(frozen=True, eq=False)
-class Aim:
-    """A target, and the sites at which to look for it.
+@dataclass(eq=False)
+class Question:
+    """One target at one site, with what has been found out about it so far.
 
     Attributes:
-        part: What the target names, or `None` for a function.
-        trial: Two episodes, which show the shapes of everything.
+        samples: Questions at one site that have this same object share the work on the features.
+        scores: Those of the model and the controls on test data, still to be resampled.
+        picture: For a belief, some exact ones beside what the readout makes of them.
     """
 
     name: str
-    target: Target
-    part: LatentPart | None
-    sites: Sequence[AnySite]
-    trial: ProbeData
-
-    def variable(self, data: Iterable[ProbeData]) -> Variable:
-        if self.part is None:
-            return variable_of("The target", torch.cat([each.values for each in data]))
-        assert isinstance(self.part.variable, Variable)
-        return self.part.variable
-
-    def data(self, plan: Plan, episodes: Episodes) -> ProbeData:
-        found = ProbeData.of(plan.task, self.target, episodes, self.trial.per_position)
-        return replace(found, plan=plan)
-
-
-class _Sampling(NamedTuple):
-    """Which of a site's vectors are samples. Sites at the same items' tokens share it."""
-
-    items: Int[Tensor, " k"]
-    kept: ThreeWaySplit[Int[Tensor, " n"] | None]
-    groups: ThreeWaySplit[Int[Tensor, " n"]]
-    seen_items: Int[Tensor, " seen"] | None
+    variable: Variable
+    labels: ThreeWaySplit[Labels]
+    samples: ThreeWaySplit[Samples]
+    site: AnySite | None = None
+    readout: Readout = field(init=False)
+    validation: dict[str, float] = field(default_factory=dict)
+    scores: dict[str, Statistic] = field(default_factory=dict)
+    picture: Float[Tensor, "exact_and_decoded n ..."] | None = None
 
     @property
-    def test_episodes(self) -> Int[Tensor, " n"]:
-        """The episode of each test sample."""
-        rows = torch.arange(len(self.groups.test)) if self.kept.test is None else self.kept.test
-        return rows // len(self.items)
-
-    def features(self, vectors: Iterable[Vectors]) -> ThreeWaySplit[MatrixView]:
-        return ThreeWaySplit(
-            *(MatrixView(v.flatten(0, 1), k) for v, k in zip(vectors, self.kept, strict=True))
-        )
+    def seen_ids(self) -> Ids | None:
+        seen = [each.ids for each in self.samples[:2] if each.ids is not None]
+        return torch.cat(seen).unique() if seen else None
 
 
-@dataclass
-class ProbeSweep:
-    """The probes of targets that share their episodes. The model must be borrowed."""
+@dataclass(frozen=True)
+class Prober:
+    """Fits and scores readouts, with the options of one call.
 
-    model: Model
-    aims: Sequence[Aim]
-    plans: ThreeWaySplit[Plan]
-    ablation: str | None
+    Attributes:
+        is_one_sample: Whether the three parts are a random split of the same rows.
+        skips_sites: Whether to leave out a site with too few prefixes, and not to raise.
+    """
+
     controls: Sequence[str]
-    prober: Prober
-    hold_out_prefixes: bool
+    seed: int
+    estimator: Any = None
+    metric: MetricOption | None = None
+    select_by: MetricOption | None = None
+    is_one_sample: bool = False
+    skips_sites: bool = False
 
-    def check_room(self) -> None:
-        """Refuse what cannot fit, judging by the trial episodes."""
-        trial, n_episodes = self.aims[0].trial, sum(each.n_episodes for each in self.plans)
-        vectors = activations_of(self.model, trial.episodes, self._sites(), self.ablation)
-        kept = sum(each[0].nbytes for each in vectors.values()) + _bytes_each(trial.episodes)
-        working = 0
-        for site, aims in self._by_site((aim, site) for aim in self.aims for site in aim.sites):
-            k, d = vectors[site].shape[1:]
-            variables = [aim.variable([aim.trial]) for aim in aims]
-            # Each sample's labels and group, and the terms that its interval is made of.
-            kept += k * (8 + sum(8 * variable.size for variable in variables))
-            working = max(working, self.prober.working_bytes(n_episodes * k, d, variables))
-            if "raw_input" in self.controls:
-                raw = aims[0].trial.raw_inputs(aims[0].trial.items_at(self.model, site))[0]
-                fitting = self.prober.working_bytes(n_episodes * k, raw.shape[1], variables)
-                working = max(working, n_episodes * raw.nbytes + fitting)
-        check_memory(
-            f"Probing {len(vectors)} site{'s' * (len(vectors) > 1)} with "
-            f"n_episodes={self.plans.fit.n_episodes:,}",
-            n_episodes * kept + working,
-            "Lower n_episodes, or choose fewer sites or positions.",
-        )
+    def check(self, variable: Variable) -> None:
+        check_estimator(self.estimator, variable)
+        for each in (self.metric, self.select_by):
+            Metric.of("probe", variable, each)
 
-    def run(self) -> dict[str, ProbeResult]:
-        episodes = self.plans.map(Plan.sample)
-        self._data = {aim: ThreeWaySplit(*map(aim.data, self.plans, episodes)) for aim in self.aims}
-        self._variables = {aim: aim.variable(data) for aim, data in self._data.items()}
-        self._samplings: dict[tuple[int, ...], _Sampling] = {}
-        self._controls: dict[Aim, dict[str, PendingRow]] = {aim: {} for aim in self.aims}
-        self._pictures: dict[Aim, Tensor] = {}
+    def reported(self, question: Question) -> Metric:
+        return Metric.of("probe", question.variable, self.metric)
 
-        decoded, selected = self._sweep(episodes)
-        if "untrained" in self.controls:
-            self._untrained(episodes, selected)
-        if "raw_input" in self.controls:
-            for site, aims in self._by_site(selected.items()):
-                items = self._sampling(aims[0], site).items
-                raw = [each.raw_inputs(items) for each in self._data[aims[0]]]
-                self._control("raw_input", site, aims, raw)
-        if "next_token" in self.controls:
-            beliefs = [(aim, site) for aim, site in selected.items() if aim.trial.is_belief]
-            for site, aims in self._by_site(beliefs):
-                task, items = self.plans.test.task, self._sampling(aims[0], site).items
-                exact = [next_token_features(task, each, items) for each in episodes]
-                self._control("next_token", site, aims, exact)
-        if "bayes" in self.controls:
-            self._bayes(episodes.test, selected)
+    def fit(
+        self,
+        control: str,
+        questions: Iterable[Question],
+        vectors_for: Callable[[Question], Iterable[Vectors]],
+    ) -> None:
+        """Score a readout of these vectors as the model's or, if it is wanted, as a control's."""
+        alike: dict[object, list[Question]] = defaultdict(list)
+        for each in questions if control in (MODEL_ROW, *self.controls) else ():
+            alike[each.site, id(each.samples)].append(each)
+        for own in alike.values():
+            features = map(Samples.features, own[0].samples, vectors_for(own[0]))
+            self._fit_alike(control, own, *features)
+
+    @full_precision()
+    def _fit_alike(
+        self,
+        control: str,
+        questions: Sequence[Question],
+        fit: MatrixView,
+        validation: MatrixView,
+        test: MatrixView,
+    ) -> None:
+        fitter: LinearReadouts | EstimatorReadouts
+        if self.estimator is None:
+            fitter = LinearReadouts(fit, validation, [test] if self.is_one_sample else [])
+        else:
+            fitter = EstimatorReadouts(fit, validation, self.estimator, self.seed)
+        for each in questions:
+            variable, labels = each.variable, each.labels
+            if (labels.fit == labels.fit[0]).all():
+                raise ValueError(f"{each.name} never varies, so there is nothing to decode.")
+            if control == "shuffled_labels":
+                order = seeded_generator(self.seed, control)
+                shuffled = (part[torch.randperm(len(part), generator=order)] for part in labels)
+                labels = ThreeWaySplit(*shuffled)
+            readout = fitter.fit(variable, labels.fit, labels.validation)
+            tried, answers = (readout.read_rows(x, labels.fit.dtype) for x in (validation, test))
+            checked = outcome_of(variable, tried, labels.validation, each.samples.validation.groups)
+            each.validation[control] = Metric.of("probe", variable, self.select_by).score(checked)
+            each.scores[control] = self.statistic(each, answers, labels.test)
+            if control == MODEL_ROW:
+                each.readout = readout
+
+    def statistic(self, question: Question, answers: Predictions, labels: Labels) -> Statistic:
+        outcome = outcome_of(question.variable, answers, labels, question.samples.test.groups)
+        return self.reported(question).statistic(outcome)
+
+    def answer_constant(self, question: Question) -> None:
         if "constant" in self.controls:
-            for aim, site in selected.items():
-                self._controls[aim]["constant"] = self.prober.constant(self._question(aim, site))
-        fingerprint = self.model.fingerprint()
-        return {
-            aim.name: self._result(aim, decoded[aim], selected[aim], fingerprint)
-            for aim in self.aims
-        }
+            fit, _, test = question.labels
+            answers = constant_answers(question.variable, fit, len(test))
+            question.scores["constant"] = self.statistic(question, answers, test)
 
-    def _sweep(
-        self, episodes: ThreeWaySplit[Episodes]
-    ) -> tuple[dict[Aim, dict[AnySite, Decoded]], dict[Aim, AnySite]]:
-        """All that needs the model's activations, which are freed afterwards."""
-        vectors_at = self._collect(self.model, episodes, self._sites())
-        decoded: dict[Aim, dict[AnySite, Decoded]] = {aim: {} for aim in self.aims}
-        for site, aims in self._by_site((aim, site) for aim in self.aims for site in aim.sites):
-            for aim, found in self._decode(MODEL_ROW, site, aims, vectors_at(site)):
-                decoded[aim][site] = found
-        selected = {}
-        for aim in self.aims:
-            scores = (decoded[aim][site].validation for site in aim.sites)
-            chooser = Metric.of("probe", self._variables[aim], self.prober.select_by)
-            selected[aim] = site = aim.sites[best_index(scores, chooser)]
-            if aim.trial.is_belief:
-                test = self._sampling(aim, site).features(vectors_at(site)).test
-                exact = self._question(aim, site).labels.test
-                self._pictures[aim] = belief_picture(exact, decoded[aim][site].readout, test)
-        if "shuffled_labels" in self.controls:
-            for site, aims in self._by_site(selected.items()):
-                self._control("shuffled_labels", site, aims, vectors_at(site))
-        return decoded, selected
+    def best(self, questions: Sequence[Question]) -> Question:
+        chooser = Metric.of("probe", questions[0].variable, self.select_by)
+        return questions[best_index((each.validation[MODEL_ROW] for each in questions), chooser)]
 
-    def _untrained(
-        self, episodes: ThreeWaySplit[Episodes], selected: Mapping[Aim, AnySite]
-    ) -> None:
-        if (fresh := self.model.untrained(derive_seed(self.prober.seed, "untrained"))) is None:
-            return
-        with borrowed(fresh):
-            vectors_at = self._collect(fresh, episodes, list(dict.fromkeys(selected.values())))
-        for site, aims in self._by_site(selected.items()):
-            self._control("untrained", site, aims, vectors_at(site))
-
-    def _bayes(self, episodes: Episodes, selected: Mapping[Aim, AnySite]) -> None:
-        parts = {aim: aim.part for aim in self.aims if aim.part and not aim.trial.per_item}
-        found = posteriors(self.plans.test, episodes, list(parts.values())) if parts else []
-        for aim, posterior in zip(parts, found, strict=True):
-            if posterior is not None:
-                question = self._question(aim, selected[aim])
-                answers = posterior[self._sampling(aim, selected[aim]).test_episodes]
-                self._controls[aim]["bayes"] = self.prober.score("bayes", question, answers)
-
-    def _control(
-        self, name: str, site: AnySite, aims: Sequence[Aim], vectors: Iterable[Vectors]
-    ) -> None:
-        for aim, found in self._decode(name, site, aims, vectors):
-            self._controls[aim][name] = found.row
-
-    def _decode(
-        self, control: str, site: AnySite, aims: Sequence[Aim], vectors: Iterable[Vectors]
-    ) -> Iterable[tuple[Aim, Decoded]]:
-        questions = [self._question(aim, site) for aim in aims]
-        if control == "shuffled_labels":
-            questions = [self.prober.shuffled(question) for question in questions]
-        features = self._sampling(aims[0], site).features(vectors)
-        return zip(aims, self.prober.decode(control, features, questions), strict=True)
-
-    def _result(
-        self, aim: Aim, decoded: Mapping[AnySite, Decoded], selected: AnySite, fingerprint: str
-    ) -> ProbeResult:
-        swept = [replace(decoded[site].row(), site=site) for site in aim.sites]
-        controls = [
-            replace(self._controls[aim][name](), site=selected, label=_LABELS.get(name))
-            for name in self.controls
-            if name in self._controls[aim]
-        ]
-        rows = selected_rows(swept, aim.sites.index(selected), controls)
-        probes = (
-            Probe(
-                site=site,
-                target=aim.name,
-                n_context=self.plans.test.n_context,
-                model_fingerprint=fingerprint,
-                ablate_attention=self.ablation,
-                _readout=decoded[site].readout,
-                _target_is_function=aim.part is None,
-                _per_position=bool(aim.trial.per_position),
-                _seen_items=self._sampling(aim, site).seen_items,
-                _seed=self.prober.seed,
-            )
-            for site in aim.sites
-        )
-        return ProbeResult(
-            analysis="probe",
-            target=aim.name,
-            split=self.plans.test.split,
-            metric=Metric.of("probe", self._variables[aim], self.prober.metric).name,
-            origin=origin_of(self.model, self.prober.seed),
-            _rows=tuple(replace(row, n_context=self.plans.test.n_context) for row in rows),
-            _probes=tuple(probes),
-            _beliefs=self._pictures.get(aim),
+    def rows(self, by_target: Collection[Sequence[Question]]) -> list[list[Row]]:
+        """For each target, its sites' rows and then the controls at the best site."""
+        found = estimates(
+            {(q, name): each for own in by_target for q in own for name, each in q.scores.items()}
         )
 
-    def _sites(self) -> list[AnySite]:
-        return list(dict.fromkeys(site for aim in self.aims for site in aim.sites))
+        def row(question: Question, name: str) -> Row:
+            score, checked = found[question, name], question.validation.get(name)
+            return Row(name, *score, question.site, validation=checked, label=_LABELS.get(name))
 
-    def _collect(
-        self, model: Model, episodes: ThreeWaySplit[Episodes], sites: Sequence[AnySite]
-    ) -> Callable[[AnySite], ThreeWaySplit[Vectors]]:
-        collected = episodes.map(lambda each: activations_of(model, each, sites, self.ablation))
-        return lambda site: collected.map(lambda each: each[site])
+        def rows_of(own: Sequence[Question]) -> list[Row]:
+            best = self.best(own)
+            controls = [row(best, name) for name in self.controls if name in best.scores]
+            return selected_rows([row(each, MODEL_ROW) for each in own], own.index(best), controls)
 
-    @staticmethod
-    def _by_site(places: Iterable[tuple[Aim, AnySite]]) -> list[tuple[AnySite, list[Aim]]]:
-        """Those that have the same samples. Item factors go apart, since they hold out items."""
-        together: dict[tuple[AnySite, bool, bool], list[Aim]] = defaultdict(list)
-        for aim, site in places:
-            together[site, aim.trial.per_item, aim.trial.is_belief].append(aim)
-        return [(site, aims) for (site, *_), aims in together.items()]
+        return list(map(rows_of, by_target))
 
-    def _question(self, aim: Aim, site: AnySite) -> Question:
-        sampling, labels = self._sampling(aim, site), []
-        for data, kept in zip(self._data[aim], sampling.kept, strict=True):
-            labels.append(data.sample_labels(sampling.items)[slice(None) if kept is None else kept])
-        name = f"The target {aim.name!r}"
-        return Question(self._variables[aim], ThreeWaySplit(*labels), sampling.groups, name)
+    def working_bytes(self, n_rows: int, d: int, variables: Sequence[Variable]) -> int:
+        """Roughly what `fit` needs besides the features, for so many rows in all parts."""
+        n_fit, n_scored = n_rows * 3 // 5, n_rows // 4  # the most that any way of splitting gives
+        scoring = 12 * n_scored * max(variable.width for variable in variables)
+        if self.estimator is not None:  # ours in float64, and the estimator's own
+            return scoring + 16 * n_rows * d + 16 * d * d
+        rank, chunk = min(n_fit, d), min(n_fit, CHUNK)
+        axes = 8 * (2 * rank * rank + rank * d + 2 * chunk * d)
+        widths = [each.width for each in variables if not isinstance(each, Categorical)]
+        paths = 8 * len(RIDGE_PENALTIES) * (d * sum(widths) + chunk * max(widths, default=0))
+        is_whitened = len(widths) < len(variables)
+        return scoring + axes + paths + is_whitened * 4 * n_fit * rank
 
-    def _sampling(self, aim: Aim, site: AnySite) -> _Sampling:
-        items = aim.trial.items_at(self.model, site)
-        if (key := (aim.trial.is_item_factor, *items.tolist())) not in self._samplings:
-            groups = self._data[aim].map(lambda each: each.sample_groups(items))
-            sampling = _Sampling(items, ThreeWaySplit(None, None, None), groups, None)
-            if aim.trial.is_item_factor:
-                kept = hold_out_items(groups, self.prober.seed).map(lambda x: x.nonzero()[:, 0])
-                groups = ThreeWaySplit(
-                    *(each[rows] for each, rows in zip(groups, kept, strict=True))
+
+def sweep(
+    model: Model, plan: Plan, sites: SitesByTarget, prober: Prober, ablation: str | None
+) -> dict[Labelled, list[Question]]:
+    """Each target's questions, answered. Only that at its best site has controls."""
+    plans, task = plan.parts(), plan.task
+    episodes = plans.map(Plan.sample)
+    data = {target: ThreeWaySplit(*map(target.on, plans, episodes)) for target in sites}
+    samples: dict[object, ThreeWaySplit[Samples]] = {}
+    questions = {t: _questions(model, t, data[t], sites[t], prober, samples) for t in sites}
+    everywhere = [each for own in questions.values() for each in own]
+
+    def collected(own: Model, asked: Iterable[Question]) -> Callable[[Question], list[Vectors]]:
+        wanted = list(dict.fromkeys(each.site for each in asked if each.site))
+        parts: list[Any] = [activations(own, each, wanted, ablation) for each in episodes]
+        return lambda question: [each[question.site] for each in parts]
+
+    vectors = collected(model, everywhere)
+    prober.fit(MODEL_ROW, everywhere, vectors)
+    best = {prober.best(own): target for target, own in questions.items()}
+    items = {q: target.items_at(model, cast(AnySite, q.site)) for q, target in best.items()}
+    beliefs = [question for question, target in best.items() if target.kind == "belief"]
+    for each in beliefs:
+        each.picture = _picture(each, vectors(each)[2])
+    prober.fit("shuffled_labels", best, vectors)
+    del vectors  # before the controls' are made
+
+    for fresh in untrained_copy(model, plan.seed) if "untrained" in prober.controls else ():
+        prober.fit("untrained", best, collected(fresh, best))
+    prober.fit("raw_input", best, lambda q: [each.raw_inputs(items[q]) for each in data[best[q]]])
+    prober.fit("next_token", beliefs, lambda q: [_next_token(task, e, items[q]) for e in episodes])
+    latents = {q: t.part for q, t in best.items() if t.part and t.kind == "latent"}
+    if "bayes" in prober.controls and latents:
+        for each, means in _posteriors(plans.test, episodes.test, latents).items():
+            answers = each.samples.test.of(means.repeat_interleave(len(items[each]), dim=0))
+            each.scores["bayes"] = prober.statistic(each, answers, each.labels.test)
+    for each in best:
+        prober.answer_constant(each)
+    return questions
+
+
+def _questions(
+    model: Model,
+    target: Labelled,
+    data: ThreeWaySplit[Labelled],
+    sites: Sequence[AnySite],
+    prober: Prober,
+    shared: dict[object, ThreeWaySplit[Samples]],
+) -> list[Question]:
+    """Targets of one kind have the same samples wherever the tokens are the same items'."""
+    variable, questions = Labelled.variable(*data), list[Question]()
+    for site in sites:
+        items = target.items_at(model, site)
+        if (key := (target.per_item and target.kind, *items.tolist())) not in shared:
+            drawn = ThreeWaySplit(*(each.samples(items) for each in data))
+            try:
+                shared[key] = held_apart(drawn, target.kind, prober.seed)
+            except TooFewPrefixesError:
+                if prober.skips_sites and (questions or site != sites[-1]):
+                    continue
+                raise
+        labels = map(Samples.of, shared[key], (each.labels_at(items) for each in data))
+        name = f"The target {target.name!r}"
+        questions.append(Question(name, variable, ThreeWaySplit(*labels), shared[key], site))
+    return questions
+
+
+def activations(
+    model: Model, episodes: Episodes, sites: Sequence[AnySite], ablation: str | None
+) -> dict[AnySite, Vectors]:
+    with nullcontext() if ablation is None else model.ablate_attention(ablation):
+        return collect(model, episodes, sites)
+
+
+def outcome_of(variable: Variable, answers: Predictions, labels: Labels, groups: Ids) -> Outcome:
+    return Outcome(variable, answers, labels, variable.score(answers, labels), groups)
+
+
+def constant_answers(variable: Variable, labels: Labels, n_rows: int) -> Predictions:
+    """The mean, or the log of each class's share."""
+    mean = variable.encode(labels).mean(0)
+    return (mean.log() if isinstance(variable, Categorical) else mean).expand(n_rows, -1)
+
+
+def check_room(
+    model: Model, plan: Plan, sites: SitesByTarget, prober: Prober, ablation: str | None
+) -> None:
+    """Refuse a sweep that cannot fit, judging by the targets' trial episodes."""
+    trial, n_episodes = next(iter(sites)).episodes, sum(each.n_episodes for each in plan.parts())
+    distinct = list(dict.fromkeys(site for own in sites.values() for site in own))
+    vectors = activations(model, trial, distinct, ablation)
+    named = (*trial.latents.values(), *trial.factors.values(), *trial.extras.values())
+    tensors = (trial.x, trial.y, *named, *vectors.values())
+    kept, working = sum(each[0].nbytes for each in tensors if isinstance(each, Tensor)), 0
+    for site in distinct:
+        k, d = vectors[site].shape[1:]
+        targets = [target for target, own in sites.items() if site in own]
+        variables = [each.variable() for each in targets]
+        # Each sample's labels and group, and the terms that its interval is made of.
+        kept += k * (8 + sum(8 * variable.size for variable in variables))
+        working = max(working, prober.working_bytes(n_episodes * k, d, variables))
+        for each in targets if "raw_input" in prober.controls else ():
+            raw = each.raw_inputs(each.items_at(model, site))[0]
+            fitting = prober.working_bytes(n_episodes * k, raw.shape[1], variables)
+            working = max(working, n_episodes * raw.nbytes + fitting)
+    check_memory(
+        f"Probing {len(vectors)} site{'s' * (len(vectors) > 1)} with "
+        f"n_episodes={plan.n_episodes:,}",
+        n_episodes * kept + working,
+        "Lower n_episodes, or choose fewer sites or positions.",
+    )
+
+
+def _picture(question: Question, vectors: Vectors) -> Float[Tensor, "exact_and_decoded n ..."]:
+    exact, features = question.labels.test, question.samples.test.features(vectors)
+    decoded = question.readout.read_rows(features, exact.dtype).reshape(exact.shape)
+    n_drawn = max(64, _MOST_NUMBERS_DRAWN // exact[0].numel())
+    return torch.stack([exact[:n_drawn], decoded[:n_drawn]])
+
+
+def _next_token(task: Task, episodes: Episodes, items: Items) -> Vectors:
+    assert isinstance(task, SequenceTask)
+    return torch.cat([task.predictive(each)[:, items] for each in episodes.x.split(BATCH_SIZE)])
+
+
+def _posteriors(
+    plan: Plan, episodes: Episodes, parts: Mapping[Question, LatentPart]
+) -> dict[Question, Predictions]:
+    """The Bayes ceiling's answers for the plan's episodes, where they are known."""
+    task, pieces = plan.task, defaultdict(list)
+    for batch in episodes.batches(BATCH_SIZE):
+        offered = task.posterior(batch)
+        for question, part in parts.items():
+            if (posterior := offered.get(part.name)) is None:
+                continue
+            whole = task.latents[part.name]
+            classes = (whole.n_classes,) if isinstance(whole, Categorical) else ()
+            if posterior.shape != (shape := (*batch.latents[part.name].shape, *classes)):
+                raise ValueError(
+                    f"The task's posterior for {part.name!r} has shape {list(posterior.shape)}, "
+                    f"but needs {list(shape)}."
                 )
-                seen = torch.cat([groups.fit, groups.validation]).unique()
-                sampling = _Sampling(items, ThreeWaySplit(*kept), groups, seen)
-            elif self.hold_out_prefixes:
-                ids = self._data[aim].map(lambda each: prefix_ids(each.episodes, items))
-                kept, groups = unseen_prefixes(ids, groups, self.prober.seed)
-                seen = torch.cat([ids.fit[kept.fit], ids.validation[kept.validation]]).unique()
-                sampling = _Sampling(items, ThreeWaySplit(*kept), groups, seen)
-            self._samplings[key] = sampling
-        return self._samplings[key]
+            pieces[question].append(part.select(posterior).reshape(len(batch), -1))
+    answers = {}
+    for question, own in pieces.items():
+        means: Predictions | None = torch.cat(own)
+        if task._are_of_pool(episodes):
+            means = _over_pool(plan, episodes, parts[question], torch.cat(own))
+        if means is not None:
+            answers[question] = means.log() if isinstance(question.variable, Categorical) else means
+    return answers
 
 
-def _bytes_each(episodes: Episodes) -> int:
-    named = (*episodes.latents.values(), *episodes.factors.values(), *episodes.extras.values())
-    tensors = (each for each in (episodes.x, episodes.y, *named) if isinstance(each, Tensor))
-    return sum(each[0].nbytes for each in tensors)
+def _over_pool(
+    plan: Plan, episodes: Episodes, part: LatentPart, of_task: Predictions
+) -> Predictions | None:
+    """The task's posterior takes every latent to be possible, so on a pool a probe can beat it."""
+
+    def encode(latents: Latents) -> Predictions:
+        assert isinstance(part.variable, Variable)
+        return part.variable.encode(part.select(latents[part.name]))
+
+    posterior, truth = PoolPosterior.of(plan.task), encode(episodes.latents)
+    if posterior.is_affordable(episodes):
+        x = plan.drawn_inputs(episodes)[:, : plan.n_context]
+        means = posterior.mean_of(encode(posterior.pool.latents), x, episodes.y_context)
+        if not posterior.doubt or _is_unbeatable(means, truth):
+            return means
+    return of_task if _is_unbeatable(of_task, truth) else None
+
+
+def _is_unbeatable(means: Predictions, truth: Predictions) -> bool:
+    """Then they are a ceiling, whatever the likelihood."""
+    errors, rounding = (means - truth).square().mean(0), _ROUNDING**2 * truth.square().mean(0)
+    return bool((errors <= _NEARLY_PERFECT * truth.var(0) + rounding + _ROUNDING**4).all())

@@ -98,6 +98,16 @@ def test_a_model_that_keeps_the_moments_is_found_to(name, site):
         assert found.score > 0.95
 
 
+def test_a_probe_of_a_variable_is_scored_again_with_its_algorithm():
+    learner = fl.hand_built("sufficient_statistics")
+    given, options = (learner.model, learner.task), {"algorithm": "ridge"}
+    found = fl.probe(*given, "xy", sites=SEPARATOR, controls=False, n_episodes=512, **options)
+    again = found.probe.score(*given, n_episodes=256, **options)
+    assert (again.target, again.score) == ("xy", pytest.approx(found.score))
+    with pytest.raises(ValueError, match="the algorithm as algorithm="):
+        found.probe.score(*given)
+
+
 def test_the_weights_do_not_pass_for_xy_which_they_follow_closely():
     solver = fl.hand_built("ridge_at_separator")
     given, options = (solver.model, solver.task, "xy"), {"algorithm": "ridge", "sites": SEPARATOR}

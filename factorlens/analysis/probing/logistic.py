@@ -7,24 +7,124 @@ curved along every feature, and the penalty stays diagonal, so L-BFGS needs few 
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from factorlens.analysis.engine.hooks import full_precision
+from factorlens.analysis.engine.labels import IMPOSSIBLE
+from factorlens.analysis.probing.principal_axes import CHUNK, MatrixView, PrincipalAxes
+
+Affine = tuple[Float[Tensor, "d width"], Float[Tensor, " width"]]
 Blocks = Sequence[Float[Tensor, "rank+1 block"]]
 """Whitened features in float32, with a column for each sample and a last row of ones."""
 
 Weights = Float[Tensor, "classes rank+1"]
 Flat = Float[Tensor, " classes*(rank+1)"]
 
+LOGISTIC_STRENGTHS = (1e-3, 1e-1, 1e1, 1e3)
+
+_FAINT_STRENGTHS = (1e5, 1e7, 1e9, 1e11, 1e13)  # for directions that standardising leaves faint
+_FAINT_SIGNAL = 0.05  # of the labels' variance
+_BLOCK = 4 * CHUNK
 _ROUGH_TOLERANCE = 3e-2
 _MOST_STEPS = 500
 _MOST_BACKTRACKS = 20
 _REMEMBERED_STEPS = 10
 _RESOLUTION = 1e-7  # of a float32 loss
 _LEAST_LOG_PROBABILITY = -50.0  # lower ones lead to subnormal numbers, which are slow
+
+
+class _Candidate(NamedTuple):
+    """Logistic weights, with their mistakes and their loss on validation data."""
+
+    weights: Weights
+    wrong: int
+    loss: float
+
+
+@dataclass
+class LogisticFits:
+    """Fits any number of labellings of the same rows, each with the penalty that suits it."""
+
+    _principal: PrincipalAxes
+    _fit: MatrixView
+    _validation: MatrixView
+
+    @full_precision()
+    def fit(self, n_classes: int, labels: Int[Tensor, " n"], checks: Int[Tensor, " m"]) -> Affine:
+        """On centred features, and only among the classes that the fitting data have."""
+        weight = self._principal.whitener.new_zeros(self._fit.width, n_classes)
+        bias = weight.new_full((n_classes,), IMPOSSIBLE)
+        classes, numbers = labels.long().unique(return_inverse=True)
+        if len(classes) == 1:
+            return weight, bias.index_fill(0, classes, 0)
+        number_of = torch.full((n_classes,), -1)
+        number_of[classes] = torch.arange(len(classes))
+        best = self._choose_penalty(numbers, number_of[checks.long()]).double()
+        weight[:, classes], bias[classes] = self._principal.whitener @ best[:, :-1].T, best[:, -1]
+        return weight, bias
+
+    def _choose_penalty(self, labels: Int[Tensor, " n"], checks: Int[Tensor, " m"]) -> Weights:
+        """Of those within a standard error of the best accuracy, the one with the least loss.
+
+        Going by accuracy alone, one lucky prediction would choose an overfitted penalty.
+        """
+        blocks, check_blocks = self._whitened
+        known = checks >= 0  # no penalty gets a class right that the fitting data lack
+
+        def judged(weights: Weights) -> _Candidate:
+            logits = torch.cat([weights @ block for block in check_blocks], dim=1)
+            wrong = (logits.max(0).indices != checks) & known
+            losses = -logits.log_softmax(0).gather(0, checks.clamp(min=0)[None])[0]
+            return _Candidate(weights, int(wrong.sum()), float(losses[known].sum()))
+
+        path = _Path(blocks, self._principal.variances, labels)
+        strengths = [*LOGISTIC_STRENGTHS, *self._faint_strengths(labels)]
+        tried = [judged(path.fit(strengths[0]))]
+        for strength in strengths[1:]:
+            # The weakest penalties take the most steps, so give up once they only overfit.
+            rough = judged(path.fit(strength, roughly=True))
+            overfits = rough.loss > tried[-1].loss and rough.wrong >= tried[-1].wrong
+            if overfits and not path.could_reveal_more(strength, strengths[-1]):
+                break
+            tried.append(judged(path.fit(strength)))
+        fewest = min(each.wrong for each in tried)
+        most = fewest + math.sqrt(fewest * (1 - fewest / len(checks)))
+        return min((each for each in tried if each.wrong <= most), key=lambda e: e.loss).weights
+
+    def _faint_strengths(self, labels: Int[Tensor, " n"]) -> list[float]:
+        """Those that let through directions which tell of the labels, since each costs a fit."""
+        variances, n_rows = self._principal.variances, len(labels)
+        n_faint = [int((variances < 100 / each).sum()) for each in _FAINT_STRENGTHS]
+        if not n_faint[0]:
+            return []
+        counts = labels.bincount()
+        sums = torch.zeros(n_faint[0], len(counts), dtype=torch.float32)
+        for block, own in zip(self._whitened[0], labels.split(_BLOCK), strict=True):
+            sums.index_add_(1, own, block[: n_faint[0]])  # the faintest axes come first
+        beyond_chance = ((sums.square() / counts).sum(1) / (len(counts) - 1) - 1) / n_rows
+        pairs = zip(_FAINT_STRENGTHS, n_faint, strict=True)
+        return [each for each, n in pairs if beyond_chance[:n].sum() > _FAINT_SIGNAL]
+
+    @cached_property
+    def _whitened(self) -> list[Blocks]:
+        return [self._whiten(each) for each in (self._fit, self._validation)]
+
+    def _whiten(self, rows: MatrixView) -> Blocks:
+        height = len(self._principal.variances) + 1
+        blocks = [
+            torch.ones(height, min(_BLOCK, len(rows) - start), dtype=torch.float32)
+            for start in range(0, len(rows), _BLOCK)
+        ]
+        places = (place for block in blocks for place in block[:-1].split(CHUNK, dim=1))
+        for place, x in zip(places, self._principal.centred(rows), strict=True):
+            place.copy_(self._principal.whitener.T @ x.T)
+        return blocks
 
 
 class _Point(NamedTuple):
@@ -44,7 +144,7 @@ class _Secant(NamedTuple):
     bend: float
 
 
-class LogisticPath:
+class _Path:
     """Each `fit` starts from the last one's weights, and from what it learned of the curvature.
 
     Args:

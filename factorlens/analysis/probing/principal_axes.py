@@ -1,17 +1,27 @@
-"""Standardised features in their principal axes, which every linear readout of a site shares."""
+"""Standardised features in their principal axes, and the erratic ones among them.
 
-from collections.abc import Iterator
+A feature is erratic if a few rows decide its spread: it is rarely active, or a constant that may
+jump. A new row can lie thousands of standard deviations out along it. A weight that was fitted to
+noise then ruins the answer, so these features have to earn their place.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 CHUNK = 2048
 """How many rows are held in float64 at once."""
 
 _ROUNDING = 1e-13  # as a share of the largest variance
+_MOST_PICKS = 64
+_LEAST_REACH = 8  # in standard deviations
+_SPENT = 1e-12  # of a unit variance
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,8 @@ class MatrixView:
 
     def bounds(self) -> Float[Tensor, "2 d"]:
         """Each column's least and greatest value."""
-        return _bounds([end for chunk in self.chunks() for end in (chunk.amin(0), chunk.amax(0))])
+        ends = [end for chunk in self.chunks() for end in (chunk.amin(0), chunk.amax(0))]
+        return torch.stack(torch.stack(ends).double().aminmax(dim=0))
 
 
 class Moments(NamedTuple):
@@ -52,16 +63,14 @@ class Moments(NamedTuple):
     def of(cls, rows: MatrixView) -> Self:
         total, squares = torch.zeros(2, rows.width, dtype=torch.float64)
         # Measured from one of the rows, the moments do not cancel however large the mean is.
-        origin, ends = next(rows.chunks())[0].double(), []
+        origin, bounds = next(rows.chunks())[0].double(), rows.bounds()
         for chunk in rows.chunks():
-            ends += [chunk.amin(0), chunk.amax(0)]
             offsets = _centred(chunk, origin)
             total += offsets.sum(0)
             squares += offsets.square_().sum(0)
         scale = ((squares - total.square() / len(rows)).clamp(min=0) / (len(rows) - 1)).sqrt()
         # Variation below this is rounding error, which standardising would blow up into a signal.
         resolution = torch.finfo(torch.promote_types(rows.matrix.dtype, torch.float32)).eps
-        bounds = _bounds(ends)
         scale[scale <= 2 * resolution * bounds.abs().amax(0)] = torch.inf
         return cls(origin + total / len(rows), scale, bounds)
 
@@ -94,6 +103,7 @@ class PrincipalAxes:
     def mean(self) -> Float[Tensor, " d"]:
         return self.moments.mean
 
+    @cached_property
     def whitener(self) -> Float[Tensor, "d rank"]:
         return self.axes / self.variances.sqrt()
 
@@ -114,6 +124,56 @@ class PrincipalAxes:
         return (_centred(chunk, self.mean) for chunk in rows.chunks())
 
 
+def find_erratic(
+    moments: Moments, n_rows: int, others: Sequence[MatrixView] = ()
+) -> Bool[Tensor, " d"]:
+    """Where one row, of the fit or of `others`, would hold a tenth of the fit's variance."""
+    bounds = torch.cat([moments.bounds, *(each.bounds() for each in others)])
+    reach = (bounds - moments.mean).abs().amax(0) / moments.scale
+    return reach > max(_LEAST_REACH, math.sqrt(n_rows / 10))
+
+
+def correlations(
+    principal: PrincipalAxes, rows: MatrixView, targets: Float[Tensor, "n width"]
+) -> Float[Tensor, "rank width"]:
+    """Between the whitened features and each target."""
+    mean, scale, _ = Moments.of(MatrixView(targets))
+    product = mean.new_zeros(rows.width, len(mean))
+    for x, y in zip(principal.centred(rows), targets.split(CHUNK), strict=True):
+        product.addmm_(x.T, (y - mean) / scale)
+    return principal.whitener.T @ product / len(rows)
+
+
+def with_evidence(
+    principal: PrincipalAxes, rows: MatrixView, targets: Float[Tensor, "n width"]
+) -> Int[Tensor, " picked"]:
+    """Forward selection: features join one by one, while they explain more than chance would."""
+    features, unexplained = principal.loadings(), correlations(principal, rows, targets)
+    residual = unexplained.new_ones(unexplained.shape[1])
+    # About one selection in 200 takes a feature that has nothing to do with the targets.
+    chance = (2 * math.log(len(features) * len(residual)) + 8) / len(rows)
+    covariances, variances = features @ unexplained, features.square().sum(1)
+    picked, directions = [], features[:0]
+    for _ in range(_MOST_PICKS):
+        shares = covariances.square() / variances.where(variances > _SPENT, torch.inf)[:, None]
+        share, best = (shares / residual.clamp(min=_SPENT)).amax(1).max(0)
+        if share <= chance:
+            break
+        direction = features[best] - (directions @ features[best]) @ directions
+        direction /= direction.norm()
+        overlap, explained = features @ direction, direction @ unexplained
+        covariances -= overlap[:, None] * explained
+        variances -= overlap.square()
+        residual -= explained.square()
+        picked.append(int(best))
+        directions = torch.cat([directions, direction[None]])
+    return torch.tensor(sorted(picked), dtype=torch.long)
+
+
+def trusted(erratic: Bool[Tensor, " d"], picked: Int[Tensor, " picked"]) -> Int[Tensor, " kept"]:
+    return (~erratic).index_fill(0, picked, True).nonzero()[:, 0]
+
+
 Spectrum = tuple[Float[Tensor, " rank"], Float[Tensor, "d rank"]]
 
 
@@ -129,10 +189,6 @@ def _spectrum_of(matrix: Float[Tensor, "n d"]) -> Spectrum:
         return _spectrum(matrix.T @ matrix)
     squares, vectors = _spectrum(matrix @ matrix.T)
     return squares, matrix.T @ (vectors / squares.sqrt())
-
-
-def _bounds(ends: list[Float[Tensor, " d"]]) -> Float[Tensor, "2 d"]:
-    return torch.stack(torch.stack(ends).double().aminmax(dim=0))
 
 
 def _centred(chunk: Float[Tensor, "n d"], mean: Float[Tensor, " d"]) -> Float[Tensor, "n d"]:

@@ -1,46 +1,25 @@
-"""The algorithms that a call names, or that its task brings."""
+"""The algorithms that a task offers by name, and how far apart two sets of answers are."""
 
-from collections.abc import Iterable
 from typing import cast
 
-from factorlens.analysis.algorithms.distances import ROUNDING, distances, nearest_constant
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
 from factorlens.core.algorithms import Algorithm, Variables, answers_of, variables_of
 from factorlens.core.batch import Answers
-from factorlens.core.checks import check_memory, check_name, listed
+from factorlens.core.checks import check_memory, check_name
 from factorlens.core.episodes import Episodes, length_range
 from factorlens.core.pool import POOL_POSTERIOR, PoolPosterior
 from factorlens.core.task import Task
+from factorlens.core.variables import Categorical
 
-Candidates = Algorithm | str | Iterable[Algorithm | str] | None
+Distances = Float[Tensor, " batch"]
 
+ROUNDING = 1e-10  # of the answers' variation; single precision leaves about 1e-13
+
+_LEAST_LOG = -50.0  # so that a class that one side rules out is at a finite distance
 _TRIAL_EPISODES = 16
-_MOST_CANDIDATES = 1024
-
-
-def candidates_of(task: Task, wanted: Candidates) -> tuple[list[Algorithm], dict[str, str]]:
-    """With the reason for each usual one that is left out."""
-    if wanted is None:
-        offered = _offered(task)
-        found = [each for each in offered.values() if isinstance(each, Algorithm)]
-        left_out = {name: each for name, each in offered.items() if isinstance(each, str)}
-    else:
-        given = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
-        found, left_out = (
-            [
-                find_algorithm(task, each)
-                for each in listed("algorithms", given, at_most=_MOST_CANDIDATES)
-            ],
-            {},
-        )
-    if not found:
-        raise ValueError(
-            "There is no algorithm to compare with. Pass algorithms=[fl.Algorithm(...)], or give "
-            f"{type(task).__name__} a method algorithms() that returns some."
-        )
-    names = [each.name for each in found]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"Two algorithms are named {repeated[0]!r}. Give each its own name.")
-    return found, left_out
 
 
 def find_algorithm(task: Task, wanted: Algorithm | str) -> Algorithm:
@@ -48,23 +27,15 @@ def find_algorithm(task: Task, wanted: Algorithm | str) -> Algorithm:
         return wanted
     if not isinstance(wanted, str):
         raise TypeError(f"Expected an fl.Algorithm or the name of the task's own, got {wanted!r}.")
-    offered = _own(task)
-    check_name("algorithm", wanted, known := offered if wanted in offered else _offered(task))
-    if isinstance(found := known[wanted], str):
+    offered = own if wanted in (own := _own(task)) else offered_by(task)
+    check_name("algorithm", wanted, offered)
+    if isinstance(found := offered[wanted], str):
         raise ValueError(f"{task} has no {wanted}: {found}.")
     return found
 
 
-def _own(task: Task) -> dict[str, Algorithm | str]:
-    own = list(task.algorithms())
-    if not all(isinstance(each, Algorithm) for each in own):
-        raise TypeError(f"{type(task).__name__}.algorithms must return a list of fl.Algorithm.")
-    if len({each.name for each in own}) < len(own):
-        raise ValueError(f"{type(task).__name__}.algorithms gives two the same name. Rename one.")
-    return {each.name: each for each in own}
-
-
-def _offered(task: Task) -> dict[str, Algorithm | str]:
+def offered_by(task: Task) -> dict[str, Algorithm | str]:
+    """Its own, its reference and its pool's posterior, or else why that cannot be computed."""
     offered = _own(task)
     if task.reference_name not in offered and _has_other_reference(task):
         offered[task.reference_name] = Algorithm(
@@ -77,8 +48,42 @@ def _offered(task: Task) -> dict[str, Algorithm | str]:
     return offered
 
 
+def distances(task: Task, episodes: Episodes, candidate: Answers, model: Answers) -> Distances:
+    """For each episode, the mean squared difference, or KL(candidate ‖ model) in nats."""
+    candidate, model = _comparable(task, candidate), _comparable(task, model)
+    if isinstance(task.y, Categorical):
+        terms = (candidate.exp() * (candidate - model)).sum(-1)
+        return terms.clamp(min=0).flatten(1).mean(-1)
+    squares = (candidate - model).square()
+    if (scored := task.scored_outputs(episodes)) is None:
+        return squares.mean((1, 2))
+    scored = scored[:, episodes.n_context :]
+    return squares.where(scored, 0).sum((1, 2)) / scored.sum((1, 2))
+
+
+def nearest_constant(task: Task, model: Answers) -> Answers:
+    """The one answer that is least far from all of these."""
+    return _comparable(task, model).mean((0, 1)).flatten().expand(model.shape)
+
+
+def _comparable(task: Task, answers: Answers) -> Float[Tensor, "batch n_query ..."]:
+    answers = answers.to(torch.float64)
+    if isinstance(task.y, Categorical):
+        return task.y.unflatten(answers).log_softmax(-1).clamp(min=_LEAST_LOG)
+    return answers
+
+
+def _own(task: Task) -> dict[str, Algorithm | str]:
+    own = list(task.algorithms())
+    if not all(isinstance(each, Algorithm) for each in own):
+        raise TypeError(f"{type(task).__name__}.algorithms must return a list of fl.Algorithm.")
+    if len({each.name for each in own}) < len(own):
+        raise ValueError(f"{type(task).__name__}.algorithms gives two the same name. Rename one.")
+    return {each.name: each for each in own}
+
+
 def _pool_algorithm(posterior: PoolPosterior) -> Algorithm | str:
-    """Or the reason why it cannot be computed. Its variable `posterior` has a weight a latent."""
+    """Its variable `posterior` has a weight a latent."""
 
     def summarise(episodes: Episodes) -> Variables:
         what = f"Weighing {posterior.pool.size:,} latents in {len(episodes):,} episodes"

@@ -7,9 +7,10 @@ the stream, and through a norm, are measured by passing known vectors between tw
 import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -37,12 +38,12 @@ class Split(NamedTuple):
     """An activation's coordinates and their parts. The caller checks that they add up.
 
     Attributes:
+        parts: By writer. The biases are under `None`.
         rounding: About the most by which the model's own rounding sets their sum off.
     """
 
     whole: Coordinates
-    parts: dict[Site, Coordinates]
-    biases: Coordinates
+    parts: dict[Site | None, Coordinates]
     rounding: Coordinates
 
 
@@ -83,29 +84,11 @@ class _Response(NamedTuple):
         return self.inner / scale + self.outer
 
 
-@dataclass(frozen=True)
 class ResidualParts:
-    """The hooks whose outputs add up to a site's activation, by TransformerLens's names.
+    """Splits a site's activation, as read along some bases, by TransformerLens's hook names."""
 
-    Attributes:
-        bases: The directions along which the site is read.
-        outputs: The embedding, then each attention layer and MLP.
-        n_heads: For each attention output that can be split, the number of heads.
-        attention: For each of those, the step to it, and its response to each coordinate of z.
-        results: Those whose heads are read at `hook_result`.
-        final: The same for the final norm, if the site lies after it.
-    """
-
-    site: Site
-    bases: Bases
-    outputs: list[str]
-    n_heads: Mapping[str, int]
-    attention: Mapping[str, tuple[_Step, _Response]]
-    results: list[str]
-    final: tuple[_Step, _Response] | None
-
-    @classmethod
-    def find(cls, model: Model, site: Site, episodes: Episodes, bases: Bases) -> Self:
+    def __init__(self, model: Model, site: Site, episodes: Episodes, bases: Bases) -> None:
+        self._model, self._site, self._bases = model, site, bases
         names, stream = model.hook_dict, site.hook
         if site.hook in _AFTER_FINAL_NORM:
             ends = [Site(name) for name in names if name.endswith("hook_resid_post")]
@@ -129,64 +112,51 @@ class ResidualParts:
                     f"{needed} does not run in this model, so {site.hook} cannot be traced back to "
                     "a residual stream. Attribution needs TransformerLens's hooks in each block."
                 )
-        final = None
+        self._outputs = [start, *filter(shapes.__contains__, outputs)]
+        self._final, self._reader = None, bases  # what reads the stream, before any final norm
         if stream != site.hook:
             scale = _FINAL_SCALE if _FINAL_SCALE in names else None
             step = _Step(stream, site.hook, scale, shapes[stream][:2] == shapes[site.hook][:2])
-            inputs = {step: torch.eye(shapes[stream][-1])}
-            final = step, _responses(model, episodes, inputs, bases)[step]
-        by_head = {name: shape[2:] for name, shape in shapes.items() if len(shape) == 4}
-        steps = [
-            _attention_step(model, name)
-            for name in outputs[::2]
-            if name in shapes and _beside(name, _Z) in by_head
-        ]
-        widths = {step: math.prod(by_head[step.source]) for step in steps}
-        units = {width: torch.eye(width) for width in set(widths.values())}
-        inputs = {step: units[width] for step, width in widths.items()}
-        found = _responses(model, episodes, inputs, final[1].linear if final else bases)
-        return cls(
-            site,
-            bases,
-            [start, *filter(shapes.__contains__, outputs)],
-            {step.target: by_head[step.source][0] for step in steps},
-            {step.target: (step, found[step]) for step in steps},
-            [s.target for s in steps if _beside(s.target, _RESULT) in by_head and not s.scale],
-            final,
-        )
+            norm = _responses(model, episodes, {step: torch.eye(shapes[stream][-1])}, bases)[step]
+            self._final, self._reader = (step, norm), norm.linear
+        self._by_head = {name: shape[2:] for name, shape in shapes.items() if len(shape) == 4}
+        attention = [n for n in outputs[::2] if n in shapes and _beside(n, _Z) in self._by_head]
+        self._steps = {name: _attention_step(model, name) for name in attention}
+        units = cache(torch.eye)  # layers of one width share them
+        inputs = {s: units(self._by_head[s.source].numel()) for s in self._steps.values()}
+        self._responses = _responses(model, episodes, inputs, self._reader)
 
-    def split(self, model: Model, episodes: Episodes) -> Split:
+    def split(self, episodes: Episodes) -> Split:
         """It holds every layer's vectors for these episodes, so they should be one pass's."""
-        steps = [step for step, _ in (*self.attention.values(), *filter(None, [self.final]))]
-        hooks = [self.site.hook, *self.outputs, *(hook for step in steps for hook in step.hooks)]
-        hooks += [_beside(name, _RESULT) for name in self.results]
-        seen = _collect(model, episodes, self.site, hooks)
-        reader = self.final[1].linear if self.final else self.bases
-        whole = seen[self.site.hook] @ self.bases
-        parts, biases = {}, torch.zeros_like(whole)
-        stream, squares = torch.zeros_like(seen[self.outputs[0]]), torch.zeros_like(whole)
-        for name in self.outputs:
+        steps = [*self._steps.values(), *(self._final or ())[:1]]
+        results = {_beside(name, _RESULT) for name in self._steps} & self._by_head.keys()
+        hooks = [self._site.hook, *self._outputs, *results, *(h for s in steps for h in s.hooks)]
+        seen = _collect(self._model, episodes, dict.fromkeys(hooks, self._site))
+        reader, whole = self._reader, seen[self._site.hook] @ self._bases
+        parts: dict[Site | None, Coordinates] = {}
+        stream, biases, squares = map(torch.zeros_like, (seen[self._outputs[0]], whole, whole))
+        for name in self._outputs:
             stream = stream + seen[name]
             squares += (stream.square() + seen[name].square()) @ reader.square()
-            if name not in self.attention:
+            if (step := self._steps.get(name)) is None:
                 parts[Site(name)] = seen[name] @ reader
                 continue
-            (step, response), by_head = self.attention[name], (self.n_heads[name], -1)
-            if name in self.results:
+            response, by_head = self._responses[step], (self._by_head[step.source][0], -1)
+            if _beside(name, _RESULT) in results and not step.scale:  # a user may edit it
                 written = seen[_beside(name, _RESULT)].unflatten(-1, by_head) @ reader
             else:
                 z = (seen[step.source] / step.scale_in(seen)).unflatten(-1, by_head)
                 written = torch.einsum("bkhd,hdr->bkhr", z, response.linear.unflatten(0, by_head))
-            for head, each in enumerate(written.unbind(2)):
-                parts[Site(step.source, head=head)] = each
+            parts |= {Site(step.source, head=n): each for n, each in enumerate(written.unbind(2))}
             biases += response.bias(step.scale_in(seen))
-        rounding = torch.finfo(coarsest_dtype(model)).eps * squares.sqrt()
-        if self.final is None:
-            return Split(whole, parts, biases, rounding)
+        rounding = torch.finfo(coarsest_dtype(self._model)).eps * squares.sqrt()
+        if self._final is None:
+            return Split(whole, parts | {None: biases}, rounding)
         # With its scale held at the real pass's, the norm is affine, so each part passes alone.
-        scale = self.final[0].scale_in(seen)
+        scale = self._final[0].scale_in(seen)
         parts = {site: each / scale for site, each in parts.items()}
-        return Split(whole, parts, biases / scale + self.final[1].bias(scale), rounding / scale)
+        parts[None] = biases / scale + self._final[1].bias(scale)
+        return Split(whole, parts, rounding / scale)
 
 
 def is_stream(site: Site) -> bool:
@@ -202,46 +172,22 @@ def head_outputs(
     A norm after attention, as in Gemma 2, applies its gain and its mean scale over the episodes, at
     the site's position. The vectors are on the CPU, in at least float32.
     """
-    by_layer: dict[Site, dict[Site, Tensor]] = {}
-    for site, vector in z.items():
-        if site.head is None or not site.hook.endswith(_Z):
-            raise ValueError(f"{site} is not one head's {_Z}. Give the site that hook, and head=.")
-        by_layer.setdefault(replace(site, head=None), {})[site] = vector
-    outputs: dict[Site, Tensor] = {}
-    for position in dict.fromkeys(layer.position for layer in by_layer):
-        layers = {layer.hook: own for layer, own in by_layer.items() if layer.position == position}
-        outputs |= _head_outputs(model, episodes, layers)
-    return {site: outputs[site] for site in z}
-
-
-def _head_outputs(
-    model: Model, episodes: Episodes, layers: Mapping[str, Mapping[Site, Tensor]]
-) -> dict[Site, Float[Tensor, " d_model"]]:
-    """For sites at one position."""
-    heads = {
-        _attention_step(model, hook.removesuffix(_Z) + _OUTPUT): own for hook, own in layers.items()
-    }
-    at = replace(next(site for own in layers.values() for site in own), head=None)
-    hooks = [hook for step in heads for hook in step.hooks]
-    if missing := [hook for hook in hooks if hook not in model.hook_dict]:
+    heads: dict[_Step, list[Site]] = defaultdict(list)
+    for site in z:
+        heads[_attention_step(model, site.hook.removesuffix(_Z) + _OUTPUT)].append(site)
+    places = {hook: own[0] for step, own in heads.items() for hook in step.hooks}
+    if missing := [hook for hook in places if hook not in model.hook_dict]:
         raise ValueError(f"This model has no {missing[0]}, so its heads' outputs are not known.")
-    seen = _collect(model, episodes[:_N_CHECKED], at, hooks)
-    shapes = shapes_at(model, episodes, layers, n_episodes=1)
-    inputs = {}
+    seen, inputs = _collect(model, episodes[:_N_CHECKED], places), {}
     for step, own in heads.items():
-        shape = shapes[step.source][2:]
-        alone = torch.zeros(len(own), *shape, dtype=torch.float64)
-        for row, (site, vector) in zip(alone, own.items(), strict=True):
-            if site.head is None or site.head >= shape[0] or vector.shape != shape[1:]:
-                raise ValueError(
-                    f"{site} was given a vector of shape {list(vector.shape)}, but that hook's "
-                    f"heads and their dimensions number {list(shape)}."
-                )
-            row[site.head] = vector
+        real = seen[step.source].flatten(0, 1)
+        alone = real.new_zeros(len(own), real.shape[1])
+        for row, site in zip(alone, own, strict=True):
+            row.view(-1, len(z[site]))[site.head] = z[site]
         # Some real values go along, to check that the step is what it is taken for.
-        inputs[step] = torch.cat([alone.flatten(1), seen[step.source].flatten(0, 1)])
+        inputs[step] = torch.cat([alone, real])
     responses = _responses(model, episodes, inputs)
-    scales = _collect(model, episodes, at, [step.scale for step in heads if step.scale])
+    scales = _collect(model, episodes, {s.scale: places[s.scale] for s in heads if s.scale})
     dtype, outputs = coarsest_dtype(model), dict[Site, Tensor]()
     tolerance = max(_LARGEST_ERROR, 4 * torch.finfo(dtype).eps)
     for step, own in heads.items():
@@ -254,7 +200,7 @@ def _head_outputs(
             )
         written = response.linear[: len(own)] / step.scale_in(scales).mean()
         outputs |= zip(own, written.to(torch.promote_types(dtype, torch.float32)), strict=True)
-    return outputs
+    return {site: outputs[site] for site in z}
 
 
 def coarsest_dtype(model: Model) -> torch.dtype:
@@ -358,11 +304,10 @@ def _passed(
     return {step: torch.cat(each) for step, each in done.items()}
 
 
-def _collect(model: Model, episodes: Episodes, at: Site, hooks: list[str]) -> dict[str, Vectors]:
-    """At that site's position, in float64."""
-    sites = [replace(at, hook=hook) for hook in dict.fromkeys(hooks)]
-    found = collect(model, episodes, sites) if sites else {}
-    return {site.hook: each.double() for site, each in found.items()}
+def _collect(model: Model, episodes: Episodes, places: Mapping[str, Site]) -> dict[str, Vectors]:
+    """Each hook's vectors at the position of the site beside it, in float64."""
+    sites = [Site(hook, at.position) for hook, at in places.items()]
+    return {site.hook: each.double() for site, each in collect(model, episodes, sites).items()}
 
 
 def _beside(attention_output: str, hook: str) -> str:

@@ -2,16 +2,20 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
 
 import pandas as pd
 import torch
-from jaxtyping import Float
 from matplotlib.axes import Axes
-from torch import Tensor
 
-from factorlens.analysis.attribution.residual_parts import (
+from factorlens.analysis.das.subspace import Subspace
+from factorlens.analysis.engine.hooks import borrowed, join, placed
+from factorlens.analysis.engine.metrics import ERROR_REMOVED, Outcome
+from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.result import Controls, Result, Row, leading
+from factorlens.analysis.engine.runner import BATCH_SIZE, collect
+from factorlens.analysis.engine.scan import best_index, choose_controls, selected_rows
+from factorlens.analysis.leace import random_basis
+from factorlens.analysis.residual_parts import (
     Bases,
     Coordinates,
     ResidualParts,
@@ -19,22 +23,10 @@ from factorlens.analysis.attribution.residual_parts import (
     coarsest_dtype,
     is_stream,
 )
-from factorlens.analysis.das.subspace import Subspace
-from factorlens.analysis.engine.hooks import borrowed, checked_sites, join, placed
-from factorlens.analysis.engine.metrics import ERROR_REMOVED, Outcome
-from factorlens.analysis.engine.plan import Plan
-from factorlens.analysis.engine.result import Controls, Result, Row, leading, origin_of
-from factorlens.analysis.engine.runner import BATCH_SIZE, collect
-from factorlens.analysis.engine.scan import best_index, choose_controls, selected_rows
-from factorlens.analysis.leace import random_basis
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator, usual_defaults
-from factorlens.core.site import (
-    AnySite,
-    Joint,
-    Site,
-)
+from factorlens.core.site import AnySite, Joint, Site
 from factorlens.core.task import Task
 from factorlens.core.variables import Continuous, Latents
 from factorlens.report.plots import fits_on_map, plot_bars, plot_share_map
@@ -127,90 +119,82 @@ def attribute(
     generator = seeded_generator(seed, "random_subspace")
     at_random = random_basis(len(subspace.basis), subspace.rank, generator)
     with borrowed(model, task):
-        [site] = placed(
-            model, checked_sites(model, subspace._site_in(model, allow_other_model)), test[:2]
-        )
+        [site] = placed(model, subspace._site_in(model, allow_other_model), test[:2])
         subspace._check_width(collect(model, test[:2], [site])[site])
         reader = subspace.basis if subspace.reader is None else subspace.reader
         bases = torch.cat([reader.double(), at_random], dim=1)
-        if not isinstance(site, Joint):
-            split_of = partial(ResidualParts.find(model, site, test, bases).split, model)
-        elif streams := list(filter(is_stream, site.sites)):
-            raise ValueError(
-                f"A Joint is split among its own sites, but {streams[0].hook} is itself a sum of "
-                "what many wrote. Use a subspace at that one site, or at a Joint of heads."
-            )
-        else:
-            split_of = partial(_split_joint, model, site, bases)
+        split_of = _splitter(model, site, test, bases)
         earlier, found = (_in_passes(model, split_of, each) for each in (validation, test))
-        missed = [_check_sum(each, site, subspace.rank) for each in (earlier, found)]
-        if max(missed) > _HARMLESS_ROUNDING:
-            warnings.warn(
-                f"In {coarsest_dtype(model)}, rounding makes the parts miss the activation by "
-                f"{max(missed):.1%} of the subspace's spread. The shares may differ from float32's "
-                "by more than that. For figures to publish, load the model in float32.",
-                stacklevel=3,
-            )
+    missed = max(_check_sum(each, site, subspace.rank) for each in (earlier, found))
+    if missed > _HARMLESS_ROUNDING:
+        warnings.warn(
+            f"In {coarsest_dtype(model)}, rounding makes the parts miss the activation by "
+            f"{missed:.1%} of the subspace's spread. The shares may differ from float32's by more "
+            "than that. For figures to publish, load the model in float32.",
+            stacklevel=3,
+        )
 
-    checked = _terms(earlier)[..., : subspace.rank]
-    own, random = _terms(found).split(subspace.rank, dim=-1)
-    sites = [*found.parts, *([] if isinstance(site, Joint) else [None])]
-    names = [str(each) if each else _BIASES for each in sites]
-    rows = [
+    own, random = slice(subspace.rank), slice(subspace.rank, None)
+    swept = [
         Row(
             MODEL_ROW,
-            *ERROR_REMOVED.estimate(_share(own, index)),
-            site=each,
-            label=None if each else _BIASES,
-            validation=ERROR_REMOVED.score(_share(checked, index)),
+            *ERROR_REMOVED.estimate(_share(found, writer, own)),
+            site=writer,
+            label=None if writer else _BIASES,
+            validation=ERROR_REMOVED.score(_share(earlier, writer, own)),
         )
-        for index, each in enumerate(sites)
+        for writer in found.parts
     ]
-    best = best_index(row.validation for row in rows)
-    rows = selected_rows(
-        rows, best, (Row(n, *ERROR_REMOVED.estimate(_share(random, best))) for n in chosen)
-    )
+    best = best_index(row.validation for row in swept)
+    control = ERROR_REMOVED.estimate(_share(found, list(found.parts)[best], random))
     name = "a subspace" if subspace.target == Subspace.target else subspace.target
-    return AttributionResult(
-        analysis="attribute",
-        target=f"{name} in {site}",
-        split=split,
-        metric="variance_share",
-        origin=origin_of(model, seed),
-        _rows=tuple(replace(row, n_context=plan.n_context) for row in rows),
-        total=own[-1].float(),
-        parts=dict(zip(names, own[: len(names)].float(), strict=True)),
+    return AttributionResult._of(
+        "attribute",
+        f"{name} in {site}",
+        "variance_share",
+        model,
+        plan,
+        selected_rows(swept, best, [Row(each, *control) for each in chosen]),
+        total=found.whole[..., own].float(),
+        parts={str(at or _BIASES): each[..., own].float() for at, each in found.parts.items()},
         latents=test.latents,
     )
 
 
-def _split_joint(model: Model, site: Joint, bases: Bases, episodes: Episodes) -> Split:
-    vectors = [each.double() for each in collect(model, episodes, site.sites).values()]
-    whole = join(vectors)
-    # Joined, each site's index shows which coordinates are its own.
-    owners = join([torch.full_like(each[:1], n) for n, each in enumerate(vectors)])[0, 0]
-    parts = {
-        each: whole[..., owners == n] @ bases[owners == n] for n, each in enumerate(site.sites)
-    }
-    total = whole @ bases
-    return Split(total, parts, torch.zeros_like(total), torch.zeros_like(total))
+def _splitter(
+    model: Model, site: AnySite, episodes: Episodes, bases: Bases
+) -> Callable[[Episodes], Split]:
+    if not isinstance(site, Joint):
+        return ResidualParts(model, site, episodes, bases).split
+    if streams := list(filter(is_stream, site.sites)):
+        raise ValueError(
+            f"A Joint is split among its own sites, but {streams[0].hook} is itself a sum of "
+            "what many wrote. Use a subspace at that one site, or at a Joint of heads."
+        )
+
+    def split(episodes: Episodes) -> Split:
+        vectors = [each.double() for each in collect(model, episodes, site.sites).values()]
+        whole = join(vectors)
+        # Joined, each site's index shows which coordinates are its own.
+        owners = join([torch.full_like(each[:1], n) for n, each in enumerate(vectors)])[0, 0]
+        parts = (whole[..., owners == n] @ bases[owners == n] for n in range(len(vectors)))
+        total = whole @ bases
+        return Split(total, dict(zip(site.sites, parts, strict=True)), torch.zeros_like(total))
+
+    return split
 
 
 def _in_passes(model: Model, split_of: Callable[[Episodes], Split], episodes: Episodes) -> Split:
     """Of each pass, only the coordinates are kept."""
     size = model.prepare(episodes).episodes_per_pass(BATCH_SIZE)
-    wholes, parts, biases, roundings = zip(*map(split_of, episodes.batches(size)), strict=True)
+    wholes, parts, roundings = zip(*map(split_of, episodes.batches(size)), strict=True)
     joined = {site: torch.cat([each[site] for each in parts]) for site in parts[0]}
-    return Split(torch.cat(wholes), joined, torch.cat(biases), torch.cat(roundings))
-
-
-def _terms(split: Split) -> Float[Tensor, "term batch k rank"]:
-    return torch.stack([*split.parts.values(), split.biases, split.whole])
+    return Split(torch.cat(wholes), joined, torch.cat(roundings))
 
 
 def _check_sum(split: Split, site: AnySite, rank: int) -> float:
     """By what share of its spread the parts miss the first subspace. Only rounding is allowed."""
-    gaps, missed = sum(split.parts.values(), split.biases) - split.whole, list[float]()
+    gaps, missed = sum(split.parts.values(), -split.whole), list[float]()
     by_basis = (each.split(rank, dim=-1) for each in (split.whole, gaps, split.rounding))
     for whole, gap, rounding in zip(*by_basis, strict=True):
         spread = (whole - whole.mean(0)).norm()
@@ -229,9 +213,9 @@ def _check_sum(split: Split, site: AnySite, rank: int) -> float:
     return missed[0]
 
 
-def _share(terms: Float[Tensor, "term batch k rank"], index: int) -> Outcome:
+def _share(split: Split, writer: Site | None, basis: slice) -> Outcome:
     """An outcome whose share of error removed is covariance over variance."""
-    part, whole = (each - each.mean(0) for each in (terms[index], terms[-1]))
+    part, whole = ((c - c.mean(0))[..., basis] for c in (split.parts[writer], split.whole))
     covariance, variance = (part * whole).sum((1, 2)), whole.square().sum((1, 2))
     rows = torch.arange(len(whole))
     return Outcome(

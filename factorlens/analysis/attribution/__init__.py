@@ -1,1 +1,0 @@
-"""Which parts of a model write a subspace."""

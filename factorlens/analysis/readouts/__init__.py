@@ -1,1 +1,0 @@
-"""Linear and user-given readouts of a variable from plain features."""
