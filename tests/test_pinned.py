@@ -16,8 +16,9 @@ import torch
 import factorlens as fl
 
 PINNED = Path(__file__).parent / "fixtures" / "pinned.json"
-# Another CPU rounds differently, and a fit amplifies that. On the same one, try 1e-5.
-TOLERANCE = float(os.environ.get("FACTORLENS_PIN_TOLERANCE", 0.02))
+# Another CPU rounds differently, which turns a subspace among directions that do equally well.
+# On the one that recorded them, set FACTORLENS_PIN_TOLERANCE=1e-5.
+TOLERANCE, OF_A_SUBSPACE = 0.02, 0.15
 COLUMNS = ["control", "site", "rank", "n_context", "score", "low", "high", "effect", "selected"]
 FIRST, SECOND = (f"blocks.{layer}.hook_resid_post" for layer in range(2))
 FEW = {"n_episodes": 64}
@@ -152,8 +153,11 @@ def numbers(kind, name):
     return rows
 
 
-def about(value):
-    return pytest.approx(value, TOLERANCE, TOLERANCE) if isinstance(value, float) else value
+def about(value, name):
+    fits = any(word in name for word in ("das", "subspace", "audit", "attribute", "boundless"))
+    usual = OF_A_SUBSPACE if fits else TOLERANCE
+    tolerance = float(os.environ.get("FACTORLENS_PIN_TOLERANCE", usual))
+    return pytest.approx(value, tolerance, tolerance) if isinstance(value, float) else value
 
 
 @pytest.mark.slow
@@ -164,7 +168,7 @@ def test_the_numbers_hold(kind, name):
     found, pinned = (
         sorted(each, key=lambda row: str(row[0])) for each in (numbers(kind, name), pinned)
     )
-    assert found == [list(map(about, row)) for row in pinned]
+    assert found == [[about(each, name) for each in row] for row in pinned]
 
 
 if __name__ == "__main__":
