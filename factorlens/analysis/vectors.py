@@ -319,7 +319,7 @@ class _ZeroShot:
             for count, vectors in by_count.items()
             for site in self._sites
         }
-        (count, site), scores = next(iter(edits)), {}
+        (count, site), scores = next(iter(edits)), dict[tuple[int, AnySite], float]()
         if len(edits) > 1:
             queries = self._queries(self.scan.plan.parts().validation)
             (count, site), scores = self.scan.choose(None, queries, edits)

@@ -211,7 +211,7 @@ class SiteSwaps:
         asked = collect(self.latent.model, self._asked(self.latent.plans.fit), [self.site])
         fit = self.pairs.fit
         swap = fit.frame.ignoring(fit.source - asked[self.site], fit.source - fit.base)
-        return swap and self._scored(swap)
+        return None if swap is None else self._scored(swap)
 
     @property
     def is_promising(self) -> bool:

@@ -119,14 +119,10 @@ class Verdict(Savable):
 
     @classmethod
     def _of(cls, name: str, evidence: Evidence, found: Findings, sentence: str, text: str) -> Self:
-        findings = {each: getattr(found, each) for each in ("mechanism", "sites", *FINDINGS)}
-        use = {
-            e: evidence.use and getattr(evidence.use, e)
-            for e in ("response", "trace", "write", "das", "isolation")
-        }
-        return cls(
-            name=name, sentence=sentence, text=text, **findings | use | {"probe": evidence.probe}
-        )
+        own = {each: getattr(found, each) for each in ("mechanism", "sites", *FINDINGS)}
+        for each in ("response", "trace", "write", "das", "isolation"):
+            own[each] = evidence.use and getattr(evidence.use, each)
+        return cls(name=name, sentence=sentence, text=text, probe=evidence.probe, **own)
 
     @property
     def subspace(self) -> Subspace | None:

@@ -1,9 +1,9 @@
 """Trying subspaces: fit on some pairs, choose on others, and score beside the controls."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from factorlens.analysis.das.fitting import Pairs, Rank
 from factorlens.analysis.das.subspace import DASResult, Subspace, swap_row
@@ -156,8 +156,10 @@ class LatentSearch:
             site: self.search.best([each for each in tried if each.row.site == site])
             for site in dict.fromkeys(each.row.site for each in tried)
         }
-        about = asdict(self.pairing) | {"model_fingerprint": self.model.fingerprint()}
-        about |= {"target": about.pop("latent"), "n_context": self.plan.n_context}
+        kept = ("differ", "same_query", "n_query")
+        about: dict[str, Any] = {name: getattr(self.pairing, name) for name in kept}
+        about |= {"target": self.pairing.latent, "n_context": self.plan.n_context}
+        about["model_fingerprint"] = self.model.fingerprint()
         subspaces = tuple(
             Subspace(basis=each.swap.basis, reader=each.swap.reader, site=site, **about)
             for site, each in (best | {chosen.row.site: chosen}).items()

@@ -1,7 +1,7 @@
 """Which episodes an analysis draws: three independent sets, of drawn latents or chosen ones."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, Self, TypeVar
 
 import torch
@@ -170,8 +170,16 @@ class Pairing:
     n_query: int = 1
 
     def draw(self, plan: Plan) -> Counterfactuals:
-        where = {"n_context": plan.n_context, "split": plan.split, "seed": plan.seed}
-        return plan.task.counterfactuals(plan.n_episodes, **asdict(self) | where)
+        return plan.task.counterfactuals(
+            plan.n_episodes,
+            self.latent,
+            differ=self.differ,
+            same_query=self.same_query,
+            n_context=plan.n_context,
+            n_query=self.n_query,
+            split=plan.split,
+            seed=plan.seed,
+        )
 
     def parts(self, task: Task) -> list[LatentPart]:
         """The latent, with those that have to move along with it."""

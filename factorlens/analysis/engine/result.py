@@ -211,7 +211,7 @@ class BySite(Mapping[AnySite, T]):
 
     def __getitem__(self, key: AnySite | str) -> T:
         if key in self._by_site:
-            return self._by_site[key]  # type: ignore[index]
+            return self._by_site[key]
         matches = [site for site in self if key in (site.hook, str(site), _unplaced(site))]
         if len(matches) > 1:
             raise KeyError(f"{key} was swept at several sites. Choose one of {matches}.")

@@ -54,7 +54,7 @@ class Runner:
         self._all_rows, edited = torch.arange(len(batch.episodes)), plain_sites(edit)
         self._per_pass = batch.episodes_per_pass(BATCH_SIZE)
         self._shortcut = shortcut = batch.shortcut(edited) if edited else None
-        reader, kept = _Reader(model, len(batch.episodes), plain_sites(read)), {}
+        reader, kept = _Reader(model, len(batch.episodes), plain_sites(read)), dict[None, Tensor]()
         for rows in _passes(batch):
             with reader.reading(rows):
                 own = shortcut.record(batch.episodes[rows], rows) if shortcut else self._pass(rows)

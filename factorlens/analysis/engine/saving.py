@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, ClassVar, dataclass_transform
 
 import pandas as pd
@@ -65,7 +64,7 @@ def _encoded(value: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Mapping):
         return {"type": "mapping", "items": _encoded(list(value.items()), tensors)}
     if isinstance(value, Savable) or type(value) in _CLASSES.values():
-        given = {name: getattr(value, name) for name in _arguments(type(value))}
+        given = {name: getattr(value, name) for name in inspect.signature(type(value)).parameters}
         return {"type": type(value).__name__} | {n: _encoded(v, tensors) for n, v in given.items()}
     return [_encoded(each, tensors) for each in value] if isinstance(value, list | tuple) else value
 
@@ -84,8 +83,3 @@ def _decoded(value: Any, tensors: Tensors) -> Any:
         case "mapping":
             return dict(fields["items"])
     return _CLASSES[value["type"]](**fields)
-
-
-@cache
-def _arguments(kind: type) -> list[str]:
-    return list(inspect.signature(kind).parameters)
