@@ -33,7 +33,7 @@ from factorlens.analysis.audit.result import FINDINGS, Audit, Verdict
 from factorlens.analysis.das.subspace import DASResult
 from factorlens.analysis.engine.result import Result
 from factorlens.core import storage
-from factorlens.core.migrations_runs import with_later_fields
+from factorlens.core.migrations import with_later_fields
 from factorlens.core.task import Task
 from factorlens.experiments.construction_check import ConstructionCheck
 from factorlens.training.digests import CODE, Contents

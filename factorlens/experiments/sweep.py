@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 
 from factorlens.core import storage
 from factorlens.core.checks import check_count, listed
-from factorlens.core.migrations_runs import old_job_folders
+from factorlens.core.migrations import old_job_folders
 from factorlens.core.protocol import Model
 from factorlens.experiments.jobs import (
     RECORD,

@@ -12,7 +12,7 @@ import torch
 
 from factorlens.core import storage
 from factorlens.core.checks import check_count, check_memory, check_name, unknown_name
-from factorlens.core.migrations_core import has_unchecked_files
+from factorlens.core.migrations import has_unchecked_files
 from factorlens.core.randomness import usual_defaults, wanted_dtype
 from factorlens.core.registry import (
     TASK_TENSORS,

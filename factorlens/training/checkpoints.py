@@ -19,7 +19,7 @@ from filelock import Timeout
 from factorlens.core import storage
 from factorlens.core.definition import TrainingSettings
 from factorlens.core.episodes import Episodes, LengthRange
-from factorlens.core.migrations_runs import with_later_fields
+from factorlens.core.migrations import with_later_fields
 from factorlens.core.registry import TaskRecord, describe_task, differences, task_tensors
 from factorlens.core.task import Task
 from factorlens.models.wrapped.foreign import all_modules, weights_of

@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float, Int
 from scipy import sparse
 from torch import Tensor
 
-from factorlens.core.migrations_tasks import Rules
+from factorlens.core.migrations import Rules
 
 from .._support.held_data import MOST_SAVED_BYTES, Held, located
 from .._support.lookup import Lookup

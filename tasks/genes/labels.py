@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool, Int
 
-from factorlens.core.migrations_tasks import OLD_FAMILIES, Rules, first_targets
+from factorlens.core.migrations import OLD_FAMILIES, Rules, first_targets
 
 from .._support.spelling import outline, plain
 

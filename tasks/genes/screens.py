@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import sparse
 
-from factorlens.core.migrations_tasks import FIRST_ANNOTATIONS, Rules
+from factorlens.core.migrations import FIRST_ANNOTATIONS, Rules
 
 from .._support.cache import Download, fetch, import_extra
 from .._support.spelling import decimal_mark, plain, read_number

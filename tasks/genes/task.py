@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import factorlens as fl
-from factorlens.core.migrations_tasks import read_as_saved
+from factorlens.core.migrations import read_as_saved
 
 from .._support.held_data import HoldsData
 from .._support.lookup import Lookup

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import factorlens as fl
-from factorlens.core.migrations_tasks import Rules, first_factor_value
+from factorlens.core.migrations import Rules, first_factor_value
 
 from .._support.held_data import MOST_SAVED_BYTES, Held, located
 from .._support.label_mappings import DrawnItems

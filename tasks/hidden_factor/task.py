@@ -13,7 +13,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 import factorlens as fl
-from factorlens.core.migrations_tasks import read_as_saved
+from factorlens.core.migrations import read_as_saved
 
 from .._support.held_data import HoldsData, located
 from .._support.label_mappings import (

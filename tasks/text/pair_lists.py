@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
-from factorlens.core.migrations_tasks import OLD_ENCODINGS
+from factorlens.core.migrations import OLD_ENCODINGS
 
 from .._support.held_data import Held, located
 from .._support.tables import SEPARATORS, Row, Table, column_name, read_text

@@ -6,7 +6,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import factorlens as fl
-from factorlens.core.migrations_runs import old_key
+from factorlens.core.migrations import old_key
 from factorlens.experiments.studies import measuring, report
 from factorlens.experiments.studies import reproduce as studies
 from factorlens.experiments.studies.fu import FU

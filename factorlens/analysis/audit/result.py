@@ -26,7 +26,7 @@ from factorlens.analysis.engine.saving import Savable, Saved
 from factorlens.analysis.evaluate import EvaluationResult
 from factorlens.analysis.probing.probe import ProbeResult
 from factorlens.core import storage
-from factorlens.core.migrations_lead import OUTDATED
+from factorlens.core.migrations import OUTDATED
 from factorlens.core.site import Site, joined, members
 from factorlens.report.plots import map_height, plot_findings, plot_site_map
 from factorlens.report.text import (

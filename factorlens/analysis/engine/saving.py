@@ -11,7 +11,7 @@ from torch import Tensor
 from factorlens.analysis.engine.labels import Scattered
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
-from factorlens.core.migrations_lead import upgraded_result
+from factorlens.core.migrations import upgraded_result
 from factorlens.core.site import Joint, Site
 from factorlens.core.storage import PathLike, Tensors
 from factorlens.core.variables import Categorical, Continuous, Distribution, NextToken

@@ -20,7 +20,7 @@ from factorlens.analysis.erase import erase
 from factorlens.analysis.evaluate import evaluate, icl_score
 from factorlens.analysis.probing.probe import probe
 from factorlens.core.episodes import length_range
-from factorlens.core.migrations_runs import old_key
+from factorlens.core.migrations import old_key
 from factorlens.core.registry import make_task
 from factorlens.core.site import Site
 from factorlens.core.storage import PathLike
