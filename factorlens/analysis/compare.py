@@ -294,8 +294,8 @@ def compare(
                 rows.append(row(name, *Estimate.of(_resampled([of_control]))))
                 entries.append(Entry(step, {}))
     metric = "kl" if isinstance(task.y, Categorical) else "squared_distance"
-    more = {"left_out": left_out, "_entries": tuple(entries), "_findings": tuple(findings)}
-    return Comparison._of("compare", "the model's answers", metric, learner, plan, rows, **more)
+    found = partial(Comparison._of, "compare", "the model's answers", metric, learner, plan, rows)
+    return found(left_out=left_out, _entries=tuple(entries), _findings=tuple(findings))
 
 
 def candidates_of(

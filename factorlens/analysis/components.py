@@ -104,8 +104,8 @@ def track_scores(
             results["in_context"] = in_context_score(model, on, n_episodes=n_episodes, **shared)
         scores = {name: result.score for name, result in results.items()}
         for name, result in results.items():
-            in_blocks = result.to_frame().dropna(subset="layer")
-            scores |= {f"{name}/{row.layer}": row.score for row in in_blocks.itertuples()}
+            by_layer = result.to_frame().dropna(subset="layer").set_index("layer")["score"]
+            scores |= {f"{name}/{layer}": score for layer, score in by_layer.items()}
         return scores
 
     return record_scores

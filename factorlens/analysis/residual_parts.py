@@ -123,7 +123,7 @@ class ResidualParts:
         attention = [n for n in outputs[::2] if n in shapes and _beside(n, _Z) in self._by_head]
         self._steps = {name: _attention_step(model, name) for name in attention}
         units = cache(torch.eye)  # layers of one width share them
-        inputs = {s: units(self._by_head[s.source].numel()) for s in self._steps.values()}
+        inputs = {s: units(math.prod(self._by_head[s.source])) for s in self._steps.values()}
         self._responses = _responses(model, episodes, inputs, self._reader)
 
     def split(self, episodes: Episodes) -> Split:

@@ -16,10 +16,10 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import ThreadpoolController
 
 import factorlens as fl
-from factorlens.analysis.engine.labels import hold_out_items, item_ids
 from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.probing.logistic import LOGISTIC_STRENGTHS
 from factorlens.analysis.probing.readouts import RIDGE_PENALTIES
+from factorlens.analysis.probing.samples import hold_out_items, item_ids
 from harness import in_turn, print_ratios
 
 BATCH_SIZE = 64

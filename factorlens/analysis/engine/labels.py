@@ -1,4 +1,4 @@
-"""Labels as users give them, and dividing rows into parts that share no group or item."""
+"""Labels and groups as users give them, and dividing rows into parts that share no group."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, ThreeWaySplit
-from factorlens.core.randomness import derive_seed, seeded_generator
+from factorlens.core.randomness import seeded_generator
 from factorlens.core.variables import Categorical, Flat, Values, Variable, infer_variable
 
 Labels = Shaped[Tensor, "n ..."]
@@ -127,42 +127,3 @@ def split_groups(groups: Int[Tensor, " n"], seed: int) -> ThreeWaySplit[Int[Tens
     place = torch.randperm(n_groups, generator=seeded_generator(seed, "split"))[groups]
     part = torch.bucketize((place + 0.5) / n_groups, torch.tensor(SHARES).cumsum(0))
     return ThreeWaySplit(*((part == index).nonzero()[:, 0] for index in range(3)))
-
-
-def hashed(values: Int[Tensor, "n width"]) -> Int[Tensor, "n width"]:
-    """Terms whose sum tells one row from another. Saved probes hold such sums."""
-    multipliers = np.random.RandomState(0).randint(2**62, size=values.shape[1], dtype=np.int64)
-    return values.long() * torch.from_numpy(multipliers)
-
-
-def item_ids(x: Shaped[Tensor, "n width"]) -> Int[Tensor, " n"]:
-    """A hash of each item, rounded so that a last-digit difference does not make a new one."""
-    if x.is_floating_point():
-        x = (x.bfloat16() + 0.0).view(torch.int16)  # adding zero turns -0.0 into 0.0
-    return hashed(x).sum(-1)
-
-
-def item_lots(ids: Int[Tensor, " n"], seed: int) -> Float[Tensor, " n"]:
-    """A number in [0, 1) for each item, the same however often and wherever it is drawn."""
-    items, inverse = ids.unique(return_inverse=True)
-    lots = [derive_seed(seed, "item", item) / 2**63 for item in items.tolist()]
-    return torch.tensor(lots, dtype=torch.float64)[inverse]
-
-
-def hold_out_items(
-    ids: ThreeWaySplit[Int[Tensor, " n"]], seed: int
-) -> ThreeWaySplit[Bool[Tensor, " n"]]:
-    """Which rows to keep, so that no item is in two parts.
-
-    Parts that overlap draw lots for every item. Drawing only for the shared ones would leave
-    too many rare items in each.
-    """
-    fit, validation, test = ids.map(lambda part: item_lots(part, seed))
-    first, second = SHARES.fit, 1 - SHARES.test
-    if torch.isin(ids.test, torch.cat([ids.fit, ids.validation])).any():
-        between = (first <= validation) & (validation < second)
-        return ThreeWaySplit(fit < first, between, test >= second)
-    everything = ids.map(lambda part: torch.ones_like(part, dtype=torch.bool))
-    if torch.isin(ids.fit, ids.validation).any():
-        return ThreeWaySplit(fit < first / second, validation >= first / second, everything.test)
-    return everything

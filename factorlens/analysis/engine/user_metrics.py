@@ -40,7 +40,8 @@ class Call:
     def __init__(
         self, function: Function, variable: Variable, predictions: Predictions, targets: Labels
     ) -> None:
-        names, self._function = _parameter_names(function), function
+        self._function: Callable[..., Any] = function
+        names = _parameter_names(function)
         self.takes_weights = "sample_weight" in names
         self._is_scikit = getattr(_unwrapped(function), "__module__", "").startswith("sklearn")
         outputs = variable.unflatten(predictions)

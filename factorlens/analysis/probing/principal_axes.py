@@ -48,8 +48,7 @@ class MatrixView:
 
     def bounds(self) -> Float[Tensor, "2 d"]:
         """Each column's least and greatest value."""
-        ends = [end for chunk in self.chunks() for end in (chunk.amin(0), chunk.amax(0))]
-        return torch.stack(torch.stack(ends).double().aminmax(dim=0))
+        return _bounds([end for chunk in self.chunks() for end in (chunk.amin(0), chunk.amax(0))])
 
 
 class Moments(NamedTuple):
@@ -63,14 +62,16 @@ class Moments(NamedTuple):
     def of(cls, rows: MatrixView) -> Self:
         total, squares = torch.zeros(2, rows.width, dtype=torch.float64)
         # Measured from one of the rows, the moments do not cancel however large the mean is.
-        origin, bounds = next(rows.chunks())[0].double(), rows.bounds()
+        origin, ends = next(rows.chunks())[0].double(), []
         for chunk in rows.chunks():
+            ends += [chunk.amin(0), chunk.amax(0)]
             offsets = _centred(chunk, origin)
             total += offsets.sum(0)
             squares += offsets.square_().sum(0)
         scale = ((squares - total.square() / len(rows)).clamp(min=0) / (len(rows) - 1)).sqrt()
         # Variation below this is rounding error, which standardising would blow up into a signal.
         resolution = torch.finfo(torch.promote_types(rows.matrix.dtype, torch.float32)).eps
+        bounds = _bounds(ends)
         scale[scale <= 2 * resolution * bounds.abs().amax(0)] = torch.inf
         return cls(origin + total / len(rows), scale, bounds)
 
@@ -189,6 +190,10 @@ def _spectrum_of(matrix: Float[Tensor, "n d"]) -> Spectrum:
         return _spectrum(matrix.T @ matrix)
     squares, vectors = _spectrum(matrix @ matrix.T)
     return squares, matrix.T @ (vectors / squares.sqrt())
+
+
+def _bounds(ends: list[Float[Tensor, " d"]]) -> Float[Tensor, "2 d"]:
+    return torch.stack(torch.stack(ends).double().aminmax(dim=0))
 
 
 def _centred(chunk: Float[Tensor, "n d"], mean: Float[Tensor, " d"]) -> Float[Tensor, "n d"]:

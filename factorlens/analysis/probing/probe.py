@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import torch
 from jaxtyping import Float, Int, Shaped
@@ -252,7 +252,7 @@ class ProbeResult(Result):
 
 
 @overload
-def probe(model: Model, task: Task, target: Target, **options: Any) -> ProbeResult: ...  # type: ignore[overload-overlap]
+def probe(model: Model, task: Task, target: Target, **options: Any) -> ProbeResult: ...
 
 
 @overload
@@ -261,7 +261,7 @@ def probe(
 ) -> dict[str, ProbeResult]: ...
 
 
-@usual_defaults()
+@usual_defaults()  # type: ignore[misc]  # the overloads only tell the two results apart
 def probe(
     model: Model,
     task: Task,
@@ -318,9 +318,9 @@ def probe(
             neither fitted nor chosen on. `False` scores on all, as Shai et al. do, and so rewards
             a probe that memorises them.
     """
-    given: Any = target
     is_several = isinstance(target, Sequence) and not isinstance(target, str)
-    if not (given := listed("target", given) if is_several else [target]):
+    given = listed("target", cast(Sequence[Target], target if is_several else [target]))
+    if not given:
         raise ValueError("The list of targets is empty. Name at least one.")
     plan = Plan.of(task, split, n_context, _MOST_EPISODES, seed)
     prober = Prober(choose_controls(controls, _CONTROLS), seed, estimator, metric, select_by)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
@@ -16,10 +17,6 @@ from factorlens.analysis.engine.labels import (
     SHARES,
     Labels,
     as_labels,
-    hashed,
-    hold_out_items,
-    item_ids,
-    item_lots,
     variable_of,
 )
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, Plan, ThreeWaySplit
@@ -32,6 +29,7 @@ from factorlens.core.checks import check_finite
 from factorlens.core.definition import is_rendered
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
+from factorlens.core.randomness import derive_seed
 from factorlens.core.sequences import BELIEF, SequenceTask
 from factorlens.core.site import ALL_TOKENS, AnySite, Sites, at_position, members
 from factorlens.core.task import Task, draw_examples
@@ -357,7 +355,7 @@ def unseen(samples: Samples, seen: Ids | None, kind: Kind, seed: int) -> Samples
         return samples
     is_new = ~torch.isin(samples.ids, seen)
     if not is_new.all():
-        is_new &= item_lots(samples.ids, seed) >= 1 - SHARES.test
+        is_new &= _item_lots(samples.ids, seed) >= 1 - SHARES.test
     count = len(samples.ids[is_new].unique())
     if kind == "factor" and not count:
         raise ValueError("The probe has seen every item of this split. Use split='test'.")
@@ -369,9 +367,46 @@ def unseen(samples: Samples, seen: Ids | None, kind: Kind, seed: int) -> Samples
     return samples.keep(is_new)
 
 
+def _hashed(values: Int[Tensor, "n width"]) -> Int[Tensor, "n width"]:
+    """Terms whose sum tells one row from another. Saved probes hold such sums."""
+    multipliers = np.random.RandomState(0).randint(2**62, size=values.shape[1], dtype=np.int64)
+    return values.long() * torch.from_numpy(multipliers)
+
+
+def item_ids(x: Shaped[Tensor, "n width"]) -> Ids:
+    """A hash of each item, rounded so that a last-digit difference does not make a new one."""
+    if x.is_floating_point():
+        x = (x.bfloat16() + 0.0).view(torch.int16)  # adding zero turns -0.0 into 0.0
+    return _hashed(x).sum(-1)
+
+
+def _item_lots(ids: Ids, seed: int) -> Float[Tensor, " n"]:
+    """A number in [0, 1) for each item, the same however often and wherever it is drawn."""
+    items, inverse = ids.unique(return_inverse=True)
+    lots = [derive_seed(seed, "item", item) / 2**63 for item in items.tolist()]
+    return torch.tensor(lots, dtype=torch.float64)[inverse]
+
+
+def hold_out_items(ids: ThreeWaySplit[Ids], seed: int) -> ThreeWaySplit[Bool[Tensor, " n"]]:
+    """Which rows to keep, so that no item is in two parts.
+
+    Parts that overlap draw lots for every item. Drawing only for the shared ones would leave
+    too many rare items in each.
+    """
+    fit, validation, test = ids.map(lambda part: _item_lots(part, seed))
+    first, second = SHARES.fit, 1 - SHARES.test
+    if torch.isin(ids.test, torch.cat([ids.fit, ids.validation])).any():
+        between = (first <= validation) & (validation < second)
+        return ThreeWaySplit(fit < first, between, test >= second)
+    everything = ids.map(lambda part: torch.ones_like(part, dtype=torch.bool))
+    if torch.isin(ids.fit, ids.validation).any():
+        return ThreeWaySplit(fit < first / second, validation >= first / second, everything.test)
+    return everything
+
+
 def _prefix_ids(tokens: Int[Tensor, "batch pos"], items: Items) -> Ids:
     """For each sample, a hash of the tokens up to its own. With no item, it may have seen all."""
-    hashes = hashed(tokens.long() + 1).cumsum(1)
+    hashes = _hashed(tokens.long() + 1).cumsum(1)
     return hashes[:, items.where(items != NO_ITEM, tokens.shape[1] - 1)].flatten()
 
 

@@ -112,8 +112,10 @@ class Prober:
         vectors_for: Callable[[Question], Iterable[Vectors]],
     ) -> None:
         """Score a readout of these vectors as the model's or, if it is wanted, as a control's."""
+        if control not in (MODEL_ROW, *self.controls):
+            return
         alike: dict[object, list[Question]] = defaultdict(list)
-        for each in questions if control in (MODEL_ROW, *self.controls) else ():
+        for each in questions:
             alike[each.site, id(each.samples)].append(each)
         for own in alike.values():
             features = map(Samples.features, own[0].samples, vectors_for(own[0]))
@@ -189,7 +191,7 @@ class Prober:
         rank, chunk = min(n_fit, d), min(n_fit, CHUNK)
         axes = 8 * (2 * rank * rank + rank * d + 2 * chunk * d)
         widths = [each.width for each in variables if not isinstance(each, Categorical)]
-        paths = 8 * len(RIDGE_PENALTIES) * (d * sum(widths) + chunk * max(widths, default=0))
+        paths = 8 * len(RIDGE_PENALTIES) * (d + chunk) * max(widths, default=0)
         is_whitened = len(widths) < len(variables)
         return scoring + axes + paths + is_whitened * 4 * n_fit * rank
 
@@ -246,7 +248,8 @@ def _questions(
     variable, questions = Labelled.variable(*data), list[Question]()
     for site in sites:
         items = target.items_at(model, site)
-        if (key := (target.per_item and target.kind, *items.tolist())) not in shared:
+        key = (target.kind if target.per_item else "episode", *items.tolist())
+        if key not in shared:
             drawn = ThreeWaySplit(*(each.samples(items) for each in data))
             try:
                 shared[key] = held_apart(drawn, target.kind, prober.seed)
