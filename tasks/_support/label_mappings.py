@@ -162,10 +162,6 @@ def item_numbers(episodes: fl.Episodes) -> Int[Tensor, "batch n"]:
     return numbers[:, -(episodes.n_context + episodes.n_query) :]  # the context may be cut off
 
 
-def pick(pool: Int[Tensor, " n"], shape: tuple[int, int], draw: fl.Draw) -> Int[Tensor, "batch n"]:
-    return pool[draw.integers(len(pool), *shape)]
-
-
 def numbered(
     values: Int[Tensor, "batch n n_factors"], numbers: Int[Tensor, "batch n"]
 ) -> DrawnItems:

@@ -67,6 +67,8 @@ class Table:
         names: For each column that the header must have, what it may be called.
         any_text: A cell may hold anything, or be missing. Nothing in the values then shows that a
             row was misread, so a doubtful one is refused.
+        prose: With `any_text`, a quoted cell may hold both line breaks and the separator. The
+            caller must then see whether it has swallowed rows.
 
     Attributes:
         columns: The header's names. An index column is called `""`.
@@ -81,6 +83,7 @@ class Table:
         names: Sequence[Collection[str]] = (),
         *,
         any_text: bool = False,
+        prose: bool = False,
     ) -> None:
         filled = ((number, line) for number, line in _lines(text) if line.strip().strip(_BLANK))
         if not (first := list(itertools.islice(filled, _FIRST_LINES))):
@@ -89,7 +92,7 @@ class Table:
         layouts = {each: _find_header(first, each, names) for each in offered or ","}
         self.path, self._separator = path, max(layouts, key=lambda each: layouts[each][0])
         *self.titles, self.header = layouts[self._separator][1]
-        rows = self._parse(text)
+        rows = self._parse(text, prose)
         self.header, *below = itertools.islice(rows, _FIRST_LINES)
         if below and all(map(_RULE.fullmatch, below[0].cells)):  # it underlines the header
             del below[0]
@@ -104,7 +107,7 @@ class Table:
     def error(self, line: int, problem: str) -> ValueError:
         return ValueError(f"Line {line} of {self.path} {problem}")
 
-    def _parse(self, text: str) -> Iterator[Row]:
+    def _parse(self, text: str, prose: bool) -> Iterator[Row]:
         """The header and the rows that are not blank. `csv` alone would let bad quotes pass."""
         separator, line = self._separator, self.header.line
         quote = None if separator == "\t" and self._has_literal_quotes(text) else '"'
@@ -117,7 +120,7 @@ class Table:
                 written = "".join(itertools.islice(copies, start + reader.line_num - line))
                 if quote and quote in written:
                     swallowed = (separator in each and re.search("[\r\n]", each) for each in cells)
-                    if any(swallowed) or not whole.fullmatch(written):
+                    if (not prose and any(swallowed)) or not whole.fullmatch(written):
                         raise csv.Error
                 if any(stripped := [each.strip() for each in cells]):
                     yield Row(line, stripped, written)
@@ -126,7 +129,8 @@ class Table:
             raise ValueError(
                 f"In line {line} of {self.path}, a quote is left open or closed too early, or a "
                 "cell runs on. Put quotes around a cell that holds a quote, and double the one "
-                'inside: "5"" nail". No cell may hold both a line break and the separator.'
+                'inside: "5"" nail".'
+                + ("" if prose else " No cell may hold both a line break and the separator.")
             ) from error
 
     def _has_literal_quotes(self, text: str) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .._support.label_mappings import DrawnItems, pick
+from .._support.label_mappings import DrawnItems
 from .._support.lookup import Lookup
 from .._support.options import check_count, check_width
 
@@ -43,7 +43,8 @@ class Items(Lookup):
         """The numbers of test items in the test split, and otherwise of training items."""
         if draw.split == "test" and self.why_no_test:
             raise ValueError(self.why_no_test)
-        return pick(self.test if draw.split == "test" else self.train, shape, draw)
+        pool = self.test if draw.split == "test" else self.train
+        return pool[draw.integers(len(pool), *shape)]
 
     def values(self, numbers: Int[Tensor, "*n"]) -> Int[Tensor, "*n n_factors"]:
         raise NotImplementedError

@@ -110,7 +110,7 @@ def read_pairs(name: str, source: Any, *, as_saved: bool = False) -> list[Pair]:
             given = _from_file(Path(source).expanduser(), as_saved)
         else:
             given = _from_memory(source)
-        pairs = [(_text(x), _text(y)) for x, y in itertools.islice(given, MOST_PAIRS + 1)]
+        pairs = [(as_text(x), as_text(y)) for x, y in itertools.islice(given, MOST_PAIRS + 1)]
         if len(pairs) > MOST_PAIRS:
             raise ValueError(f"It has over {MOST_PAIRS:,} pairs, the limit. Give a sample of them.")
     except ValueError as error:
@@ -123,9 +123,9 @@ def _usable(name: str, pairs: Sequence[Pair]) -> list[Pair]:
     kept = [pair for pair in filter(all, pairs) if n_answers[pair[0]] == 1]
     reasons = ""
     if missing := [pair for pair in pairs if not all(pair)]:
-        reasons += f" Dropped because the input or the answer is missing: {_some(missing)}."
+        reasons += f" Dropped because the input or the answer is missing: {some(missing)}."
     if several := [pair for pair in filter(all, pairs) if n_answers[pair[0]] > 1]:
-        reasons += f" Dropped because the input has several answers: {_some(several)}."
+        reasons += f" Dropped because the input has several answers: {some(several)}."
         reasons += " If these are several lists, give each under a name of its own."
     if not kept:
         raise ValueError(f"The relation {name!r} has no usable pair.{reasons} {_FORMS}")
@@ -137,7 +137,7 @@ def _usable(name: str, pairs: Sequence[Pair]) -> list[Pair]:
     return kept
 
 
-def _some(values: Sequence[Any]) -> str:
+def some(values: Sequence[Any]) -> str:
     named = ", ".join(map(_short, values[:_MOST_NAMED]))
     return f"{named} and {len(values) - _MOST_NAMED:,} more" if values[_MOST_NAMED:] else named
 
@@ -147,7 +147,7 @@ def _short(value: Any) -> str:
     return text if len(text) <= 120 else text[:117] + "..."
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """Empty where the value is missing."""
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value.strip().strip(_INVISIBLE).strip())
@@ -155,9 +155,7 @@ def _text(value: Any) -> str:
         return ""
     if isinstance(value, numbers.Real | np.bool_):
         return str(value)
-    raise ValueError(
-        f"An input or an answer must be one text or number, got {_short(value)}. {_FORMS}"
-    )
+    raise ValueError(f"Each value must be one text or number, got {_short(value)}.")
 
 
 def _places(names: Iterable[Any]) -> tuple[list[int], list[int]]:
@@ -173,7 +171,7 @@ def _columns(names: Sequence[Any], where: str) -> tuple[int, int]:
     inputs, answers = _places(names)
     if len(inputs) != 1 or len(answers) != 1:
         raise ValueError(
-            f"{where} has the names {_some(names)}. "
+            f"{where} has the names {some(names)}. "
             "Exactly one must be 'input', and exactly one 'output' or 'answer'."
         )
     return inputs[0], answers[0]
@@ -232,17 +230,20 @@ def _from_file(path: Path, as_saved: bool) -> Iterable[tuple[Any, Any]]:
             "file, or the pairs themselves."
         )
     text = read_text(path, MOST_BYTES, OLD_ENCODINGS if as_saved else None)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in _JSON_SUFFIXES:
+    if not is_json(path):
         return _from_table(text, path, as_saved)
-    values = list(itertools.islice(_json_values(text, path), MOST_PAIRS + 1))
+    values = list(itertools.islice(json_values(text, path), MOST_PAIRS + 1))
     pairs = _from_memory(values[0] if len(values) == 1 and not _is_entry(values[0]) else values)
     return ((_json_word(x), _json_word(y)) for x, y in pairs)
 
 
-def _json_values(text: str, path: Path) -> Iterator[Any]:
+def is_json(path: Path) -> bool:
+    return Path(path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES
+
+
+def json_values(text: str, path: Path, as_object: type = _Object) -> Iterator[Any]:
     """One value for JSON, and one a line for JSON lines. Either may have the other's suffix."""
-    decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_int=str, parse_float=str)
+    decoder = json.JSONDecoder(object_pairs_hook=as_object, parse_int=str, parse_float=str)
     end = 0
     while start := _NOT_SPACE.search(text, end):
         try:

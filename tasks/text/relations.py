@@ -1,6 +1,7 @@
 """Lists of pairs, such as countries and capitals. The latent is which list an episode is from."""
 
 import hashlib
+import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -79,7 +80,7 @@ class TextRelations(HoldsData, fl.TextTask):
         self.y = fl.Categorical(len(self.labels) + 1)
 
         lists = np.split(held.arrays["x"], held.arrays["lengths"].cumsum()[:-1])
-        split_of = _assign_splits(self.inputs, lists, held_out, seed)
+        split_of = assign_splits(self.inputs, lists, held_out, seed)
         self._pools = pools = _Pools(held.arrays, split_of)
         shared = pools.count_shared()
         if not self._holds_out:  # every split is the training split
@@ -280,24 +281,24 @@ class _Pools(Lookup):
         uniform: Float[Tensor, "batch n"],
         n_context: int | None,
     ) -> Int[Tensor, "batch n"]:
-        """Inputs of a relation, which the `other` has too.
-
-        With `n_context` they are distinct, except that queries repeat once none is left.
-        """
+        """Inputs of a relation, which the `other` has too."""
         if other is None:
-            places = _places(self.sizes[own, split], uniform, n_context)
+            places = drawn_places(self.sizes[own, split], uniform, n_context)
             return self.keys[self.starts[own, split, None] + places] % len(self.split_of)
         drawn = torch.empty_like(uniform, dtype=torch.long)
         for first, second in set(zip(own.tolist(), other.tolist(), strict=True)):
             inputs, rows = self.inputs(first, split), (own == first) & (other == second)
             shared = inputs[self.look_up(own.new_tensor(second), inputs, -1) >= 0]
-            drawn[rows] = shared[_places(own.new_tensor([len(shared)]), uniform[rows], n_context)]
+            drawn[rows] = shared[
+                drawn_places(own.new_tensor([len(shared)]), uniform[rows], n_context)
+            ]
         return drawn
 
 
-def _places(
+def drawn_places(
     sizes: Int[Tensor, " #batch"], uniform: Float[Tensor, "batch n"], n_context: int | None
 ) -> Int[Tensor, "batch n"]:
+    """With `n_context` they are distinct, except that queries repeat once none is left."""
     steps = torch.arange(uniform.shape[1], device=uniform.device)
     left = (sizes[:, None] - steps * (n_context is not None)).clamp(min=1)
     picks = (uniform * left).long().minimum(left - 1)
@@ -311,7 +312,7 @@ def _places(
     return picks.gather(1, steps.where(steps < sizes[:, None], again).expand_as(picks))
 
 
-def _assign_splits(
+def assign_splits(
     inputs: Sequence[str], relations: Sequence[Int[np.ndarray, " _"]], held_out: float, seed: int
 ) -> Int[np.ndarray, " inputs"]:
     """An input's own text decides, so adding a relation or a pair moves no other input.
@@ -340,7 +341,8 @@ def draw_pairs(
     shown = list(enumerate(zip(inputs, episode.y[0].tolist(), strict=True)))[-_MOST_DRAWN:]
     for row, (index, (text, label)) in enumerate(shown):
         is_query = index >= episode.n_context
-        line = f"{text} → {labels[label]}" + (" (query)" if is_query else "")
+        short = textwrap.fill(text, 55, max_lines=1, placeholder=" …")
+        line = f"{short} → {labels[label]}" + (" (query)" if is_query else "")
         color = "#D55E00" if is_query else "black"
         ax.text(0, row, line, va="center", color=color, parse_math=False)
     ax.set(xlim=(0, 1), ylim=(len(shown) - 0.5, -0.5))

@@ -227,7 +227,7 @@ def test_the_fingerprint_covers_the_attention_weights(own, model):
 def test_sst_through_prompts(own, tmp_path):
     task = fl.make_task("sst", data=write_treebank(tmp_path), n_context=2)
     with pytest.raises(ValueError, match="Pass labels= as a list of 3 words"):
-        fl.wrap(own, task, template=TEMPLATE)
+        fl.wrap(own, task, template=TEMPLATE, labels=["bad", "good"])
     words = ["bad", "okay", "good"]
     model = fl.wrap(own, task, template="{x} = {y}\n", labels=words)
     episodes = task.sample(3, split="test", seed=0)

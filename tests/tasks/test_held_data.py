@@ -14,6 +14,7 @@ from helpers import same_episodes, tiny
 
 WORDS = [f"w{number}" for number in range(30)]
 PAIRS = pd.DataFrame({"input": WORDS, "output": [word.upper() for word in WORDS]})
+TEXTS = pd.DataFrame({"text": WORDS, "label": [0, 1] * 15})
 RANDOM = np.random.default_rng(0)
 CELLS = pd.DataFrame(RANDOM.poisson(9, (120, 4)), columns=list("WUYZ"))
 LABELS = ["ctrl", "A", "B", "C", "A+B", "B+C"] * 20
@@ -55,6 +56,11 @@ CASES = {
     ),
     "anndata": lambda at: ("gene_expression", {"data": annotated(), "relabel": lambda own: own}),
     "treebank": lambda at: ("sst", {"data": treebank(at)}),
+    "labelled file": lambda at: ("text_classification", {"data": written(TEXTS, at / "a.csv")}),
+    "labelled frame": lambda at: (
+        "text_classification",
+        {"data": TEXTS, "labels": {0: "foo", 1: "bar"}},
+    ),
     "item files": lambda at: (
         "hidden_factor",
         {"items": saved(VECTORS, at / "a.npy"), "factor_table": written(FACTORS, at / "a.csv")},
@@ -66,6 +72,7 @@ CHANGES = {
     "word_relation": {"relations": ["past"]},
     "gene_expression": {"n_genes": 3, "held_out": 0.4},
     "sst": {"n_words": 5},
+    "text_classification": {"split_seed": 1},
     "hidden_factor": {"item_seed": 1},
 }
 

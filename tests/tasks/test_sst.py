@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens_tasks.text.sst import TREEBANK
+from factorlens_tasks.text.treebank import TREEBANK
 from helpers import write_treebank
 
 SPLITS = ("train", "validation", "test")

@@ -289,6 +289,8 @@ class HookedModel(LensModule):
             return
         if isinstance(task, TextTask) and listed_texts(task) != listed_texts(own):
             cause = "numbers its texts"
+        elif getattr(task, "vocabulary", None) != getattr(own, "vocabulary", None):
+            cause = "numbers its words"
         elif (fitted := own.fitted_tensors()) and not _are_equal(fitted, task.fitted_tensors()):
             cause = "encodes its items"
         else:

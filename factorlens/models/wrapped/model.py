@@ -93,7 +93,7 @@ def wrap(
         raise TypeError("untrained must be a function from a seed to a new model, not a model.")
     feed: Functions | Prompter | None = None
     if template is None and to_tokens is None and to_predictions is None and hasattr(task, "texts"):
-        template = DEFAULT_TEMPLATE
+        template = getattr(task, "template", DEFAULT_TEMPLATE)
     if template is not None:
         if any(each is not None for each in (to_tokens, to_predictions, positions)):
             raise TypeError(
