@@ -49,7 +49,7 @@ def test_gpt2_learns_the_hidden_factor_as_the_results_page_says():
     ids=lambda page: page.name,
 )
 def test_a_page_shows_its_real_output(page):
-    for name in re.findall(r'boot_transformers\("(.*?)"', "".join(code_of(page))):
+    for name in re.findall(r'fl\.wrap\("(.*?)"', "".join(code_of(page))):
         try:
             hf_hub_download(name, "model.safetensors")
         except OSError as error:

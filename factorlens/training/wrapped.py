@@ -18,6 +18,7 @@ from factorlens.core.registry import describe_task
 from factorlens.core.task import Task
 from factorlens.models.native.model import HookedModel
 from factorlens.models.wrapped import foreign
+from factorlens.models.wrapped.deferred import Deferred
 from factorlens.models.wrapped.model import WrappedModel
 
 _SPLITS = {"split_qkv_matrix": ("q", "k", "v"), "split_gate_up_matrix": ("gate", "in")}
@@ -43,7 +44,7 @@ class WrappedWeights(nn.Module):
                         part.register_parameter(name, tensor)
                     else:
                         part.register_buffer(name, tensor.detach() if tensor is added else tensor)
-        if any(parameter.is_meta for parameter in self.parameters()):
+        if any(each.is_meta or isinstance(each, Deferred) for each in self.parameters()):
             raise ValueError(
                 "Some of this model's weights are offloaded, and would not be trained. Load it "
                 "whole, without device_map=."

@@ -222,11 +222,13 @@ def _origin(
     )
     if sites:
         arguments += f", sites=[{', '.join(map(as_code, sites))}]"
+    made = origin_of(model, options["seed"])
+    name = made.pop("Model", type(model).__name__)
     origin = {
         "Call": f"fl.audit(model, task, {names!r}, {arguments})",
         "Task": repr(task),
-        "Model": f"{type(model).__name__}, with the weights' checksum {model.fingerprint()[:16]}",
-        **origin_of(model, options["seed"]),
+        "Model": f"{name}, with the weights' checksum {model.fingerprint()[:16]}",
+        **made,
     }
     if hooks := [name for name, point in model.hook_dict.items() if point.fwd_hooks]:
         origin["Under hooks at"] = ", ".join(hooks)

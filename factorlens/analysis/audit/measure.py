@@ -16,7 +16,7 @@ from factorlens.analysis.das.fitting import Pairs
 from factorlens.analysis.das.subspace import DASResult
 from factorlens.analysis.engine.context_free import ContextFree
 from factorlens.analysis.engine.contrast import Contrast
-from factorlens.analysis.engine.hooks import underlying
+from factorlens.analysis.engine.hooks import underlying, untrained_to_read
 from factorlens.analysis.engine.metrics import Metric
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, Pairing, Plan, ThreeWaySplit
 from factorlens.analysis.engine.result import Row
@@ -167,7 +167,7 @@ def probe_with_controls(
     left = {name: own for name, own in sites.items() if is_decodable(results[name]) is not False}
     for number in range(n_untrained) if left else ():
         # Every audit gets the same copies, so that its seed does not move the yardstick.
-        fresh = model.untrained(derive_seed(0, "untrained", number))
+        fresh = untrained_to_read(model, derive_seed(0, "untrained", number))
         if fresh is None:
             break
         for name, found in probe_each(fresh, plan, left).items():

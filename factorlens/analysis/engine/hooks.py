@@ -61,9 +61,15 @@ def borrowed(model: Model, task: Task | None = None) -> Iterator[None]:
         yield
 
 
+def untrained_to_read(model: Model, seed: int) -> Model | None:
+    """As `model.untrained`. A wrapped model has a way that needs no room for its weights."""
+    wrapped = getattr(model, "_untrained", None)
+    return wrapped(seed, to_read=True) if wrapped else model.untrained(seed)  # type: ignore[no-any-return]
+
+
 def untrained_copy(model: Model, seed: int) -> Iterator[Model]:
     """The control's, borrowed while a loop over this runs. Some models cannot make one."""
-    if (fresh := model.untrained(derive_seed(seed, "untrained"))) is not None:
+    if (fresh := untrained_to_read(model, derive_seed(seed, "untrained"))) is not None:
         with borrowed(fresh):
             yield fresh
 

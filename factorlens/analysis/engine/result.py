@@ -80,7 +80,8 @@ class Result(Saved, ShownAsTable):
         target: What was predicted, decoded or swapped.
         split: The data that the scores are on.
         metric: The name of what the scores measure.
-        origin: The `"Versions"`, `"Device"`, `"Dtype"` and `"Seed"` that made it, as texts.
+        origin: The `"Versions"`, `"Device"`, `"Dtype"` and `"Seed"` that made it, as texts. A
+            wrapped model adds its `"Model"`, and any `"Revision"` and `"Template"`.
     """
 
     analysis: str
@@ -256,6 +257,7 @@ def origin_of(source: Model | Tensor, seed: int) -> dict[str, str]:
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         dtype += f", under autocast to {torch.get_autocast_dtype(kind)}"
     return {
+        **getattr(source, "_origin", {}),  # a wrapped model's name, revision and template
         "Versions": _versions(),
         "Device": str(source.device),
         "Dtype": dtype.replace("torch.", ""),

@@ -14,6 +14,7 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from factorlens.models.nn.lens import HookPoint, is_observed
+from factorlens.models.wrapped.deferred import loaded
 
 _CHUNK = 2**18
 _WORDS = {1: torch.uint8, 2: torch.int16}
@@ -23,7 +24,7 @@ _INSIDE = re.compile(r"(^|\.)(attn|ln1_post)\.")
 _PAIRWISE = ("hook_pattern", "hook_attn_scores")
 _BLOCK = re.compile(r"(?:\w+\.)*\w*blocks\.\d+\.")
 # These modules hook a bridge's parts for their own ends.
-_PLUMBING = ("transformer_lens.model_bridge.", "transformers.utils.output_capturing")
+_PLUMBING = ("transformer_lens.model_bridge.", "transformers.utils.output_capturing", "accelerate.")
 # Hooks are removed by level. The user's count up from 1, and the analyses' from a million.
 _private_levels = itertools.count(2**40)
 
@@ -60,7 +61,7 @@ def input_device(model: nn.Module) -> torch.device:
     """That of the first weights or, if those are offloaded, the one that they are loaded to."""
     device = next(model.parameters(), torch.empty(0)).device
     if device.type == "meta":
-        for _, hook in _offloaded(model):
+        for _, hook in offloaded(model):
             return torch.device(hook.execution_device)
     return device
 
@@ -69,7 +70,7 @@ def stored_weights(model: nn.Module) -> Iterator[Tensor]:
     """Offloaded ones are read back one at a time."""
     stores = {
         id(weight): (hook.weights_map, name)
-        for module, hook in _offloaded(model)
+        for module, hook in offloaded(model)
         for name, weight in (*module._parameters.items(), *module._buffers.items())
     }
     for weight in weights_of(all_modules(model)):
@@ -77,10 +78,10 @@ def stored_weights(model: nn.Module) -> Iterator[Tensor]:
             store, name = stores[id(weight)]
             yield store[name].to(weight.dtype)
         else:
-            yield weight
+            yield loaded(weight)
 
 
-def _offloaded(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
+def offloaded(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     """The modules whose weights `accelerate` loads for each pass, with its hook that does so."""
     for module in all_modules(model):
         if getattr(hook := vars(module).get("_hf_hook"), "offload", False):
@@ -105,14 +106,19 @@ def observed_modules(model: nn.Module) -> list[nn.Module]:
     """Those with a hook of the user's."""
 
     def is_users(hook: Callable[..., Any]) -> bool:
-        # `functools.wraps` would give a user's function the `__module__` of the bridge's.
-        return not getattr(hook, "__globals__", {}).get("__name__", "").startswith(_PLUMBING)
+        return not comes_from(hook, _PLUMBING)
 
     return [
         module
         for module in all_modules(model)
         if is_observed(module, counts=None if isinstance(module, HookPoint) else is_users)
     ]
+
+
+def comes_from(hook: Callable[..., Any], packages: tuple[str, ...]) -> bool:
+    """`functools.wraps` would give a user's function the `__module__` of a library's."""
+    function = hook.func if isinstance(hook, partial) else hook
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(packages)
 
 
 def block_prefixes(names: Iterable[str]) -> list[str]:

@@ -1,13 +1,14 @@
 """`wrap`: the model protocol, for a model that is not ours."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from factorlens.core.batch import FREE_TEXT, Location, Shortcut
 from factorlens.core.checks import check_name
@@ -16,7 +17,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import ABLATION_MODES
 from factorlens.core.randomness import usual_defaults
 from factorlens.core.sequences import SequenceTask
-from factorlens.core.site import Joint, Site, list_sites, plain_sites
+from factorlens.core.site import ROLES, Joint, Site, list_sites, plain_sites
 from factorlens.core.task import Task, check_task
 from factorlens.models.nn.lens import ActivationCache, HookPoint, is_observed
 from factorlens.models.wrapped import foreign
@@ -28,6 +29,7 @@ from factorlens.models.wrapped.batch import (
     WrappedBatch,
     check_sequence_model,
 )
+from factorlens.models.wrapped.hugging_face import DeviceMap, Name, bridge_to, is_hugging_face
 from factorlens.models.wrapped.language import PromptBatch
 from factorlens.models.wrapped.prompts import Prompter
 from factorlens.models.wrapped.shortcut import find_shortcut
@@ -40,9 +42,14 @@ NameFilter = Callable[[str], bool]
 
 
 def wrap(
-    model: nn.Module,
+    model: nn.Module | Name,
     task: Task,
     *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    device_map: DeviceMap | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
     to_tokens: Callable[[Episodes], Any] | None = None,
     to_predictions: Callable[[Any], Tensor] | None = None,
     positions: Positions | None = None,
@@ -52,25 +59,34 @@ def wrap(
     sites: str | Site | Iterable[str | Site] | None = None,
     untrained: Callable[[int], nn.Module] | Literal[False] | None = None,
 ) -> "WrappedModel":
-    r"""Make someone else's model fit the analyses, without copying or moving it.
+    r"""Make someone else's model fit the analyses, without copying or changing it.
 
-    Give `to_tokens` and `to_predictions` or, for a causal language model, at most a `template`.
+    `fl.wrap("EleutherAI/pythia-70m", task)` is enough for a causal language model and a text task.
+    For other models, give `to_tokens` and `to_predictions`.
     The result is a `Model`. Calling it, `run_with_hooks` and `run_with_cache` all take episodes.
 
     For a sequence task, a model from tokens to logits needs none of these.
 
     Args:
-        model: A `HookedRootModule`, `HookedTransformer` or `TransformerBridge`.
+        model: A causal language model's name on the Hugging Face Hub or its folder, a Hugging
+            Face model, or a `HookedRootModule`, `HookedTransformer` or `TransformerBridge`.
         task: The task. For a template, it needs a method `texts(episodes)` that gives each
             episode's inputs as strings, the context's and then the queries'.
+        dtype: Such as `"bfloat16"`. A name or a folder is loaded in float32 by default. For a
+            Hugging Face model, another dtype or device than its own makes a copy.
+        device: By default a name or a folder is loaded onto the GPU, if there is one.
+        device_map: For a name or a folder that outgrows one device: `"auto"`, or a dict from
+            modules to devices, `"cpu"` and `"disk"`, as `from_pretrained` takes it.
+        revision: For a name, the branch, tag or commit.
+        tokenizer: A Hugging Face tokenizer or its name. By default it is loaded by the model's.
         to_tokens: From episodes to the model's input: a tensor, a tuple of arguments or a dict of
             keyword arguments. In these episodes `y_query` is all zeros.
         to_predictions: From the model's output to `[batch, n, d_out]`, with logits for class
             labels: a prediction for each query, or for each example and then each query.
-        positions: The token indices of each role, such as `{"query": -1}`, or a function from
-            episodes to such a dict. A role has one index for each of its examples, or a row of
-            those for each episode. `"readout"`, which a bare hook name means, defaults to
-            `"query"`.
+        positions: The token indices of the roles `"x"`, `"y"`, `"query"` and `"readout"`, such as
+            `{"query": -1}`, or a function from episodes to such a dict. A role has one index for
+            each of its examples, or a row of those for each episode. `"readout"`, which a bare
+            hook name means, defaults to `"query"`.
         template: One example of a prompt, by default `" {x}: {y}\n"`, or `"chat"` for the
             tokenizer's chat template. The roles are found from it. Predictions are the log
             probabilities of the labels' first tokens, which must differ except in a `TextTask`.
@@ -79,11 +95,10 @@ def wrap(
         labels: For a template, the word for each class of y. By default `task.labels`.
         sites: What `sites=None` sweeps in an analysis. By default every `hook_resid_post`.
         untrained: From a seed to a new model of the same architecture with fresh weights. torch's
-            global seed is set during the call. By default a `TransformerBridge` or
-            `HookedTransformer` is built again from its configuration, and other models have no
-            untrained control. `False` turns it off.
+            global seed is set during the call. By default the model is built again from its
+            configuration, and a plain `HookedRootModule` has no untrained control. `False` turns
+            it off.
     """
-    check_model(model)
     check_task(task)
     given = {"to_tokens": to_tokens, "to_predictions": to_predictions}
     for name, function in {**given, "untrained": None if untrained is False else untrained}.items():
@@ -91,6 +106,16 @@ def wrap(
             raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
     if isinstance(untrained, nn.Module):
         raise TypeError("untrained must be a function from a seed to a new model, not a model.")
+    loading: dict[str, Any] = {"dtype": dtype, "device": device, "device_map": device_map}
+    loading |= {"revision": revision, "tokenizer": tokenizer}
+    if is_hugging_face(model):
+        model = bridge_to(model, needs_tokenizer=hasattr(task, "texts"), **loading)
+    elif unused := [name for name, value in loading.items() if value is not None]:
+        raise TypeError(
+            f"{unused[0]}= is for a name, a folder or a Hugging Face model. A "
+            f"{type(check_model(model)).__name__} is used as it is, so set that on the model itself."
+        )
+    model = check_model(model)
     feed: Functions | Prompter | None = None
     if template is None and to_tokens is None and to_predictions is None and hasattr(task, "texts"):
         template = getattr(task, "template", DEFAULT_TEMPLATE)
@@ -115,6 +140,7 @@ def wrap(
         raise TypeError("prefix= is for a template. Leave it out, and add the text in to_tokens.")
     else:
         feed = Functions(to_tokens, to_predictions, positions)
+        _check_roles(positions, task)
     listed = None if sites is None else list_sites(sites)
     if listed and any(isinstance(s, Joint) for s in listed):
         raise TypeError("wrap's sites are single ones. Give a Joint to the analysis instead.")
@@ -122,12 +148,22 @@ def wrap(
     return WrappedModel(model, task, feed, plain_sites(listed) if listed else None, fresh)
 
 
+def _check_roles(positions: Positions | None, task: Task) -> None:
+    """A function is tried on an episode. Its other faults show when an analysis calls it."""
+    by_role: object = positions
+    if callable(positions):
+        with suppress(Exception):  # as when it is written for other episodes than the default
+            by_role = positions(task.sample(1, seed=0))
+    for role in by_role if isinstance(by_role, Mapping) else ():
+        check_name("role in positions", role, ROLES)
+
+
 @dataclass(eq=False, repr=False)
 class WrappedModel:
     """What `wrap` returns. It holds no weights, and leaves no hook on the model between calls.
 
     Attributes:
-        model: The user's model itself.
+        model: The user's model itself or, for one of Hugging Face's, a `TransformerBridge` to it.
         task: The task that it was wrapped for.
     """
 
@@ -273,21 +309,29 @@ class WrappedModel:
 
     def untrained(self, seed: int) -> "WrappedModel | None":
         """A model with fresh weights, wrapped alike, or `None` if there is no way to make one."""
-        if self._make_untrained is None:
+        return self._untrained(seed, to_read=False)
+
+    def _untrained(self, seed: int, *, to_read: bool) -> "WrappedModel | None":
+        make, seed = self._make_untrained, seed % 2**32  # NumPy takes no larger one
+        if make is None:
             return None
-        seed %= 2**32  # NumPy takes no larger one
-        # Most models draw their weights from global state.
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-            torch.manual_seed(seed)
-            model = self._make_untrained(seed)
-        if model is None and isinstance(self._make_untrained, UntrainedCopies):
-            return None  # it has said why
-        fresh = replace(self, model=check_model(model))
-        if fresh.fingerprint() == self.fingerprint():
-            raise ValueError(
-                "The function given as untrained= returned this model's own weights. Build a new "
-                "model in it, and load no weights."
-            )
+        if isinstance(make, UntrainedCopies):
+            if (model := make(seed, to_read=to_read)) is None:
+                return None  # it has said why
+            fresh = replace(self, model=model)
+        else:
+            # Most models draw their weights from global state.
+            with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+                torch.manual_seed(seed)
+                model = make(seed)
+            if isinstance(model, PreTrainedModel):
+                model = bridge_to(model, tokenizer=getattr(self.model, "tokenizer", None))
+            fresh = replace(self, model=check_model(model))
+            if fresh.fingerprint() == self.fingerprint():
+                raise ValueError(
+                    "The function given as untrained= returned this model's own weights. Build a "
+                    "new model in it, and load no weights."
+                )
         free_with(fresh, fresh.model)
         return fresh
 
@@ -296,7 +340,17 @@ class WrappedModel:
         return foreign.quick_checksum(foreign.stored_weights(self.model))
 
     def __repr__(self) -> str:
-        return f"wrap({type(self.model).__name__}, {self.task!r})"
+        return f"wrap({self._origin['Model']}, {self.task!r})"
+
+    @property
+    def _origin(self) -> dict[str, str]:
+        """What results record of the model and its prompts."""
+        cfg, feed = getattr(self.model, "cfg", None), self._make_feed
+        name = getattr(cfg, "model_name", None)  # TransformerLens calls a nameless one "custom"
+        found = {"Model": type(self.model).__name__ if name in (None, "custom") else str(name)}
+        if revision := getattr(cfg, "revision", None):
+            found["Revision"] = str(revision)
+        return found | (feed.origin if isinstance(feed, Prompter) else {})
 
     def _check_task(self, task: Task) -> None:
         if isinstance(self._make_feed, Prompter):
@@ -374,9 +428,8 @@ def _locate_in_free_text(site: Site) -> Location:
 def check_model(model: object) -> nn.Module:
     if not isinstance(model, nn.Module) or not isinstance(getattr(model, "hook_dict", 0), Mapping):
         raise TypeError(
-            "Expected a HookedRootModule, HookedTransformer or TransformerBridge, got "
-            f"{type(model).__name__}. Load a Hugging Face model with "
-            "TransformerBridge.boot_transformers, and end your own model's __init__ with "
-            "self.setup()."
+            "Expected a name, a folder, a Hugging Face model, or a HookedRootModule, "
+            f"HookedTransformer or TransformerBridge, got {type(model).__name__}. End your own "
+            "model's __init__ with self.setup(), and call a PEFT model's merge_and_unload()."
         )
     return model

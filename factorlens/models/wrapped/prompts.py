@@ -62,6 +62,7 @@ class Prompter:
         start: The tokens before every prompt.
         spelling: For a task with free answers, their tokens.
         label_tokens: The first token of each label.
+        origin: What results record of the prompts, as texts.
     """
 
     def __init__(
@@ -78,6 +79,8 @@ class Prompter:
         self._template = form = Template.of(template, prefix, tokenizer)
         fitted = str.strip if template == CHAT else form.fitted
         self._labels = tuple(map(fitted, _checked_labels(task, labels)))
+        given = {"Template": template, "Prefix": prefix, "Labels": labels}
+        self.origin = {name: repr(value) for name, value in given.items() if value}
         cfg = getattr(model, "cfg", None)
         self.n_ctx: int | None = getattr(cfg, "n_ctx", None)
         self.start = _start_tokens(tokenizer, getattr(cfg, "default_prepend_bos", True))

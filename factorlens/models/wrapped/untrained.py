@@ -3,16 +3,19 @@
 import copy
 import gc
 import warnings
-import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from factorlens.core.checks import check_memory
 from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.models.wrapped import foreign
+from factorlens.models.wrapped.deferred import DeferringMatrices, default_generator
 from factorlens.models.wrapped.foreign import weights_of
 
 _SWITCHES = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
@@ -34,11 +37,11 @@ class UntrainedCopies:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._has_warned = model, False
-        self._last_weights: list[weakref.ref[Tensor]] = []
 
-    def __call__(self, seed: int) -> nn.Module | None:
+    def __call__(self, seed: int, *, to_read: bool = False) -> nn.Module | None:
+        """A copy that is only `to_read` has the same weights, but draws its matrices at each use."""
         try:
-            return self._make(seed)
+            return self._make(seed, to_read)
         except (_NoCopyError, MemoryError, torch.cuda.OutOfMemoryError) as cause:
             if not self._has_warned:
                 warnings.warn(
@@ -50,32 +53,37 @@ class UntrainedCopies:
             return None
 
     @usual_defaults()
-    def _make(self, seed: int) -> nn.Module:
-        weights = weights_of(foreign.all_modules(self._model))
-        parameters = [each for each in weights if isinstance(each, nn.Parameter)]
-        _check_plain(self._model, parameters)
-        largest = max(parameters, key=torch.numel)
-        if any(weight() is not None for weight in self._last_weights):
-            gc.collect()
-        # An unembedding exists for a moment before it is tied to the embedding.
-        n_bytes = sum(each.nbytes for each in weights) + largest.nbytes
-        check_memory("A second copy of the model", n_bytes, "", largest.device)
+    def _make(self, seed: int, to_read: bool) -> nn.Module:
+        model, device = self._model, foreign.input_device(self._model)
+        weights = weights_of(foreign.all_modules(model))
+        # The copy of a quantised model has the dtype of the weights that were left as they are.
+        plain = [
+            w for w in weights if isinstance(w, nn.Parameter) and not hasattr(w, "quant_state")
+        ]
+        largest = max(plain, key=lambda w: w.numel() * (w.is_floating_point() and w.itemsize > 1))
+        is_pretrained = isinstance(getattr(model, "original_model", None), PreTrainedModel)
+        defers = to_read and is_pretrained and device.type in ("cpu", "cuda")
+        if not defers:  # an unembedding exists for a moment before it is tied to the embedding
+            n_bytes = sum(each.nbytes for each in weights) + largest.nbytes
+            check_memory("A second copy of the model", n_bytes, "", device)
         with (
-            torch.random.fork_rng(devices=[largest.device] if largest.is_cuda else []),
+            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
             warnings.catch_warnings(action="ignore"),  # the user saw them when loading the model
         ):
-            # Not the seed itself, from which the user's own model may have started.
-            _seed(largest.device, derive_seed(seed, "untrained copy"))
-            build = _fresh_bridge if foreign.is_bridge(self._model) else _fresh_hooked
+            # Not the seed itself, from which the user's own model may have started. Nor
+            # `torch.manual_seed`, which would reach every other device too.
+            for generator in (torch.default_generator, default_generator(device)):
+                generator.manual_seed(derive_seed(seed, "untrained copy"))
             try:
-                fresh: nn.Module = build(self._model, largest.device, largest.dtype).eval()
+                if foreign.is_bridge(model):
+                    fresh: nn.Module = _fresh_bridge(model, device, largest.dtype, defers).eval()
+                else:
+                    fresh = _fresh_hooked(model, device, largest.dtype).eval()
             except (TypeError, AttributeError) as error:  # such as a subclass's own arguments
                 raise _NoCopyError(
                     f"The model could not be built again from its configuration: {error!r}."
                 ) from error
-        _check_alike(self._model, fresh)
-        if n_bytes > _WORTH_COLLECTING:
-            self._last_weights = list(map(weakref.ref, weights_of(foreign.all_modules(fresh))))
+        _check_alike(model, fresh)
         return fresh
 
 
@@ -92,32 +100,14 @@ class _Collector:
         collect()
 
 
-def _seed(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` would reach every other device too."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-
-
-def _check_plain(model: Any, parameters: list[nn.Parameter]) -> None:
-    config = getattr(model.original_model, "config", None) if foreign.is_bridge(model) else None
-    if getattr(config, "quantization_config", None) or any(
-        not each.is_floating_point() or each.element_size() < 2 for each in parameters
-    ):
-        raise _NoCopyError("The model is quantised, and fresh weights would not be.")
-    devices = sorted({str(each.device) for each in parameters})
-    if len(devices) > 1 or devices == ["meta"]:
-        raise _NoCopyError(
-            f"The model is spread over devices or offloaded: its weights are on {devices}."
-        )
-
-
 def _check_alike(model: nn.Module, fresh: nn.Module) -> None:
     """A configuration does not tell of what was added to the model after it was built."""
 
     def parts(each: nn.Module) -> set[str]:
         with_weights = (module for module in foreign.all_modules(each) if module._parameters)
-        return {type(module).__name__ for module in with_weights} | set(foreign.named_points(each))
+        # bitsandbytes puts a kind of `Linear` in the place of both of these.
+        kinds = {nn.Linear if isinstance(m, nn.Linear | Conv1D) else type(m) for m in with_weights}
+        return {kind.__name__ for kind in kinds} | set(foreign.named_points(each))
 
     if differing := sorted(parts(model) ^ parts(fresh)):
         raise _NoCopyError(
@@ -125,16 +115,17 @@ def _check_alike(model: nn.Module, fresh: nn.Module) -> None:
         )
 
 
-def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype, defers: bool) -> Any:
     """The boot functions would fetch a tokenizer or change the user's, so they are not used."""
     from transformer_lens.model_bridge.sources import native
-    from transformers import PreTrainedModel
 
     inner, cfg = model.original_model, copy.deepcopy(model.cfg)
     cfg.device, cfg.dtype, kind = str(device), dtype, type(inner)
     if isinstance(inner, PreTrainedModel):
-        with device if device.type == "cuda" else torch.device("cpu"):
-            built = kind._from_config(copy.deepcopy(inner.config), dtype=dtype)
+        config, drawn_on = copy.deepcopy(inner.config), device if device.type == "cuda" else "cpu"
+        vars(config).pop("quantization_config", None)
+        with torch.device(drawn_on), DeferringMatrices() if defers else nullcontext():
+            built = kind._from_config(config, dtype=dtype)
     elif isinstance(inner, native.NativeModel):
         cfg.seed = None
         built = native.NativeModel(cfg)
@@ -147,6 +138,7 @@ def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     adapter = type(model.adapter)(cfg)
     adapter.prepare_model(built.to(device).eval())
     fresh: Any = type(model)(built, adapter, model.tokenizer)
+    fresh.cfg.model_name, fresh.cfg.revision = f"an untrained {cfg.model_name}", None
     if model.compatibility_mode:
         # Folding and centring would take another copy of the weights, and change no prediction.
         fresh.enable_compatibility_mode(disable_warnings=True, no_processing=True)

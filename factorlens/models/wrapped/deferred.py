@@ -1,0 +1,115 @@
+"""Weights that take no memory, because each operation that needs one reads or draws it again.
+
+To the model they are ordinary tensors on their device. So a bridge can cut a fused layer into
+pieces that take no memory either, and a backward pass does not keep what the forward pass loaded.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+_aten = torch.ops.aten
+_OVERWRITING = (_aten.normal_, _aten.uniform_, _aten.zero_, _aten.fill_)
+_KEPT = 2**18  # numbers; a smaller matrix is not worth drawing again
+
+
+class Deferred(Tensor):
+    """A view of what `steps` make: the first gives a new tensor, and the others write into it.
+
+    Attributes:
+        layout_only: A tensor on the meta device with this one's shape, strides and dtype.
+    """
+
+    layout_only: Tensor
+    steps: list[Callable[..., Any]]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor, device: torch.device, steps: list[Callable[..., Any]]) -> Self:
+        with torch.inference_mode(False):  # where a view of a weight could not be made
+            self = Tensor._make_wrapper_subclass(
+                cls, *_geometry(like), dtype=like.dtype, device=device
+            )
+        self.layout_only, self.steps = like, steps
+        return self
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return f"Deferred({loaded(self)!r})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        first, rest, kwargs = args[0], args[1:], kwargs or {}
+        if (decomposed := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return decomposed  # as in inference mode, where `linear` and `reshape` arrive whole
+        if func._schema.is_mutable and isinstance(first, Deferred):
+            first._note(func, rest, kwargs)
+            return first
+        if func._schema.is_mutable and isinstance(first, list):
+            raise RuntimeError("Offloaded weights cannot be trained. Load the model whole.")
+        if func is _aten.clone.default:
+            source = cls(first.layout_only, first.device, [*first.steps])
+            steps = [lambda: func(loaded(source), **kwargs)]
+            return cls(func(first.layout_only, **kwargs), first.device, steps)
+        if (func.is_view and func is not _aten.view.dtype) or func is _aten._unsafe_view.default:
+            views = func(first.layout_only, *rest, **kwargs)
+            return tree_map_only(Tensor, lambda view: cls(view, first.device, first.steps), views)
+        args, kwargs = tree_map_only(Deferred, loaded, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _note(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Add an operation that writes into this tensor."""
+        args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
+        geometry, device, state = _geometry(self), self.device, None
+        blank = partial(torch.empty_strided, *geometry[:2], dtype=self.dtype, device=device)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            state = (kwargs.get("generator") or default_generator(device)).get_state()
+            func(blank(), *args, **kwargs)  # the next weights are then drawn as they would be
+
+        def write(whole: Tensor) -> None:
+            own = {} if state is None else {"generator": torch.Generator(device).set_state(state)}
+            func(whole.as_strided(*geometry), *args, **kwargs | own)
+
+        is_whole = self.nbytes == self.layout_only.untyped_storage().nbytes()
+        if is_whole and func.overloadpacket in _OVERWRITING:
+            self.steps[:] = [blank]
+        self.steps.append(write)
+
+
+def loaded(weight: Tensor) -> Tensor:
+    """The weight's values, as an ordinary tensor."""
+    if not isinstance(weight, Deferred):
+        return weight
+    make, *edits = weight.steps
+    whole: Tensor = make()
+    for edit in edits:
+        edit(whole)
+    return whole.as_strided(*_geometry(weight))
+
+
+class DeferringMatrices(TorchFunctionMode):
+    """A model that is built under this has the weights that it would have had, but holds few."""
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        made = func(*args, **kwargs or {})
+        if func is not torch.empty or made.ndim < 2 or made.numel() < _KEPT or made.is_meta:
+            return made
+        like = torch.empty_like(made, device="meta")
+        return Deferred(like, made.device, [partial(torch.empty_like, like, device=made.device)])
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    is_cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, Any, Any]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
