@@ -207,6 +207,9 @@ def coarsest_dtype(model: Model) -> torch.dtype:
     """Of those that the model computes in."""
     weights = [each for module in model.modules() for each in module.parameters(recurse=False)]
     dtypes = {each.dtype for each in weights if each.is_floating_point()}
+    # A quantised layer rounds its input to a dtype of its own, or to 8 bits as bfloat16 does.
+    dtypes |= {own for module in model.modules() if (own := vars(module).get("compute_dtype"))}
+    dtypes |= {torch.bfloat16 for each in weights if each.dtype == torch.int8}
     if torch.is_autocast_enabled(model.device.type):
         dtypes.add(torch.get_autocast_dtype(model.device.type))
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)

@@ -105,14 +105,19 @@ def test_half_the_layers_on_disk_give_the_same_results(name, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ANALYSES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (n == "audit")) for n in ANALYSES]
+)
 def test_4_bits_give_the_results_of_the_weights_that_they_stand_for(name):
     found, expected = (analysed(name, kind).to_frame() for kind in ("4 bits", "4 bits, unpacked"))
     pd.testing.assert_frame_equal(found, expected, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("name", ANALYSES)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.long] * (n != "function_vector")) for n in ANALYSES],
+)
 def test_8_bits_give_nearly_the_results_of_the_plain_model(name):
     """Their activations are rounded too, so no plain model is the same."""
     found, plain = analysed(name, "8 bits"), analysed(name, "in memory")

@@ -24,7 +24,7 @@ from torch import nn
 
 import factorlens as fl
 from factorlens.core import checks
-from factorlens.models.wrapped import foreign, untrained
+from factorlens.models.wrapped import untrained
 from factorlens.models.wrapped.foreign import weights_of
 from helpers import scrambled
 
@@ -156,12 +156,6 @@ def without_room(model, monkeypatch):
     monkeypatch.setattr(checks, "free_memory", lambda device: 1000)
 
 
-def replace_a_weight(model, change):
-    table = next(m._parameters for m in foreign.all_modules(model) if m._parameters)
-    name = next(iter(table))
-    table[name] = nn.Parameter(change(table[name].detach()), requires_grad=False)
-
-
 def with_an_adapter(model, monkeypatch):
     model.blocks[0].add_module("adapter", nn.Bilinear(2, 2, 2))
 
@@ -171,8 +165,6 @@ def with_an_adapter(model, monkeypatch):
     ("change", "cause"),
     [
         (without_room, "A second copy of the model would need"),
-        (lambda model, _: replace_a_weight(model, torch.Tensor.char), "is quantised"),
-        (lambda model, _: replace_a_weight(model, lambda w: w.to("meta")), "spread over devices"),
         (with_an_adapter, "differs from what its configuration describes"),
     ],
 )

@@ -253,3 +253,9 @@ def test_a_hook_whose_first_axis_is_not_the_batch_is_refused(analyse):
 def test_a_model_that_is_not_wrapped_is_sent_to_wrap():
     with pytest.raises(TypeError, match=r"fl\.wrap"):
         fl.evaluate(Regressor(), TASK)
+
+
+@pytest.mark.parametrize("roles", [{"answer": -1}, lambda episodes: {"query": -1, "answer": -1}])
+def test_an_unknown_role_is_refused_at_once(roles):
+    with pytest.raises((KeyError, ValueError), match=r"role in positions.*'answer'"):
+        wrapped(positions=roles)
