@@ -37,6 +37,8 @@ from factorlens.report.text import literal
 SiteVectors = Mapping[Site, Float[Tensor, "n d"]]
 """Several vectors at a site are dealt out to the episodes in turn."""
 
+Class = int | Sequence[int]
+
 _MODES = ("add", "patch")
 _OTHER = "other_vector"
 _MORE_WITHOUT_CONTEXT = 4  # such prompts are short, and many are the same
@@ -149,7 +151,7 @@ class FunctionVector(VectorResult):
 def task_vector(
     model: Model,
     task: Task,
-    value: int | str,
+    value: Class | str,
     *,
     latent: str | None = None,
     sites: Sites = None,
@@ -175,7 +177,7 @@ def task_vector(
         plan = _plan_for(model, task, split, n_context, n_episodes, seed)
         test = _ZeroShot(Scan(model, plan, metric, select_by), value, latent, sites, mode)
 
-        def means(of: int) -> SiteVectors:
+        def means(of: Class) -> SiteVectors:
             found = mean_vectors(model, test.episodes(plan.parts().fit, of), test.plain_sites)
             return {site: found[site].mean(0, keepdim=True).float() for site in test.plain_sites}
 
@@ -187,7 +189,7 @@ def task_vector(
 def function_vector(
     model: Model,
     task: Task,
-    value: int | str,
+    value: Class | str,
     *,
     latent: str | None = None,
     n_heads: int | None = None,
@@ -210,7 +212,7 @@ def function_vector(
     Args:
         model: The model.
         task: The task. Its answers must be class labels or text.
-        value: The class, such as a relation's name, or its number.
+        value: The class, such as a relation's name, or its number. For a mapping of labels, a list.
         latent: Whose class that is, if the task has several such latents.
         n_heads: How many heads to sum. By default it is chosen on validation data, with the site.
         sites: Where to apply the vector: one site or hook name, or a list to sweep. By default, the
@@ -280,7 +282,7 @@ class _ZeroShot:
     """
 
     def __init__(
-        self, scan: Scan, value: int | str, latent: str | None, sites: Sites, mode: str
+        self, scan: Scan, value: Class | str, latent: str | None, sites: Sites, mode: str
     ) -> None:
         task, self.scan, self._mode = scan.plan.task, scan, mode
         check_has_g(task, "A vector")
@@ -289,8 +291,9 @@ class _ZeroShot:
         usable = {
             name: variable
             for name, variable in task.latents.items()
-            if isinstance(variable, Categorical) and not variable.shape
+            if isinstance(variable, Categorical)
         }
+        usable = {name: each for name, each in usable.items() if not each.shape} or usable
         if latent is None and len(usable) != 1:
             raise ValueError(
                 f"A vector stands for one class of a latent, and {type(task).__name__} has "
@@ -299,15 +302,15 @@ class _ZeroShot:
         self._latent = latent = next(iter(usable)) if latent is None else latent
         check_name("latent with one class label", latent, usable)
         self._values = LatentValues.of(task, {latent: usable[latent]})
-        self.value = int(self._values.checked(value)[0])
+        self.value = self._values.checked(value)[0].tolist()
         drawn = scan.plan.latents("another class")[latent].tolist()
         self.other = next((each for each in drawn if each != self.value), None)
         self._sites = placed(scan.model, sites, scan.plan.trial().without_context())
         self.plain_sites = plain_sites(self._sites)
 
-    def episodes(self, plan: Plan, value: int) -> Episodes:
+    def episodes(self, plan: Plan, value: Class) -> Episodes:
         latents = dict(plan.latents("vectors"))
-        latents[self._latent] = latents[self._latent].clone().fill_(value)
+        latents[self._latent] = latents[self._latent].clone().copy_(torch.tensor(value))
         return plan.episodes_with(latents)
 
     def choose(
@@ -360,7 +363,7 @@ class _ZeroShot:
             part.sized(_MORE_WITHOUT_CONTEXT * self.scan.plan.n_episodes), self.value
         )
 
-    def _name(self, value: int) -> str:
+    def _name(self, value: Class) -> str:
         return self._values.describe([torch.tensor(value)])
 
 

@@ -71,6 +71,7 @@ class Table:
             caller must then see whether it has swallowed rows.
 
     Attributes:
+        separator: The one that it has.
         columns: The header's names. An index column is called `""`.
         rows: Each has a cell for each of `columns`.
     """
@@ -90,8 +91,8 @@ class Table:
             raise ValueError(f"{path} is empty.")
         offered = [each for each in separators if any(each in line for _, line in first)]
         layouts = {each: _find_header(first, each, names) for each in offered or ","}
-        self.path, self._separator = path, max(layouts, key=lambda each: layouts[each][0])
-        *self.titles, self.header = layouts[self._separator][1]
+        self.path, self.separator = path, max(layouts, key=lambda each: layouts[each][0])
+        *self.titles, self.header = layouts[self.separator][1]
         rows = self._parse(text, prose)
         self.header, *below = itertools.islice(rows, _FIRST_LINES)
         if below and all(map(_RULE.fullmatch, below[0].cells)):  # it underlines the header
@@ -99,7 +100,7 @@ class Table:
         self.columns = self.header.cells[: self.header.width]
         # Without R's quotes, each row may as well have a separator inside its last text.
         is_sure = all(row.text.startswith('"') for row in (self.header, *below))
-        is_doubtful = not is_sure and (any_text or self._separator == ",")
+        is_doubtful = not is_sure and (any_text or self.separator == ",")
         if _has_row_names(self.header, below) and not is_doubtful:
             self.columns.insert(0, "")
         self.rows = self._checked(below, rows, any_text)
@@ -109,7 +110,7 @@ class Table:
 
     def _parse(self, text: str, prose: bool) -> Iterator[Row]:
         """The header and the rows that are not blank. `csv` alone would let bad quotes pass."""
-        separator, line = self._separator, self.header.line
+        separator, line = self.separator, self.header.line
         quote = None if separator == "\t" and self._has_literal_quotes(text) else '"'
         lines, copies = itertools.tee(each for _, each in _lines(text, line))
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quotechar=quote)
@@ -155,7 +156,7 @@ class Table:
         return False
 
     def _checked(self, first: list[Row], rest: Iterator[Row], any_text: bool) -> Iterator[Row]:
-        header, width, spaced = self.header, len(self.columns), f"{self._separator} "
+        header, width, spaced = self.header, len(self.columns), f"{self.separator} "
         # Where the last cell may be empty, a row can be shifted into it and look whole.
         may_shift = any(row.width < width for row in first)
         most_cells = max(len(header.cells), width, min((len(r.cells) for r in first), default=0))

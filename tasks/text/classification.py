@@ -4,7 +4,7 @@ import dataclasses
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,34 +28,36 @@ from .._support.options import check_choice, check_count, check_share
 from .._support.spelling import plain
 from .labelled import Labelled, read_labelled
 from .pair_lists import some
-from .relations import SPLITS, assign_splits, draw_pairs, drawn_places
+from .relations import SPLITS, assign_splits, draw_pairs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAPPINGS = ("random", "true", "flipped")
-_USUAL_LENGTH = 8
 _WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\S")  # a mark is a word, and so is a Chinese character
 _BYTE_VALUES = (1, 2**8, 2**16)
 _FAINT = 2**-32
 _TIE_BREAK = 1e-5
 
+Places = Int[Tensor, "batch n"]
+
 
 class _Bags(Lookup):
-    """Each text's class and words, padded with the vocabulary's size, and each split's texts."""
+    """Each text's class and words, padded with the vocabulary's size, and each split by class."""
 
     @torch.inference_mode(False)
     def __init__(
         self, classes: list[int], bags: list[list[int]], n_words: int, pools: Mapping[str, Any]
     ) -> None:
-        vars(self).update({split: torch.tensor(pool).long() for split, pool in pools.items()})
+        for split, pool in pools.items():
+            setattr(self, split, torch.tensor(sorted(pool, key=classes.__getitem__)))
         self.classes, self.byte_values = torch.tensor(classes)[:, None], torch.tensor(_BYTE_VALUES)
         own = [torch.tensor(bag, dtype=torch.int32) for bag in bags]
         self.words = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=n_words)
 
 
 class LabelledTexts(HoldsData, MappedLabels):
-    """Episodes of distinct texts of one split. A subclass gives the texts, classes and splits."""
+    """Episodes of one split's texts. A subclass gives the texts, classes and splits."""
 
     # After that, a small model learns the training texts by heart.
     training = fl.TrainingSettings(steps=1000, batch_size=64, schedule="constant")
@@ -89,6 +91,7 @@ class LabelledTexts(HoldsData, MappedLabels):
             raise ValueError(
                 f"The {empty[0]} split has no text of its own. Add texts, or raise max_words."
             )
+        self._sizes = {split: Counter(rows[n][1] for n in pools[split]) for split in SPLITS}
         self._bags = _Bags([self.classes.index(row[1]) for row in rows], bags, len(column), pools)
         return disputed
 
@@ -102,6 +105,14 @@ class LabelledTexts(HoldsData, MappedLabels):
     def _numbers(self, episodes: fl.Episodes) -> Int[Tensor, "batch n"]:
         return item_numbers(episodes)
 
+    def _check_sizes(self, split: str, classes: Iterable[str]) -> None:
+        if scarce := [each for each in classes if self._sizes[split][each] < 2]:
+            raise ValueError(
+                f"The {split} split has too few texts with the label {some(scarce)}: it needs one "
+                "for an example and another for a query. Mend or remove those rows if the label "
+                "is a mistake. Otherwise add texts with it, or change max_words or held_out."
+            )
+
     def texts(self, episodes: fl.Episodes) -> list[list[str]]:
         """Each episode's texts, the context's and then the queries'."""
         return [[self.inputs[number] for number in row] for row in self._numbers(episodes).tolist()]
@@ -109,14 +120,15 @@ class LabelledTexts(HoldsData, MappedLabels):
     def sample_examples(
         self, batch: int, n_context: int, n_query: int, latents: fl.Latents, draw: fl.Draw
     ) -> tuple[DrawnItems, Int[Tensor, "batch n"]]:
-        bags = self._bags.on(draw.device)
-        if len(pool := getattr(bags, draw.split)) <= n_context:
-            raise ValueError(
-                f"The {draw.split} split has {len(pool)} texts, too few for {n_context} examples "
-                "and a query that is not among them. Add texts, or lower n_context."
-            )
-        uniform = draw.uniform(batch, n_context + n_query)
-        numbers = pool[drawn_places(pool.new_full((1,), len(pool)), uniform, n_context)]
+        self._check_sizes(draw.split, self._sizes[draw.split])
+        bags, shape = self._bags.on(draw.device), (batch, n_context + n_query)
+        pool = getattr(bags, draw.split)
+        # Classes come first. Were texts dealt from the whole of a small split, the examples'
+        # rarest label would be the likeliest answer.
+        classes = bags.classes[pool, 0]
+        drawn = classes[draw.integers(len(pool), *shape)]
+        start, end = (torch.searchsorted(classes, drawn, right=right) for right in (False, True))
+        numbers = pool[_places(start, end - start, draw.integers(2**62, *shape), n_context)]
         x = numbered(bags.classes[numbers], numbers)
         return x, self.g(x, latents)
 
@@ -134,7 +146,7 @@ class TextClassification(LabelledTexts, fl.TextTask):
     """Label a text as the examples label the texts of its class.
 
     The item factor `class` is a text's class in the data, and the latent `mapping` holds each
-    class's label. An episode's texts are distinct, and all from one split.
+    class's label. An episode's texts are all from one split, and no query is among its examples.
 
     Args:
         data: The path of a CSV, TSV, JSON or JSON-lines file, a DataFrame, a list of
@@ -145,8 +157,7 @@ class TextClassification(LabelledTexts, fl.TextTask):
             its own label, and with `"flipped"` that of the next class.
         labels: The classes' words in a prompt, as a dict by class or a list in the order of
             `classes`. By default they are as in the data.
-        n_context: The context length, or the shortest and the longest. By default 8, or as many as
-            the smallest split allows.
+        n_context: The context length, or the shortest and the longest.
         max_words: Longer texts are dropped. A punctuation mark counts as a word.
         held_out: The share of the texts that is kept for validation and test, half each.
         split_seed: Fixes which texts those are.
@@ -172,7 +183,7 @@ class TextClassification(LabelledTexts, fl.TextTask):
         label_column: str = "label",
         mapping: str = "random",
         labels: Sequence[str] | Mapping[Any, str] | None = None,
-        n_context: fl.ContextLength | None = None,
+        n_context: fl.ContextLength = 8,
         max_words: int | None = None,
         held_out: float = 0.4,
         split_seed: int = 0,
@@ -203,9 +214,9 @@ class TextClassification(LabelledTexts, fl.TextTask):
             warnings.warn(
                 f"Dropped because they have several labels: {some(disputed)}.", stacklevel=4
             )
-        self._check_classes()
-        fewest = min(len(getattr(self._bags, split)) for split in SPLITS)
-        self.n_context = min(_USUAL_LENGTH, fewest - 1) if n_context is None else n_context
+        for split in SPLITS:
+            self._check_sizes(split, self.classes)
+        self.n_context = n_context
         self.x = fl.Continuous(len(self.vocabulary) + len(_BYTE_VALUES))
         self.y = fl.Categorical(len(self.labels) + 1)
 
@@ -257,15 +268,28 @@ class TextClassification(LabelledTexts, fl.TextTask):
         splits = assign_splits(distinct.tolist(), members, held_out, seed)[numbers]
         return [(text, own, SPLITS[n]) for (text, own, _), n in zip(rows, splits, strict=True)]
 
-    def _check_classes(self) -> None:
-        for split in SPLITS:
-            found = {own for _, own in self.pairs(split)}
-            if missing := [each for each in self.classes if each not in found]:
-                raise ValueError(
-                    f"The {split} split has no text with the label {some(missing)}. Mend or remove "
-                    "those rows if the label is a mistake. Otherwise add distinct texts with it, "
-                    "or change max_words or held_out."
-                )
+
+def _places(start: Places, size: Places, lots: Places, n_context: int) -> Places:
+    """For each item, a place among the `size` from `start` on that its class has.
+
+    They are distinct while the class has enough. The examples leave one of them for the queries.
+    Then an example repeats an example, and a query a query.
+    """
+    places, is_new = start + lots % size, torch.ones_like(start, dtype=torch.bool)
+    steps = torch.arange(start.shape[1], device=start.device)
+    for step in range(1, len(steps)):
+        is_alike = start[:, :step] == start[:, step, None]
+        is_taken = is_alike & is_new[:, :step]
+        n_free = size[:, step] - is_taken.sum(1)
+        is_new[:, step] = n_free > int(step < n_context)
+        # From a rank among those not yet taken to a place among all.
+        new = start[:, step] + lots[:, step] % n_free.clamp(min=1)
+        free_below = places[:, :step].where(is_taken, 2**62).sort().values - steps[:step]
+        new += (free_below <= new[:, None]).sum(1)
+        may_repeat = is_alike & ((steps[:step] < n_context) == (step < n_context))
+        repeated = (may_repeat * (1 + (lots[:, :step] ^ lots[:, step, None]))).argmax(1, True)
+        places[:, step] = new.where(is_new[:, step], places.gather(1, repeated)[:, 0])
+    return places
 
 
 def _label_words(given: Any, classes: tuple[str, ...]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from .._support.held_data import Held, located
 from .._support.spelling import outline, plain, read_number
-from .._support.tables import SEPARATORS, Table, column_name, read_text
+from .._support.tables import Table, column_name, read_text
 from .pair_lists import MOST_BYTES, MOST_PAIRS, Pair, as_text, is_json, json_values, some
 from .treebank import SENTIMENTS, as_rows, read_treebank
 
@@ -47,9 +47,7 @@ def read_labelled(data: Any, text_column: str, label_column: str) -> Held:
         given = _from_file(path, columns)
     else:
         given = _from_frame(data := _frame(data, "data"), columns, "data")
-    pairs = {
-        (re.sub(r"\r\n?", "\n", as_text(text)), plain(as_text(label))) for text, label in given
-    }
+    pairs = {_clean(as_text(text), as_text(label)) for text, label in given}
     # Where files were joined, the header comes again.
     pairs = {pair for pair in pairs if any(pair) and list(map(column_name, pair)) != columns}
     if len(pairs) > MOST_PAIRS:
@@ -58,6 +56,11 @@ def read_labelled(data: Any, text_column: str, label_column: str) -> Held:
         warnings.warn(f"Dropped for lack of a text or a label: {some(missing)}.", stacklevel=5)
     rows = [(text, label, None) for text, label in sorted(pairs.difference(missing))]
     return Held(data, Labelled(columns, _classes({row[1] for row in rows}), rows)._asdict())
+
+
+def _clean(text: str, label: str) -> Pair:
+    """One missing label makes pandas hold, and write, every 1 as 1.0."""
+    return re.sub(r"\r\n?", "\n", text), re.sub(r"^(-?\d+)\.0+$", r"\1", plain(label))
 
 
 def _classes(labels: Collection[str]) -> list[str]:
@@ -89,8 +92,8 @@ def _places(names: Sequence[Any], columns: list[str], where: str) -> list[int]:
     found = [column_name(str(name)) for name in names]
     if any(found.count(each) != 1 for each in columns) or columns[0] == columns[1]:
         raise ValueError(
-            f"{where} has the columns {some(names)}, and needs exactly one {columns[0]!r} and one "
-            f"{columns[1]!r}. Name the two with text_column= and label_column=. If those are "
+            f"{where} has the columns [{some(names)}], and needs exactly one {columns[0]!r} and "
+            f"one {columns[1]!r}. Name the two with text_column= and label_column=. If those are "
             "values, add a header above them."
         )
     return [found.index(each) for each in columns]
@@ -98,7 +101,7 @@ def _places(names: Sequence[Any], columns: list[str], where: str) -> list[int]:
 
 def _frame(source: Any, where: str) -> pd.DataFrame:
     try:
-        return pd.DataFrame(source, dtype=None if isinstance(source, pd.DataFrame) else object)
+        return pd.DataFrame(source)
     except (TypeError, ValueError, AttributeError) as error:
         raise ValueError(
             f"{where} is no table ({error}). Give a path, a DataFrame, a list of (text, label) "
@@ -110,9 +113,7 @@ def _from_frame(frame: pd.DataFrame, columns: list[str], where: str) -> Iterable
     names = list(frame.columns)
     is_pairs = names == [0, 1] and columns == ["text", "label"]
     places = names if is_pairs else _places(names, columns, where)
-    # One missing value makes pandas hold whole numbers as floats, and 1 would become "1.0".
-    texts, labels = (frame.iloc[:, place] for place in places)
-    return zip(texts.array, labels.convert_dtypes().array, strict=True)
+    return zip(*(frame.iloc[:, place].array for place in places), strict=True)
 
 
 def _from_file(path: Path, columns: list[str]) -> Iterable[tuple[Any, Any]]:
@@ -131,13 +132,19 @@ def _from_table(table: Table, columns: list[str]) -> list[Pair]:
     x, y = _places(table.columns, columns, f"Line {table.header.line} of {table.path}")
     rows = list(table.rows)
     labels = {row.cells[y] for row in rows} - {""}
-    for row in (*table.titles, *rows):
-        if row.line < table.header.line and labels.intersection(row.cells[y : y + 1]):
+    for row in table.titles:
+        if labels.intersection(row.cells[y : y + 1]):
             raise table.error(row.line, "may be a title or a text. Move the header above it.")
+
+    def is_row(line: str) -> bool:
+        cells = [cell.strip(' "') for cell in line.split(table.separator)]
+        n_more = len(cells) - len(table.columns)  # a text may hold the separator
+        return n_more >= 0 and cells[y + n_more * (y > x)] in labels
+
+    for row in rows:
         # Two stray quotes make one cell of the rows between them, labels and all.
-        inner = (line for cell in row.cells if "\n" in cell for line in cell.splitlines())
-        fields = (re.split(f"[{SEPARATORS}]", line) for line in inner)
-        if any(len(own) > 1 and labels & {*own[y : y + 1], own[-1]} for own in fields):
+        lines = [line for line in row.text.splitlines() if line.strip()]
+        if len(lines) > 1 and sum(map(is_row, lines)) > len(lines) / 2:
             raise table.error(
                 row.line,
                 "has a quoted text that runs on over what may be other rows. Put quotes around a "

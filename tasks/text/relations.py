@@ -283,19 +283,17 @@ class _Pools(Lookup):
     ) -> Int[Tensor, "batch n"]:
         """Inputs of a relation, which the `other` has too."""
         if other is None:
-            places = drawn_places(self.sizes[own, split], uniform, n_context)
+            places = _places(self.sizes[own, split], uniform, n_context)
             return self.keys[self.starts[own, split, None] + places] % len(self.split_of)
         drawn = torch.empty_like(uniform, dtype=torch.long)
         for first, second in set(zip(own.tolist(), other.tolist(), strict=True)):
             inputs, rows = self.inputs(first, split), (own == first) & (other == second)
             shared = inputs[self.look_up(own.new_tensor(second), inputs, -1) >= 0]
-            drawn[rows] = shared[
-                drawn_places(own.new_tensor([len(shared)]), uniform[rows], n_context)
-            ]
+            drawn[rows] = shared[_places(own.new_tensor([len(shared)]), uniform[rows], n_context)]
         return drawn
 
 
-def drawn_places(
+def _places(
     sizes: Int[Tensor, " #batch"], uniform: Float[Tensor, "batch n"], n_context: int | None
 ) -> Int[Tensor, "batch n"]:
     """With `n_context` they are distinct, except that queries repeat once none is left."""

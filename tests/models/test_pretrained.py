@@ -1,5 +1,6 @@
 """Real language models through a TransformerBridge."""
 
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -66,6 +67,36 @@ def test_the_accuracy_is_that_of_generate(reference_dir, name, lists, template, 
     pairs = zip(prompts, answers_of(task, episodes), strict=True)
     n_right = sum(generated(plain, tokenizer, x, 16) == y for x, y in pairs)
     print(name, lists, repr(template), f"{n_right} of {n_episodes}")
+    assert ours.score == pytest.approx(n_right / n_episodes)
+    assert 0 < n_right < n_episodes
+
+
+@pytest.fixture
+def reviews(reference_dir, tmp_path):
+    """A CSV of the treebank's short sentences that are negative or positive."""
+    sst = fl.make_task("sst", data=reference_dir / "trainDevTestTrees_PTB.zip", max_words=10)
+    rows = [row for split in ("train", "validation", "test") for row in sst.reviews(split)]
+    table = pd.DataFrame(rows, columns=["text", "label"]).query("label != 'neutral'")
+    table.to_csv(tmp_path / "reviews.csv", index=False)
+    return tmp_path / "reviews.csv"
+
+
+@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"mapping": "true"}, {"mapping": "flipped"}, {"labels": ["foo", "bar"]}], ids=str
+)
+def test_the_accuracy_on_labelled_texts_is_that_of_generate(reviews, options):
+    task, bridge = fl.make_task("text_classification", data=reviews, **options), boot(SMOL)
+    model, tokenizer, n_episodes = fl.wrap(bridge, task), bridge.tokenizer, 48
+    ours = fl.evaluate(model, task, n_episodes=n_episodes, context_lengths=[], controls=False)
+    episodes = task.sample(n_episodes, split="test", seed=episodes_seed(0, 8))
+    start = tokenizer.bos_token * bridge.cfg.default_prepend_bos
+    prompts = prompts_of(task, episodes, "Text: {x}\nLabel: {y}\n", start)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval()
+    pairs = zip(prompts, answers_of(task, episodes), strict=True)
+    n_right = sum(generated(plain, tokenizer, x, 4) == y for x, y in pairs)
+    print(options, f"{n_right} of {n_episodes}")
     assert ours.score == pytest.approx(n_right / n_episodes)
     assert 0 < n_right < n_episodes
 

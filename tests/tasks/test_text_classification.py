@@ -1,12 +1,14 @@
 import json
+import math
 import warnings
 
 import pandas as pd
 import pytest
 import torch
+from outsiders import language_model
 
 import factorlens as fl
-from helpers import same_episodes, tiny, write_treebank
+from helpers import same_episodes, scrambled, tiny, write_treebank
 
 SPLITS = ("train", "validation", "test")
 MOODS = ("bad", "good")
@@ -72,10 +74,10 @@ def test_other_columns_are_named(tmp_path):
         task.replace(label_column="other")
 
 
-def test_numbers_are_labels_in_order_of_value_and_rows_without_one_are_dropped():
+def test_numbers_are_labels_in_order_of_value_and_rows_without_one_are_dropped(tmp_path):
     frame = pd.DataFrame({"text": [f"w{n}" for n in range(31)], "label": [10, 2, -1] * 10 + [None]})
     with pytest.warns(UserWarning, match="w30"):
-        task = make(frame)
+        task = make(written(tmp_path, "a.csv", frame.to_csv()))
     assert task.classes == task.labels == ("-1", "2", "10")
 
 
@@ -84,7 +86,7 @@ def test_numbers_are_labels_in_order_of_value_and_rows_without_one_are_dropped()
     [
         (CSV + "fine,Good\n", "'Good', 'good' may be one class"),
         (CSV + "fine,NA\n", "'NA' may be a class"),
-        (CSV + "fine,godo\n", "no text with the label 'godo'"),
+        (CSV + "fine,godo\n", "too few texts with the label 'godo'"),
         (CSV + "fine, but long,good\n", "Line 42 .* has 3 fields"),
         (CSV + '"Fine,good\nso so,bad\na 5",bad\n', "Line 42 .* runs on"),
         ('label,text\nbad,a\ngood,b\ngood,"Fine\nbad,a 5"\n', "Line 4 .* runs on"),
@@ -92,7 +94,7 @@ def test_numbers_are_labels_in_order_of_value_and_rows_without_one_are_dropped()
         ("early,good\n" + CSV, "Line 1 .* may be a title or a text"),
         (CSV.partition("\n")[2], "add a header"),
         ("text,label,Label\na,b,c\n", "exactly one"),
-        ("text,label\na,1\nb,1.0\n", "may be one class"),
+        ("text,label\na,1\nb,01\n", "may be one class"),
         ("text,label\na,-1\nb,-1\n", "1 distinct labels"),
     ],
 )
@@ -101,7 +103,7 @@ def test_what_is_ambiguous_is_refused(tmp_path, text, message):
         make(written(tmp_path, "a.csv", text))
 
 
-def test_no_text_is_in_two_splits_or_twice_in_an_episode():
+def test_no_text_is_in_two_splits_and_no_query_among_its_examples():
     rows = [(f"{a} {b}", mood) for n in range(40) for mood in MOODS for a, b in [(mood, f"w{n}")]]
     copies = [(f" {text.upper().replace(' ', '  ')}", mood) for text, mood in rows]
     turned = [(" ".join(text.split()[::-1]) + "!", mood) for text, mood in rows]
@@ -110,15 +112,25 @@ def test_no_text_is_in_two_splits_or_twice_in_an_episode():
     assert len(task.pairs()) == 2 * len(rows) - 1
     seen = []
     for split in SPLITS:
-        n = len(task.pairs(split))
-        drawn = task.texts(task.sample(50, n_context=n - 1, n_query=3, split=split, seed=0))
-        drawn = [[tuple(text.lower().split()) for text in row] for row in drawn]
-        assert all(len(set(row[:n])) == n and set(row[n - 1 :]) == {row[-1]} for row in drawn)
-        assert ("bad", "w0") not in drawn[0]
-        seen.append({frozenset(word.strip("!") for word in words) for words in drawn[0]})
-        with pytest.raises(ValueError, match="lower n_context"):
-            task.sample(1, n_context=n, split=split)
+        for n, n_query in ((3, 1), (150, 40)):
+            drawn = task.texts(task.sample(50, n_context=n, n_query=n_query, split=split, seed=0))
+            drawn = [[tuple(text.lower().split()) for text in row] for row in drawn]
+            assert all(set(row[:n]).isdisjoint(row[n:]) for row in drawn)
+            assert n > 3 or all(len(set(row)) == 4 for row in drawn)
+        assert all(("bad", "w0") not in row for row in drawn)
+        seen.append({frozenset(w.strip("!") for w in words) for row in drawn for words in row})
     assert sum(map(len, seen)) == len(set().union(*seen)) == len(rows)
+
+
+def test_in_a_small_split_the_examples_say_nothing_of_the_querys_class():
+    task = make(n_context=5)
+    assert len(task.pairs("test")) == 7
+    episodes = task.sample(20000, split="test", seed=0)
+    classes = episodes.factors["class"].float()
+    assert torch.corrcoef(torch.stack([classes[:, :-1].sum(1), classes[:, -1]]))[0, 1].abs() < 0.03
+    for place in (0, 4, 5):
+        counts = episodes.extras["items"][:, place].unique(return_counts=True)[1]
+        assert counts.tolist() == pytest.approx([20000 / 7] * 7, rel=0.07)
 
 
 @pytest.mark.parametrize(("mapping", "wanted"), [("true", [0, 1, 2]), ("flipped", [1, 2, 0])])
@@ -168,7 +180,7 @@ def test_the_treebank_is_data_with_its_own_splits(tmp_path):
     sst = fl.make_task("sst", data=tmp_path)
     assert all(set(task.pairs(split)) == set(sst.reviews(split)) for split in SPLITS)
     for row in sst.texts(sst.sample(200, n_query=4, seed=0)):  # though each is there three times
-        assert len(set(row)) == 8
+        assert set(row[:4]).isdisjoint(row[4:])
 
 
 def test_our_own_model_refuses_a_task_with_another_vocabulary():
@@ -178,3 +190,59 @@ def test_our_own_model_refuses_a_task_with_another_vocabulary():
         fl.evaluate(model, task.replace(mapping="flipped"), n_episodes=8)
     with pytest.raises(ValueError, match="misread"):
         fl.evaluate(model, task.replace(split_seed=1), n_episodes=8)
+
+
+SITE = "blocks.0.hook_resid_post"
+FEW = {"n_episodes": 48, "sites": SITE}
+ANALYSES = {
+    "evaluate": lambda m, t: fl.evaluate(m, t, n_episodes=16, flip_labels=0.5),
+    "icl_score": lambda m, t: fl.icl_score(m, t, n_episodes=16),
+    "in_weights_score": lambda m, t: fl.in_weights_score(m, t, n_episodes=256, sites=SITE),
+    "probe": lambda m, t: fl.probe(m, t, "mapping", n_episodes=128, sites=SITE),
+    "probe of the class": lambda m, t: fl.probe(m, t, "class", n_episodes=128, sites=SITE),
+    "das": lambda m, t: fl.das(m, t, "mapping", rank=1, steps=1, **FEW),
+    "trace": lambda m, t: fl.trace(m, t, "mapping", **FEW),
+    "write": lambda m, t: fl.write(m, t, "mapping", **FEW),
+    "patch": lambda m, t: fl.patch(m, t, **FEW),
+    "steer": lambda m, t: fl.steer(m, t, "mapping", [1, 0], **FEW),
+    "erase": lambda m, t: fl.erase(m, t, "mapping", n_episodes=128, sites=SITE),
+    "task_vector": lambda m, t: fl.task_vector(m, t, [1, 0], **FEW),
+    "function_vector": lambda m, t: fl.function_vector(m, t, [1, 0], n_episodes=16, sites=SITE),
+    "attribute": lambda m, t: fl.attribute(m, t, ANALYSES["das"](m, t).subspace, n_episodes=16),
+    "compare": lambda m, t: fl.compare(m, t, n_episodes=32, context_lengths=[]),
+    "audit": lambda m, t: fl.audit(m, t, n_episodes=128, steps=2, progress=False).evaluation,
+}
+
+
+@pytest.fixture(scope="module", params=["ours", "language model"])
+def subject(request, tmp_path_factory):
+    task = make([(f"{'xy'[n % 2]} {n}", MOODS[n % 2]) for n in range(400)], n_context=3)
+    if request.param == "ours":
+        return scrambled(tiny("gpt2", task)), task
+    return fl.wrap(language_model("llama", tmp_path_factory.mktemp("model")), task), task
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ANALYSES)
+def test_every_analysis_takes_it(subject, name):
+    has_figures = ANALYSES[name](*subject).to_frame().select_dtypes(float).notna().any(axis=None)
+    assert has_figures or name == "write"  # whose effect is a share of a response that these lack
+
+
+@pytest.mark.slow
+def test_our_own_model_learns_to_follow_the_examples_on_new_texts():
+    task = make([(f"{'xy'[n % 2]} {n}", MOODS[n % 2]) for n in range(400)], n_context=4, n_words=2)
+    model = tiny("implicit", task)
+    fl.train(model, task, steps=500, lr=1e-2, progress=False)
+    for mapping in ("random", "flipped"):
+        assert fl.evaluate(model, task.replace(mapping=mapping), context_lengths=[]).score > 0.9
+    assert math.isfinite(fl.write(model, task, "mapping", n_episodes=64).score)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_vector_is_from_the_episodes_of_one_mapping():
+    task = make(THREE, n_context=3)
+    found = fl.function_vector(scrambled(tiny("gpt2", task)), task, [2, 0, 1], n_episodes=16)
+    kinds = [["abc".index(text[0]) for text in row] for row in task.texts(found.examples)]
+    assert found.examples.y.tolist() == [[[2, 0, 1][kind] for kind in row] for row in kinds]
