@@ -25,6 +25,7 @@ nav:
       - tutorials/sweeps.md
   - How-to guides:
       - language-models.md
+      - text-classification.md
       - vectors.md
       - other-models.md
       - algorithms.md

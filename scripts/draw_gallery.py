@@ -14,7 +14,7 @@ from run_tutorials import as_png
 import factorlens as fl
 
 FOLDER = Path(__file__).resolve().parent.parent / "docs" / "images" / "tasks"
-NEED_A_DOWNLOAD = {"gene_expression", "sst"}
+NEED_DATA = {"gene_expression", "sst", "text_classification"}
 CAPITALS = [("Peru", "Lima"), ("Togo", "Lomé"), ("Norway", "Oslo"), ("India", "New Delhi")]
 OPTIONS: dict[str, dict[str, Any]] = {
     "hidden_factor": {"factor_sizes": (5, 5, 5), "n_context": 20},
@@ -33,7 +33,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 def main() -> None:
     plt.switch_backend("agg")
     FOLDER.mkdir(exist_ok=True)
-    for name in sorted(set(fl.list_tasks()) - NEED_A_DOWNLOAD):
+    for name in sorted(set(fl.list_tasks()) - NEED_DATA):
         task = fl.make_task(name, **OPTIONS.get(name, {}))
         ax = task.plot(task.sample(1, split="test", seed=0))
         (FOLDER / f"{name}.png").write_bytes(as_png(ax.figure, dpi=100))
