@@ -110,9 +110,9 @@ def _frame(source: Any, where: str) -> pd.DataFrame:
 
 
 def _from_frame(frame: pd.DataFrame, columns: list[str], where: str) -> Iterable[tuple[Any, Any]]:
-    names = list(frame.columns)
+    names: list[Any] = list(frame.columns)
     is_pairs = names == [0, 1] and columns == ["text", "label"]
-    places = names if is_pairs else _places(names, columns, where)
+    places = [0, 1] if is_pairs else _places(names, columns, where)
     return zip(*(frame.iloc[:, place].array for place in places), strict=True)
 
 

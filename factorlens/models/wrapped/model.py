@@ -87,9 +87,10 @@ def wrap(
             `{"query": -1}`, or a function from episodes to such a dict. A role has one index for
             each of its examples, or a row of those for each episode. `"readout"`, which a bare
             hook name means, defaults to `"query"`.
-        template: One example of a prompt, by default `" {x}: {y}\n"`, or `"chat"` for the
-            tokenizer's chat template. The roles are found from it. Predictions are the log
-            probabilities of the labels' first tokens, which must differ except in a `TextTask`.
+        template: One example of a prompt, by default the task's `template` or else `" {x}: {y}\n"`,
+            or `"chat"` for the tokenizer's chat template. The roles are found from it. Predictions
+            are the log probabilities of the labels' first tokens, which must differ except in a
+            `TextTask`.
         prefix: Text before the first example, such as an instruction. In a chat it is the system
             message or, if the chat template takes none, it opens the first turn.
         labels: For a template, the word for each class of y. By default `task.labels`.
