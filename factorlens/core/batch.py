@@ -1,7 +1,7 @@
 """Episodes as one model takes them: their tokens, the tokens' roles, and how to run them again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self
@@ -67,6 +67,13 @@ class Grades(NamedTuple):
         return cls(*answers.unbind(-1))
 
 
+class Start(NamedTuple):
+    """Where a pass starts again: at this block, with each row's last tokens or with all."""
+
+    block: int
+    n_last: int | None = None
+
+
 class Shortcut(Protocol):
     """Runs some episodes again from a site, and recomputes only what the site can change."""
 
@@ -74,8 +81,11 @@ class Shortcut(Protocol):
     def sites(self) -> Collection[Site]:
         """Those of the sites asked for that it serves, alone or in any joint of them."""
 
-    def start(self, site: AnySite) -> Hashable:
-        """Where a pass starts again. Sites that agree on it can share a pass at no cost."""
+    def start(self, site: AnySite) -> Start:
+        """A pass from there also serves any site that starts later and has as many tokens."""
+
+    def works_from(self, site: AnySite) -> bool:
+        """Ask just before resuming there, and before adding hooks, since it may run a trial."""
 
     def skips_context(self, site: AnySite) -> bool:
         """Whether only a few tokens are recomputed, so that many episodes can share a pass."""
@@ -114,8 +124,20 @@ class Batch(ABC):
         """The model's input, which holds no query label."""
 
     @abstractmethod
+    def answers(self, rows: Rows) -> Answers:
+        """One whole pass over these rows, which may repeat, under the hooks now on the model."""
+
+    def among_labels(self) -> Self:
+        """From now on, its logits may lack a constant for each answer, if that saves work."""
+        return self
+
+    @abstractmethod
     def episodes_per_pass(self, most: int) -> int:
         """How many of these to run at once. A GPU may need more than `most` to be kept busy."""
+
+    def rows_per_short_pass(self, most: int, n_last: int) -> int:
+        """The same, where only so many of each row's last tokens run."""
+        return max(most, self.episodes_per_pass(most))
 
     def passes(self, most: int) -> Sequence[Rows]:
         """The episodes of each pass."""
@@ -156,10 +178,6 @@ class GradedBatch(Batch):
         """Indices into `rows`, in groups with little padding, for passes that skip the context."""
 
     @abstractmethod
-    def answers(self, rows: Rows) -> Answers:
-        """One whole pass."""
-
-    @abstractmethod
     def settled(
         self,
         answers: Answers,
@@ -172,6 +190,12 @@ class GradedBatch(Batch):
 
         `under` is around each pass. It gets indices into `rows`, and may hook only this site.
         """
+
+
+def as_slice(rising: Rows) -> Rows | slice:
+    """Where they are consecutive. That copies nothing, and a CUDA graph can replay it."""
+    first, last = int(rising[0]), int(rising[-1])
+    return slice(first, last + 1) if last - first + 1 == len(rising) else rising
 
 
 def locate_by(

@@ -4,48 +4,67 @@ The short path records one pass. It then starts again at a site's block from the
 stream and, where it can, runs only the last tokens against the others' kept keys and values.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
-from factorlens.core.batch import Answers, Rows
+from factorlens.core.batch import Answers, Rows, Start
 from factorlens.core.checks import free_memory
 from factorlens.core.site import AnySite, Site, members
 
 TOKENS_ON_A_GPU = 16_384  # smaller passes would leave it waiting for the host
 
 _SHARE_OF_MEMORY = 0.5
+_BYTES_ON_A_CPU = 2**28  # of a pass; a larger one would be no faster
 _COPIES_OF_A_STREAM = 4  # the analysis has yet to collect vectors of about that size, and must fit
 _ROUNDING = 1e-4
 
+_FINDINGS = ContextVar[WeakKeyDictionary[object, set[Hashable]] | None]("findings", default=None)
 
-def tokens_that_fit(cfg: object, n_tokens: int, device: torch.device) -> int:
+
+@contextmanager
+def keeping_findings() -> Iterator[None]:
+    """Around one analysis, during which no model is rebuilt."""
+    outer = _FINDINGS.get()
+    token = _FINDINGS.set(WeakKeyDictionary() if outer is None else outer)
+    try:
+        yield
+    finally:
+        _FINDINGS.reset(token)
+
+
+def findings(model: object) -> set[Hashable]:
+    """What this analysis's passes have shown of the model so far, and need not show again."""
+    kept = _FINDINGS.get()
+    return set() if kept is None else kept.setdefault(model, set())
+
+
+def tokens_that_fit(
+    cfg: object, n_tokens: int, device: torch.device, *, n_logits: int | None = None
+) -> int:
     """In a pass over rows of this length. It is a power of two, so that it seldom changes.
 
-    It reckons with one block's values in float32, with the pattern and every logit written out.
+    It reckons with one block's values in float32, with the pattern written out, and with
+    `n_logits` for each token, or else the whole vocabulary's.
     """
     d_model, d_mlp, n_heads, d_vocab = (
         max(0, getattr(cfg, name, None) or 0) for name in ("d_model", "d_mlp", "n_heads", "d_vocab")
     )
-    n_bytes = 4 * (8 * d_model + 3 * d_mlp + 3 * n_heads * n_tokens + d_vocab)
-    n_fitting = int(_SHARE_OF_MEMORY * free_memory(device)) // max(1, n_bytes)
-    return 1 << max(0, n_fitting.bit_length() - 1)
+    n_logits = d_vocab if n_logits is None else n_logits
+    n_bytes = 4 * (8 * d_model + 3 * d_mlp + 3 * n_heads * n_tokens + n_logits)
+    room = _SHARE_OF_MEMORY * free_memory(device) if device.type == "cuda" else _BYTES_ON_A_CPU
+    return 1 << max(0, (int(room) // max(1, n_bytes)).bit_length() - 1)
 
 
-class Entry(NamedTuple):
-    """Where a pass starts again: at this block, with each row's last tokens or with all."""
-
-    block: int
-    n_last: int | None = None
-
-
-def _joint(entries: Iterable[Entry]) -> Entry:
+def _joint(starts: Iterable[Start]) -> Start:
     """A joint starts at its earliest block, with the tokens that any of its sites needs."""
-    blocks, counts = zip(*entries, strict=True)
-    return Entry(min(blocks), None if None in counts else max(counts))
+    blocks, counts = zip(*starts, strict=True)
+    return Start(min(blocks), None if None in counts else max(counts))
 
 
 class Recording:
@@ -57,20 +76,23 @@ class Recording:
     """
 
     def __init__(
-        self, sites: Mapping[Site, Entry], shape: tuple[int, int], n_blocks: int, *more: Entry
+        self, sites: Mapping[Site, Start], shape: tuple[int, int], n_blocks: int, *more: Start
     ) -> None:
         self.sites, (self._n_episodes, self._n_tokens) = dict(sites), shape
-        entries = {*sites.values(), *more}
+        starts = {*sites.values(), *more}
         self.stream_widths = {
-            block: _joint(each for each in entries if each.block >= block).n_last or self._n_tokens
-            for block in {entry.block for entry in entries}
+            block: _joint(each for each in starts if each.block >= block).n_last or self._n_tokens
+            for block in {start.block for start in starts}
         }
-        with_past = [entry.block for entry in entries if entry.n_last]
+        with_past = [start.block for start in starts if start.n_last]
         self.blocks_with_past = range(min(with_past, default=n_blocks), n_blocks)
         self.kept: dict[Hashable, Tensor] = {}
 
-    def start(self, site: AnySite) -> Entry:
+    def start(self, site: AnySite) -> Start:
         return _joint(self.sites[each] for each in members(site))
+
+    def works_from(self, site: AnySite) -> bool:
+        return True
 
     def keep(self, key: Hashable, rows: Rows, value: Shaped[Tensor, "batch ..."]) -> None:
         if key not in self.kept:

@@ -35,7 +35,7 @@ def test_edits_that_start_at_one_block_share_a_pass(subject, position):
         runner = Runner(model, task, model.prepare(episodes), edit=sites)
         with blocks[1].mlp.register_forward_hook(lambda *_: calls.append(None)):
             found = dict(runner.run(edits))
-        assert len(calls) == 2 < len(sites)
+        assert len(calls) == (1 if position == "query" else 2) < len(sites)
         for site, own in edits.items():
             with editing(model, own):
                 torch.testing.assert_close(

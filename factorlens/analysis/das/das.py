@@ -118,7 +118,7 @@ def das(
     if pairing.why_no_contexts(plan):
         wanted = [name for name in wanted if name != "ceiling"]
     with borrowed(model, task):
-        scorer = pair_scorer(model, plan, metric)
+        scorer = replace(pair_scorer(model, plan, metric), is_shown=callable(select_by))
         if isinstance(scorer, WholeAnswers) and callable(select_by):
             raise ValueError(
                 "A function gets only the predictions of the answers' first tokens, and whole "

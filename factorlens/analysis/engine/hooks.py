@@ -30,6 +30,7 @@ from factorlens.core.site import (
     plain_sites,
 )
 from factorlens.core.task import Task
+from factorlens.models.passes import keeping_findings
 
 Vectors = Float[Tensor, "batch k d"]
 Activation = Float[Tensor, "batch pos ..."]
@@ -58,7 +59,8 @@ def borrowed(model: Model, task: Task | None = None) -> Iterator[None]:
         model._check_task(underlying(task))
     modules = list(model.modules())
     with evaluating(modules), torch.inference_mode(False), torch.no_grad(), frozen(modules):
-        yield
+        with keeping_findings():
+            yield
 
 
 def untrained_to_read(model: Model, seed: int) -> Model | None:
@@ -133,13 +135,13 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
 @contextmanager
 def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[None]:
     """Add hooks after the user's, and remove only these."""
-    level = next(_private_levels)
+    level, points = next(_private_levels), model.hook_dict
     with ExitStack() as stack:
         for name, function in hooks:
-            for each in filter(name, model.hook_dict) if callable(name) else [name]:
+            for each in filter(name, points) if callable(name) else [name]:
                 call = partial(_as_named, each, function) if callable(name) else function
-                model.hook_dict[each].add_hook(call, level=level)
-                stack.callback(model.hook_dict[each].remove_hooks, "fwd", level=level)
+                points[each].add_hook(call, level=level)
+                stack.callback(points[each].remove_hooks, "fwd", level=level)
         yield
 
 
@@ -172,9 +174,9 @@ def together(hooks: Sequence[Hook], model: Model | None = None) -> Hook:
 def checked_sites(model: Model, sites: Sites) -> list[AnySite]:
     if sites is None:
         return list(model.default_sites())
-    resolved = list_sites(sites)
+    resolved, points = list_sites(sites), model.hook_dict
     for site in plain_sites(resolved):
-        check_name("hook", site.hook, model.hook_dict)
+        check_name("hook", site.hook, points)
         if site.hook.endswith(_PAIRWISE_HOOKS):
             raise ValueError(
                 f"{site.hook} relates pairs of tokens, so it has no vector for one token. "

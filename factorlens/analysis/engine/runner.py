@@ -1,6 +1,5 @@
 """Running a model: reading its activations, and its answers under many edits at once."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -13,26 +12,29 @@ from torch import Tensor
 
 from factorlens.analysis.engine.edits import Edits, hooks_for, patches, spread_sites, unspread
 from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, hooked, join, read, together
-from factorlens.core.batch import Answers, Batch, GradedBatch, Rows
+from factorlens.core.batch import Answers, Batch, GradedBatch, Rows, Start, as_slice
 from factorlens.core.checks import check_finite, check_memory
 from factorlens.core.episodes import Episodes
 from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Joint, Site, joined, members, plain_sites
 from factorlens.core.task import Task
+from factorlens.models.passes import findings
 
 Name = TypeVar("Name", bound=Hashable)
 
 BATCH_SIZE = 256
 
 _MOST_RECORDED = 1024
+# One more pass costs about as much as taking so many tokens through a block.
+_WORTH_A_PASS, _WORTH_A_PASS_ON_A_GPU = 512, 16_384
 
 
 class Runner:
     """Runs some episodes once, and then under edits, as cheaply as the model allows.
 
-    A model with a shortcut starts again at the edited block. Interventions that start at the same
-    one share a pass, stacked along the batch. It holds while the model's weights, hooks and
+    A model with a shortcut starts again at the edited block. Interventions that start at or near
+    the same one share a pass, stacked along the batch. It holds while the model's weights, hooks and
     ablation stay as they are. For a `GradedBatch`, all answers are `Grades`.
 
     Attributes:
@@ -57,7 +59,11 @@ class Runner:
         reader, kept = _Reader(model, len(batch.episodes), plain_sites(read)), dict[None, Tensor]()
         for rows in _passes(batch):
             with reader.reading(rows):
-                own = shortcut.record(batch.episodes[rows], rows) if shortcut else self._pass(rows)
+                own = (
+                    shortcut.record(batch.episodes[rows], rows)
+                    if shortcut
+                    else self._batch.answers(rows)
+                )
             _put(kept, None, len(batch.episodes), rows, own)
         self._vectors, answers = reader.vectors, self._checked(kept[None])
         if shortcut is not None:
@@ -77,19 +83,11 @@ class Runner:
 
         Whoever needs only the probabilities of whole answers saves passes with `settle=False`.
         """
-        by_start: dict[Hashable, list[Name]] = defaultdict(list)
-        for name, edits in interventions.items():
-            if edits:
-                by_start[self._start(_site_of(edits))].append(name)
-            else:
-                yield name, self.unchanged
-        for names in by_start.values():
-            n_stacked = max(1, self._size(_site_of(interventions[names[0]])) // len(self._all_rows))
-            for first in range(0, len(names), n_stacked):
-                own = names[first : first + n_stacked]
-                stack = [unspread(interventions[name], self._vectors) for name in own]
-                answers = self._checked(self.answers(stack, self._all_rows, settle=settle).cpu())
-                yield from zip(own, answers.split(len(self._all_rows)), strict=True)
+        yield from ((name, self.unchanged) for name, edits in interventions.items() if not edits)
+        for names in self._stacks({n: _site_of(e) for n, e in interventions.items() if e}):
+            stack = [unspread(interventions[name], self._vectors) for name in names]
+            answers = self._checked(self.answers(stack, self._all_rows, settle=settle).cpu())
+            yield from zip(names, answers.split(len(self._all_rows)), strict=True)
 
     def patched(
         self, site: AnySite, vectors: Vectors, rows: Rows | None = None, *, settle: bool = True
@@ -106,17 +104,20 @@ class Runner:
         return self._shortcut is not None and set(members(site)) <= set(self._shortcut.sites)
 
     def answers(self, stack: Sequence[Edits], rows: Rows, *, settle: bool) -> Answers:
-        """These rows' under each intervention in turn. All of those start at the same block."""
+        """These rows' under each intervention in turn. The pass starts where the first does."""
         site, stacked = _site_of(stack[0]), rows.repeat(len(stack)) if len(stack) > 1 else rows
-        shortcut, size = self._shortcut if self.resumes_from(site) else None, self._size(site)
+        shortcut = self._shortcut
+        if not (shortcut and self.resumes_from(site) and shortcut.works_from(site)):
+            shortcut = None
+        size = self._size(site) if shortcut else self._per_pass
         parts: Sequence[Rows] = torch.arange(len(stacked)).split(size)
         if is_sorted := self._graded and shortcut and shortcut.skips_context(site):
             parts = [each.sort().values for each in self._graded.of_like_answers(stacked, size)]
 
         def one_pass(part: Rows) -> Answers:
             with self._editing(stack, len(rows), part):
-                own = stacked[_as_slice(part)]
-                return shortcut.resume(site, own) if shortcut else self._pass(own)
+                own = stacked[as_slice(part)]
+                return shortcut.resume(site, own) if shortcut else self._batch.answers(own)
 
         answers = torch.cat(list(map(one_pass, parts))).float()
         answers = answers[torch.cat(list(parts)).argsort()] if is_sorted else answers
@@ -129,23 +130,39 @@ class Runner:
         stacked, start = [], 0
         numbers, counts = (part // n_rows).unique_consecutive(return_counts=True)
         for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
-            own = _as_slice(part[start : start + count] % n_rows)
+            own = as_slice(part[start : start + count] % n_rows)
             stacked.append((slice(start, start + count), [e.of_rows(own) for e in stack[number]]))
             start += count
         return hooked(self.model, hooks_for(self.model, stacked))
 
-    def _start(self, site: AnySite) -> Hashable:
-        return self._shortcut.start(site) if self._shortcut and self.resumes_from(site) else None
+    def _stacks(self, sites: Mapping[Name, AnySite]) -> list[list[Name]]:
+        """Those that share a pass. One joins an earlier start if that wastes less than it saves."""
+        worth = _WORTH_A_PASS_ON_A_GPU if self.model.device.type == "cuda" else _WORTH_A_PASS
+        starts, n_rows = (
+            {name: self._start(site) for name, site in sites.items()},
+            len(self._all_rows),
+        )
+        stacks, room, first = list[list[Name]](), 0, Start(0)
+        for name in sorted(starts, key=lambda name: (starts[name].n_last or 0, starts[name].block)):
+            block, n_last = starts[name]
+            waste = (block - first.block) * n_rows * (n_last or worth + 1)
+            if room < n_rows or n_last != first.n_last or waste > worth:
+                stacks.append([])
+                room, first = self._size(sites[name]), starts[name]
+            stacks[-1].append(name)
+            room -= n_rows
+        return stacks
+
+    def _start(self, site: AnySite) -> Start:
+        return (
+            self._shortcut.start(site) if self._shortcut and self.resumes_from(site) else Start(-1)
+        )
 
     def _size(self, site: AnySite) -> int:
         """The rows of a pass. Many fit where only a few tokens of each are computed."""
-        is_short = self._shortcut and self.resumes_from(site) and self._shortcut.skips_context(site)
-        return max(BATCH_SIZE, self._per_pass) if is_short else self._per_pass
-
-    def _pass(self, rows: Rows) -> Answers:
-        if self._graded:
-            return self._graded.answers(rows)
-        return self.model.predict(self._batch.episodes[rows])
+        if self._shortcut and self.resumes_from(site) and self._shortcut.skips_context(site):
+            return self._batch.rows_per_short_pass(BATCH_SIZE, self._start(site).n_last or 1)
+        return self._per_pass
 
     def _settled(
         self, answers: Answers, stacked: Rows, stack: Sequence[Edits], site: AnySite | None
@@ -200,10 +217,13 @@ def predict(model: Model, task: Task, episodes: Episodes) -> Answers:
 
 def collect(model: Model, episodes: Episodes, sites: Sequence[AnySite]) -> dict[AnySite, Vectors]:
     """Every site's vectors from one pass, on the CPU."""
-    reader, stop_early = _Reader(model, len(episodes), plain_sites(sites)), model._can_stop_early()
+    reader, can_stop = _Reader(model, len(episodes), plain_sites(sites)), model._can_stop_early()
+    # Only a whole pass shows that a hook point does not run a second time.
+    known, needed = findings(model), {("runs once", each.hook) for each in plain_sites(sites)}
     for rows in _passes(model.prepare(episodes)) if sites else ():
-        with reader.reading(rows, stop_early=stop_early):
+        with reader.reading(rows, stop_early=can_stop and needed <= known):
             model.predict(episodes[rows])
+        known |= needed
     return {site: join([reader.vectors[each] for each in members(site)]) for site in sites}
 
 
@@ -304,9 +324,3 @@ def _put(
 
 def _site_of(edits: Edits) -> AnySite:
     return joined(plain_sites(each.site for each in edits))
-
-
-def _as_slice(rising: Rows) -> Rows | slice:
-    """Where they are consecutive. A CUDA graph cannot replay an index that comes from the CPU."""
-    first, last = int(rising[0]), int(rising[-1])
-    return slice(first, last + 1) if last - first + 1 == len(rising) else rising

@@ -35,11 +35,13 @@ class Scorer:
 
     Attributes:
         is_text: Whether the model writes free text. Its predictions are then of first tokens.
+        is_shown: Whether a function of the user's gets the predictions, besides any metric.
     """
 
     task: Task
     metric: Metric
     is_text: bool = False
+    is_shown: bool = False
 
     @property
     def origin(self) -> dict[str, str]:
@@ -48,7 +50,10 @@ class Scorer:
 
     def prepare(self, model: Model, episodes: Episodes, target: Episodes, base: Episodes) -> Batch:
         """Any episodes, whose answers are to be held against the target's and the base's."""
-        return model.prepare(episodes)
+        batch = model.prepare(episodes)
+        is_users = callable(self.metric.given) or self.is_shown or has_own_metric(self.task)
+        has_own_loss = type(underlying(self.task)).loss is not Task.loss
+        return batch if is_users or has_own_loss else batch.among_labels()
 
     def keep(self, answers: Answers, target: Episodes) -> Answers:
         """As much of a pass's answers as `outcome` needs."""

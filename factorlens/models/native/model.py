@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Generator, Tensor, nn
 
 from factorlens.core import storage
-from factorlens.core.batch import Answers, Batch, Location, Rows, locate_in_row
+from factorlens.core.batch import Answers, Batch, Location, Rows, Start, locate_in_row
 from factorlens.core.checks import check_name
 from factorlens.core.definition import Predictions
 from factorlens.core.episodes import Episodes, sent
@@ -25,7 +25,7 @@ from factorlens.models.native.tokens import Layout, Tokenizer, Tokens
 from factorlens.models.nn.blocks import Block, Blocks, Mask, Mixer, Residual, Unembed, make_norm
 from factorlens.models.nn.config import ModelConfig, Sizes
 from factorlens.models.nn.lens import HookPoint, LensModule, is_observed, is_plain
-from factorlens.models.passes import TOKENS_ON_A_GPU, Entry, Recording, agree, tokens_that_fit
+from factorlens.models.passes import TOKENS_ON_A_GPU, Recording, agree, tokens_that_fit
 
 Loss = Float[Tensor, ""] | float
 RolesAndItems = tuple[Mapping[str, Sequence[int]], Sequence[int]]
@@ -329,6 +329,9 @@ class NativeBatch(Batch):
     def locate(self, site: Site) -> Location:
         return self.model.locate(site, self.episodes)
 
+    def answers(self, rows: Rows) -> Answers:
+        return self.model.predict(self.episodes[rows])
+
     def episodes_per_pass(self, most: int) -> int:
         model, n_tokens, room = self.model, self.layout.n_tokens, _TOKENS_PER_PASS
         if model.device.type == "cuda":
@@ -343,15 +346,15 @@ class NativeBatch(Batch):
         model, cfg = self.model, self.model.cfg
         if (tail := model._tail(self.layout)) is None or not model._is_as_built():
             return None
-        entries = {site: entry for site in sites if (entry := self._entry(site, tail))}
-        found, size = NativeShortcut(self, tail, entries), cfg.dtype.itemsize
+        starts = {site: start for site in sites if (start := self._start(site, tail))}
+        found, size = NativeShortcut(self, tail, starts), cfg.dtype.itemsize
         past = len(found.blocks_with_past) * 2 * cfg.n_heads * cfg.d_head * size
-        return found if entries and found.fits(cfg.d_model * size, past, model.device) else None
+        return found if starts and found.fits(cfg.d_model * size, past, model.device) else None
 
-    def _entry(self, site: Site, tail: Tail) -> Entry | None:
+    def _start(self, site: Site, tail: Tail) -> Start | None:
         block, first_query = len(self.model.blocks), self.layout.first_query
         if site.hook.startswith(("hook_bottleneck", "predictor.")):
-            return Entry(block, tail.n_tokens)
+            return Start(block, tail.n_tokens)
         if not site.hook.startswith(_IN_STACK):
             return None
         if site.layer is not None:
@@ -360,11 +363,11 @@ class NativeBatch(Batch):
             site.position is not None  # without one, an ablation takes every token
             and int(self.locate(site).positions.min()) >= first_query > 0
         )
-        return Entry(block, tail.n_tokens if is_in_tail and block >= tail.first_block else None)
+        return Start(block, tail.n_tokens if is_in_tail and block >= tail.first_block else None)
 
 
 class NativeShortcut(Recording):
-    def __init__(self, batch: NativeBatch, tail: Tail, sites: Mapping[Site, Entry]) -> None:
+    def __init__(self, batch: NativeBatch, tail: Tail, sites: Mapping[Site, Start]) -> None:
         self._model, self._layout, self._tail = batch.model, batch.layout, tail
         shape = len(batch.episodes), batch.layout.first_query + tail.n_tokens
         super().__init__(sites, shape, len(batch.model.blocks))
@@ -396,10 +399,10 @@ class NativeShortcut(Recording):
 
     def verify(self, answers: Answers) -> None:
         """A last guard against changes to the model that its modules do not show."""
-        for entry, site in {entry: site for site, entry in self.sites.items()}.items():
+        for start, site in {start: site for site, start in self.sites.items()}.items():
             resumed = self.resume(site, torch.arange(len(answers)))
             if not agree(resumed, answers, resumed.dtype):
-                self.sites = {each: own for each, own in self.sites.items() if own != entry}
+                self.sites = {each: own for each, own in self.sites.items() if own != start}
 
     def resume(self, site: AnySite, rows: Rows) -> Answers:
         model, (block, n_last), rows = self._model, self.start(site), sent(rows, self._model.device)

@@ -62,6 +62,7 @@ class WrappedBatch(Batch):
         self.owner, self.episodes, self.device = owner, episodes, foreign.input_device(owner.model)
         self.whole: WrappedBatch | None = None
         self.trials: dict[tuple[Site, ...], Any] = {}
+        self._checked_hooks: set[str] = set()
 
     @abstractmethod
     def select(self, rows: Rows) -> "WrappedBatch":
@@ -80,8 +81,13 @@ class WrappedBatch(Batch):
     def predict(self) -> Answers:
         return self.run()[:, -self.episodes.n_query :]
 
+    def answers(self, rows: Rows) -> Answers:
+        return self.select(rows).predict()
+
     def locate(self, site: Site) -> Location:
-        self.owner._check_site(site)
+        if site.hook not in self._checked_hooks:  # a bridge lists all of its hooks anew each time
+            self.owner._check_site(site)
+            self._checked_hooks.add(site.hook)
         return self._locate(site)
 
     def episodes_per_pass(self, most: int) -> int:

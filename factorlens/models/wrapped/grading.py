@@ -5,7 +5,7 @@ agree with them, they are what it would have generated. If it spells the answer 
 goes on from its own tokens.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,20 +14,19 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from factorlens.core.batch import UNSETTLED, Grades, Labels, Rows
+from factorlens.models.wrapped.logits import LogProbs
 from factorlens.models.wrapped.prompts import padded
 from factorlens.models.wrapped.spelling import Spelling
 
 Drafts = Sequence[Sequence[int]]
 Chosen = Int[Tensor, "row 1+draft"]
 """The model's choice after the prompt and after each drafted token."""
-LogProbs = Float[Tensor, "read vocabulary"]
 Reads = Int[Tensor, "row 1+draft"]
 """Where `LogProbs` has each prompt's, and then each drafted token's or else the last's."""
 Exits = Int[Tensor, "row exit 2"]
 _Exit = tuple[int, int]
 """After so many drafted tokens, a token to say. Below 0, it is any of `Spelling.ends[~token]`."""
 
-READ_AT_ONCE = 256  # positions, each with a logit for the whole vocabulary
 _TOKENS_WORTH_A_PASS = 32
 _NO_EXIT = (-1, 0)
 
@@ -65,24 +64,34 @@ class AnswerKey(NamedTuple):
         key = AnswerKey(*(each[rows] for each in self))
         return key._replace(drafts=key.drafts[:, : int(key.draft_lengths.max())])
 
-    def grades(self, spelling: Spelling, log_probs: LogProbs, reads: Reads) -> Grades:
-        """They have gradients."""
-        device = log_probs.device
-        so_far = F.pad(log_probs[reads[:, :-1], self.drafts.to(device)].cumsum(1), (1, 0))
-        ends = (torch.tensor(each, dtype=torch.long, device=device) for each in spelling.ends)
-        known = (each[each < log_probs.shape[1]] for each in ends)  # a model may lack added tokens
-        of_ends = torch.stack([log_probs.index_select(1, each).logsumexp(-1) for each in known], -1)
+    def grades(self, spelling: Spelling, parts: Iterable[LogProbs], reads: Reads) -> Grades:
+        """They have gradients. Of each part, only the few tokens that matter are kept."""
+        device, exits = reads.device, torch.cat([self.endings, self.partings], 1)
+        kept = torch.cat([self.drafts, exits[..., 1].clamp(min=0)], 1).unique().to(device)
+        ends = [torch.tensor(each, dtype=torch.long, device=device) for each in spelling.ends]
+
+        def reduced(part: LogProbs) -> tuple[Tensor, Tensor, Tensor]:
+            known = (each[each < part.shape[1]] for each in ends)  # a model may lack added tokens
+            of_ends = torch.stack([part.index_select(1, each).logsumexp(-1) for each in known], -1)
+            return part.index_select(1, kept), of_ends, part.argmax(-1)
+
+        log_probs, of_ends, chosen = map(torch.cat, zip(*map(reduced, parts), strict=True))
+
+        def at_token(at: Reads, tokens: Int[Tensor, "row n"]) -> Float[Tensor, "row n"]:
+            return log_probs[at, torch.searchsorted(kept, tokens.to(device).contiguous())]
+
+        so_far = F.pad(at_token(reads[:, :-1], self.drafts).cumsum(1), (1, 0))
 
         def log_prob_of(exits: Exits) -> Float[Tensor, " row"]:
             steps, tokens = exits.to(device).unbind(-1)
             rows = torch.arange(len(exits), device=device)[:, None]
             at, is_one = reads[rows, steps], tokens >= 0
-            last = log_probs[at, tokens * is_one].where(is_one, of_ends[at, ~tokens * ~is_one])
+            last = at_token(at, tokens * is_one).where(is_one, of_ends[at, ~tokens * ~is_one])
             paths = so_far[rows, steps] + last
             return paths.where(steps >= 0, torch.finfo(paths.dtype).min).logsumexp(-1)
 
         return Grades(
-            self._is_right(spelling, log_probs.argmax(-1)[reads].cpu()).to(so_far),
+            self._is_right(spelling, chosen[reads].cpu()).to(so_far),
             so_far.gather(1, self.n_tokens[:, None].to(device))[:, 0],
             log_prob_of(self.endings),
             log_prob_of(self.partings).exp(),
@@ -120,14 +129,17 @@ def _partings(spelling: Spelling, label: int, rival: int) -> list[_Exit]:
 
 
 def grade(
-    spelling: Spelling, labels: Sequence[int], run: Callable[[Rows, Drafts], Chosen], most: int
+    spelling: Spelling,
+    labels: Sequence[int],
+    run: Callable[[Rows, Drafts], Chosen],
+    passes: Callable[[Int[Tensor, " row"]], Sequence[Rows]],
 ) -> Float[Tensor, " row"]:
-    """By generating until each answer is settled. `run` continues at most `most` rows at a time."""
+    """By generating until each answer is settled. `passes` groups rows by their drafts' lengths."""
     grades = torch.zeros(len(labels))
     drafts, is_first = dict(enumerate(map(spelling.draft, labels))), True
     while drafts:
         waiting, unsettled = torch.tensor(list(drafts)), {}
-        for some in of_like_length(torch.tensor(list(map(len, drafts.values()))), most):
+        for some in passes(torch.tensor(list(map(len, drafts.values())))):
             rows = waiting[some].tolist()
             choices = run(waiting[some], [drafts[row] for row in rows]).tolist()
             for row, chosen in zip(rows, choices, strict=True):
@@ -147,13 +159,13 @@ def _n_shared(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def of_like_length(n_drafted: Int[Tensor, " row"], most: int) -> list[Rows]:
+def of_like_length(n_drafted: Int[Tensor, " row"], most: int, n_tokens: int) -> list[Rows]:
     """The rows of each pass. A pass ends early where the padding would cost more than another."""
     lengths, order = n_drafted.sort(descending=True, stable=True)
     n_alike, passes, start = lengths.bincount()[lengths], [], 0
     while start < len(order):
         longest = int(lengths[start])
-        some = slice(start, start + max(1, min(most, READ_AT_ONCE // (1 + longest))))
+        some = slice(start, start + max(1, min(most, n_tokens // (1 + longest))))
         is_cheap = (longest - lengths[some]) * n_alike[some] <= _TOKENS_WORTH_A_PASS
         passes.append(order[start : start + int(is_cheap.cumprod(0).sum())])
         start += len(passes[-1])

@@ -4,8 +4,6 @@ Prompts are padded on the right. A causal model then needs no mask and no positi
 prompt's activations cannot depend on the rest of its batch, whatever the architecture.
 """
 
-import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
@@ -37,18 +35,20 @@ from factorlens.models.nn.lens import is_observed
 from factorlens.models.passes import TOKENS_ON_A_GPU, tokens_that_fit
 from factorlens.models.wrapped import foreign, grading
 from factorlens.models.wrapped.batch import Owner, WrappedBatch, at_role
+from factorlens.models.wrapped.logits import Logits, LogProbs, can_unembed_later, logits_of
 from factorlens.models.wrapped.prompts import PADDING, Prompter, Prompts, padded
 from factorlens.models.wrapped.splicing import PromptSplice
 
-_TOKENS_PER_PASS = 2048  # on a CPU
-_PASSES_A_RECORDING = 3
-_NUDGE = 1e-4  # far less than half precision can show
+_TOKENS_PER_PASS = 6144  # on a CPU, at most. It is also the size of a recording there.
+_PASSES_A_RECORDING = 3  # at most
+_FEWEST_SHORT_TOKENS = 256
 
 
 class PromptBatch(WrappedBatch):
     """The model has a row for each query. Hooks see an episode's rows end to end, as one."""
 
     has_fixed_layout = False
+    _is_among_labels = False
 
     def __init__(
         self, owner: Owner, episodes: Episodes, prompter: Prompter, prompts: Prompts
@@ -64,7 +64,13 @@ class PromptBatch(WrappedBatch):
     def select(self, rows: Rows, prompts: Prompts | None = None) -> "PromptBatch":
         """Some episodes, perhaps with other prompts than their own."""
         prompts = prompts or self.prompts.select(self._prompts_of(rows))
-        return PromptBatch(self.owner, self.episodes[rows], self.prompter, prompts)
+        part = PromptBatch(self.owner, self.episodes[rows], self.prompter, prompts)
+        part._is_among_labels = self._is_among_labels
+        return part
+
+    def among_labels(self) -> Self:
+        self._is_among_labels = not self.can_grade
+        return self
 
     def _prompts_of(self, rows: Rows) -> Rows:
         return (rows.cpu()[:, None] * self._n_query + torch.arange(self._n_query)).flatten()
@@ -151,11 +157,27 @@ class PromptBatch(WrappedBatch):
 
     def n_fitting(self, n_passes: int = 1, width: int | None = None) -> int:
         """How many episodes with prompts of this length fit in a modest amount of memory."""
-        room = _TOKENS_PER_PASS
-        if self._is_on_gpu:
-            cfg = getattr(self.owner.model, "cfg", None)
-            room = min(TOKENS_ON_A_GPU, tokens_that_fit(cfg, self._width, self.device))
-        return max(1, n_passes * room // (self._n_query * (width or self._width)))
+        room = n_passes * self._room(None if self._is_on_gpu else 0)
+        if not self._is_on_gpu:
+            room = min(
+                max(room, n_passes * _TOKENS_PER_PASS // _PASSES_A_RECORDING), _TOKENS_PER_PASS
+            )
+        return max(1, room // (self._n_query * (width or self._width)))
+
+    def rows_per_short_pass(self, most: int, n_last: int) -> int:
+        return max(most, self._short_room // n_last)
+
+    @property
+    def _short_room(self) -> int:
+        """The tokens of a pass in which each may be unembedded."""
+        is_later = can_unembed_later(self.owner.model)
+        return max(_FEWEST_SHORT_TOKENS, self._room(len(self.first_tokens) if is_later else None))
+
+    def _room(self, n_logits: int | None) -> int:
+        cfg = getattr(self.owner.model, "cfg", None)
+        device = self.device if self._is_on_gpu else torch.device("cpu")
+        most = TOKENS_ON_A_GPU if self._is_on_gpu else _TOKENS_PER_PASS
+        return min(most, tokens_that_fit(cfg, self._width, device, n_logits=n_logits))
 
     @property
     def _is_on_gpu(self) -> bool:
@@ -185,25 +207,37 @@ class PromptBatch(WrappedBatch):
 
     def _forward(self) -> Float[Tensor, "batch n_query labels"]:
         """The log probability of each label's first token. Free answers add the best other's."""
-        log_probs, tokens = self._log_probs(), self.first_tokens.to(self.device)
-        chosen = log_probs.index_select(1, tokens)
-        if self.can_grade:
+        logits, tokens = self._logits(), self.first_tokens.to(self.device)
+
+        def of_labels(log_probs: LogProbs) -> Float[Tensor, "read labels"]:
+            chosen = log_probs.index_select(1, tokens)
+            if not self.can_grade:
+                return chosen
             other = log_probs.index_fill(1, tokens, torch.finfo(log_probs.dtype).min).amax(1, True)
-            chosen = torch.cat([chosen, other], dim=1)
-        return chosen.reshape(len(self.episodes), self._n_query, -1)
+            return torch.cat([chosen, other], dim=1)
+
+        if self._is_among_labels:
+            found = logits.of_tokens(tokens)
+        else:
+            found = torch.cat(list(map(of_labels, logits.log_probs())))
+        return found.reshape(len(self.episodes), self._n_query, -1)
 
     def continued(
         self,
         rows: Rows,
         drafts: grading.Drafts,
         prepare: Callable[["PromptBatch"], None] | None = None,
-    ) -> Float[Tensor, "row 1+draft vocabulary"]:
-        """What some episodes would say next, after their prompts and each of these tokens."""
+    ) -> Float[Tensor, "row 1+draft 2"]:
+        """After some prompts and each of these tokens: the best log probability, and its token."""
         part = PromptBatch.select(self, rows)
         part._show(padded(drafts), torch.tensor(list(map(len, drafts))))
         if prepare is not None:
             prepare(part)
-        return self.owner._run(part, part._log_probs)[part._reads]
+
+        def best() -> Float[Tensor, "read 2"]:
+            return torch.cat([torch.stack(e.max(-1), -1) for e in part._logits().log_probs()])
+
+        return self.owner._run(part, best)[part._reads]
 
     @property
     def _reads(self) -> grading.Reads:
@@ -211,32 +245,22 @@ class PromptBatch(WrappedBatch):
         steps = torch.arange(1 + self.n_drafted).minimum(self._draft_lengths[:, None])
         return (counts.cumsum(0) - counts)[:, None] + steps
 
-    def _log_probs(self) -> grading.LogProbs:
+    def _logits(self) -> Logits:
         """After each prompt and each drafted token. Padding is not unembedded."""
-        model, calls = self.owner.model, itertools.count()
+        model = self.owner.model
         _check_one_rope(model, int(self.lengths.min()), self._width + self.n_drafted)
+        options = {"use_cache": False} if foreign.is_bridge(model) else {}
 
-        def read_out_only(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-            """Logits at every position would take more memory than all the rest."""
-            if next(calls):  # the other pass got this one's positions
-                raise RuntimeError(
-                    "A hook ran the language model during one of its own passes. Compute what "
-                    "the hook needs beforehand."
-                )
-            return self._at_readout(inputs[0]), *inputs[1:]
+        def run() -> Tensor:
+            with faster_kernels(foreign.all_modules(model) if self.device.type == "cpu" else ()):
+                logits: Tensor = model(self._rows.to(self.device), **options | self._cache_options)
+            return logits
 
         with ExitStack() as stack:
-            unembed = getattr(model, "unembed", None)
-            if isinstance(unembed, nn.Module) and not is_observed(*unembed.modules()):
-                stack.enter_context(unembed.register_forward_pre_hook(read_out_only))
             for point in foreign.hook_points(model) if self._n_query > 1 else ():
                 if is_observed(point) and foreign.has_token_axis(point):
                     stack.enter_context(self._shown_by_episode(point))
-            options = {"use_cache": False} if foreign.is_bridge(model) else {}
-            with faster_kernels(foreign.all_modules(model) if self.device.type == "cpu" else ()):
-                logits: Tensor = model(self._rows.to(self.device), **options | self._cache_options)
-        logits = (self._at_readout(logits) if logits.shape[1] > 1 else logits)[:, 0]
-        return (_without_ties(logits) if logits.element_size() < 4 else logits).log_softmax(-1)
+            return logits_of(model, run, self._at_readout)
 
     def _at_readout(self, values: Float[Tensor, "row pos d"]) -> Float[Tensor, "read 1 d"]:
         is_read = torch.arange(1 + self.n_drafted) <= self._draft_lengths[:, None]
@@ -286,17 +310,16 @@ class AnsweredBatch(PromptBatch, GradedBatch):
         if self._is_on_gpu:  # where the size of a pass allows for every logit
             return fitting
         n_read = int((1 + self._draft_lengths).sum())
-        return min(fitting, n_passes * max(1, grading.READ_AT_ONCE * len(self.episodes) // n_read))
+        return min(fitting, n_passes * max(1, self._short_room * len(self.episodes) // n_read))
 
     def _forward(self) -> Answers:
-        grades = self._key.grades(self._spelling, self._log_probs(), self._reads.to(self.device))
+        grades = self._key.grades(
+            self._spelling, self._logits().log_probs(), self._reads.to(self.device)
+        )
         return torch.stack(grades, -1).reshape(len(self.episodes), self._n_query, -1)
 
     def of_like_answers(self, rows: Rows, most: int) -> Sequence[Rows]:
-        return grading.of_like_length(self._draft_lengths[rows], most)
-
-    def answers(self, rows: Rows) -> Answers:
-        return self.select(rows).run()
+        return grading.of_like_length(self._draft_lengths[rows], most, self._short_room)
 
     def settled(
         self,
@@ -317,11 +340,14 @@ class AnsweredBatch(PromptBatch, GradedBatch):
             by_prompt = dict(zip(prompts, drafts, strict=True))
             drafts = [by_prompt.get(n, ()) for n in range(len(own) * n_query)]
             with under(own):
-                return (short or self.continued)(rows[own], drafts).argmax(-1)[prompts]
+                return (short or self.continued)(rows[own], drafts)[prompts, :, 1].long()
 
         labels = self._key.labels[rows[episodes] * n_query + queries].tolist()
         most, is_right = len(labels) if short else self.n_fitting(), grades.is_right.clone()
-        is_right[episodes, queries] = grading.grade(self._spelling, labels, run, most).to(is_right)
+        passes = partial(grading.of_like_length, most=most, n_tokens=self._short_room)
+        is_right[episodes, queries] = grading.grade(self._spelling, labels, run, passes).to(
+            is_right
+        )
         return torch.stack(grades._replace(is_right=is_right), -1)
 
 
@@ -338,16 +364,3 @@ def _check_one_rope(model: nn.Module, shortest: int, longest: int) -> None:
             f"prompts and answers have {shortest} to {longest}, so the longer would change the "
             "shorter ones' results. Choose an n_context that keeps them all on one side."
         )
-
-
-def _without_ties(logits: Float[Tensor, "*lead vocabulary"]) -> Float[Tensor, "*lead vocabulary"]:
-    """In float32, and with the token that greedy generation would take ahead of its equals."""
-    precise = logits.float()
-    best, first = precise.max(-1, keepdim=True)
-    if ((precise == best).sum(-1) > 1).any():
-        warnings.warn(
-            f"In {logits.dtype}, the model's best two tokens sometimes round to one logit, so "
-            "rounding decides some answers. For figures to publish, load it in float32.",
-            stacklevel=1,
-        )
-    return precise.scatter_add(-1, first, torch.full_like(best, _NUDGE))

@@ -366,7 +366,7 @@ class WrappedModel:
             )
 
     def _can_stop_early(self) -> bool:
-        return False  # a hook point might run twice, which only the whole pass shows
+        return not foreign.observed_modules(self.model)
 
     def _run(self, batch: WrappedBatch, forward: Callable[[], Tensor]) -> Tensor:
         """Every pass runs in this method, since hooks for free text look for one on the stack."""

@@ -8,16 +8,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from factorlens.core.batch import Answers, Rows
+from factorlens.core.batch import Answers, Rows, Start, as_slice
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite, Site, members
 from factorlens.models.nn.blocks import Past
-from factorlens.models.passes import Entry, Recording, agree
+from factorlens.models.passes import Recording, agree, findings
 from factorlens.models.wrapped import blocks, foreign
 from factorlens.models.wrapped.batch import WrappedBatch
 from factorlens.models.wrapped.blocks import IrregularPassError, Survey
 from factorlens.models.wrapped.grading import Drafts
 from factorlens.models.wrapped.language import AnsweredBatch, PromptBatch
+from factorlens.models.wrapped.shared_past import Copies, SharedPast
 
 _SHARE_OF_SPREAD = 0.1
 _FEW_TOKENS = 8  # a full batch of so many is no larger than an ordinary pass
@@ -36,31 +37,41 @@ class WrappedShortcut(Recording):
     """
 
     def __init__(
-        self, batch: WrappedBatch, seen: Survey, sites: Mapping[Site, Entry], can_continue: bool
+        self,
+        batch: WrappedBatch,
+        seen: Survey,
+        sites: Mapping[Site, Start],
+        can_continue: bool,
+        works: Callable[[Start], bool] = lambda start: True,
     ) -> None:
+        self._works = works
         self._batch, self._seen, self.can_continue, self.is_whole = batch, seen, can_continue, True
         alike = torch.full((len(batch.episodes),), seen.stream.shape[1])
         self._lengths = batch.lengths if isinstance(batch, PromptBatch) else alike
         shape = len(self._lengths), int(self._lengths.max())
-        super().__init__(sites, shape, len(seen.blocks), *[Entry(0, 1)] * can_continue)
+        super().__init__(sites, shape, len(seen.blocks), *[Start(0, 1)] * can_continue)
         self.stream_widths.pop(0, None)  # the model embeds its tokens again
 
     def skips_context(self, site: AnySite) -> bool:
         return 0 < (self.start(site).n_last or 0) <= _FEW_TOKENS
+
+    def works_from(self, site: AnySite) -> bool:
+        return self._works(self.start(site))
 
     def record(self, batch: Episodes, rows: Rows) -> Answers:
         part, lengths, seen = self._batch.select(rows), self._lengths[rows], list[Hashable]()
         # Not read in `keep`, which the part comes to hold: the cycle would keep all of this alive.
         shape = (len(rows), int(lengths.max()) + part.n_drafted)
 
-        def keep(key: Hashable, start: int, stop: int, value: blocks.Stream) -> None:
-            """`start` and `stop` count from each prompt's end."""
+        def keep(key: Hashable, start: int, stop: int, value: blocks.Stream, axis: int = 1) -> None:
+            """`start` and `stop` count from each prompt's end. The positions are kept on `axis`."""
             seen.append(key)
             if value.shape[:2] != shape:
                 self.is_whole = False
                 return
             at = (lengths[:, None] + torch.arange(start, stop)).clamp(0, value.shape[1] - 1)
-            self.keep(key, rows, value.detach()[torch.arange(len(rows))[:, None], at])
+            aligned = value.detach()[torch.arange(len(rows))[:, None], at]
+            self.keep(key, rows, aligned.movedim(1, axis))
 
         def keep_stream(block: int, module: object, inputs: object, output: object) -> None:
             keep(block, -self.stream_widths[block], self._batch.n_drafted, blocks.stream_of(output))
@@ -68,7 +79,7 @@ class WrappedShortcut(Recording):
         def keep_past(block: int, new: Past) -> Past:
             if block in self.blocks_with_past:
                 for name, heads in zip("kv", new, strict=True):
-                    keep((name, block), -self._n_tokens, 0, heads.transpose(1, 2))
+                    keep((name, block), -self._n_tokens, 0, heads.transpose(1, 2), axis=2)
             return new
 
         if self.blocks_with_past:
@@ -84,22 +95,26 @@ class WrappedShortcut(Recording):
         return answers
 
     def verify(self, answers: Answers) -> None:
-        """The entries have been tried. This catches answers that depend on the rest of a batch."""
-        rows = torch.arange(len(answers)).flip(0)
-        resumed = self.resume(max(self.sites, key=lambda site: self.sites[site].block), rows)
-        if not (self.is_whole and _agree(resumed, answers[rows], self._seen)):
+        """This catches answers that depend on the rest of a batch, which the trial does not."""
+        rows, latest_first = torch.arange(len(answers)).flip(0), sorted(self.sites, key=self._depth)
+        site = next(filter(self.works_from, latest_first), None)
+        is_sound = site and _agree(self.resume(site, rows), answers[rows], self._seen)
+        if not (self.is_whole and is_sound):
             self.sites = {}
+
+    def _depth(self, site: Site) -> int:
+        return len(self._seen.blocks) - self.sites[site].block
 
     def resume(self, site: AnySite, rows: Rows) -> Answers:
         with suppress(IrregularPassError):  # as when `to_tokens` pads these rows to another width
             return self.resume_at(self.start(site), rows.cpu())
         return self._batch.select(rows.cpu()).predict()
 
-    def resume_at(self, entry: Entry, rows: Rows) -> Answers:
+    def resume_at(self, start: Start, rows: Rows) -> Answers:
         """It raises `IrregularPassError` if these rows do not run as they were recorded."""
         if not self.is_whole:
             raise IrregularPassError
-        part, (block, n_last) = self._batch.select(rows), entry
+        part, (block, n_last) = self._batch.select(rows), start
         if n_last:
             self._give_past(rows, n_last, part)
         if not block:
@@ -121,18 +136,19 @@ class WrappedShortcut(Recording):
         n_last = 1 if site is None else self.start(site).n_last
         return None if n_last is None else partial(self.continued, n_last)
 
-    def continued(self, n_last: int, rows: Rows, drafts: Drafts) -> Float[Tensor, "row pos vocab"]:
+    def continued(self, n_last: int, rows: Rows, drafts: Drafts) -> Float[Tensor, "row pos 2"]:
         """From the first block, since no stream was kept for these drafts' tokens."""
         assert isinstance(self._batch, PromptBatch)
         return self._batch.continued(rows, drafts, partial(self._give_past, rows, n_last))
 
     def _give_past(self, rows: Rows, n_last: int, part: WrappedBatch) -> None:
         assert isinstance(part, PromptBatch)
-        width = int(self._lengths[rows].max())
+        width, (episodes, places) = int(self._lengths[rows].max()), rows.unique(return_inverse=True)
+        own, copies = as_slice(episodes), Copies.of(places, part.device)
 
         def with_past(block: int, new: Past) -> Past:
-            k, v = (self.kept[n, block][:, -width:-n_last][rows].transpose(1, 2) for n in "kv")
-            return torch.cat([k, new[0]], dim=2), torch.cat([v, new[1]], dim=2)
+            k, v = (self.kept[name, block][own, :, -width:-n_last] for name in "kv")
+            return SharedPast.of(k, new[0], copies), SharedPast.of(v, new[1], copies)
 
         part.use_cache(blocks.LayerCache(with_past, len(self._seen.blocks), width - n_last), n_last)
 
@@ -152,7 +168,11 @@ def find_shortcut(batch: WrappedBatch, sites: Sequence[Site]) -> WrappedShortcut
 
 
 class _Trial:
-    """Chooses where to start again for each site, and tries that on three episodes."""
+    """Chooses where to start again for each site, and tries that on three episodes.
+
+    Each number of tokens is tried at once, from its earliest block. Any other block is tried just
+    before a pass first starts there, which then overwrites whatever the trial left in the model.
+    """
 
     def __init__(self, batch: WrappedBatch, sites: Sequence[Site]) -> None:
         model, rows = batch.owner.model, torch.arange(_N_TRIED)
@@ -165,26 +185,28 @@ class _Trial:
         )
         limit = min(map(seen.before_observer, observed), default=len(seen.blocks))
         can_cut = foreign.is_bridge(model) and not observed
-        self._entries: dict[Site, Entry] = {}
+        self._starts: dict[Site, Start] = {}
         for site, point in self._points.items():
             n_last = _n_last(batch, site) if can_cut and point in seen.by_token else None
-            self._entries[site] = Entry(min(seen.before_point(point), limit), n_last)
+            self._starts[site] = Start(min(seen.before_point(point), limit), n_last)
         self._sound: dict[bool, WrappedShortcut | None] = {}
+        self._findings, self._outcomes = findings(batch.owner), dict[Start, bool]()
 
     def shortcut(self, part: WrappedBatch, *, with_past: bool) -> WrappedShortcut | None:
         if with_past not in self._sound:
             self._sound[with_past] = self._try(with_past)
         if (tried := self._sound[with_past]) is None:
             return None
-        found = WrappedShortcut(part, self._seen, tried.sites, tried.can_continue)
-        past = sum(tried.kept[n, b][0, 0].nbytes for b in found.blocks_with_past for n in "kv")
+        works = partial(self._is_sound, tried)
+        found = WrappedShortcut(part, self._seen, tried.sites, tried.can_continue, works)
+        past = sum(tried.kept[n, b][0, :, 0].nbytes for b in found.blocks_with_past for n in "kv")
         return found if found.fits(self._seen.stream[0, 0].nbytes, past, part.device) else None
 
     def _try(self, with_past: bool) -> WrappedShortcut | None:
         """The sample's shortcut, with the sites at which it worked."""
-        entries = {s: e if with_past else Entry(e.block) for s, e in self._entries.items()}
-        wanted = {site: entry for site, entry in entries.items() if entry != Entry(0)}
-        if not wanted or (with_past and not any(entry.n_last for entry in wanted.values())):
+        starts = {s: e if with_past else Start(e.block) for s, e in self._starts.items()}
+        wanted = {site: start for site, start in starts.items() if start != Start(0)}
+        if not wanted or (with_past and not any(start.n_last for start in wanted.values())):
             return None
         to_grade = with_past and isinstance(self._sample, AnsweredBatch)
         tried = WrappedShortcut(self._sample, self._seen, wanted, to_grade)
@@ -192,34 +214,47 @@ class _Trial:
             tried.record(self._sample.episodes, torch.arange(_N_TRIED))
         except Exception:  # such as a recurrent layer that needs another kind of cache
             return None
-        failed = {entry.block for entry in _to_try(wanted) if not self._works(tried, entry)}
-        tried.sites = {site: entry for site, entry in wanted.items() if entry.block not in failed}
-        if not tried.sites or (failed and with_past):
+        by_count = {e.n_last: e for e in sorted(wanted.values(), key=lambda e: -e.block)}
+        # Later blocks come first, so that no skipped block has yet run on the rows that are tried.
+        firsts = sorted((e for e in by_count.values() if e.n_last), reverse=True)
+        if not all(self._works(tried, start) for start in firsts):
             return None
         tried.can_continue = to_grade and self._continues(tried)
         return tried
 
-    def _works(self, tried: WrappedShortcut, entry: Entry) -> bool:
+    def _is_sound(self, tried: WrappedShortcut, start: Start) -> bool:
+        """Blocks that could be skipped for other episodes, or with other tokens, can be here."""
+        counts = {each.n_last for each, works in self._outcomes.items() if works}
+        if start in self._outcomes:
+            return self._outcomes[start]
+        is_known = start.n_last in counts and ("skips", start.block) in self._findings
+        return is_known or self._works(tried, start)
+
+    @torch.no_grad()
+    def _works(self, tried: WrappedShortcut, start: Start) -> bool:
         # Fewer rows, in another order, so that nothing left over from the last pass can fit them.
         rows = torch.tensor([_N_TRIED - 1, 0])
-        width = self._sample.select(rows).n_drafted + (entry.n_last or 0)
+        width = self._sample.select(rows).n_drafted + (start.n_last or 0)
 
         def check_width(point: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            if entry.n_last and inputs[0].shape[1] != width:  # as when keys include the cache's
+            if start.n_last and inputs[0].shape[1] != width:  # as when keys include the cache's
                 raise IrregularPassError
 
+        works = False
         with suppress(Exception), ExitStack() as stack:
             for point in {self._points[site] for site, own in tried.sites.items() if own.n_last}:
                 stack.enter_context(point.register_forward_pre_hook(check_width))
-            return _agree(tried.resume_at(entry, rows), self._seen.answers[rows], self._seen)
-        return False
+            works = _agree(tried.resume_at(start, rows), self._seen.answers[rows], self._seen)
+        if works:
+            self._findings.add(("skips", start.block))
+        return self._outcomes.setdefault(start, works)
 
     def _continues(self, tried: WrappedShortcut) -> bool:
         assert isinstance(self._sample, PromptBatch)
         rows, drafts = torch.arange(_N_TRIED), [[1, 2], [3, 4], [5, 6]]
         with suppress(Exception):
-            whole, likeliest = self._sample.continued(rows, drafts).max(-1, keepdim=True)
-            return _agree(tried.continued(1, rows, drafts).gather(-1, likeliest), whole, self._seen)
+            whole, short = self._sample.continued(rows, drafts), tried.continued(1, rows, drafts)
+            return _agree(short[..., :1], whole[..., :1], self._seen)
         return False
 
 
@@ -230,17 +265,6 @@ def _n_last(batch: WrappedBatch, site: Site) -> int | None:
         return None
     n_last = int((batch.lengths[:, None] - batch.locate(site).positions).max())
     return n_last if 2 * n_last <= batch.lengths.max() and n_last < batch.lengths.min() else None
-
-
-def _to_try(sites: Mapping[Site, Entry]) -> list[Entry]:
-    """Each block with its fewest tokens, and each number of tokens from its earliest block.
-
-    Later blocks come first, so that no skipped block has yet run on the rows that are tried.
-    """
-    entries = sorted(set(sites.values()), key=lambda each: (each.block, each.n_last or torch.inf))
-    by_block = {entry.block: entry for entry in reversed(entries)}
-    by_count = {entry.n_last: entry for entry in reversed(entries)}
-    return [each for each in reversed(entries) if each in {*by_block.values(), *by_count.values()}]
 
 
 def _agree(resumed: Answers, expected: Answers, seen: Survey) -> bool:
