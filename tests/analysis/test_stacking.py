@@ -16,10 +16,10 @@ from helpers import noise_like
 
 pytestmark = pytest.mark.slow
 
-WORDS = [a + b for a in ("go", "be", "mi", "ho", "ru", "qu") for b in "abcdef"]
+WORDS = sorted({form[:2] for forms in VERBS for form in forms})  # each is one token
 LISTS = {
-    "first": [(w, w[:2]) for w in WORDS],
-    "last": [(w, VERBS[ord(w[2]) % 8][1][:2]) for w in WORDS],
+    name: list(zip(WORDS, WORDS[n:] + WORDS[:n], strict=True))
+    for n, name in enumerate(["first", "second"], 1)
 }
 
 
@@ -29,7 +29,9 @@ def deep(tmp_path_factory):
     bridge = language_model(
         "llama", tmp_path_factory.mktemp("deep"), num_key_value_heads=4, **sizes
     )
-    return fl.wrap(bridge, fl.make_task("text_relations", relations=LISTS, n_context=10))
+    return fl.wrap(
+        bridge, fl.make_task("text_relations", relations=LISTS, n_context=10, held_out=0)
+    )
 
 
 @contextmanager
@@ -79,7 +81,7 @@ def test_stacked_layers_give_what_each_does_alone(deep):
 
 def test_stacked_heads_give_what_each_does_alone(tmp_path):
     sizes = {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
-    task = fl.make_task("text_relations", relations=LISTS, n_context=3)
+    task = fl.make_task("text_relations", relations=LISTS, n_context=3, held_out=0)
     model = fl.wrap(language_model("llama", tmp_path, **sizes), task)
 
     def find():

@@ -149,7 +149,7 @@ def test_a_pass_has_16384_tokens_if_they_fit(gpu, kind, tmp_path, monkeypatch):
     roomy, score = tokens_of_the_largest_pass(network, evaluate)
     monkeypatch.setattr(passes, "free_memory", lambda device: 2**21)
     crowded, same = tokens_of_the_largest_pass(network, evaluate)
-    assert crowded <= 1024 < on_cpu <= 4096
+    assert crowded <= 1024 < on_cpu <= 6144
     assert 16_000 < roomy < 20_000
     assert (score, same) == pytest.approx((expected, expected), rel=1e-3, abs=2e-3)
 

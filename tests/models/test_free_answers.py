@@ -157,7 +157,7 @@ def test_an_answer_counts_however_it_is_cut_into_tokens(template, said, is_right
             ]
             return torch.tensor([chosen])
 
-        assert grade(spelling, [0], run, 1).item() == is_right
+        assert grade(spelling, [0], run, lambda lengths: [torch.tensor([0])]).item() == is_right
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_a_sweep_in_parts_with_kept_keys_equals_whole_passes(model, bridge, metr
         start(self, batch, *others)
 
     monkeypatch.setattr(WrappedShortcut, "__init__", note)
-    monkeypatch.setattr(language, "_TOKENS_PER_PASS", 60)
+    monkeypatch.setattr(language, "_TOKENS_PER_PASS", 180)
     short = sweep().to_frame()
     assert 3 < max(recorded) < 16
     for column in ("score", "low", "validation"):
