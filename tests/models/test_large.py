@@ -1,7 +1,11 @@
 """Models that outgrow one device, and an untrained control that takes no room."""
 
 import inspect
+import shutil
+import subprocess
+import sys
 from functools import cache
+from types import SimpleNamespace
 
 import letters
 import pandas as pd
@@ -234,7 +238,9 @@ def test_a_backward_pass_keeps_no_offloaded_weight():
 
 @kinds
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_control_holds_no_matrix_and_equals_a_whole_copy(kind, dtype, monkeypatch):
+@pytest.mark.parametrize("free_disk", [0, 2**30], ids=["drawn at each use", "read from a file"])
+def test_the_control_holds_no_matrix_and_equals_a_whole_copy(kind, dtype, free_disk, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free_disk))
     task, own = relation(), hugging_face_model(kind, pad_token_id=3)  # whose row is set to zero
     model = fl.wrap(own, task, tokenizer=make_tokenizer(), dtype=dtype)
     whole, tokens = model.untrained(7), torch.tensor([[1, 2, 3, 4]])
@@ -247,6 +253,35 @@ def test_the_control_holds_no_matrix_and_equals_a_whole_copy(kind, dtype, monkey
     assert control.fingerprint() == whole.fingerprint()
     assert control.model(tokens).equal(whole.model(tokens))
     assert torch.get_rng_state().equal(state)
+
+
+PEAK = """
+import transformers, factorlens as fl
+sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 24, "vocab_size": 512}
+own = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=8, **sizes))
+task = fl.make_task("word_relation", n_context=1)
+model = fl.wrap(
+    own,
+    task,
+    to_tokens=lambda episodes: episodes.x.sum(-1) % 256,
+    to_predictions=lambda logits: logits[:, -1:, : task.y.width],
+    positions={"query": -1},
+    sites="blocks.23.hook_resid_post",
+)
+for controls in (False, ["untrained"]):
+    found = fl.probe(model, task, "relation", n_episodes=64, controls=controls)
+    print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
+print(own.get_memory_footprint(), len(found.controls))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_the_control_adds_little_to_the_peak_of_memory():
+    printed = subprocess.check_output([sys.executable, "-c", PEAK], text=True)
+    without, with_it, weights, n_controls = map(int, printed.split())
+    assert n_controls == 1
+    assert with_it - without < weights / 5
 
 
 def test_a_function_may_give_a_hugging_face_model_as_the_control():

@@ -194,7 +194,7 @@ def test_bad_options_are_named(options, message):
 
 
 def test_other_bad_input_is_named():
-    with pytest.raises(TypeError, match="self.setup"):
+    with pytest.raises(TypeError, match=r"self\.setup"):
         wrapped(torch.nn.Linear(1, 1))
     with pytest.raises(TypeError, match="takes Episodes"):
         wrapped()(EPISODES.x)

@@ -4,7 +4,13 @@ To the model they are ordinary tensors on their device. So a bridge can cut a fu
 pieces that take no memory either, and a backward pass does not keep what the forward pass loaded.
 """
 
-from collections.abc import Callable, Sequence
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -67,30 +73,33 @@ class Deferred(Tensor):
         """Add an operation that writes into this tensor."""
         args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
         geometry, device, state = _geometry(self), self.device, None
-        blank = partial(torch.empty_strided, *geometry[:2], dtype=self.dtype, device=device)
+        blank = partial(_blank, self.layout_only, device)
         if torch.Tag.nondeterministic_seeded in func.tags:
             state = (kwargs.get("generator") or default_generator(device)).get_state()
-            func(blank(), *args, **kwargs)  # the next weights are then drawn as they would be
+            # It runs once now, so that the next weights are drawn as they would have been.
+            func(blank().as_strided(*geometry), *args, **kwargs)
 
         def write(whole: Tensor) -> None:
             own = {} if state is None else {"generator": torch.Generator(device).set_state(state)}
             func(whole.as_strided(*geometry), *args, **kwargs | own)
 
-        is_whole = self.nbytes == self.layout_only.untyped_storage().nbytes()
-        if is_whole and func.overloadpacket in _OVERWRITING:
+        if self.nbytes == _size(self.layout_only) and func.overloadpacket in _OVERWRITING:
             self.steps[:] = [blank]
         self.steps.append(write)
 
 
 def loaded(weight: Tensor) -> Tensor:
     """The weight's values, as an ordinary tensor."""
-    if not isinstance(weight, Deferred):
-        return weight
+    return _whole(weight).as_strided(*_geometry(weight)) if isinstance(weight, Deferred) else weight
+
+
+def _whole(weight: Deferred) -> Tensor:
+    """All that it is a view of, in one row."""
     make, *edits = weight.steps
     whole: Tensor = make()
     for edit in edits:
         edit(whole)
-    return whole.as_strided(*_geometry(weight))
+    return whole.as_strided([_size(whole) // whole.itemsize], [1])
 
 
 class DeferringMatrices(TorchFunctionMode):
@@ -103,7 +112,42 @@ class DeferringMatrices(TorchFunctionMode):
         if func is not torch.empty or made.ndim < 2 or made.numel() < _KEPT or made.is_meta:
             return made
         like = torch.empty_like(made, device="meta")
-        return Deferred(like, made.device, [partial(torch.empty_like, like, device=made.device)])
+        return Deferred(like, made.device, [partial(_blank, like, made.device)])
+
+
+def keep_on_disk(weights: Iterable[Tensor]) -> None:
+    """A CPU reads weights far faster than it draws them. With little room, this does nothing."""
+    own = {id(each.steps): each for each in weights if isinstance(each, Deferred) and each.is_cpu}
+    n_bytes = sum(_size(each.layout_only) for each in own.values())
+    if not own or 2 * n_bytes > shutil.disk_usage(tempfile.gettempdir()).free:
+        return
+    file = tempfile.TemporaryFile()  # noqa: SIM115, as it lasts as long as the weights do
+
+    def read(start: int, size: int, dtype: torch.dtype) -> Tensor:
+        pages = mmap.mmap(file.fileno(), size, offset=start, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=dtype)
+
+    weakref.finalize(read, file.close)
+    for weight in own.values():
+        start = file.seek(-file.tell() % mmap.ALLOCATIONGRANULARITY, os.SEEK_CUR)
+        size = file.write(_whole(weight).view(torch.uint8).numpy().data)
+        weight.steps[:] = [partial(read, start, size, weight.dtype)]
+    file.flush()
+
+
+def _blank(like: Tensor, device: torch.device) -> Tensor:
+    """On a CPU it is not from malloc, which holds on to what is freed: in the end, all of it."""
+    if device.type != "cpu":
+        return torch.empty(_size(like) // like.itemsize, dtype=like.dtype, device=device)
+    pages = mmap.mmap(-1, _size(like), access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # only Linux has this way to fewer page faults
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=like.dtype)
+
+
+def _size(view: Tensor) -> int:
+    """In bytes, of all that it is a view of."""
+    return view.untyped_storage().nbytes()
 
 
 def default_generator(device: torch.device) -> torch.Generator:

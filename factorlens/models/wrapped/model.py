@@ -110,11 +110,12 @@ def wrap(
     loading: dict[str, Any] = {"dtype": dtype, "device": device, "device_map": device_map}
     loading |= {"revision": revision, "tokenizer": tokenizer}
     if is_hugging_face(model):
-        model = bridge_to(model, needs_tokenizer=hasattr(task, "texts"), **loading)
+        has_prompts = hasattr(task, "texts") and to_tokens is None
+        model = bridge_to(model, needs_tokenizer=has_prompts, **loading)
     elif unused := [name for name, value in loading.items() if value is not None]:
         raise TypeError(
             f"{unused[0]}= is for a name, a folder or a Hugging Face model. A "
-            f"{type(check_model(model)).__name__} is used as it is, so set that on the model itself."
+            f"{type(check_model(model)).__name__} is used as it is, so set that on the model."
         )
     model = check_model(model)
     feed: Functions | Prompter | None = None

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from factorlens.core.checks import check_memory
 from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.models.wrapped import foreign
-from factorlens.models.wrapped.deferred import DeferringMatrices, default_generator
+from factorlens.models.wrapped.deferred import DeferringMatrices, default_generator, keep_on_disk
 from factorlens.models.wrapped.foreign import weights_of
 
 _SWITCHES = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
@@ -39,7 +39,7 @@ class UntrainedCopies:
         self._model, self._has_warned = model, False
 
     def __call__(self, seed: int, *, to_read: bool = False) -> nn.Module | None:
-        """A copy that is only `to_read` has the same weights, but draws its matrices at each use."""
+        """A copy that is only `to_read` has the same weights, but holds no large one in memory."""
         try:
             return self._make(seed, to_read)
         except (_NoCopyError, MemoryError, torch.cuda.OutOfMemoryError) as cause:
@@ -84,6 +84,7 @@ class UntrainedCopies:
                     f"The model could not be built again from its configuration: {error!r}."
                 ) from error
         _check_alike(model, fresh)
+        keep_on_disk(weights_of(foreign.all_modules(fresh)))
         return fresh
 
 
