@@ -178,3 +178,11 @@ def test_transformer_lens_2_is_told_what_to_do(monkeypatch):
     monkeypatch.setattr(hugging_face, "version", lambda package: "2.18.0")
     with pytest.raises(TypeError, match=r"pip install -U.*HookedTransformer"):
         fl.wrap(letters.FOLDER, TASK)
+
+
+@needs_lens_3
+def test_the_bridge_takes_free_text_as_a_booted_one_does():
+    ours, booted = fl.wrap(letters.FOLDER, TASK, device="cpu").model, letters.boot()
+    assert ours.to_tokens("a>A\nb>").equal(booted.to_tokens("a>A\nb>"))
+    options = {"max_new_tokens": 1, "do_sample": False, "verbose": False}
+    assert ours.generate("a>A\nc>C\nb>", **options).endswith("b>B")

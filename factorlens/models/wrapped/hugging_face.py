@@ -1,6 +1,7 @@
 """From a name, a folder or a Hugging Face model to a `TransformerBridge`."""
 
 import copy
+import inspect
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -189,6 +190,8 @@ def _twin(model: Any, dtype: torch.dtype | None, device: torch.device | str | No
         for weight in model.parameters():  # bitsandbytes keeps scales there, which a pass removes
             if copies[id(weight)] is not weight:
                 vars(copies[id(weight)]).update(copy.deepcopy(vars(weight), copies))
+    for name in ("to", "cuda"):  # accelerate's stand-ins for these would move the user's model
+        vars(twin).pop(name, None)
     return twin
 
 
@@ -245,6 +248,11 @@ def _defer_offloaded(model: Any) -> None:
     for target, source in getattr(model, "all_tied_weights_keys", {}).items():
         if all(isinstance(model.get_parameter(each), Deferred) for each in (target, source)):
             _put(model, target, model.get_parameter(source))
+    # With one device, the hooks now have nothing to move, and only stand in the way of fast paths.
+    if len({each.device for each in model.parameters()}) == 1:
+        for own in (vars(module) for module in model.modules() if "_hf_hook" in vars(module)):
+            if inspect.ismethod(own["_old_forward"]):
+                del own["_hf_hook"], own["_old_forward"], own["forward"]
 
 
 def _put(module: nn.Module, name: str, weight: Tensor) -> None:
