@@ -66,7 +66,7 @@ def borrowed(model: Model, task: Task | None = None) -> Iterator[None]:
 def untrained_to_read(model: Model, seed: int) -> Model | None:
     """As `model.untrained`. A wrapped model has a way that needs no room for its weights."""
     wrapped = getattr(model, "_untrained", None)
-    return wrapped(seed, to_read=True) if wrapped else model.untrained(seed)  # type: ignore[no-any-return]
+    return wrapped(seed, to_read=True) if wrapped else model.untrained(seed)
 
 
 def untrained_copy(model: Model, seed: int) -> Iterator[Model]:

@@ -33,6 +33,11 @@ def is_bridge(model: nn.Module) -> bool:
     return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
 
 
+def is_pretrained(model: object) -> bool:
+    """Whether it is Hugging Face's. Importing that class would change the environment."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
 def named_points(model: Any) -> Mapping[str, HookPoint]:
     """Under a bridge, one point may have several names, of which `point.name` is only one."""
     points: Mapping[str, HookPoint] = model.hook_dict

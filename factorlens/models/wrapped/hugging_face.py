@@ -26,10 +26,6 @@ _LIBRARIES = ("transformers.", "accelerate.")
 _MOST_COPIED = 2**20  # numbers in a buffer, which a bridge may write into, as it does into BART's
 
 
-def is_hugging_face(model: object) -> bool:
-    return isinstance(model, (str, os.PathLike, transformers.PreTrainedModel))
-
-
 def bridge_to(
     model: Any,
     *,
@@ -101,7 +97,7 @@ def _floating(dtype: torch.dtype | str | None) -> torch.dtype | None:
             f"dtype must be float32, bfloat16, float16 or float64, got {dtype!r}. For a quantised "
             "model, pass quantization_config= to from_pretrained, and wrap what it returns."
         )
-    return found  # type: ignore[return-value]
+    return found
 
 
 def _load(name: str, dtype: Any, device: Any, device_map: Any, revision: str | None) -> Any:
@@ -233,14 +229,14 @@ def _keep_gradients(model: nn.Module) -> None:
 def _defer_offloaded(model: Any) -> None:
     """Weights are read from where accelerate put them, but no longer by its hooks."""
 
-    def read(store: Mapping[str, Tensor], name: str, *where: Any) -> Tensor:
-        return store[name].to(*where, copy=True).contiguous()
+    def read(store: Mapping[str, Tensor], name: str, device: Any, dtype: torch.dtype) -> Tensor:
+        return store[name].to(device, dtype, copy=True).contiguous()
 
     for module, hook in list(foreign.offloaded(model)):
         hook.offload, device = False, torch.empty(0, device=hook.execution_device).device
         for name, weight in (*module.named_parameters(), *module.named_buffers()):
             if weight.is_meta and (hook.place_submodules or "." not in name):
-                steps = [partial(read, hook.weights_map, name, device, weight.dtype)]
+                steps: list[Any] = [partial(read, hook.weights_map, name, device, weight.dtype)]
                 values: Tensor = Deferred(weight.detach().contiguous(), device, steps)
                 if isinstance(weight, nn.Parameter):
                     values = nn.Parameter(values, requires_grad=False)

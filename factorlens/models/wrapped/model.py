@@ -1,5 +1,6 @@
 """`wrap`: the model protocol, for a model that is not ours."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,6 @@ from typing import Any, Literal, cast
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from factorlens.core.batch import FREE_TEXT, Location, Shortcut
 from factorlens.core.checks import check_name
@@ -29,7 +29,7 @@ from factorlens.models.wrapped.batch import (
     WrappedBatch,
     check_sequence_model,
 )
-from factorlens.models.wrapped.hugging_face import DeviceMap, Name, bridge_to, is_hugging_face
+from factorlens.models.wrapped.hugging_face import DeviceMap, Name, bridge_to
 from factorlens.models.wrapped.language import PromptBatch
 from factorlens.models.wrapped.prompts import Prompter
 from factorlens.models.wrapped.shortcut import find_shortcut
@@ -109,7 +109,7 @@ def wrap(
         raise TypeError("untrained must be a function from a seed to a new model, not a model.")
     loading: dict[str, Any] = {"dtype": dtype, "device": device, "device_map": device_map}
     loading |= {"revision": revision, "tokenizer": tokenizer}
-    if is_hugging_face(model):
+    if isinstance(model, str | os.PathLike) or foreign.is_pretrained(model):
         has_prompts = hasattr(task, "texts") and to_tokens is None
         model = bridge_to(model, needs_tokenizer=has_prompts, **loading)
     elif unused := [name for name, value in loading.items() if value is not None]:
@@ -326,7 +326,7 @@ class WrappedModel:
             with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
                 torch.manual_seed(seed)
                 model = make(seed)
-            if isinstance(model, PreTrainedModel):
+            if foreign.is_pretrained(model):
                 model = bridge_to(model, tokenizer=getattr(self.model, "tokenizer", None))
             fresh = replace(self, model=check_model(model))
             if fresh.fingerprint() == self.fingerprint():

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from factorlens.core.checks import check_memory
 from factorlens.core.randomness import derive_seed, usual_defaults
@@ -19,6 +17,7 @@ from factorlens.models.wrapped.deferred import DeferringMatrices, default_genera
 from factorlens.models.wrapped.foreign import weights_of
 
 _SWITCHES = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
+_LINEAR = {"Linear", "Conv1D", "Linear4bit", "Linear8bitLt"}  # bitsandbytes swaps these
 _WORTH_COLLECTING = 2**26  # bytes; a collection takes a third of a second
 
 
@@ -61,7 +60,7 @@ class UntrainedCopies:
             w for w in weights if isinstance(w, nn.Parameter) and not hasattr(w, "quant_state")
         ]
         largest = max(plain, key=lambda w: w.numel() * (w.is_floating_point() and w.itemsize > 1))
-        is_pretrained = isinstance(getattr(model, "original_model", None), PreTrainedModel)
+        is_pretrained = foreign.is_pretrained(getattr(model, "original_model", None))
         defers = to_read and is_pretrained and device.type in ("cpu", "cuda")
         if not defers:  # an unembedding exists for a moment before it is tied to the embedding
             n_bytes = sum(each.nbytes for each in weights) + largest.nbytes
@@ -106,9 +105,8 @@ def _check_alike(model: nn.Module, fresh: nn.Module) -> None:
 
     def parts(each: nn.Module) -> set[str]:
         with_weights = (module for module in foreign.all_modules(each) if module._parameters)
-        # bitsandbytes puts a kind of `Linear` in the place of both of these.
-        kinds = {nn.Linear if isinstance(m, nn.Linear | Conv1D) else type(m) for m in with_weights}
-        return {kind.__name__ for kind in kinds} | set(foreign.named_points(each))
+        kinds = {type(module).__name__ for module in with_weights} - _LINEAR
+        return kinds | set(foreign.named_points(each))
 
     if differing := sorted(parts(model) ^ parts(fresh)):
         raise _NoCopyError(
@@ -122,7 +120,7 @@ def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype, defers: 
 
     inner, cfg = model.original_model, copy.deepcopy(model.cfg)
     cfg.device, cfg.dtype, kind = str(device), dtype, type(inner)
-    if isinstance(inner, PreTrainedModel):
+    if foreign.is_pretrained(inner):
         config, drawn_on = copy.deepcopy(inner.config), device if device.type == "cuda" else "cpu"
         vars(config).pop("quantization_config", None)
         with torch.device(drawn_on), DeferringMatrices() if defers else nullcontext():
