@@ -24,6 +24,12 @@ VERBS = [
 ]
 TEMPLATE = " {x}: {y}\n"
 BOS = "<|endoftext|>"
+TOKENS = sorted({form[:2] for forms in VERBS for form in forms})
+TOKEN_LISTS = {
+    name: list(zip(TOKENS, TOKENS[n:] + TOKENS[:n], strict=True))
+    for n, name in enumerate(["first", "second"], 1)
+}
+"""Relations between words of one token each, so that ten examples make 43 tokens."""
 
 
 def relation(**options):
@@ -157,6 +163,13 @@ def bridge_to(plain, folder, dtype=torch.float32):
     bridge = boot(str(folder), device="cpu", dtype=dtype).eval()
     with torch.no_grad():  # transformers may install hooks of its own at the first pass
         bridge(torch.tensor([[1, 2]]))
+    return bridge
+
+
+def saying_only_words(bridge):
+    """Of `TOKENS`, as a trained model would. After a blank, an answer has to be generated on."""
+    texts = [bridge.tokenizer.decode([n]) for n in range(bridge.cfg.d_vocab)]
+    bridge.unembed.original_component.weight.data[[text[1:] not in TOKENS for text in texts]] = 0
     return bridge
 
 

@@ -1,7 +1,7 @@
 """Does a site hold a latent? Write another value there, with no source episode, and see."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from factorlens.analysis.effect_map import Cell, EffectMap, effect_rows
 from factorlens.analysis.engine.contrast import Contrast, warn_if_nothing_changes
-from factorlens.analysis.engine.hooks import borrowed, join
+from factorlens.analysis.engine.hooks import Vectors, borrowed, join
 from factorlens.analysis.engine.intervals import Scores
 from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, Outcome, effect
 from factorlens.analysis.engine.plan import Pairing, Plan, ThreeWaySplit
@@ -125,8 +125,9 @@ class LatentWriter:
             return torch.tensor([share, ERROR_REMOVED.score(_halfway(contrast, answers))])
 
         effects, raw = {}, {}
-        for site in [each for each in sites if not self._groups.is_embedding(each)] or sites:
-            found = both(self._written(contrast, site))
+        tried = [each for each in sites if not self._groups.is_embedding(each)] or sites
+        for site, answers in self._written_at_each(contrast, tried):
+            found = both(answers)
             if site in self._growing and (key := self._embedding or site) not in raw:
                 raw[key] = both(self._written_raw(contrast, site))
             is_own = site not in self._growing
@@ -154,7 +155,7 @@ class LatentWriter:
                 return ceiling * torch.nan
             return ERROR_REMOVED.resampled(_halfway(test, answers))
 
-        written = {site: self._written(test, site) for _, site in self._cells}
+        written = dict(self._written_at_each(test, [site for _, site in self._cells]))
         effects = {site: effect_of(answers) for site, answers in written.items()}
         found = {}
         if "null" in controls:
@@ -173,17 +174,30 @@ class LatentWriter:
             "write", self._latent, "effect", self._model, self._plan, rows, test.scorer
         )
 
+    def _written_at_each(
+        self, contrast: Contrast, sites: Sequence[AnySite]
+    ) -> Iterator[tuple[AnySite, Answers]]:
+        """In their order. Sites of few tokens share passes, and the others would fill memory."""
+        few = [site for site in sites if site not in self._growing]
+        found = contrast.base.each_patched({site: self._shifted(contrast, site) for site in few})
+        for site in sites:
+            yield site, found[site] if site in found else self._written(contrast, site)
+
     def _written(
         self, contrast: Contrast, site: AnySite, latents: Latents | None = None, raw: bool = False
     ) -> Answers:
+        return contrast.base.patched(site, self._shifted(contrast, site, latents, raw))
+
+    def _shifted(
+        self, contrast: Contrast, site: AnySite, latents: Latents | None = None, raw: bool = False
+    ) -> Vectors:
         base, _, target = contrast.drawn
         change = self._code.change(base.latents, latents or target.latents)
         shifts = [
             torch.einsum("nf,fkd->nkd", change, self._slopes[each, raw]).float()
             for each in members(site)
         ]
-        vectors = contrast.base.vectors(site) + join(shifts)
-        return contrast.base.patched(site, vectors)
+        return contrast.base.vectors(site) + join(shifts)
 
     def _written_raw(self, contrast: Contrast, site: AnySite) -> Answers | None:
         """With no hook at the embedding, the part of the site that is linear in its own example."""

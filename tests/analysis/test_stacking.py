@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from outsiders import TEMPLATE, VERBS, language_model, relation
+from outsiders import TEMPLATE, TOKEN_LISTS, language_model, relation, saying_only_words
 
 import factorlens as fl
 from factorlens.analysis.engine.hooks import borrowed
@@ -16,12 +16,6 @@ from helpers import noise_like
 
 pytestmark = pytest.mark.slow
 
-WORDS = sorted({form[:2] for forms in VERBS for form in forms})  # each is one token
-LISTS = {
-    name: list(zip(WORDS, WORDS[n:] + WORDS[:n], strict=True))
-    for n, name in enumerate(["first", "second"], 1)
-}
-
 
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
@@ -29,8 +23,9 @@ def deep(tmp_path_factory):
     bridge = language_model(
         "llama", tmp_path_factory.mktemp("deep"), num_key_value_heads=4, **sizes
     )
+    bridge = saying_only_words(bridge)
     return fl.wrap(
-        bridge, fl.make_task("text_relations", relations=LISTS, n_context=10, held_out=0)
+        bridge, fl.make_task("text_relations", relations=TOKEN_LISTS, n_context=10, held_out=0)
     )
 
 
@@ -81,7 +76,7 @@ def test_stacked_layers_give_what_each_does_alone(deep):
 
 def test_stacked_heads_give_what_each_does_alone(tmp_path):
     sizes = {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
-    task = fl.make_task("text_relations", relations=LISTS, n_context=3, held_out=0)
+    task = fl.make_task("text_relations", relations=TOKEN_LISTS, n_context=3, held_out=0)
     model = fl.wrap(language_model("llama", tmp_path, **sizes), task)
 
     def find():
@@ -101,9 +96,11 @@ def test_stacked_heads_give_what_each_does_alone(tmp_path):
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "gpt_neox"])
 def test_rows_of_one_episode_get_no_copy_of_its_past(kind, tmp_path):
     model = fl.wrap(language_model(kind, tmp_path), relation(), template=TEMPLATE)
-    with patch.object(SharedPast, "_written_out", autospec=True) as copied:
-        with patch.object(Copies, "times", autospec=True, side_effect=Copies.times) as shared:
-            fl.patch(model, model.task, "zero", position="readout", n_episodes=20, controls=False)
+    with (
+        patch.object(SharedPast, "_written_out", autospec=True) as copied,
+        patch.object(Copies, "times", autospec=True, side_effect=Copies.times) as shared,
+    ):
+        fl.patch(model, model.task, "zero", position="readout", n_episodes=20, controls=False)
     assert max(call.args[0].most for call in shared.call_args_list) > 2
     assert not copied.called
 
@@ -155,6 +152,31 @@ def test_a_users_function_gets_log_probabilities_of_the_whole_vocabulary(tmp_pat
     fl.patch(model, model.task, **options)
     fl.das(model, model.task, "relation", steps=1, **options)
     assert max(seen) < 0
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_an_mlp_computes_a_shared_prefix_once_unless_it_is_edited_or_mixes_tokens(kind, tmp_path):
+    bridge = language_model(kind, tmp_path, hidden_size=256)
+    model = fl.wrap(bridge, relation(), template=TEMPLATE, prefix="Say the next form. " * 3)
+    episodes, mlp = model.task.sample(6, seed=0), type(bridge.blocks[0].mlp)
+    n_tokens, plain = model.to_tokens(episodes).numel(), mlp.forward
+
+    def tokens_computed(forward):
+        with (
+            torch.no_grad(),
+            patch.object(mlp, "forward", autospec=True, side_effect=forward) as seen,
+        ):
+            with patch("factorlens.models.wrapped.prefixes._LEAST_SHARE", 1):
+                expected = model.predict(episodes)
+            torch.testing.assert_close(model.predict(episodes), expected, atol=1e-4, rtol=1e-4)
+        return seen.call_args.args[1].shape[:2].numel()
+
+    assert tokens_computed(plain) < 0.6 * n_tokens
+    assert tokens_computed(lambda self, x: plain(self, x + x.roll(1, 1))) == n_tokens
+    with bridge.hooks(
+        [("blocks.0.hook_resid_post", lambda value, hook: value + noise_like(value))]
+    ):
+        assert tokens_computed(plain) == n_tokens
 
 
 def test_reading_stops_at_the_last_hook_once_a_whole_pass_has_shown_that_it_runs_once(deep):

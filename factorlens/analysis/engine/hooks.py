@@ -58,9 +58,14 @@ def borrowed(model: Model, task: Task | None = None) -> Iterator[None]:
     if task is not None:
         model._check_task(underlying(task))
     modules = list(model.modules())
-    with evaluating(modules), torch.inference_mode(False), torch.no_grad(), frozen(modules):
-        with keeping_findings():
-            yield
+    with (
+        evaluating(modules),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        frozen(modules),
+        keeping_findings(),
+    ):
+        yield
 
 
 def untrained_to_read(model: Model, seed: int) -> Model | None:

@@ -1,5 +1,6 @@
 """Running a model: reading its activations, and its answers under many edits at once."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -34,8 +35,8 @@ class Runner:
     """Runs some episodes once, and then under edits, as cheaply as the model allows.
 
     A model with a shortcut starts again at the edited block. Interventions that start at or near
-    the same one share a pass, stacked along the batch. It holds while the model's weights, hooks and
-    ablation stay as they are. For a `GradedBatch`, all answers are `Grades`.
+    the same one share a pass, stacked along the batch. It holds while the model's weights, hooks
+    and ablation stay as they are. For a `GradedBatch`, all answers are `Grades`.
 
     Attributes:
         unchanged: The answers with no edit.
@@ -97,8 +98,14 @@ class Runner:
         For some `rows`, they stay beside the vectors, keep their gradient, and are not checked.
         """
         if rows is None:
-            return next(self.run({site: self.patches(site, vectors)}, settle=settle))[1]
+            return self.each_patched({site: vectors}, settle=settle)[site]
         return self.answers([self.patches(site, vectors)], rows, settle=settle).to(vectors.device)
+
+    def each_patched(
+        self, vectors: Mapping[AnySite, Vectors], *, settle: bool = True
+    ) -> dict[AnySite, Answers]:
+        """`patched`, for each of these sites alone."""
+        return dict(self.run({s: self.patches(s, v) for s, v in vectors.items()}, settle=settle))
 
     def resumes_from(self, site: AnySite) -> bool:
         return self._shortcut is not None and set(members(site)) <= set(self._shortcut.sites)
@@ -142,10 +149,11 @@ class Runner:
             {name: self._start(site) for name, site in sites.items()},
             len(self._all_rows),
         )
+        n_alike = Counter(starts.values())
         stacks, room, first = list[list[Name]](), 0, Start(0)
         for name in sorted(starts, key=lambda name: (starts[name].n_last or 0, starts[name].block)):
             block, n_last = starts[name]
-            waste = (block - first.block) * n_rows * (n_last or worth + 1)
+            waste = (block - first.block) * n_alike[starts[name]] * n_rows * (n_last or worth + 1)
             if room < n_rows or n_last != first.n_last or waste > worth:
                 stacks.append([])
                 room, first = self._size(sites[name]), starts[name]

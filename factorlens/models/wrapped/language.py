@@ -5,7 +5,7 @@ prompt's activations cannot depend on the rest of its batch, whatever the archit
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -36,6 +36,7 @@ from factorlens.models.passes import TOKENS_ON_A_GPU, tokens_that_fit
 from factorlens.models.wrapped import foreign, grading
 from factorlens.models.wrapped.batch import Owner, WrappedBatch, at_role
 from factorlens.models.wrapped.logits import Logits, LogProbs, can_unembed_later, logits_of
+from factorlens.models.wrapped.prefixes import in_alphabetical_order, sharing_prefixes
 from factorlens.models.wrapped.prompts import PADDING, Prompter, Prompts, padded
 from factorlens.models.wrapped.splicing import PromptSplice
 
@@ -181,7 +182,7 @@ class PromptBatch(WrappedBatch):
 
     @property
     def _is_on_gpu(self) -> bool:
-        return next(self.owner.model.parameters(), torch.empty(0)).device.type == "cuda"
+        return self.device.type == "cuda"
 
     def episodes_per_pass(self, most: int) -> int:
         """On a GPU, only the number of tokens limits a pass."""
@@ -194,9 +195,11 @@ class PromptBatch(WrappedBatch):
         return self._groups(most, _PASSES_A_RECORDING)
 
     def _groups(self, most: int, n_passes: int) -> list[Rows]:
-        """Episodes of like length go together, so that few tokens are padding."""
+        """Episodes of like length go together, so that few tokens are padding, then like starts."""
         longest = self.lengths.unflatten(0, (-1, self._n_query)).amax(1)
-        (lengths, order), found = longest.sort(descending=True, stable=True), []
+        order = in_alphabetical_order(self.prompts.tokens[:: self._n_query])
+        lengths, places = longest[order].sort(descending=True, stable=True)
+        order, found = order[places], []
         while len(order):
             size = min(self.n_fitting(n_passes, int(lengths[0])), most)
             found.append(order[:size])
@@ -252,7 +255,12 @@ class PromptBatch(WrappedBatch):
         options = {"use_cache": False} if foreign.is_bridge(model) else {}
 
         def run() -> Tensor:
-            with faster_kernels(foreign.all_modules(model) if self.device.type == "cpu" else ()):
+            is_cpu = self.device.type == "cpu"
+            can_share = is_cpu and foreign.is_bridge(model) and not self._n_left_out.any()
+            with (
+                sharing_prefixes(model, self._rows) if can_share else nullcontext(),
+                faster_kernels(foreign.all_modules(model) if is_cpu else ()),
+            ):
                 logits: Tensor = model(self._rows.to(self.device), **options | self._cache_options)
             return logits
 
