@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("tests", "agreement", "training", "analyses", "compiled", "paper", "figure-1")
+PARTS = ("tests", "agreement", "training", "analyses", "large", "compiled", "paper", "figure-1")
 ON_REQUEST = ("figure-1",)
 RESUMABLE = ("paper", "figure-1")
 MINUTES, MINUTES_FOR_FIGURE = 8, 40
@@ -186,6 +186,7 @@ def commands_of(part, arguments):
         "agreement": [tests(*agreement)],
         "training": [[*measure, "training"]],
         "analyses": [[*measure, "das", "probes"]],
+        "large": [[*measure, "large"]],
         "compiled": [
             tests(*in_gpu("compiling"), only="gpt2 and fp32" if small else "real"),
             [*measure, "--compile", "training"],

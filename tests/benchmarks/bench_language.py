@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 import torch
 import transformers
+from bench_release import NAME, boot, verbs
 from plain_language import answers_of, encode
 
 import factorlens as fl
@@ -17,21 +18,7 @@ from factorlens.analysis.patch import draw_transfer
 from factorlens.core.progress import silenced
 from harness import in_turn, peak_gb, print_ratios, timed
 
-NAME, BATCH = "openai-community/gpt2", 32
-
-
-def verbs(n_context):
-    forms = fl.make_task("word_relation").labels
-    lists = {
-        n: list(zip(forms[::3], forms[at::3], strict=True)) for n, at in (("past", 1), ("ing", 2))
-    }
-    return fl.make_task("text_relations", relations=lists, n_context=n_context)
-
-
-def boot(name, device):
-    from transformer_lens.model_bridge import TransformerBridge
-
-    return TransformerBridge.boot_transformers(name, device=str(device))
+BATCH = 32
 
 
 def run(setup):
@@ -43,8 +30,8 @@ def run(setup):
             language_model("gpt2", folder, max_position_embeddings=512)
         bridge, task = boot(name, setup.device), verbs(setup.pick(10, 2))
         model = fl.wrap(bridge, task)
-        layers(setup, name, model, task)
-        heads(setup, model, task)
+        layers(setup, name, model)
+        heads(setup, name, model)
     for analysis in setup.pick(("evaluate", "patch", "patch under a hook", "probe"), ()):
         print(f"\n{analysis}, with 5 examples")
         for n_episodes in (96, 960):
@@ -57,10 +44,10 @@ def probability(predictions, targets):
     return predictions.gather(-1, targets[:, None]).exp()[:, 0]
 
 
-def padded(model, episodes):
+def padded(model, episodes, size=BATCH):
     """In batches, padded on the left, with the first tokens of the answers."""
     tokenizer, device = model.model.tokenizer, model.device
-    for batch in episodes.batches(BATCH):
+    for batch in episodes.batches(size):
         rows = [encode(tokenizer, text) for text in model.prompts(batch)]
         width = max(map(len, rows))
         tokens = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
@@ -74,22 +61,32 @@ def stream(output):
     return output[0] if isinstance(output, tuple) else output
 
 
-def with_cache(plain, source, base):
-    """The last token's logits for each layer. The other tokens run once."""
-    blocks, vectors = plain.transformer.h, []
+def last_tokens(plain, tokens, places):
+    """A function that runs only those, and gives their logits. The other tokens run once, now."""
+    before = {name: each[:, :-1] for name, each in places.items()}
+    cache = plain.base_model(tokens[:, :-1], **before, use_cache=True).past_key_values
+    last = {**places, "position_ids": places["position_ids"][:, -1:], "past_key_values": cache}
+
+    def logits():
+        found = plain(tokens[:, -1:], **last).logits[:, -1]
+        cache.crop(-1)
+        return found
+
+    return logits
+
+
+def with_cache(plain, blocks, source, base):
+    """The last token's logits for each layer."""
+    vectors = []
     with ExitStack() as stack:
         for block in blocks:
             keep = lambda module, inputs, output: vectors.append(stream(output)[:, -1:].clone())  # noqa: E731
             stack.enter_context(block.register_forward_hook(keep))
-        plain.transformer(source[0], **source[1], use_cache=False)
-    tokens, places = base
-    before = {name: each[:, :-1] for name, each in places.items()}
-    cache = plain.transformer(tokens[:, :-1], **before, use_cache=True).past_key_values
-    last = {**places, "position_ids": places["position_ids"][:, -1:], "past_key_values": cache}
+        plain.base_model(source[0], **source[1], use_cache=False)
+    logits = last_tokens(plain, *base)
     for block, vector in zip(blocks, vectors, strict=True):
         with block.register_forward_hook(lambda module, inputs, output, new=vector: new):
-            yield plain(tokens[:, -1:], **last).logits[:, -1]
-        cache.crop(-1)
+            yield logits()
 
 
 def with_lens_hooks(bridge, source, base):
@@ -118,78 +115,76 @@ def with_nnsight(traced, source, base):
         yield logits[:, -1]
 
 
-def layers(setup, name, model, task):
-    def load():
-        return transformers.AutoModelForCausalLM.from_pretrained(name).to(setup.device).eval()
+def by_hand(sweep, model, n_episodes, size=BATCH):
+    """On the validation episodes and then the test episodes, as `patch` does."""
+    for plan in Plan.of(model.task, "test", None, n_episodes, 0).parts()[1:]:
+        drawn, found = draw_transfer(plan, 1, False), []
+        parts = (drawn.sources[drawn.vector_of], drawn.base, drawn.target)
+        for source, base, target in zip(*(padded(model, e, size) for e in parts), strict=True):
+            log_probs = (each.float().log_softmax(-1) for each in sweep(source[:2], base[:2]))
+            found.append(torch.stack([probability(each, target[2]) for each in log_probs]))
+    return torch.cat(found, dim=1).mean(1).cpu()
 
-    n_episodes = setup.pick(128, 10)
-    plans = Plan.of(task, "test", None, n_episodes, 0).parts()[1:]
 
-    def by_hand(sweep):
-        for drawn in (draw_transfer(plan, 1, False) for plan in plans):
-            parts = (drawn.sources[drawn.vector_of], drawn.base, drawn.target)
-            found = [
-                torch.stack(
-                    [probability(x.log_softmax(-1), target[2]) for x in sweep(source[:2], base[:2])]
-                )
-                for source, base, target in zip(
-                    *(padded(model, each) for each in parts), strict=True
-                )
-            ]
-        return torch.cat(found, dim=1).mean(1).cpu()
+def patch_scores(model, n_episodes, *arguments, metric=probability, **options):
+    options |= {"metric": metric, "select_by": metric, "controls": False}
+    found = fl.patch(model, model.task, *arguments, n_episodes=n_episodes, **options)
+    return torch.tensor(found.to_frame()["score"][:-1].tolist())
 
-    def ours(metric=probability):
-        found = fl.patch(
-            model, task, n_episodes=n_episodes, metric=metric, select_by=metric, controls=False
-        )
-        return torch.tensor(found.to_frame()["score"][:-1].tolist())
+
+def load(name, device):
+    return transformers.AutoModelForCausalLM.from_pretrained(name).to(device).eval()
+
+
+def layers(setup, name, model):
+    n_episodes, plain = setup.pick(128, 10), load(name, setup.device)
+
+    def peer(sweep, *arguments):
+        return partial(by_hand, partial(sweep, *arguments), model, n_episodes)
 
     contenders = {
-        "factorlens": ours,
-        "by hand, with a key-value cache": partial(by_hand, partial(with_cache, load())),
+        "factorlens": partial(patch_scores, model, n_episodes),
+        "by hand, with a key-value cache": peer(with_cache, plain, plain.transformer.h),
     }
-    slow = {"TransformerLens's hooks": partial(by_hand, partial(with_lens_hooks, model.model))}
+    slow = {"TransformerLens's hooks": peer(with_lens_hooks, model.model)}
     if find_spec("nnsight"):
         from nnsight import NNsight
 
-        slow["nnsight"] = partial(by_hand, partial(with_nnsight, NNsight(load())))
+        slow["nnsight"] = peer(with_nnsight, NNsight(load(name, setup.device)))
     seconds, results = in_turn(contenders, setup.pick(3, 1))
     more_seconds, more_results = in_turn(slow, 1)
     for scores in (results | more_results).values():
         torch.testing.assert_close(scores, results["factorlens"], rtol=1e-3, atol=1e-6)
-    whole = {"factorlens, scoring whole answers": timed(partial(ours, "accuracy"))[0]}
+    whole, _ = timed(partial(patch_scores, model, n_episodes, metric="accuracy"))
     title = f"A task vector at each layer, {n_episodes} episodes"
-    print_ratios(title, seconds | more_seconds | whole)
+    print_ratios(title, seconds | more_seconds | {"factorlens, scoring whole answers": whole})
 
 
-def heads(setup, model, task):
-    """Whole passes cost the same for every head, so one head a layer is timed."""
-    cfg, n_episodes = model.model.cfg, setup.pick(32, 10)
+def heads(setup, name, model):
+    cfg, n_episodes, plain = model.model.cfg, setup.pick(32, 10), load(name, setup.device)
     hooks = [f"blocks.{layer}.attn.hook_z" for layer in range(cfg.n_layers)]
     sites = [fl.Site(hook, "readout", head=n) for hook in hooks for n in range(cfg.n_heads)]
-    options = {"n_episodes": n_episodes, "metric": probability, "select_by": probability}
-    seconds, found = timed(
-        lambda: fl.patch(model, task, "zero", sites=sites, controls=False, **options)
+
+    def zero(head, module, inputs):
+        inputs[0].unflatten(-1, (cfg.n_heads, -1))[:, :, head] = 0
+
+    def with_cache():
+        for plan in Plan.of(model.task, "test", None, n_episodes, 0).parts()[1:]:
+            [(tokens, places, answers)] = padded(model, plan.sample())
+            logits, scores = last_tokens(plain, tokens, places), []
+            for site in sites:
+                output = plain.transformer.h[site.layer].attn.c_proj
+                with output.register_forward_pre_hook(partial(zero, site.head)):
+                    scores.append(probability(logits().log_softmax(-1), answers).mean())
+        return torch.stack(scores).cpu()
+
+    ours = partial(patch_scores, model, n_episodes, "zero", sites=sites)
+    seconds, scores = in_turn(
+        {"factorlens": ours, "by hand, with a key-value cache": with_cache}, 1
     )
-
-    def zero(value, hook):
-        value[:, -1, 0] = 0
-        return value
-
-    def whole_passes():
-        for episodes in map(Plan.sample, Plan.of(task, "test", None, n_episodes, 0).parts()[1:]):
-            [(tokens, places, answers)], scores = padded(model, episodes), []
-            for hook in hooks:
-                with model.model.hooks([(hook, zero)]):
-                    logits = model.model(tokens, **places, logits_to_keep=1, use_cache=False)
-                scores.append(probability(logits[:, -1].log_softmax(-1), answers).mean().item())
-        return scores
-
-    of_some, scores = timed(whole_passes)
-    ours = found.to_frame()["score"][: len(sites) : cfg.n_heads].tolist()
-    torch.testing.assert_close(ours, scores, rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(*scores.values(), rtol=1e-3, atol=1e-6)
     title = f"Each of {len(sites)} heads ablated at the last token, {n_episodes} episodes"
-    print_ratios(title, {"factorlens": seconds, "whole passes": of_some * cfg.n_heads})
+    print_ratios(title, seconds)
 
 
 def alone(analysis, n_episodes, device):

@@ -69,7 +69,7 @@ def test_a_part_that_runs_out_of_time_leaves_no_process(part, is_fine, tmp_path,
 @pytest.mark.parametrize(
     ("named", "parts"),
     [
-        ([], ["tests", "agreement", "training", "analyses", "compiled", "paper"]),
+        ([], ["tests", "agreement", "training", "analyses", "large", "compiled", "paper"]),
         (["figure-1", "training", "tests"], ["tests", "training", "figure-1"]),
     ],
 )
