@@ -1,10 +1,12 @@
 """Episodes as one model takes them: their tokens, the tokens' roles, and how to run them again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float, Int
@@ -16,6 +18,8 @@ from factorlens.core.site import LAST_EXAMPLE, SEPARATOR, AnySite, Site
 NO_ITEM = -1
 FREE_TEXT = -2
 UNSETTLED = 0.5
+
+_FINDINGS = ContextVar[WeakKeyDictionary[object, set[Hashable]] | None]("findings", default=None)
 
 Rows = Int[Tensor, " batch"]
 Labels = Int[Tensor, "batch n_query"]
@@ -190,6 +194,23 @@ class GradedBatch(Batch):
 
         `under` is around each pass. It gets indices into `rows`, and may hook only this site.
         """
+
+
+@contextmanager
+def keeping_findings() -> Iterator[None]:
+    """Around one analysis, during which no model is rebuilt."""
+    outer = _FINDINGS.get()
+    token = _FINDINGS.set(WeakKeyDictionary() if outer is None else outer)
+    try:
+        yield
+    finally:
+        _FINDINGS.reset(token)
+
+
+def findings(model: object) -> set[Hashable]:
+    """What this analysis's passes have shown of the model so far, and need not show again."""
+    kept = _FINDINGS.get()
+    return set() if kept is None else kept.setdefault(model, set())
 
 
 def as_slice(rising: Rows) -> Rows | slice:

@@ -4,10 +4,7 @@ The short path records one pass. It then starts again at a site's block from the
 stream and, where it can, runs only the last tokens against the others' kept keys and values.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from weakref import WeakKeyDictionary
+from collections.abc import Hashable, Iterable, Mapping
 
 import torch
 from jaxtyping import Shaped
@@ -23,25 +20,6 @@ _SHARE_OF_MEMORY = 0.5
 _BYTES_ON_A_CPU = 2**28  # of a pass; a larger one would be no faster
 _COPIES_OF_A_STREAM = 4  # the analysis has yet to collect vectors of about that size, and must fit
 _ROUNDING = 1e-4
-
-_FINDINGS = ContextVar[WeakKeyDictionary[object, set[Hashable]] | None]("findings", default=None)
-
-
-@contextmanager
-def keeping_findings() -> Iterator[None]:
-    """Around one analysis, during which no model is rebuilt."""
-    outer = _FINDINGS.get()
-    token = _FINDINGS.set(WeakKeyDictionary() if outer is None else outer)
-    try:
-        yield
-    finally:
-        _FINDINGS.reset(token)
-
-
-def findings(model: object) -> set[Hashable]:
-    """What this analysis's passes have shown of the model so far, and need not show again."""
-    kept = _FINDINGS.get()
-    return set() if kept is None else kept.setdefault(model, set())
 
 
 def tokens_that_fit(

@@ -138,7 +138,20 @@ def test_only_the_labels_are_unembedded_unless_the_model_caps_its_logits(
             found = model.prepare(episodes).among_labels().answers(torch.arange(5))
         torch.testing.assert_close(model.predict(episodes), expected)
     torch.testing.assert_close(found.log_softmax(-1), expected.log_softmax(-1))
-    assert unembed.called != is_skipped
+    assert sum(len(call.args[1]) for call in unembed.call_args_list) == (0 if is_skipped else 5)
+
+
+def test_a_hook_that_runs_the_model_is_refused_in_later_passes_too(deep):
+    episodes, tokens = deep.task.sample(2, seed=0), [torch.ones(2, 43, dtype=torch.long)]
+
+    def run_again(value, hook):
+        if tokens:
+            deep.model(tokens.pop())
+
+    with borrowed(deep):
+        deep.predict(episodes)
+        with pytest.raises(RuntimeError, match="during one of its own passes"):
+            deep.run_with_hooks(episodes, fwd_hooks=[("blocks.3.hook_resid_post", run_again)])
 
 
 def test_a_users_function_gets_log_probabilities_of_the_whole_vocabulary(tmp_path):

@@ -15,7 +15,7 @@ from torch.utils.dlpack import from_dlpack
 
 from factorlens.analysis.engine.free_text import PastThePromptError, prompt_positions
 from factorlens.core.algorithm_task import AlgorithmTask
-from factorlens.core.batch import FREE_TEXT, NoSuchPositionError
+from factorlens.core.batch import FREE_TEXT, NoSuchPositionError, keeping_findings
 from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes, sent
 from factorlens.core.protocol import Model
@@ -30,7 +30,6 @@ from factorlens.core.site import (
     plain_sites,
 )
 from factorlens.core.task import Task
-from factorlens.models.passes import keeping_findings
 
 Vectors = Float[Tensor, "batch k d"]
 Activation = Float[Tensor, "batch pos ..."]

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from factorlens.analysis.engine.edits import Edits, hooks_for, patches, spread_sites, unspread
 from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, hooked, join, read, together
-from factorlens.core.batch import Answers, Batch, GradedBatch, Rows, Start, as_slice
+from factorlens.core.batch import Answers, Batch, GradedBatch, Rows, Start, as_slice, findings
 from factorlens.core.checks import check_finite, check_memory
 from factorlens.core.episodes import Episodes
 from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Joint, Site, joined, members, plain_sites
 from factorlens.core.task import Task
-from factorlens.models.passes import findings
 
 Name = TypeVar("Name", bound=Hashable)
 

@@ -163,7 +163,11 @@ def _frozen_linear(module: Any, x: Float[Tensor, "*lead d_in"]) -> Any:
     is_trained = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
     is_dense = type(weight).__name__ in ("Parameter", "Deferred")  # and not a quantiser's
     is_plain = is_dense and weight.is_cpu and weight.dtype == x.dtype
-    if is_trained or not (is_plain and weight.numel() >= _FEWEST_WEIGHTS and _onednn_is_faster(x)):
+    if (
+        is_trained
+        or not x.numel()
+        or not (is_plain and weight.numel() >= _FEWEST_WEIGHTS and _onednn_is_faster(x))
+    ):
         return type(module).forward(module, x)
     return _FrozenLinear.apply(x, weight if type(module) is nn.Linear else weight.T, module.bias)  # type: ignore[no-untyped-call]
 

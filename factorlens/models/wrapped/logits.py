@@ -1,10 +1,9 @@
 """A language model's logits: only where they are read, and only a few positions' at a time."""
 
-import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +11,9 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from factorlens.core.batch import findings
 from factorlens.models.nn.kernels import faster_kernels
 from factorlens.models.nn.lens import is_observed
-from factorlens.models.passes import findings
 
 LogProbs = Float[Tensor, "read vocabulary"]
 
@@ -22,10 +21,6 @@ _IS_LAST = "returns what its unembedding does"
 _UNEMBEDDED_AT_ONCE, _UNEMBEDDED_ON_A_GPU = 256, 1024
 _LOGITS_AT_ONCE = 2**19  # so many stay in the CPU's cache
 _NUDGE = 1e-4  # far less than half precision can show
-
-
-class _AtTheUnembeddingError(Exception):
-    """Ends a pass whose logits are computed afterwards."""
 
 
 class Logits(NamedTuple):
@@ -73,32 +68,31 @@ def logits_of(
     at_reads: Callable[[Float[Tensor, "row pos width"]], Float[Tensor, "read 1 width"]],
 ) -> Logits:
     """Those of one pass. At every position, they would take more memory than all the rest."""
-    unembed, is_later, calls = _unseen_unembed(model), can_unembed_later(model), itertools.count()
-    seen: list[Tensor] = []
+    unembed, is_later = _unseen_unembed(model), can_unembed_later(model)
+    read, made = list[Tensor](), list[Tensor]()
 
     def read_only(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        if next(calls):  # the other pass got this one's positions
+        if read:  # the other pass got this one's positions
             raise RuntimeError(
                 "A hook ran the language model during one of its own passes. Compute what "
                 "the hook needs beforehand."
             )
-        if is_later:
-            seen.append(at_reads(inputs[0]))
-            raise _AtTheUnembeddingError
-        return at_reads(inputs[0]), *inputs[1:]
+        read.append(at_reads(inputs[0]))
+        return read[0][:0] if is_later else read[0], *inputs[1:]
 
     def keep(module: nn.Module, inputs: object, output: Tensor) -> None:
-        seen.extend([output, output[:1].clone()])
+        made.extend([output, output[:1].clone()])
 
-    with ExitStack() as stack, suppress(_AtTheUnembeddingError):
+    with ExitStack() as stack:
         if unembed is not None:
             stack.enter_context(unembed.register_forward_pre_hook(read_only))
             stack.enter_context(unembed.register_forward_hook(keep))
         logits = run()
-        if seen and seen[0].data_ptr() == logits.data_ptr() and torch.equal(seen[1], logits[:1]):
-            findings(model).add(_IS_LAST)
-        return Logits(at_reads(logits) if logits.shape[1] > 1 else logits)
-    return Logits(seen[0], unembed)
+    if is_later:
+        return Logits(read[0], unembed)
+    if made and made[0].data_ptr() == logits.data_ptr() and torch.equal(made[1], logits[:1]):
+        findings(model).add(_IS_LAST)
+    return Logits(at_reads(logits) if logits.shape[1] > 1 else logits)
 
 
 def _unseen_unembed(model: nn.Module) -> nn.Module | None:

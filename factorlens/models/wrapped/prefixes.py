@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from factorlens.core.batch import Rows
+from factorlens.core.batch import Rows, findings
 from factorlens.models.nn.lens import is_observed
-from factorlens.models.passes import agree, findings
+from factorlens.models.passes import agree
 
 Tokens = Int[Tensor, "row pos"]
 Stream = Float[Tensor, "row pos d_model"]

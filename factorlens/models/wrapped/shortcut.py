@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from factorlens.core.batch import Answers, Rows, Start, as_slice
+from factorlens.core.batch import Answers, Rows, Start, as_slice, findings
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite, Site, members
 from factorlens.models.nn.blocks import Past
-from factorlens.models.passes import Recording, agree, findings
+from factorlens.models.passes import Recording, agree
 from factorlens.models.wrapped import blocks, foreign
 from factorlens.models.wrapped.batch import WrappedBatch
 from factorlens.models.wrapped.blocks import IrregularPassError, Survey
