@@ -75,3 +75,5 @@ from .training.run import log_to as log_to
 from .training.train import train as train
 
 __version__: str
+from .analysis.routes import RouteMap as RouteMap
+from .analysis.routes import routes as routes

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from jaxtyping import Float
 
 from factorlens.analysis.das.swap import Frame
 from factorlens.analysis.engine.hooks import checked_sites, hooked, placed, shapes_at
+from factorlens.analysis.engine.moving import MovingSite
 from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.engine.runner import collect
 from factorlens.core.batch import NO_ITEM, Location, NoSuchRoleError
@@ -95,6 +97,7 @@ class TokenGroups:
             for side in range(2)
         )
         self._batch, self._found_owners = model.prepare(self._trial), dict[int, dict[int, int]]()
+        self._layers: dict[str, Layer] = {}
         listed = list(dict.fromkeys(checked_sites(model, sites)))
         hooks = [each.hook for site in listed for each in members(site)]
         # Reading the first token raises the usual errors about a hook that is idle or misshapen.
@@ -106,7 +109,7 @@ class TokenGroups:
             self._last = model.default_sites()[-1].hook
         hooks += [self._last, name or self._last]
         self._shapes = shapes_at(model, self._trial, dict.fromkeys(hooks), _TRIALS)
-        order = list(self._shapes)
+        self._order = order = list(self._shapes)
         listed.sort(key=lambda site: max(order.index(each.hook) for each in members(site)))
         self.embedding = None if name is None else self._whole(Site(name))
         self.layers = [
@@ -132,7 +135,7 @@ class TokenGroups:
 
     def is_last(self, site: AnySite) -> bool:
         """Whether no layer comes after it."""
-        order = list(self._shapes)
+        order = self._order
         return any(order.index(each.hook) >= order.index(self._last) for each in members(site))
 
     def examples_at(self, site: Site) -> list[int]:
@@ -140,9 +143,45 @@ class TokenGroups:
         found, n_tokens = self._batch.locate(site), self._shapes[site.hook][1]
         items = found.items.tolist()
         if not isinstance(found.site.position, str):
-            owners = self._whole(Site(site.hook)).owners
+            owners = self.layer_at(site.hook).owners
             items = [owners.get(each % n_tokens, NO_ITEM) for each in found.positions[0].tolist()]
         return [item if item < self.n_context else NO_ITEM for item in items]
+
+    def items_by_token(self, hook: str) -> list[int]:
+        """In a fixed layout. A token that follows each example, such as a separator, is its own."""
+        layer, items = self.layer_at(hook), list[int]()
+        n_tokens = self._shapes[hook][1]
+        with_examples = {cast(int, each.position) % n_tokens for each in layer.pieces}
+        for index in range(n_tokens):
+            follows = index in with_examples and index > 0
+            items.append(layer.owners.get(index, items[-1] if follows else NO_ITEM))
+        return items
+
+    def layer_at(self, hook: str) -> Layer:
+        """Also for a hook that is not swept."""
+        if hook not in self._shapes:
+            self._shapes |= shapes_at(self._model, self._trial, [hook], _TRIALS)
+        if hook not in self._layers:
+            self._layers[hook] = self._whole(Site(hook))
+        return self._layers[hook]
+
+    def context_tokens(self) -> dict[Site, Layer]:
+        """At each layer but the last, all the tokens before the query, if indices can name them."""
+        found = {}
+        for layer in self.layers:
+            hook = layer.usual.hook
+            is_indexed = layer.misses_tokens or (layer.pieces and self._batch.has_fixed_layout)
+            if is_indexed and not self.is_last(layer.usual) and not self.is_embedding(layer.usual):
+                n_tokens = self._shapes[hook][1]
+                asking = (self._batch.locate(each).positions % n_tokens for each in layer.asking)
+                taken = {index for each in asking for index in each.flatten().tolist()}
+                found[Site(hook, [i for i in range(n_tokens) if i not in taken])] = layer
+        first = next(iter(found), None)
+        return {
+            site: layer
+            for site, layer in found.items()
+            if first and site.position == first.position
+        }
 
     def _runs_once(self, hook: str) -> bool:
         seen: list[object] = []
@@ -161,9 +200,11 @@ class TokenGroups:
 
     def _grows(self, site: Site) -> bool:
         """Whether so many of its tokens may be examples' that they have to count as all of them."""
+        if isinstance(site, MovingSite):
+            return False
         if isinstance(site.position, str):
             return site.position in (*GROWING_ROLES, ALL_TOKENS)
-        n_tokens, layer = self._shapes[site.hook][1], self._whole(Site(site.hook))
+        n_tokens, layer = self._shapes[site.hook][1], self.layer_at(site.hook)
 
         def tokens(each: Site) -> set[int]:
             return set((self._batch.locate(each).positions[0] % n_tokens).tolist())

@@ -3,18 +3,22 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Self
+from itertools import groupby
+from typing import NamedTuple, Self, cast
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from factorlens.analysis.effect_map import Cell, EffectMap, effect_rows
-from factorlens.analysis.engine.contrast import Contrast, warn_if_nothing_changes
+from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.hooks import Vectors, borrowed
 from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, effect
+from factorlens.analysis.engine.moving import Marker, MovingSite
 from factorlens.analysis.engine.plan import Pairing, Plan
 from factorlens.analysis.engine.result import Controls
 from factorlens.analysis.engine.scan import best_index, choose_controls
-from factorlens.analysis.engine.scorers import answers_differ, effect_scorer
+from factorlens.analysis.engine.scorers import effect_scorer
 from factorlens.analysis.token_groups import Layer, TokenGroups, most_few, spliced, token_name
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.batch import NO_ITEM, Answers, Splice
@@ -22,7 +26,7 @@ from factorlens.core.checks import check_count
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import usual_defaults
-from factorlens.core.site import AnySite, Site, Sites, joined, members
+from factorlens.core.site import AnySite, Site, Sites, joined, members, plain_sites
 from factorlens.core.task import Task
 
 ENOUGH = 0.85
@@ -31,6 +35,7 @@ MOST = 0.75  # the effect of going half of the way
 _NEGLIGIBLE, _ROUNDING = 0.02, 1e-4
 _N_CHUNKS, _MOST_CHUNKS = 8, 3
 _PAIRS_TO_SCAN = 32
+_MOSTLY = 0.8  # of the pairs, since in some the latent hardly matters
 
 
 @usual_defaults()
@@ -75,7 +80,6 @@ def trace(
     pairing.check_contexts("trace", plan)
     has_null = bool(choose_controls(controls, ["null"]))
     validation, test = pairing.draw(plan.parts().validation), pairing.draw(plan.scoring())
-    warn_if_nothing_changes(plan.task, test, latent)
     with borrowed(model, task):
         groups, scorer = TokenGroups(model, plan, sites), effect_scorer(model, plan, metric)
         chosen = Tracer.of(Contrast(model, scorer, validation), groups, n_episodes).best_site()
@@ -93,6 +97,10 @@ class FewTokens(NamedTuple):
     def site(self) -> AnySite:
         return joined(self.sites)
 
+    @property
+    def is_of_query(self) -> bool:
+        return not self.layer.is_bottleneck and set(self.sites) <= set(self.layer.asking)
+
 
 class Tracer:
     """Gives sites their whole values from the true counterfactual episodes."""
@@ -104,10 +112,8 @@ class Tracer:
     @classmethod
     def of(cls, contrast: Contrast, groups: TokenGroups, most: int) -> Self:
         """On at most so many of the pairs whose right answers differ, since only those tell."""
-        differs = answers_differ(contrast.scorer.task, contrast.drawn.base, contrast.drawn.target)
-        rows = differs.nonzero()[:most, 0] if differs.any() else slice(most)
         sites = [site for layer in groups.layers for site in layer.sites]
-        return cls(contrast.of_rows(rows).at(sites), groups)
+        return cls(contrast.of_telling_pairs(most).at(sites), groups)
 
     def map(self, plan: Plan, latent: str, chosen: AnySite, *, has_null: bool = True) -> EffectMap:
         layers, cells = self._groups.mapped(), list[Cell]()
@@ -146,8 +152,9 @@ class Tracer:
     def few_tokens(self) -> Iterator[FewTokens]:
         """The earliest first, but a bottleneck before all. Last come those that pass most of it."""
         layers = [each for each in self._groups.layers if not self._groups.is_embedding(each.usual)]
-        nearly = []
+        nearly, spread = [], self._over_layers(layers)
         for layer in sorted(layers, key=lambda layer: not layer.is_bottleneck):
+            yield from () if layer.is_bottleneck else spread
             found = self._effect_beyond_inputs(layer.fixed)
             if found >= ENOUGH:
                 yield FewTokens(self._pruned(layer.fixed), layer)
@@ -158,12 +165,29 @@ class Tracer:
             if MOST <= found < ENOUGH:
                 nearly.append(layer)
         yield from (FewTokens(self._pruned(layer.fixed), layer) for layer in nearly)
-        # Parts of the latent may be made and used up in different layers.
-        apart = [site for layer in layers for site in layer.apart]
-        if len({site.hook for site in apart}) > 1 and self.effect(joined(apart)) >= ENOUGH:
-            sites = self._pruned(apart)
-            if len({site.hook for site in sites}) > 1:
-                yield FewTokens(sites, next(each for each in layers if sites[0] in each.apart))
+
+    def moving_token(self) -> FewTokens | None:
+        """One token of the context that passes the change on, though not the same in every pair."""
+        pools = self._groups.context_tokens()
+        if not pools:
+            return None
+        own = self._at(list(pools))
+        marked, sites = own._most_moving(list(pools)), {}
+        for pool, layer in pools.items():
+            if marked.eq(marked[0]).float().mean() >= _MOSTLY:
+                site = replace(
+                    pool, position=cast(tuple[int, ...], pool.position)[marked.mode()[0]]
+                )
+            else:
+                marker = Marker.fit(vectors := own.contrast.base.vectors(pool), marked)
+                if marker.pick(vectors).eq(marked).float().mean() < _MOSTLY:
+                    continue
+                site = MovingSite(pool.hook, pool.position, marker=marker)
+            sites[site] = layer
+        if not sites or not (own := self._at(list(sites))).effect(joined(list(sites))) >= ENOUGH:
+            return None
+        found = own._pruned(list(sites))
+        return FewTokens(found, sites[found[0]])
 
     def is_unmoved(self, site: Site) -> bool:
         """Whether it varies, but not with the latent. Reading the latent may need it, as XᵀX."""
@@ -184,6 +208,37 @@ class Tracer:
         answers, contrast = self.answers(site), self.contrast
         return contrast.share(contrast.distances(answers, contrast.base.unchanged))
 
+    def _over_layers(self, layers: Sequence[Layer]) -> Iterator[FewTokens]:
+        """Tokens that are read in several layers, so that no one layer has all that they pass on."""
+        apart = {site: layer for layer in layers for site in layer.apart}
+        last = {
+            s: each
+            for each in layers
+            for s in plain_sites(filter(None, [each.groups.get("last example")]))
+        }
+        for pool in (apart, last):
+            if len({site.hook for site in pool}) < 2:
+                continue
+            whole = self._effect_beyond_inputs(list(pool))
+            if not whole >= ENOUGH:
+                continue
+            by_hook = (joined(list(own)) for _, own in groupby(pool, lambda site: site.hook))
+            if max(map(self.effect, by_hook)) < self.effect(joined(list(pool))) - _NEGLIGIBLE:
+                sites = self._pruned(list(pool), _NEGLIGIBLE / 2)
+                yield FewTokens(sites, pool[sites[0]])
+
+    def _most_moving(self, pools: Sequence[Site]) -> Int[Tensor, " batch"]:
+        """For each pair, the token that moves its answer most. It is found a bit at a time."""
+        contrast, site = self.contrast, joined(pools)
+        base, target = contrast.base.vectors(site), contrast.target.vectors(site)
+        places, found = torch.arange(base.shape[1]), torch.zeros(len(base), dtype=torch.long)
+        for bit in (2**power for power in range((len(places) - 1).bit_length())):
+            halves = (target.where((places & bit == own)[:, None], base) for own in (0, bit))
+            answers = (contrast.base.patched(site, each, settle=False) for each in halves)
+            without, with_it = (contrast.distances(e, contrast.base.unchanged) for e in answers)
+            found += bit * (with_it > without)
+        return found.clamp(max=len(places) - 1)
+
     def _at(self, sites: Sequence[AnySite]) -> Self:
         """The same pairs, for other sites."""
         other = copy.copy(self)
@@ -194,7 +249,8 @@ class Tracer:
         return self.contrast.prepare(self.contrast.drawn.base).splice(self.contrast.prepare(other))
 
     def _patched(self, site: AnySite, splice: Splice | None, vectors: Vectors) -> Answers:
-        if splice and (answers := splice(members(site))) is not None:
+        is_moving = any(isinstance(each, MovingSite) for each in members(site))
+        if splice and not is_moving and (answers := splice(members(site))) is not None:
             return answers
         return self.contrast.base.patched(site, vectors, settle=False)
 
@@ -232,10 +288,10 @@ class Tracer:
         own = self._at(sites)
         return [site for site in sites if own.movement(site) > _NEGLIGIBLE]
 
-    def _pruned(self, sites: Sequence[Site]) -> list[Site]:
+    def _pruned(self, sites: Sequence[Site], slack: float = 2 * _NEGLIGIBLE) -> list[Site]:
         """The fewest that do what all do. Equal shares all stay, however many they are."""
         ranked = sorted(sites, key=self.movement, reverse=True)
-        enough = self.effect(joined(sites)) - 2 * _NEGLIGIBLE
+        enough = self.effect(joined(sites)) - slack
         count = sum(self.movement(site) >= self.movement(ranked[0]) / 2 for site in ranked)
         while count < len(ranked) and self.effect(joined(ranked[:count])) < enough:
             count += 1

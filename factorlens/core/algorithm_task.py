@@ -327,13 +327,17 @@ def _answered(
     task: Task, algorithm: Algorithm, episodes: Episodes, variables: Variables
 ) -> Episodes:
     """With these variables, and the algorithm's answers as the right ones."""
-    y, extras = task.y, dict(episodes.extras)
-    answers = y.unflatten(checked_answers(algorithm, variables, episodes, y))
-    if isinstance(task, SequenceTask):
+    answered = with_answers(task, episodes, checked_answers(algorithm, variables, episodes, task.y))
+    return replace(answered, latents={**episodes.latents, **variables})
+
+
+def with_answers(task: Task, episodes: Episodes, predictions: Answers) -> Episodes:
+    """With these predictions as the right answers."""
+    answers, extras = task.y.unflatten(predictions), dict(episodes.extras)
+    if SequenceTask.ANSWERS in extras:
         extras[SequenceTask.ANSWERS] = answers.softmax(-1).float()
-    right = (answers.argmax(-1) if isinstance(y, Categorical) else answers).to(episodes.y_query)
-    latents = {**episodes.latents, **variables}
-    return replace(episodes, y_query=right, latents=latents, extras=extras)
+    right = answers.argmax(-1) if isinstance(task.y, Categorical) else answers
+    return replace(episodes, y_query=right.to(episodes.y_query), extras=extras)
 
 
 def _apart(first: Answers, second: Answers) -> Float[Tensor, " batch"]:

@@ -180,6 +180,10 @@ def _audit(old: Record, tensors: Tensors) -> Record:
     verdicts = {}
     for index, saved in enumerate(old["verdicts"]):
         new = _object("Verdict", **{"mechanism": None, "sentence": OUTDATED} | saved)
+        if response := saved["response"]:
+            new["response"] = _object(
+                "Estimate", **dict(zip(("score", "low", "high"), response, strict=True))
+            )
         new["sites"] = list(map(_site, saved.get("sites", ())))
         for kind in ("probe", "trace", "write", "das", "isolation"):
             own = under(tensors, f"{index}/{kind}/")

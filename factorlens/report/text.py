@@ -37,6 +37,7 @@ _AT_MOST_ONE = {
     "effect": "effect",
     "accuracy_gain": "Accuracy gained from the context",
     "variance_share": "Share of variance",
+    "response_share": "Share of the response",
 }
 _METRICS = _AT_MOST_ONE | {
     "mse": "MSE",

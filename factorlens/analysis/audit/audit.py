@@ -4,7 +4,6 @@ It measures, `decide` turns the measurements into findings, and `sentences` puts
 """
 
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -39,7 +38,7 @@ from factorlens.core.progress import silenced
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import AnySite, Sites, as_code, joined
-from factorlens.core.task import Task, TextTask, why_no_counterfactuals
+from factorlens.core.task import Task, why_no_counterfactuals
 from factorlens.core.variables import Variable, find_part
 
 _SHORT_VECTOR = 8
@@ -138,14 +137,13 @@ def audit(
         except TooFewPrefixesError:
             probes, probed, why_no_probe = {}, {}, dict.fromkeys(names, FEW_PREFIXES) | why_no_probe
 
-        is_moot = all(use and math.isnan(use.response.score) for use in use_of.values())
+        is_moot = all(use and use.is_spurious for use in use_of.values())
         verdicts = {}
         for name, pairing in pairings.items():
             evidence = Evidence(
                 competence,
-                context_matters=not is_moot or isinstance(task, TextTask),
+                context_matters=not is_moot,
                 use=use_of[name],
-                is_unpaired=bool(getattr(task, "why_no_counterfactuals", None)),
                 has_others=pairing.leaves_others(task),
                 probe=probes.get(name),
             )

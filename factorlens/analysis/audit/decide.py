@@ -18,10 +18,17 @@ from factorlens.analysis.trace import MOST
 from factorlens.analysis.write import BEYOND, HALFWAY
 from factorlens.core.site import Site, members
 
-Mechanism = Literal["summary", "evidence", "examples", "ignored"]
+Mechanism = Literal["summary", "evidence", "examples", "distributed", "ignored"]
 
 LEAST_GAIN = 0.1  # of the way from a baseline to a perfect score
 LEAST_RESPONSE = 0.1  # of the right change of the answers
+LEAST_MOVEMENT = 0.01  # where g ignores the latent: of how far two episodes' answers are apart
+DIRECT, INDIRECT = (
+    0.7,
+    0.5,
+)  # the direct share that "examples" needs, and that "distributed" is below
+SECOND_ROUTE = 0.2  # of the response, from which the text mentions it
+KNOWS_OTHER_ANSWERS = 0.9  # the R² at which the query's own token holds the latent
 USED_EFFECT = 0.5  # of a swap or a write
 MOST_PAIRS = 0.7  # whose answers a write moves at least half of the way
 NO_MOVEMENT = 0.003  # of the response: less is rounding
@@ -83,12 +90,32 @@ class Candidate(NamedTuple):
     Attributes:
         query_test: `None` if they hold nothing of the query that the answer reads.
         write: `None` if they were found to hold a finished answer.
+        is_of_query: Whether they are all the query's own.
     """
 
     sites: tuple[Site, ...]
     das: DASResult
     query_test: QueryTest | None
     write: EffectMap | None
+    is_of_query: bool
+
+
+class RouteTests(NamedTuple):
+    """What is left of the response when the latent cannot take some routes.
+
+    Attributes:
+        why_not: The reason, if no route can be cut. All the rest is then `None`.
+        direct: When it may pass only from each example to the query.
+        apart: When it may take any route but that from one example to another.
+        same_latent: After the first cut, made from an episode with the same latent.
+        may_be_recurrent: Whether a state may pass from token to token where no cut reaches it.
+    """
+
+    why_not: str | None = None
+    direct: Estimate | None = None
+    apart: Estimate | None = None
+    same_latent: Estimate | None = None
+    may_be_recurrent: bool = False
 
 
 class Use(NamedTuple):
@@ -96,21 +123,31 @@ class Use(NamedTuple):
 
     Attributes:
         response: How much of the right change of the answers the model makes.
+        movement: How far its answers move, rightly or not, as a share of that change.
+        is_spurious: Whether g ignores the latent. The model's own answers then stand for the right
+            ones, and both figures are shares of how far two episodes' answers are apart.
+        routes: What cuts between tokens left.
+        of_no_role: The trace's effect at all the tokens without a role, in all layers.
+        query_knows: If the query's token passes the change on before it has the answer: how well it
+            tells what the model would answer to other queries, beyond what its own answer does.
         candidate: The first summary that held, or the nearest miss.
         write: At the summary or, without one, at the examples' tokens.
         das: Where the latent was found or, failing that, where the trace points.
         isolation: The same on pairs that differ in all latents, if there are others.
-        misses_tokens: Whether some tokens could not be swept.
         sweeps_all: Whether the sites are the default ones.
     """
 
     response: Estimate
+    movement: Estimate
+    is_spurious: bool
+    routes: RouteTests = RouteTests()
+    of_no_role: float = 0.0
+    query_knows: float = 0.0
     candidate: Candidate | None = None
     write: EffectMap | None = None
     das: DASResult | None = None
     isolation: DASResult | None = None
     trace: EffectMap | None = None
-    misses_tokens: bool = False
     sweeps_all: bool = True
 
     @property
@@ -126,30 +163,24 @@ class Evidence(NamedTuple):
         context_matters: Whether any audited latent changes a right answer. If none does, even a
             perfect model may gain nothing from the context.
         use: `None` if the task has no counterfactuals for the latent.
-        is_unpaired: Whether that is because no two lists of texts share their inputs.
         has_others: Whether other latents stay put when this one is swapped.
     """
 
     competence: Competence
     context_matters: bool
     use: Use | None
-    is_unpaired: bool
     has_others: bool
     probe: ProbeResult | None
 
 
 class Findings(NamedTuple):
-    """`Verdict` describes these.
-
-    Attributes:
-        ignores_context: Whether failing the task settles the mechanism by itself.
-    """
+    """`Verdict` describes these."""
 
     does_task: bool | None
-    ignores_context: bool
     mechanism: Mechanism | None
     sites: tuple[Site, ...]
     used: bool | None
+    spurious: bool | None
     isolated: bool | None
     decodable: bool | None
     learned: bool | None
@@ -159,17 +190,17 @@ def decide(evidence: Evidence) -> Findings:
     """From the task, to the mechanism, to how the latent is represented."""
     use, probe, beats = evidence.use, evidence.probe, beats_baselines(evidence.competence)
     does_task = False not in beats and (all(beats) or None)
-    # A model that only guesses among the examples' answers fails, but its answers follow them.
-    ignores_context = beats[0] is False and not evidence.is_unpaired
     if not does_task and not evidence.context_matters:
-        does_task, ignores_context = None, False
+        does_task = None
 
     mechanism = mechanism_of(use) if use else None
-    if ignores_context:
-        mechanism = "ignored"
-    elif not does_task and mechanism != "ignored":
+    # A model that follows a spurious latent may fail the task for that very reason.
+    if use and not (does_task or use.is_spurious or mechanism == "ignored"):
         mechanism = None
-    used = None if mechanism is None else mechanism in ("summary", "evidence")
+    used = {"summary": True, "evidence": True, "examples": False, "ignored": False}.get(
+        mechanism or ""
+    )
+    spurious = use and use.is_spurious and responds(use)
 
     isolated = None
     if use and used is False and evidence.has_others:
@@ -178,10 +209,10 @@ def decide(evidence: Evidence) -> Findings:
         isolated = is_isolated(use.isolation) and used
     return Findings(
         does_task,
-        ignores_context,
         mechanism,
         sites_of_use(use) if use and used else (),
         used,
+        spurious,
         isolated,
         is_decodable(probe) if probe else None,
         is_learned(probe) if probe else None,
@@ -206,17 +237,54 @@ def beats_baselines(found: Competence) -> list[bool | None]:
     return clear
 
 
+def responds(use: Use) -> bool | None:
+    """Whether the answers follow the latent. They do not if they do not even move with it."""
+    if use.is_spurious:
+        return clears(use.movement[1:], LEAST_MOVEMENT)
+    follows = clears(use.response[1:], LEAST_RESPONSE)
+    if follows is False:
+        return None if clears(use.movement[1:], LEAST_RESPONSE) is not False else False
+    return use.response.low > 0 or None
+
+
 def mechanism_of(use: Use) -> Mechanism | None:
-    if clears(use.response[1:], LEAST_RESPONSE) is False:
+    """The first whose test is passed. None is named merely because the others failed."""
+    if (follows := responds(use)) is False:
         return "ignored"
-    if use.write is None or not use.response.low > 0:
+    if not follows or use.write is None:
         return None
-    if use.candidate and is_summary(use.candidate):
+    summary = is_summary(use.candidate) if use.candidate else False
+    if summary:
         return "summary"
     if gathers := is_gathered(use.write):
         return "evidence"
-    is_open = gathers is None or (use.candidate and is_summary(use.candidate) is None)
-    return None if is_open or (use.is_bypassed and use.misses_tokens) else "examples"
+    if summary is None or holds_something_else(use):
+        return None
+    if is_direct(use.routes):
+        return "examples" if gathers is False else None
+    return "distributed" if is_conferred(use.routes) else None
+
+
+def holds_something_else(use: Use) -> bool:
+    """Whether a few tokens pass on more than a finished answer, in a form that no swap can move."""
+    found = use.candidate
+    is_apart = found is not None and found.write is not None and not found.is_of_query
+    return is_apart or use.query_knows >= KNOWS_OTHER_ANSWERS
+
+
+def is_direct(routes: RouteTests) -> bool:
+    found = routes.direct
+    if found is None or routes.may_be_recurrent:
+        return False
+    return found.score >= DIRECT and found.low >= INDIRECT
+
+
+def is_conferred(routes: RouteTests) -> bool:
+    """The cut must do more harm than it does by merely mixing two episodes."""
+    _, direct, apart, control, _ = routes
+    if direct is None or apart is None or control is None:
+        return False
+    return apart.high < INDIRECT and control.low > direct.high
 
 
 def sites_of_use(use: Use) -> tuple[Site, ...]:

@@ -3,21 +3,30 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, islice
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from factorlens.analysis.audit.decide import (
     COPY_CONTROL,
+    LEAST_MOVEMENT,
     LEAST_RESPONSE,
     NO_MOVEMENT,
+    SHOWS_THE_ANSWER,
     Candidate,
     QueryTest,
+    RouteTests,
     Use,
     clears,
     is_an_answer,
+    is_direct,
     is_gathered,
     is_summary,
+    mechanism_of,
+    responds,
 )
 from factorlens.analysis.audit.measure import MORE_IF_OPEN, Budget
 from factorlens.analysis.das.fitting import Pairs
@@ -26,17 +35,18 @@ from factorlens.analysis.das.subspace import DASResult
 from factorlens.analysis.das.swap import Frame, Swap
 from factorlens.analysis.effect_map import Cell, EffectMap
 from factorlens.analysis.engine.contrast import Contrast
-from factorlens.analysis.engine.metrics import Estimate, Metric, Outcome
+from factorlens.analysis.engine.metrics import Outcome, effect
 from factorlens.analysis.engine.plan import Plan, ThreeWaySplit
 from factorlens.analysis.engine.runner import collect, predict
-from factorlens.analysis.engine.scorers import WholeAnswers
-from factorlens.analysis.token_groups import TokenGroups, token_name
+from factorlens.analysis.engine.scorers import WholeAnswers, answers_differ
+from factorlens.analysis.routes import find_cuts
+from factorlens.analysis.token_groups import TokenGroups, spliced, token_name
 from factorlens.analysis.trace import FewTokens, Tracer
 from factorlens.analysis.write import LatentWriter
 from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
 from factorlens.core.site import AnySite, joined, members
-from factorlens.core.task import Counterfactuals
+from factorlens.core.task import Counterfactuals, Task
 from factorlens.core.variables import Categorical
 
 _MOST_CANDIDATES = 4
@@ -44,6 +54,7 @@ _SLACK = 0.05  # of the ceiling: a rank that gains less than this is not needed
 _GOOD = 0.75  # of the ceiling: enough for an effect of 0.5, even over a high null
 _CONTROLS = ("ceiling", "null", "random_subspace", "no_intervention")
 _PAIRS_FOR_THE_QUERY = 256
+_N_QUERIES = 5
 
 
 @dataclass(frozen=True)
@@ -58,11 +69,16 @@ class Interventions:
         latent, usual = self.latent, [layer.usual for layer in self.groups.layers]
         latent.check_room(usual)
         test = latent.contrasts(usual).test
-        response = self._response(test)
-        if math.isnan(response.score) or clears(response[1:], LEAST_RESPONSE) is False:
-            return Use(response)
+        use = self._response(test)
+        if responds(use) is False or math.isnan(use.response.score):
+            return use
+        if use.is_spurious:
+            own = replace(latent.pairing, answer=partial(predict, latent.model, latent.plan.task))
+            self = replace(self, latent=(latent := replace(latent, pairing=own)))
+            test = latent.contrasts(usual).test
 
-        found, swaps, guesses = self._find_summary(usual, test)
+        routes = self._cut_routes(test)
+        found, swaps, guesses = self._find_summary(usual, test, is_direct(routes))
         if found and swaps and is_summary(found):
             write, das, traced = found.write, found.das, joined(found.sites)
         else:
@@ -78,36 +94,78 @@ class Interventions:
         del swaps, test  # and their activations, before the map's are kept
         tracer = Tracer.of(latent.contrasts().test, self.groups, self.budget.n_traced)
         trace = tracer.map(latent.plan, latent.pairing.latent, traced)
-        misses_tokens = any(layer.misses_tokens for layer in self.groups.layers)
-        return Use(
-            response, found, write, das, isolation, trace, misses_tokens, self.groups.is_default
-        )
+        use = use._replace(candidate=found, write=write, das=das, isolation=isolation, trace=trace)
+        use = use._replace(routes=routes, sweeps_all=self.groups.is_default)
+        if apart := [site for layer in self.groups.layers for site in layer.apart]:
+            use = use._replace(of_no_role=tracer.effect(joined(apart)))
+        if mechanism_of(use) == "examples" and found and found.is_of_query:
+            use = use._replace(query_knows=self._query_knows(found))
+        return use
 
     @cached_property
     def _tracer(self) -> Tracer:
         return Tracer.of(self.latent.contrasts().validation, self.groups, self.budget.n_traced)
 
-    def _response(self, test: Contrast) -> Estimate:
-        """What a true change of the latent gains the model, as a share of what it gains g."""
+    def _response(self, test: Contrast) -> Use:
+        """If it is open whether the answers follow the latent, it gets more pairs."""
+        task, scorer = self.latent.plan.task, test.scorer
+        # A model's own free text is no label, so it cannot stand for the right answer.
+        is_spurious = not (
+            scorer.is_text or answers_differ(task, test.drawn.base, test.drawn.target).any()
+        )
 
-        def on(pairs: Contrast) -> Estimate:
-            found, exact = pairs.scorer.response(pairs.drawn, pairs.base.unchanged, pairs.wanted())
-            gain = Metric("accuracy_gain")
-            return Estimate.of(gain.resampled(found) / gain.resampled(exact, stream=1))
+        def on(pairs: Contrast) -> Use:
+            movement = pairs.movement()
+            return Use(movement if is_spurious else pairs.following(), movement, is_spurious)
 
-        if clears((response := on(test))[1:], LEAST_RESPONSE) is not None:
-            return response
+        use, least = on(test), LEAST_MOVEMENT if is_spurious else LEAST_RESPONSE
+        if clears(use.response[1:], least) or responds(use) is False:
+            return use
         more = self.budget.plan.apart("response").sized(MORE_IF_OPEN * self.budget.plan.n_episodes)
-        return on(Contrast(test.model, test.scorer, self.latent.pairing.draw(more)))
+        return on(Contrast(test.model, scorer, self.latent.pairing.draw(more)))
+
+    def _cut_routes(self, test: Contrast) -> RouteTests:
+        pairs = test.of_telling_pairs(self.budget.n_cut)
+        cuts = find_cuts(pairs, self.budget.plan, self.groups)
+        if cuts.why_not:
+            return RouteTests(cuts.why_not)
+        found = RouteTests(direct=cuts.direct())
+        if is_direct(found):
+            return found._replace(may_be_recurrent=cuts.may_be_recurrent())
+        return found._replace(apart=cuts.apart(), same_latent=cuts.direct(same_latent=True))
+
+    def _query_knows(self, found: Candidate) -> float:
+        """Every context is asked the same few queries, so however a query encodes it is undone."""
+        if found.query_test is None or found.query_test.readable >= SHOWS_THE_ANSWER:
+            return 0.0
+        latent, site = self.latent, joined(found.sites)
+        episodes, n = latent.drawn.fit.base[: _PAIRS_FOR_THE_QUERY * 2], latent.plan.n_context
+        asked = [
+            spliced(episodes, episodes[[row] * len(episodes)], [n]) for row in range(_N_QUERIES)
+        ]
+        own, *others = (
+            _centred(latent.plan.task, predict(latent.model, latent.plan.task, e)) for e in asked
+        )
+        vectors, wanted = (
+            collect(latent.model, asked[0], [site])[site].flatten(1),
+            torch.cat(others, 1),
+        )
+        if isinstance(y := latent.plan.task.y, Categorical):
+            own = torch.cat([own, y.unflatten(own).softmax(-1).flatten(1)], 1)
+        halves = torch.arange(len(episodes)).chunk(2)
+        by_site, by_answer = (
+            _r2(*((e[rows], wanted[rows]) for rows in halves)) for e in (vectors, own)
+        )
+        return float(effect(torch.tensor(by_site), null=by_answer, least_room=LEAST_RESPONSE))
 
     def _find_summary(
-        self, usual: Sequence[AnySite], test: Contrast
+        self, usual: Sequence[AnySite], test: Contrast, is_direct: bool
     ) -> tuple[Candidate | None, "SiteSwaps | None", list[Tried]]:
         """The first few tokens that hold the latent or the nearest miss, and their swaps.
 
         Last come first guesses at the usual sites, for comparison.
         """
-        places = self._places()
+        places = self._places(is_direct)
         first = next(places, None)
         contrasts = self.latent.contrasts()._replace(test=test)
         contrasts = contrasts.map(lambda each: each.at([*usual, *([first[1]] if first else [])]))
@@ -130,9 +188,14 @@ class Interventions:
             tested, key=lambda each: [True, None, False].index(is_summary(each[0]))
         ), guesses
 
-    def _places(self) -> Iterator[tuple[FewTokens, AnySite]]:
+    def _places(self, is_direct: bool) -> Iterator[tuple[FewTokens, AnySite]]:
         """Each with what to swap: first its own tokens, and then also those needed to read them."""
-        for tokens in self._tracer.few_tokens():
+        found = self._tracer.few_tokens()
+        first = [*islice(found, 1)]
+        # Only what the examples tell each other can put the latent on one of them.
+        if not is_direct and all(each.is_of_query for each in first):
+            first[:0] = filter(None, [self._tracer.moving_token()])
+        for tokens in chain(first, found):
             yield tokens, tokens.site
             pools = (tokens.layer.apart, tokens.layer.fixed)
             for keys in dict.fromkeys(
@@ -143,7 +206,7 @@ class Interventions:
 
     def _test(self, tokens: FewTokens, swaps: "SiteSwaps", guesses: Sequence[Tried]) -> Candidate:
         das, query_test = swaps.result(guesses), swaps.query_test(self.groups.is_last(tokens.site))
-        found = Candidate(tuple(tokens.sites), das, query_test, write=None)
+        found = Candidate(tuple(tokens.sites), das, query_test, None, tokens.is_of_query)
         if query_test and is_an_answer(query_test):
             return found
         writer = self._writer(self._few_cells(found), swaps.contrasts.test)
@@ -292,16 +355,8 @@ class SiteSwaps:
             answers = contrast.base.unchanged
             if isinstance(contrast.scorer, WholeAnswers):  # which are grades
                 answers = predict(contrast.model, task, contrast.drawn.base)
-            answers = answers.double().nan_to_num(neginf=-1e4)
-            if isinstance(y := task.y, Categorical):
-                answers = y.unflatten(answers) - y.unflatten(answers).mean(-1, keepdim=True)
-            sides.append((contrast.base.vectors(self.site).flatten(1).double(), answers.flatten(1)))
-        (vectors, answers), (new_vectors, new_answers) = sides
-        to_white = Frame.between(vectors.mean(0).expand_as(vectors), vectors).to_white
-        white, new_white = ((each - vectors.mean(0)) @ to_white for each in (vectors, new_vectors))
-        weights = torch.linalg.pinv(white) @ (answers - answers.mean(0))
-        wanted = new_answers - answers.mean(0)
-        return float(1 - (new_white @ weights - wanted).square().sum() / wanted.square().sum())
+            sides.append((contrast.base.vectors(self.site).flatten(1), _centred(task, answers)))
+        return _r2(*sides)
 
     def _asked(self, plan: Plan) -> Episodes:
         """The draw's sources again, but asked their bases' queries."""
@@ -316,6 +371,25 @@ class SiteSwaps:
         search = self.latent.search
         controls = {name: search.control(name, self.pairs, chosen.swap) for name in _CONTROLS}
         return self.latent.result(tried, chosen, {**controls, **further})
+
+
+def _centred(task: Task, answers: Answers) -> Float[Tensor, "batch width"]:
+    """Logits less their mean, which tells nothing."""
+    answers = task.y.unflatten(answers.double().nan_to_num(neginf=-1e4))
+    is_logit = isinstance(task.y, Categorical)
+    return (answers - answers.mean(-1, keepdim=True) if is_logit else answers).flatten(1)
+
+
+def _r2(fit: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor]) -> float:
+    """Of least squares from the first of each pair to the second."""
+    (vectors, answers), (new_vectors, new_answers) = (
+        (e.double() for e in side) for side in (fit, test)
+    )
+    to_white = Frame.between(vectors.mean(0).expand_as(vectors), vectors).to_white
+    white, new_white = ((each - vectors.mean(0)) @ to_white for each in (vectors, new_vectors))
+    weights = torch.linalg.pinv(white) @ (answers - answers.mean(0))
+    wanted = new_answers - answers.mean(0)
+    return float(1 - (new_white @ weights - wanted).square().sum() / wanted.square().sum())
 
 
 def _validation(candidate: Tried | None) -> float:

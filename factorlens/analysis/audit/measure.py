@@ -88,6 +88,11 @@ class Budget(NamedTuple):
         return self.fitting.parts()._replace(test=self.plan.scoring())
 
     @property
+    def n_cut(self) -> int:
+        """Pairs on which routes are cut."""
+        return self.n_traced * (2 if self.is_large else 1)
+
+    @property
     def n_untrained(self) -> int:
         return _N_UNTRAINED_IF_LARGE if self.is_large else N_UNTRAINED
 
@@ -198,7 +203,11 @@ def by_length(
         for name, verdict in verdicts.items():
             if probe := probes.get(name):
                 rows += [(name, "probe", str(row.site), length, row.score) for row in probe._swept]
-            scores = _swap_scores(model, scorer, shorter, verdict.das) if verdict.das else {}
+            scores = (
+                _swap_scores(model, scorer, shorter, verdict.das)
+                if verdict.das and not verdict.spurious
+                else {}
+            )
             rows += [(name, "das", str(site), length, each) for site, each in scores.items()]
     return sorted(rows, key=lambda row: list(verdicts).index(row[0]))
 

@@ -21,6 +21,7 @@ from factorlens.analysis.audit.decide import (
 )
 from factorlens.analysis.das.subspace import DASResult, Subspace
 from factorlens.analysis.effect_map import EffectMap
+from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.result import Result
 from factorlens.analysis.engine.saving import Savable, Saved
 from factorlens.analysis.evaluate import EvaluationResult
@@ -77,13 +78,15 @@ class Verdict(Savable):
         name: The latent, or its component.
         mechanism: `"summary"` if a few tokens hold it and the answer is made from them;
             `"evidence"` if each example's token holds a computed share, and the answer gathers
-            those; `"examples"` if the answers follow it, but the query goes back to the examples;
-            `"ignored"` if they do not follow it.
+            those; `"examples"` if no token holds it, and the query reads the examples directly;
+            `"distributed"` if the answer needs what the examples tell each other, and no few
+            tokens were found to hold it; `"ignored"` if the answers do not move with it.
         decodable: A linear probe reads it clearly better than it reads shuffled labels.
         learned: The probe also beats untrained copies of the model, by more than one more copy
             would. The copies are the same for every seed of the audit. It is `None` where the
             probe's interval holds both their score and the threshold.
-        used: The mechanism is `"summary"` or `"evidence"`.
+        used: The mechanism is `"summary"` or `"evidence"`. For `"distributed"` it is `None`.
+        spurious: The model's answers follow it, although g ignores it.
         isolated: It is used, and a subspace swaps it even when the source differs in every latent.
         sites: All that hold a used latent together, the one that matters most first.
         sentence: The mechanism and its evidence, in one sentence.
@@ -91,6 +94,8 @@ class Verdict(Savable):
         response: How much of the right change of the answer the model makes when the latent truly
             changes, with the ends of its interval. Without any, the attributes after `probe` are
             `None`.
+        direct: The share of the response that goes directly from each example to the query, with
+            the ends of its interval. It is `None` if the model's routes cannot be cut.
         probe: The probe's result, with the Bayes ceiling among its controls where there is one.
             The untrained copies are the controls `untrained_1`, `untrained_2` and so on.
         trace: Where the answer's dependence on it flows.
@@ -107,10 +112,12 @@ class Verdict(Savable):
     learned: bool | None
     used: bool | None
     isolated: bool | None
+    spurious: bool | None = None
     sites: tuple[Site, ...]
     sentence: str
     text: str
-    response: tuple[float, float, float] | None
+    response: Estimate | None
+    direct: Estimate | None = None
     probe: ProbeResult | None
     trace: EffectMap | None
     write: EffectMap | None
@@ -119,7 +126,8 @@ class Verdict(Savable):
 
     @classmethod
     def _of(cls, name: str, evidence: Evidence, found: Findings, sentence: str, text: str) -> Self:
-        own = {each: getattr(found, each) for each in ("mechanism", "sites", *FINDINGS)}
+        own = {each: getattr(found, each) for each in ("mechanism", "sites", "spurious", *FINDINGS)}
+        own["direct"] = evidence.use and evidence.use.routes.direct
         for each in ("response", "trace", "write", "das", "isolation"):
             own[each] = evidence.use and getattr(evidence.use, each)
         return cls(name=name, sentence=sentence, text=text, probe=evidence.probe, **own)

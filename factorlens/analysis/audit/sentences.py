@@ -4,16 +4,22 @@ import math
 
 from factorlens.analysis.audit.decide import (
     ISOLATED_EFFECT,
+    KNOWS_OTHER_ANSWERS,
+    LEAST_RESPONSE,
+    SECOND_ROUTE,
     USED_EFFECT,
     Evidence,
     Findings,
     Use,
     beats_baselines,
     clears,
+    holds_something_else,
+    is_conferred,
     untrained_scores,
 )
 from factorlens.analysis.audit.measure import GUESSING
 from factorlens.analysis.das.subspace import DASResult
+from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.scorers import FIRST_TOKEN
 from factorlens.analysis.probing.probe import ProbeResult
 from factorlens.analysis.write import BEYOND, HALFWAY
@@ -35,22 +41,28 @@ def describe(
 ) -> tuple[str, str]:
     """The mechanism in one sentence, and all the findings in a paragraph."""
     opening, use = _of_the_task(evidence, found), evidence.use
-    if found.ignores_context:
+    if found.mechanism == "ignored" and found.does_task is False:
         return opening, opening
     if use is None:
         text = [sentence := f"The use of {name} cannot be tested: {why_no_use}."]
     else:
         sentence = _of_the_mechanism(name, use, found, isinstance(task, AlgorithmTask))
+        if found.spurious:
+            sentence = (
+                f"The model follows {name}, although g ignores it: it moves the answers by "
+                f"{_figure(*use.movement)} of their spread. {sentence}"
+            )
         if evidence.competence.evaluation.metric == FIRST_TOKEN and math.isnan(use.response.score):
             sentence += " Only an answer's first token counts here."
         text = [sentence]
-        if found.does_task is False:
+        if found.does_task is False and not use.is_spurious:
             sentence = opening
         elif found.mechanism is None and use.write is not None:
             # More episodes only repeat a list's pairs.
             text.append(
                 _of_what_is_open(use, found.does_task is None and isinstance(task, TextTask))
             )
+        text += _of_other_routes(use, found)
         group = next((each for each in task.swap_together if name.partition("[")[0] in each), ())
         if len(group) > 1:
             partners = " and ".join(each for each in group if each != name)
@@ -96,6 +108,8 @@ def _of_the_mechanism(name: str, use: Use, found: Findings, of_algorithm: bool) 
     response = _figure(*use.response)
     if math.isnan(use.response.score):
         return f"Changing {name} changes no right answer, so its use cannot be tested."
+    if found.mechanism == "ignored" and use.is_spurious:
+        return f"The model ignores {name}, as g does: it moves the answers by {response} of their spread."
     if use.trace is None or use.write is None or use.das is None:
         return (
             f"The model ignores {name}: when it changes, the answers make {response} of the right "
@@ -130,36 +144,90 @@ def _of_the_mechanism(name: str, use: Use, found: Findings, of_algorithm: bool) 
         )
     place = "the examples' tokens" if beyond else str(use.write.site)
     tests = f"writing another value to {place} {written}"
-    if found.mechanism == "examples" and _is_partial(use):
-        return (
-            f"The model's answers follow {name}, but are not made from a copy of it at any one of "
-            f"the swept sites, which leave out part of the model: {tests}."
-        )
-    if found.mechanism == "examples" and of_algorithm:
-        return (
-            f"The model's answers follow {name}, but it keeps something else or goes back to the "
-            f"examples: no few tokens at the swept sites hold {name} apart from a finished answer, "
-            f"and {tests}."
-        )
     if found.mechanism == "examples":
-        return (
-            f"The model's answers follow {name}, but by going back to the examples: no few tokens "
-            f"at the swept sites hold it apart from a finished answer, and {tests}."
+        how = "it keeps something else or goes back to" if of_algorithm else "by going back to"
+        where = (
+            "the swept sites, which leave out part of the model,"
+            if _is_partial(use)
+            else "the swept sites"
         )
+        return (
+            f"The model's answers follow {name}, but {how} the examples: {_share(use.routes.direct)} "
+            f"of the response goes directly from each to the query, no few tokens at {where} hold "
+            f"it apart from a finished answer, and {tests}."
+        )
+    if found.mechanism == "distributed":
+        return (
+            f"The model's answers follow {name} by what the examples tell each other: without that, "
+            f"{_share(use.routes.apart)} of the response is left. No few tokens were found to hold "
+            f"it, and {tests}."
+        )
+    direct = f", of which {_share(use.routes.direct)} is direct" if use.routes.direct else ""
+    moves = (
+        f"move by {response} of their spread"
+        if use.is_spurious
+        else f"make {response} of the right change"
+    )
     return (
-        f"It is open how the model treats {name}: its answers make {response} of the right "
-        f"change. At {use.das.site}, {swap}, and {tests}."
+        f"It is open how the model treats {name}: its answers {moves}{direct}. At {use.das.site}, "
+        f"{swap}, and {tests}."
     )
 
 
 def _of_what_is_open(use: Use, lacks_pairs: bool) -> str:
+    """Why no test was passed, and what would settle it."""
+    assert use.write is not None
+    routes, more = use.routes, "More episodes (n_episodes=)"
     if lacks_pairs:
         return "Longer lists, with more held-out inputs, would settle it."
-    assert use.write is not None
+    if clears(use.response[1:], LEAST_RESPONSE) is False and not use.is_spurious:
+        return f"They move by {_figure(*use.movement)} of that change, but not the right way."
+    if use.query_knows >= KNOWS_OTHER_ANSWERS:
+        return (
+            f"The query's own token tells what the model would answer to other queries (R² "
+            f"{use.query_knows:.2f}), so it holds the latent in a form that no swap can move."
+        )
+    if use.candidate and holds_something_else(use):
+        return (
+            f"The change passes through {joined(use.candidate.sites)}, in a form that no swap "
+            "moves. fl.das with a higher rank or more steps may settle it."
+        )
+    if routes.why_not:
+        return f"Its routes cannot be cut, since {routes.why_not}."
+    if routes.may_be_recurrent:
+        return (
+            "A state may pass from token to token inside a layer, as in an LSTM, where no cut "
+            "reaches it. Hooks at that state, as sites=, would settle it."
+        )
     if math.isnan(use.write.controls.get("embedding", 0)) and not math.isnan(use.write.score):
         return "Naming the examples' tokens, with positions= in wrap, would settle it."
-    more = ", or sites= with the tokens that were not swept," * _is_partial(use)
-    return f"More episodes (n_episodes=){more} would settle it."
+    if routes.apart and routes.same_latent and not is_conferred(routes):
+        return (
+            f"If the examples tell each other nothing, {_share(routes.apart)} is left, and the cut "
+            f"leaves {_share(routes.same_latent)} even with the same latent. fl.routes shows more."
+        )
+    return f"{more}{', or sites= with the tokens that were not swept,' * _is_partial(use)} would settle it."
+
+
+def _of_other_routes(use: Use, found: Findings) -> list[str]:
+    """Those that the mechanism leaves out, and that carry a fifth of the response."""
+    direct, is_apart = use.routes.direct, use.candidate and not use.candidate.is_of_query
+    shares = {"goes through the tokens without a role": use.of_no_role}
+    if found.mechanism == "summary":
+        shares = {}
+    if direct and (found.mechanism == "distributed" or (found.mechanism == "summary" and is_apart)):
+        shares["goes directly from the examples to the query"] = direct.score
+    elif direct and use.of_no_role < SECOND_ROUTE:
+        shares["needs what the examples tell each other"] = 1 - direct.score
+    return [
+        f"There is a second route: {share:.2f} of the response {how}."
+        for how, share in shares.items()
+        if found.mechanism and share >= SECOND_ROUTE
+    ]
+
+
+def _share(found: Estimate | None) -> str:
+    return "an unknown share" if found is None else _figure(*found)
 
 
 def _is_partial(use: Use) -> bool:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -10,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.engine.hooks import Vectors, join
-from factorlens.analysis.engine.metrics import Outcome
+from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, Metric, Outcome
 from factorlens.analysis.engine.runner import Runner, collect
 from factorlens.analysis.engine.scorers import Scorer, answers_differ, units_of
 from factorlens.core.batch import Answers, Batch, Rows
@@ -56,6 +57,12 @@ class Contrast:
         wanted = None if self._wanted is None else self._wanted[rows]
         return Contrast(self.model, self.scorer, drawn, self._sites, wanted)
 
+    def of_telling_pairs(self, most: int) -> "Contrast":
+        """At most so many of those whose right answers differ, if any do, for no site yet."""
+        differs = answers_differ(self.scorer.task, self.drawn.base, self.drawn.target)
+        own = self.of_rows(differs.nonzero()[:most, 0] if differs.any() else slice(most))
+        return Contrast(self.model, self.scorer, own.drawn, (), own._wanted)
+
     @cached_property
     def base(self) -> Runner:
         return self.runner(self.drawn.base, edit=self._sites, read=self._sites)
@@ -98,6 +105,24 @@ class Contrast:
     def response(self) -> Float[Tensor, " n"]:
         """How far a true change moves the model's answers, by `distances`."""
         return self.distances(self.base.unchanged, self.wanted())
+
+    def following(self) -> Estimate:
+        """What a true change of the latent gains the model, as a share of what it gains g."""
+        found, exact = self.scorer.response(self.drawn, self.base.unchanged, self.wanted())
+        gain = Metric("accuracy_gain")
+        return Estimate.of(gain.resampled(found) / gain.resampled(exact, stream=1))
+
+    def movement(self) -> Estimate:
+        """How far that moves the model's answers, rightly or not, as a share of g's move.
+
+        If g ignores the latent, it is a share of how far the answers of two episodes are apart.
+        """
+        base, _, target = self.drawn
+        if not answers_differ(self.scorer.task, base, target).any():
+            base = base[torch.arange(len(base)).roll(1)]
+        whole = self.scorer.right_distances(base, target)
+        moved = replace(self.left(whole - self.response), unchanged=whole)
+        return ERROR_REMOVED.estimate(moved)
 
     def share(self, distances: Float[Tensor, " n"]) -> float:
         """Of the mean response."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 from factorlens.analysis.engine.free_text import PastThePromptError, prompt_positions
+from factorlens.analysis.engine.moving import MovingSite
 from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.batch import FREE_TEXT, NoSuchPositionError, keeping_findings
 from factorlens.core.checks import check_name
@@ -284,6 +285,9 @@ def index_of(
         )
     rows = torch.arange(len(activation), device=activation.device)[part, None]
     positions = _on_device(positions[part] if len(positions) > 1 else positions, activation.device)
+    if isinstance(site, MovingSite):
+        chosen = site.marker.pick(activation[rows, positions].flatten(2))
+        positions = positions.expand(len(rows), -1).gather(1, chosen[:, None])
     if site.head is None:
         return rows, positions
     if activation.ndim != 4:

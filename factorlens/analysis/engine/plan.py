@@ -9,8 +9,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from factorlens.analysis.engine.candidates import find_algorithm
-from factorlens.core.algorithm_task import AlgorithmTask
+from factorlens.core.algorithm_task import AlgorithmTask, with_answers
 from factorlens.core.algorithms import Algorithm
+from factorlens.core.batch import Answers
 from factorlens.core.checks import check_count
 from factorlens.core.definition import is_rendered
 from factorlens.core.episodes import Episodes, length_range
@@ -162,15 +163,20 @@ class Plan:
 
 @dataclass(frozen=True)
 class Pairing:
-    """One way of drawing counterfactuals for one latent."""
+    """One way of drawing counterfactuals for one latent.
+
+    Attributes:
+        answer: Gives the base and the target other right answers than g's.
+    """
 
     latent: str
     differ: str = "one"
     same_query: bool = False
     n_query: int = 1
+    answer: Callable[[Episodes], Answers] | None = None
 
     def draw(self, plan: Plan) -> Counterfactuals:
-        return plan.task.counterfactuals(
+        drawn = plan.task.counterfactuals(
             plan.n_episodes,
             self.latent,
             differ=self.differ,
@@ -180,6 +186,12 @@ class Pairing:
             split=plan.split,
             seed=plan.seed,
         )
+        if self.answer is None:
+            return drawn
+        base, target = (
+            with_answers(plan.task, e, self.answer(e)) for e in (drawn.base, drawn.target)
+        )
+        return Counterfactuals(base, drawn.source, target)
 
     def parts(self, task: Task) -> list[LatentPart]:
         """The latent, with those that have to move along with it."""

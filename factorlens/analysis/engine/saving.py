@@ -9,6 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from factorlens.analysis.engine.labels import Scattered
+from factorlens.analysis.engine.metrics import Estimate
 from factorlens.core import storage
 from factorlens.core.episodes import Episodes
 from factorlens.core.migrations import upgraded_result
@@ -18,7 +19,17 @@ from factorlens.core.variables import Categorical, Continuous, Distribution, Nex
 
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (Site, Joint, Episodes, Continuous, Categorical, NextToken, Distribution, Scattered)
+    for kind in (
+        Site,
+        Joint,
+        Episodes,
+        Continuous,
+        Categorical,
+        NextToken,
+        Distribution,
+        Scattered,
+        Estimate,
+    )
 }
 
 

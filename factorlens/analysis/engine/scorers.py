@@ -155,6 +155,16 @@ class Scorer:
             errors = errors * scored[:, target.n_context :]
         return errors.sum(-1).flatten()
 
+    def right_distances(self, first: Episodes, second: Episodes) -> Float[Tensor, " n"]:
+        """`distances`, between the right answers."""
+        (variable, ours), (_, theirs) = map(self.task._right_answers, (first, second))
+        if isinstance(variable, Categorical):
+            return 2.0 * (ours != theirs).reshape(len(first) * first.n_query, -1).sum(-1).double()
+        errors = (variable.encode(ours) - variable.encode(theirs)).double().square()
+        if (scored := self.task.scored_outputs(second)) is not None:
+            errors = errors * scored[:, second.n_context :]
+        return errors.sum(-1).flatten()
+
     def response(
         self, drawn: Counterfactuals, before: Answers, after: Answers
     ) -> tuple[Outcome, Outcome]:

@@ -19,6 +19,7 @@ from factorlens.analysis.engine.labels import (
     as_labels,
     variable_of,
 )
+from factorlens.analysis.engine.moving import MovingSite
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, Plan, ThreeWaySplit
 from factorlens.analysis.engine.runner import BATCH_SIZE
 from factorlens.analysis.probing.principal_axes import MatrixView
@@ -138,7 +139,10 @@ class Labelled:
 
     def items_at(self, model: Model, site: AnySite) -> Items:
         batch = model.prepare(self.episodes)
-        items, *others = (batch.locate(each).items for each in members(site))
+        items, *others = (
+            torch.tensor([NO_ITEM]) if isinstance(each, MovingSite) else batch.locate(each).items
+            for each in members(site)
+        )
         for other in others:  # as `join` lays the vectors out
             same_count = len(other) == len(items)
             items = items.where(items == other, NO_ITEM) if same_count else torch.tensor([NO_ITEM])

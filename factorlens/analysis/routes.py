@@ -1,0 +1,451 @@
+"""What does one group of tokens read from another? Cut that route, and see what is left."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from itertools import chain
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from factorlens.analysis.engine.contrast import Contrast
+from factorlens.analysis.engine.edits import Edit
+from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, borrowed, hooked
+from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, Outcome
+from factorlens.analysis.engine.plan import Pairing, Plan
+from factorlens.analysis.engine.result import Controls, Result, Row
+from factorlens.analysis.engine.runner import BATCH_SIZE, Name, collect, whole_pass
+from factorlens.analysis.engine.scan import choose_controls
+from factorlens.analysis.engine.scorers import effect_scorer
+from factorlens.analysis.token_groups import TokenGroups, spliced
+from factorlens.analysis.token_table import GROUPS, TokenTable
+from factorlens.core.algorithms import Algorithm
+from factorlens.core.batch import NO_ITEM, Answers, Batch, Rows
+from factorlens.core.checks import check_count, check_name, listed
+from factorlens.core.episodes import Episodes
+from factorlens.core.progress import progress_bar
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import usual_defaults
+from factorlens.core.site import AnySite, Site
+from factorlens.core.task import Task
+from factorlens.report.plots import plot_site_map
+from factorlens.report.text import MODEL_ROW
+
+Route = Callable[[TokenTable], Bool[Tensor, "#batch reader source"]]
+"""The pairs of tokens between which nothing of the latent may pass."""
+
+OTHERS, ITSELF = "other examples", "own example"
+ALL_LAYERS = "all layers"
+
+_NEEDED = ("hook_k", "hook_v", "hook_attn_scores", "hook_pattern", "hook_z")
+_USUAL = (
+    ("examples", "query"),
+    ("examples", OTHERS),
+    ("examples", ITSELF),
+    ("examples", "no role"),
+    ("no role", "query"),
+    ("no role", "examples"),
+    ("query", "examples"),
+)
+_UNKNOWN_TOKENS = "it is not known which tokens are each example's, as positions= in wrap can say"
+_PAIRS_TO_CHECK = 24
+_MOST_PAST_ATTENTION = 0.3  # of the response; a cut between prompts of two lengths is not exact
+_MOST_FROM_OTHERS = 0.02  # of the change on an example's token
+_ROUNDING = 1e-6
+
+
+@usual_defaults()
+def routes(
+    model: Model,
+    task: Task,
+    latent: str,
+    *,
+    algorithm: Algorithm | str | None = None,
+    between: Iterable[tuple[str, str]] | None = None,
+    mode: str = "patch",
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int = 256,
+    metric: str | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> "RouteMap":
+    """Keep a latent's change from passing between two groups of tokens, layer by layer.
+
+    Two episodes have the same inputs and differ in the latent. The second runs, but along a route
+    its tokens read the first one's keys and values. The map has the share of the response that is
+    then lost. The score is the direct share: what is left when the latent may pass only from each
+    example to the query.
+
+    Args:
+        model: One of ours, or a wrapped one with TransformerLens's hooks inside attention.
+        task: Gives the pairs, by `Task.counterfactuals`.
+        latent: What to change, such as `"w"` or `"w[0]"`.
+        algorithm: An `Algorithm`, or the name of one of the task's. `latent` then names one of its
+            variables.
+        between: The routes to map, each as `(source, reader)`. The groups are `"examples"`, `"x"`,
+            `"y"`, `"last example"`, `"no role"` and `"query"`, and a reader may also be
+            `"other examples"` or the source's `"own example"`. By default, all the main routes.
+        mode: `"patch"` is as above, and `"cut"` makes the reader pay the source no attention. The
+            direct share is always by patching.
+        split: The pairs to score on.
+        n_context: The context length. By default the middle of the task's range.
+        n_episodes: Pairs to score on, less those whose right answers do not differ.
+        metric: A language model's free answers count whole, unless this is `"first_token"`.
+        controls: `False`, or `"same_latent"`: the direct share's cut, but from an episode with the
+            same latent. If that is low too, the cut does harm merely by mixing two episodes.
+        seed: Fixes the pairs.
+    """
+    plan, pairing = Plan.of(task, split, n_context, n_episodes, seed, algorithm), Pairing(latent)
+    check_count("n_context", plan.n_context)
+    check_name("mode", mode, ("patch", "cut"))
+    pairing.check_contexts("routes", plan)
+    wanted = _USUAL if between is None else list(map(_checked, listed("between", between)))
+    has_control = bool(choose_controls(controls, ["same_latent"]))
+    with borrowed(model, task):
+        scorer, drawn = effect_scorer(model, plan, metric), pairing.draw(plan.scoring())
+        contrast = Contrast(model, scorer, drawn).of_telling_pairs(n_episodes)
+        cuts = AttentionCuts(contrast, TokenGroups(model, plan, attention_inputs(model) or None))
+        if cuts.why_not:
+            raise ValueError(
+                f"The routes of this model cannot be cut: {cuts.why_not}. The audit measures the "
+                "direct share without that, as verdict.direct, and trace needs no attention."
+            )
+
+        def row(name: str, left: Outcome, layer: str | None) -> Row:
+            kept = ERROR_REMOVED.estimate(left)
+            site = layer and Site(layer + "hook_pattern")
+            lost = Estimate(1 - kept.score, 1 - kept.high, 1 - kept.low)
+            return Row(MODEL_ROW, *lost, site=site or None, label=name, selected=False)
+
+        named = {" → ".join(each): _route(plan.task, *each) for each in wanted}
+        whole = cuts.left({name: (route, cuts.layers) for name, route in named.items()}, mode=mode)
+        # Nothing flows along a route that the model's mask forbids.
+        flows = [n for n in named if between or contrast.share(whole[n].scores) > _ROUNDING]
+        by_layer = {(n, at): (named[n], [at]) for at in cuts.layers for n in flows}
+        rows = [row(name, each, at) for (name, at), each in cuts.left(by_layer, mode=mode).items()]
+        rows += [row(name, whole[name], None) for name in flows]
+        rows.append(Row(MODEL_ROW, *cuts.direct(), label="direct share"))
+        rows += [Row("same_latent", *cuts.direct(same_latent=True))] if has_control else []
+    return RouteMap._of("routes", latent, "response_share", model, plan, rows, scorer, mode=mode)
+
+
+class RouteMap(Result):
+    """The result of `routes`. `.score` is the direct share.
+
+    Attributes:
+        mode: Whether the map's routes were patched or cut.
+    """
+
+    mode: str
+
+    def to_map(self) -> pd.DataFrame:
+        """The share of the response that is lost, with a row for each layer and a column a route."""
+        table: dict[str, dict[str, float]] = defaultdict(dict)
+        for row in (each for each in self._swept if not each.selected):
+            layer = row.site.hook.removesuffix(".hook_pattern") if row.site else ALL_LAYERS
+            table[layer][str(row.label)] = row.score
+        return pd.DataFrame(list(table.values()), index=list(table))
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The map."""
+        verb = "patched" if self.mode == "patch" else "cut"
+        title = f"Response to {self.target} that is lost when a route is {verb}"
+        return plot_site_map(self.to_map(), title, ax, columns="From the source to the reader")
+
+    def _headline(self) -> str:
+        low, high = self.interval
+        controls = "".join(
+            f", and {e:z.2f} if the cut is from the same latent" for e in self.controls.values()
+        )
+        return (
+            f"routes of {self.target}: the direct share is {self.score:z.2f} [{low:z.2f}, "
+            f"{high:z.2f}] on {self.split} data{controls}. Lost without each route:"
+        )
+
+    def _readable(self) -> pd.DataFrame:
+        return self.to_map().map("{:z.2f}".format).reset_index(names="")
+
+
+class Cuts(ABC):
+    """Measures what is left of a contrast's response when the latent cannot take some routes.
+
+    Attributes:
+        why_not: The reason, if this model's routes cannot be cut in this way.
+    """
+
+    why_not: str | None = None
+
+    @abstractmethod
+    def direct(self, *, same_latent: bool = False) -> Estimate:
+        """When it may pass only from each example to the query."""
+
+    @abstractmethod
+    def apart(self) -> Estimate:
+        """When it may take any route but that from one example to another."""
+
+    def may_be_recurrent(self) -> bool:
+        """Whether a state may pass from token to token where no cut reaches it."""
+        return False
+
+
+def find_cuts(contrast: Contrast, plan: Plan, groups: TokenGroups) -> Cuts:
+    """In attention if that can be done, and otherwise by exchanging whole tokens."""
+    if attention_inputs(contrast.model) and not (cuts := AttentionCuts(contrast, groups)).why_not:
+        return cuts
+    return TokenExchange(contrast, plan, groups)
+
+
+def attention_inputs(model: Model) -> list[str]:
+    """The keys of each attention layer in `blocks` that has all the hooks that a cut needs."""
+    names = (n for n in model.hook_dict if re.fullmatch(r"blocks\.\d+\.attn\.hook_k", n))
+    usable = (n for n in names if all(n.replace("hook_k", e) in model.hook_dict for e in _NEEDED))
+    return sorted(usable, key=lambda name: Site(name).layer or 0)
+
+
+class AttentionCuts(Cuts):
+    """Each episode runs twice in one batch, and its second copy has the other's keys and values.
+
+    The copies share their scores, divide the pattern between them, and add up their outputs. So the
+    model's own code does all the arithmetic, whatever its positions, masks and scales are.
+    """
+
+    def __init__(self, contrast: Contrast, groups: TokenGroups) -> None:
+        self._contrast, self._groups, self._task = contrast, groups, contrast.scorer.task
+        self.layers = [name.removesuffix("hook_k") for name in attention_inputs(contrast.model)]
+        self.why_not = self._check()
+
+    def direct(self, *, same_latent: bool = False) -> Estimate:
+        def all_but_direct(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+            return ~(tokens.group("query")[..., None] | _is_own(self._task, tokens))
+
+        other = self._contrast.drawn.source if same_latent else None
+        return ERROR_REMOVED.estimate(self.left({0: (all_but_direct, self.layers)}, other)[0])
+
+    def apart(self) -> Estimate:
+        route = _route(self._task, "examples", OTHERS)
+        return ERROR_REMOVED.estimate(self.left({0: (route, self.layers)})[0])
+
+    def left(
+        self,
+        cuts: Mapping[Name, tuple[Route, Sequence[str]]],
+        other: Episodes | None = None,
+        mode: str = "patch",
+        contrast: Contrast | None = None,
+    ) -> dict[Name, Outcome]:
+        """Under each route's cut in its layers. The keys and values are the base's, or `other`'s."""
+        contrast = contrast or self._contrast
+        model, batch = contrast.model, contrast.prepare(contrast.drawn.target)
+        theirs, passes = (
+            contrast.prepare(other or contrast.drawn.base),
+            batch.passes(BATCH_SIZE // 2),
+        )
+        found: dict[Name, list[Answers]] = {name: [] for name in cuts}
+        hooks = [layer + name for layer in self.layers for name in ("hook_k", "hook_v")]
+        with progress_bar("Cutting routes", len(batch.episodes) * len(cuts), "answer") as advance:
+            for rows in passes if cuts else ():
+                given = whole_activations(model, theirs, rows, hooks)
+                table = cache(
+                    partial(
+                        TokenTable.of, self._groups, hooks[0], batch=batch, other=theirs, rows=rows
+                    )
+                )
+                for name, (route, layers) in cuts.items():
+                    own = (_cutting(at, route, table, given, mode) for at in layers)
+                    with hooked(model, list(chain(*own))):
+                        answers = whole_pass(model, batch, rows.repeat(1 + (mode == "patch")))
+                    found[name].append(answers[-len(rows) :].float().cpu())
+                    advance(len(rows))
+        order = torch.cat(list(passes)).argsort()
+        wanted = contrast.wanted()
+        return {
+            n: contrast.left(contrast.distances(torch.cat(e)[order], wanted))
+            for n, e in found.items()
+        }
+
+    def _check(self) -> str | None:
+        """Cutting nothing has to change nothing, and cutting everything has to end the response."""
+        contrast = self._contrast.of_rows(slice(_PAIRS_TO_CHECK))
+        if not self.layers:
+            return f"it has no blocks.*.attn with {', '.join(_NEEDED)}"
+        if contrast.model._ablation is not None:
+            return "its attention is ablated"
+        if not _knows_examples(contrast, self._groups, self.layers[0] + "hook_k"):
+            return _UNKNOWN_TOKENS
+
+        def nothing(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+            return torch.zeros(1, *[tokens.items.shape[1]] * 2, dtype=torch.bool)
+
+        def everything(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+            return ~nothing(tokens)
+
+        left = self.left(
+            {each: (each, self.layers) for each in (nothing, everything)}, contrast=contrast
+        )
+        if contrast.share(left[nothing].scores) > _MOST_PAST_ATTENTION / 10:
+            return "its hooks inside attention show values that it does not go on to use"
+        if ERROR_REMOVED.score(left[everything]) > _MOST_PAST_ATTENTION:
+            return "its tokens also reach each other in other ways than through attention"
+        return None
+
+
+class TokenExchange(Cuts):
+    """For a model without hooks inside attention. It takes a pass for each example.
+
+    Each example's tokens get the values that they have when only that example is the target's.
+    What a layer does between two hooks stays hidden.
+    """
+
+    def __init__(self, contrast: Contrast, plan: Plan, groups: TokenGroups) -> None:
+        self._contrast, self._n_context = contrast, groups.n_context
+        if not groups.is_default:
+            with suppress(ValueError):  # a wrapped model need have no default sites
+                groups = TokenGroups(contrast.model, plan, None)
+        hooks = [e.usual.hook for e in groups.layers if isinstance(e.usual, Site)]
+        if not contrast.prepare(contrast.drawn.base).has_fixed_layout:
+            self.why_not = "it has no hooks inside attention, and its tokens move between episodes"
+        elif not hooks or not _knows_examples(contrast, groups, hooks[0]):
+            self.why_not = _UNKNOWN_TOKENS
+        else:
+            self._items = {
+                Site(hook, range(len(items))): torch.tensor(items)
+                for hook in dict.fromkeys(hooks)
+                for items in [groups.items_by_token(hook)]
+            }
+            self._alone = self._each_alone(contrast.drawn.base)
+
+    def direct(self, *, same_latent: bool = False) -> Estimate:
+        values = self._each_alone(self._contrast.drawn.source) if same_latent else self._alone
+        return self._left(values, NO_ITEM)
+
+    def apart(self) -> Estimate:
+        return self._left(self._alone, 0)
+
+    def may_be_recurrent(self) -> bool:
+        """Whether the last example's tokens hear of the others, by a way that the query may share."""
+        base, _, target = self._contrast.drawn
+        before, after = (
+            collect(self._contrast.model, e, list(self._items)) for e in (base, target)
+        )
+        for site, items in self._items.items():
+            last = items == self._n_context - 1
+            missed, whole = (
+                (e[site] - after[site])[:, last].square().sum() for e in (self._alone, before)
+            )
+            if missed > _MOST_FROM_OTHERS * whole:
+                return True
+        return False
+
+    def _each_alone(self, others: Episodes) -> dict[AnySite, Vectors]:
+        model, sites = self._contrast.model, list(self._items)
+        values = collect(model, others, sites)
+        for example in range(self._n_context):
+            found = collect(model, spliced(others, self._contrast.drawn.target, [example]), sites)
+            for site, items in self._items.items():
+                values[site][:, items == example] = found[site][:, items == example]
+        return values
+
+    def _left(self, values: Mapping[AnySite, Vectors], first_item: int) -> Estimate:
+        """With the values of the examples' tokens and, from `NO_ITEM` on, of those with no role."""
+        contrast, edits = self._contrast, []
+        for site, items in self._items.items():
+            if len(taken := ((first_item <= items) & (items < self._n_context)).nonzero()[:, 0]):
+                edits.append(Edit(replace(site, position=taken.tolist()), values[site][:, taken]))
+        [(_, answers)] = contrast.runner(contrast.drawn.target).run({0: edits}, settle=False)
+        return ERROR_REMOVED.estimate(contrast.left(contrast.distances(answers, contrast.wanted())))
+
+
+def whole_activations(
+    model: Model, batch: Batch, rows: Rows, hooks: Iterable[str]
+) -> dict[str, Activation]:
+    """Of every token in one pass, on the model's device."""
+    found: dict[str, Activation] = {}
+
+    def keep(name: str, activation: Activation, hook: object) -> None:
+        found[name] = activation.detach().clone()
+
+    with hooked(model, [(name, partial(keep, name)) for name in hooks]):
+        whole_pass(model, batch, rows)
+    return found
+
+
+def _cutting(
+    layer: str,
+    route: Route,
+    table: Callable[[int], TokenTable],
+    given: Mapping[str, Activation],
+    mode: str,
+) -> list[Hook]:
+    def is_cut(
+        scores: Float[Tensor, "batch head reader source"],
+    ) -> Bool[Tensor, "#batch 1 reader source"]:
+        return route(table(scores.shape[-1]))[:, None].to(scores.device)
+
+    def block(scores: Tensor, hook: object) -> Tensor:
+        return scores.masked_fill(is_cut(scores), torch.finfo(scores.dtype).min)
+
+    def silence(pattern: Tensor, hook: object) -> Tensor:
+        """For a reader that has nothing else to attend to, and for attention with no softmax."""
+        return pattern.masked_fill(is_cut(pattern), 0)
+
+    def take(name: str, own: Activation, hook: object) -> Activation:
+        return torch.cat([own.chunk(2)[0], table(own.shape[1]).aligned(given[layer + name])])
+
+    def share(scores: Tensor, hook: object) -> Tensor:
+        ours, theirs = scores.chunk(2)
+        return torch.cat([theirs.where(is_cut(scores), ours)] * 2)
+
+    def divide(pattern: Tensor, hook: object) -> Tensor:
+        (ours, theirs), cut = pattern.chunk(2), is_cut(pattern)
+        return torch.cat([ours.masked_fill(cut, 0), theirs.masked_fill(~cut, 0)])
+
+    def add(z: Activation, hook: object) -> Activation:
+        return torch.cat([torch.add(*z.chunk(2))] * 2)
+
+    if mode == "cut":
+        return [(layer + "hook_attn_scores", block), (layer + "hook_pattern", silence)]
+    functions = (partial(take, "hook_k"), partial(take, "hook_v"), share, divide, add)
+    return [(layer + name, function) for name, function in zip(_NEEDED, functions, strict=True)]
+
+
+def _route(task: Task, source: str, reader: str) -> Route:
+    def pairs(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+        is_apart = ~torch.eye(tokens.items.shape[1], dtype=torch.bool)
+        readers = tokens.group("examples" if reader in (OTHERS, ITSELF) else reader)
+        found = readers[..., None] & tokens.group(source)[:, None] & is_apart
+        if reader not in (OTHERS, ITSELF):
+            return found
+        return found & (_is_own(task, tokens) == (reader == ITSELF))
+
+    return pairs
+
+
+def _is_own(task: Task, tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+    """Whether both tokens are of one example. In a chain, that is a token and the one before it."""
+    reader, source = tokens.items[..., None], tokens.items[:, None]
+    follows = (reader == source + 1) & task.queries_follow_context
+    return ((reader == source) | follows) & (source != NO_ITEM)
+
+
+def _knows_examples(contrast: Contrast, groups: TokenGroups, hook: str) -> bool:
+    if contrast.prepare(contrast.drawn.base).has_fixed_layout:
+        return set(range(groups.n_context)) <= set(groups.items_by_token(hook))
+    layer = groups.layer_at(hook)
+    return bool(layer.growing and layer.asking)
+
+
+def _checked(route: object) -> tuple[str, str]:
+    if isinstance(route, str) or not isinstance(route, Sequence) or len(route) != 2:
+        raise TypeError(
+            f"between takes a list of (source, reader), such as [('y', 'query')]. Got {route!r}."
+        )
+    check_name("source", route[0], GROUPS)
+    check_name("reader", route[1], (*GROUPS, OTHERS, ITSELF))
+    return route[0], route[1]
