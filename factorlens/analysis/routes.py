@@ -18,7 +18,7 @@ from torch import Tensor
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.edits import Edit
 from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, borrowed, hooked
-from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, Outcome
+from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.plan import Pairing, Plan
 from factorlens.analysis.engine.result import Controls, Result, Row
 from factorlens.analysis.engine.runner import BATCH_SIZE, Name, collect, whole_pass
@@ -72,7 +72,7 @@ def routes(
     mode: str = "patch",
     split: str = "test",
     n_context: int | None = None,
-    n_episodes: int = 256,
+    n_episodes: int = 512,
     metric: str | None = None,
     controls: Controls = True,
     seed: int = 0,
@@ -97,7 +97,7 @@ def routes(
             direct share is always by patching.
         split: The pairs to score on.
         n_context: The context length. By default the middle of the task's range.
-        n_episodes: Pairs to score on, less those whose right answers do not differ.
+        n_episodes: Pairs to score on.
         metric: A language model's free answers count whole, unless this is `"first_token"`.
         controls: `False`, or `"same_latent"`: the direct share's cut, but from an episode with the
             same latent. If that is low too, the cut does harm merely by mixing two episodes.
@@ -111,7 +111,7 @@ def routes(
     has_control = bool(choose_controls(controls, ["same_latent"]))
     with borrowed(model, task):
         scorer, drawn = effect_scorer(model, plan, metric), pairing.draw(plan.scoring())
-        contrast = Contrast(model, scorer, drawn).of_telling_pairs(n_episodes)
+        contrast = Contrast(model, scorer, drawn)
         cuts = AttentionCuts(contrast, TokenGroups(model, plan, attention_inputs(model) or None))
         if cuts.why_not:
             raise ValueError(
@@ -119,18 +119,27 @@ def routes(
                 "direct share without that, as verdict.direct, and trace needs no attention."
             )
 
-        def row(name: str, left: Outcome, layer: str | None) -> Row:
-            kept = ERROR_REMOVED.estimate(left)
+        def row(name: str, answers: Answers, layer: str | None) -> Row:
+            kept = contrast.kept(answers)
             site = layer and Site(layer + "hook_pattern")
             lost = Estimate(1 - kept.score, 1 - kept.high, 1 - kept.low)
             return Row(MODEL_ROW, *lost, site=site or None, label=name, selected=False)
 
         named = {" → ".join(each): _route(plan.task, *each) for each in wanted}
-        whole = cuts.left({name: (route, cuts.layers) for name, route in named.items()}, mode=mode)
+        whole = cuts.answers(
+            {name: (route, cuts.layers) for name, route in named.items()}, mode=mode
+        )
         # Nothing flows along a route that the model's mask forbids.
-        flows = [n for n in named if between or contrast.share(whole[n].scores) > _ROUNDING]
+        flows = [
+            n
+            for n in named
+            if between
+            or contrast.share(contrast.distances(whole[n], contrast.wanted())) > _ROUNDING
+        ]
         by_layer = {(n, at): (named[n], [at]) for at in cuts.layers for n in flows}
-        rows = [row(name, each, at) for (name, at), each in cuts.left(by_layer, mode=mode).items()]
+        rows = [
+            row(name, each, at) for (name, at), each in cuts.answers(by_layer, mode=mode).items()
+        ]
         rows += [row(name, whole[name], None) for name in flows]
         rows.append(Row(MODEL_ROW, *cuts.direct(), label="direct share"))
         rows += [Row("same_latent", *cuts.direct(same_latent=True))] if has_control else []
@@ -227,19 +236,19 @@ class AttentionCuts(Cuts):
             return ~(tokens.group("query")[..., None] | _is_own(self._task, tokens))
 
         other = self._contrast.drawn.source if same_latent else None
-        return ERROR_REMOVED.estimate(self.left({0: (all_but_direct, self.layers)}, other)[0])
+        return self._contrast.kept(self.answers({0: (all_but_direct, self.layers)}, other)[0])
 
     def apart(self) -> Estimate:
         route = _route(self._task, "examples", OTHERS)
-        return ERROR_REMOVED.estimate(self.left({0: (route, self.layers)})[0])
+        return self._contrast.kept(self.answers({0: (route, self.layers)})[0])
 
-    def left(
+    def answers(
         self,
         cuts: Mapping[Name, tuple[Route, Sequence[str]]],
         other: Episodes | None = None,
         mode: str = "patch",
         contrast: Contrast | None = None,
-    ) -> dict[Name, Outcome]:
+    ) -> dict[Name, Answers]:
         """Under each route's cut in its layers. The keys and values are the base's, or `other`'s."""
         contrast = contrast or self._contrast
         model, batch = contrast.model, contrast.prepare(contrast.drawn.target)
@@ -264,15 +273,11 @@ class AttentionCuts(Cuts):
                     found[name].append(answers[-len(rows) :].float().cpu())
                     advance(len(rows))
         order = torch.cat(list(passes)).argsort()
-        wanted = contrast.wanted()
-        return {
-            n: contrast.left(contrast.distances(torch.cat(e)[order], wanted))
-            for n, e in found.items()
-        }
+        return {name: torch.cat(each)[order] for name, each in found.items()}
 
     def _check(self) -> str | None:
         """Cutting nothing has to change nothing, and cutting everything has to end the response."""
-        contrast = self._contrast.of_rows(slice(_PAIRS_TO_CHECK))
+        contrast = self._contrast.of_telling_pairs(_PAIRS_TO_CHECK)
         if not self.layers:
             return f"it has no blocks.*.attn with {', '.join(_NEEDED)}"
         if contrast.model._ablation is not None:
@@ -286,12 +291,16 @@ class AttentionCuts(Cuts):
         def everything(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
             return ~nothing(tokens)
 
-        left = self.left(
+        found = self.answers(
             {each: (each, self.layers) for each in (nothing, everything)}, contrast=contrast
         )
-        if contrast.share(left[nothing].scores) > _MOST_PAST_ATTENTION / 10:
+        lost = {
+            each: contrast.share(contrast.distances(found[each], contrast.wanted()))
+            for each in found
+        }
+        if lost[nothing] > _MOST_PAST_ATTENTION / 10:
             return "its hooks inside attention show values that it does not go on to use"
-        if ERROR_REMOVED.score(left[everything]) > _MOST_PAST_ATTENTION:
+        if 1 - lost[everything] > _MOST_PAST_ATTENTION:
             return "its tokens also reach each other in other ways than through attention"
         return None
 
@@ -359,7 +368,7 @@ class TokenExchange(Cuts):
             if len(taken := ((first_item <= items) & (items < self._n_context)).nonzero()[:, 0]):
                 edits.append(Edit(replace(site, position=taken.tolist()), values[site][:, taken]))
         [(_, answers)] = contrast.runner(contrast.drawn.target).run({0: edits}, settle=False)
-        return ERROR_REMOVED.estimate(contrast.left(contrast.distances(answers, contrast.wanted())))
+        return contrast.kept(answers)
 
 
 def whole_activations(

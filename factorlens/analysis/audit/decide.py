@@ -23,10 +23,8 @@ Mechanism = Literal["summary", "evidence", "examples", "distributed", "ignored"]
 LEAST_GAIN = 0.1  # of the way from a baseline to a perfect score
 LEAST_RESPONSE = 0.1  # of the right change of the answers
 LEAST_MOVEMENT = 0.01  # where g ignores the latent: of how far two episodes' answers are apart
-DIRECT, INDIRECT = (
-    0.7,
-    0.5,
-)  # the direct share that "examples" needs, and that "distributed" is below
+DIRECT = 0.65  # the direct share that "examples" needs
+HALF = 0.5  # which its interval must lie above, and that of "distributed" below
 SECOND_ROUTE = 0.2  # of the response, from which the text mentions it
 KNOWS_OTHER_ANSWERS = 0.9  # the R² at which the query's own token holds the latent
 USED_EFFECT = 0.5  # of a swap or a write
@@ -276,7 +274,7 @@ def is_direct(routes: RouteTests) -> bool:
     found = routes.direct
     if found is None or routes.may_be_recurrent:
         return False
-    return found.score >= DIRECT and found.low >= INDIRECT
+    return found.score >= DIRECT and found.low >= HALF
 
 
 def is_conferred(routes: RouteTests) -> bool:
@@ -284,7 +282,7 @@ def is_conferred(routes: RouteTests) -> bool:
     _, direct, apart, control, _ = routes
     if direct is None or apart is None or control is None:
         return False
-    return apart.high < INDIRECT and control.low > direct.high
+    return apart.high < HALF and control.low > direct.high
 
 
 def sites_of_use(use: Use) -> tuple[Site, ...]:

@@ -77,7 +77,10 @@ class Interventions:
             self = replace(self, latent=(latent := replace(latent, pairing=own)))
             test = latent.contrasts(usual).test
 
-        routes = self._cut_routes(test)
+        cuts = find_cuts(
+            test.of_rows(slice(self.budget.n_cut), sites=()), self.budget.plan, self.groups
+        )
+        routes = RouteTests(cuts.why_not, None if cuts.why_not else cuts.direct())
         found, swaps, guesses = self._find_summary(usual, test, is_direct(routes))
         if found and swaps and is_summary(found):
             write, das, traced = found.write, found.das, joined(found.sites)
@@ -85,13 +88,19 @@ class Interventions:
             write = self._write_to_examples(found)
             gathers = is_gathered(write)
             traced = write.site if gathers and write.site else self._tracer.best_site()
+            if is_direct(routes):
+                routes = routes._replace(may_be_recurrent=cuts.may_be_recurrent())
+            elif not cuts.why_not:
+                routes = routes._replace(
+                    apart=cuts.apart(), same_latent=cuts.direct(same_latent=True)
+                )
             if found and swaps and not gathers:
                 das = found.das
             else:
                 swaps = SiteSwaps(latent, latent.contrasts([traced]), traced)
                 das = swaps.result(guesses)
         isolation = swaps.isolation() if latent.pairing.leaves_others(latent.plan.task) else None
-        del swaps, test  # and their activations, before the map's are kept
+        del swaps, test, cuts  # and their activations, before the map's are kept
         tracer = Tracer.of(latent.contrasts().test, self.groups, self.budget.n_traced)
         trace = tracer.map(latent.plan, latent.pairing.latent, traced)
         use = use._replace(candidate=found, write=write, das=das, isolation=isolation, trace=trace)
@@ -123,16 +132,6 @@ class Interventions:
             return use
         more = self.budget.plan.apart("response").sized(MORE_IF_OPEN * self.budget.plan.n_episodes)
         return on(Contrast(test.model, scorer, self.latent.pairing.draw(more)))
-
-    def _cut_routes(self, test: Contrast) -> RouteTests:
-        pairs = test.of_telling_pairs(self.budget.n_cut)
-        cuts = find_cuts(pairs, self.budget.plan, self.groups)
-        if cuts.why_not:
-            return RouteTests(cuts.why_not)
-        found = RouteTests(direct=cuts.direct())
-        if is_direct(found):
-            return found._replace(may_be_recurrent=cuts.may_be_recurrent())
-        return found._replace(apart=cuts.apart(), same_latent=cuts.direct(same_latent=True))
 
     def _query_knows(self, found: Candidate) -> float:
         """Every context is asked the same few queries, so however a query encodes it is undone."""

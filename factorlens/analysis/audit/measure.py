@@ -90,7 +90,7 @@ class Budget(NamedTuple):
     @property
     def n_cut(self) -> int:
         """Pairs on which routes are cut."""
-        return self.n_traced * (2 if self.is_large else 1)
+        return 2 * self.n_traced
 
     @property
     def n_untrained(self) -> int:

@@ -52,16 +52,18 @@ class Contrast:
         vars(other).update({n: v for n, v in vars(self).items() if n in ("base", "target")})
         return other
 
-    def of_rows(self, rows: Rows | slice) -> "Contrast":
+    def of_rows(self, rows: Rows | slice, sites: Sequence[AnySite] | None = None) -> "Contrast":
+        """For the same sites, unless it is given others."""
         drawn = Counterfactuals(*(each[rows] for each in self.drawn))
         wanted = None if self._wanted is None else self._wanted[rows]
-        return Contrast(self.model, self.scorer, drawn, self._sites, wanted)
+        return Contrast(
+            self.model, self.scorer, drawn, self._sites if sites is None else sites, wanted
+        )
 
     def of_telling_pairs(self, most: int) -> "Contrast":
         """At most so many of those whose right answers differ, if any do, for no site yet."""
         differs = answers_differ(self.scorer.task, self.drawn.base, self.drawn.target)
-        own = self.of_rows(differs.nonzero()[:most, 0] if differs.any() else slice(most))
-        return Contrast(self.model, self.scorer, own.drawn, (), own._wanted)
+        return self.of_rows(differs.nonzero()[:most, 0] if differs.any() else slice(most), ())
 
     @cached_property
     def base(self) -> Runner:
@@ -133,6 +135,14 @@ class Contrast:
         """What is left of the response, as an outcome for `ERROR_REMOVED`."""
         units = units_of(self.scorer.task, self.drawn.target)
         return Outcome(Continuous(), distances[:, None], distances, distances, units, self.response)
+
+    def kept(self, answers: Answers) -> Estimate:
+        """The share of the response that these answers keep, by the scorer's `disagreements`."""
+        wanted, target = self.wanted(), self.drawn.target
+        left, whole = (
+            self.scorer.disagreements(e, wanted, target) for e in (answers, self.base.unchanged)
+        )
+        return ERROR_REMOVED.estimate(replace(self.left(left), unchanged=whole))
 
     @cached_property
     def _source(self) -> dict[AnySite, Vectors]:

@@ -18,7 +18,7 @@ from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.task import Counterfactuals, Task, TextTask, leads, own_prediction
-from factorlens.core.variables import Categorical, Distribution
+from factorlens.core.variables import Categorical, Distribution, NextToken
 
 FIRST_TOKEN = "first_token"
 
@@ -154,6 +154,18 @@ class Scorer:
         if (scored := self.task.scored_outputs(target)) is not None:
             errors = errors * scored[:, target.n_context :]
         return errors.sum(-1).flatten()
+
+    def disagreements(
+        self, first: Answers, second: Answers, target: Episodes
+    ) -> Float[Tensor, " n"]:
+        """`distances`, but for classes whether the answers differ at all.
+
+        A flat guess lies half of the way between any two answers, and would pass for most of one.
+        """
+        if isinstance(self.task.y, NextToken) or not isinstance(self.task.y, Categorical):
+            return self.distances(first, second, target)
+        ours, theirs = (self._log_probs(each).argmax(-1).flatten(0, 1) for each in (first, second))
+        return (ours != theirs).reshape(len(ours), -1).any(-1).double()
 
     def right_distances(self, first: Episodes, second: Episodes) -> Float[Tensor, " n"]:
         """`distances`, between the right answers."""
