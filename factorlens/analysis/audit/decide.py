@@ -23,10 +23,10 @@ Mechanism = Literal["summary", "evidence", "examples", "distributed", "ignored"]
 LEAST_GAIN = 0.1  # of the way from a baseline to a perfect score
 LEAST_RESPONSE = 0.1  # of the right change of the answers
 LEAST_MOVEMENT = 0.01  # where g ignores the latent: of how far two episodes' answers are apart
-DIRECT = 0.65  # the direct share that "examples" needs
-HALF = 0.5  # which its interval must lie above, and that of "distributed" below
+MOST_KEPT = 0.65  # of the response; a regression that a cut reduces to its mean answer keeps half
+HALF = 0.5  # the interval of what a cut keeps must lie above it, or below
 SECOND_ROUTE = 0.2  # of the response, from which the text mentions it
-KNOWS_OTHER_ANSWERS = 0.9  # the R² at which the query's own token holds the latent
+KNOWS_OTHER_ANSWERS = 0.95  # the R² at which the query's own token holds the latent
 USED_EFFECT = 0.5  # of a swap or a write
 MOST_PAIRS = 0.7  # whose answers a write moves at least half of the way
 NO_MOVEMENT = 0.003  # of the response: less is rounding
@@ -254,35 +254,48 @@ def mechanism_of(use: Use) -> Mechanism | None:
     summary = is_summary(use.candidate) if use.candidate else False
     if summary:
         return "summary"
-    if gathers := is_gathered(use.write):
+    gathers, routes = is_gathered(use.write), use.routes
+    is_nowhere = summary is False and not holds_something_else(use)
+    if is_nowhere and is_conferred(routes, gathers):
+        return "distributed"
+    if gathers:
         return "evidence"
-    if summary is None or holds_something_else(use):
-        return None
-    if is_direct(use.routes):
-        return "examples" if gathers is False else None
-    return "distributed" if is_conferred(use.routes) else None
+    survives = (
+        is_kept(routes.direct) and is_kept(routes.same_latent) and not routes.may_be_recurrent
+    )
+    return "examples" if is_nowhere and gathers is False and survives else None
 
 
 def holds_something_else(use: Use) -> bool:
-    """Whether a few tokens pass on more than a finished answer, in a form that no swap can move."""
-    found = use.candidate
-    is_apart = found is not None and found.write is not None and not found.is_of_query
-    return is_apart or use.query_knows >= KNOWS_OTHER_ANSWERS
-
-
-def is_direct(routes: RouteTests) -> bool:
-    found = routes.direct
-    if found is None or routes.may_be_recurrent:
+    """Whether a few tokens hold more than an answer, although they did not pass for a summary."""
+    if (found := use.candidate) is None:
         return False
-    return found.score >= DIRECT and found.low >= HALF
+    if found.write is not None and not found.is_of_query:
+        return True
+    # An answer that is the sum of the query's part and the latent itself can be swapped like one.
+    test = found.query_test
+    is_movable = test is not None and test.in_the_subspace <= NO_MOVEMENT * 10
+    is_movable = is_movable and clears(found.das.effect_interval, USED_EFFECT) is True
+    return is_movable or use.query_knows >= KNOWS_OTHER_ANSWERS
 
 
-def is_conferred(routes: RouteTests) -> bool:
-    """The cut must do more harm than it does by merely mixing two episodes."""
-    _, direct, apart, control, _ = routes
-    if direct is None or apart is None or control is None:
+def is_kept(left: Estimate | None) -> bool:
+    """Whether a cut leaves most of the response."""
+    return left is not None and left.score >= MOST_KEPT and left.low >= HALF
+
+
+def is_conferred(routes: RouteTests, is_written: bool | None) -> bool:
+    """Whether the answers need what the examples tell each other, of their outputs or inputs.
+
+    A cut also mixes two episodes, which may do harm by itself. So it counts only beside another
+    cut that leaves more, or a write to the examples' tokens that works.
+    """
+    _, direct, apart, same_latent, _ = routes
+    if direct is None or apart is None or same_latent is None:
         return False
-    return apart.high < HALF and control.low > direct.high
+    if is_kept(direct):
+        return same_latent.high < MOST_KEPT
+    return apart.high < HALF and (same_latent.low > direct.high or is_written is True)
 
 
 def sites_of_use(use: Use) -> tuple[Site, ...]:

@@ -15,15 +15,14 @@ from factorlens.analysis.audit.decide import (
     LEAST_MOVEMENT,
     LEAST_RESPONSE,
     NO_MOVEMENT,
-    SHOWS_THE_ANSWER,
     Candidate,
     QueryTest,
     RouteTests,
     Use,
     clears,
     is_an_answer,
-    is_direct,
     is_gathered,
+    is_kept,
     is_summary,
     mechanism_of,
     responds,
@@ -81,19 +80,18 @@ class Interventions:
             test.of_rows(slice(self.budget.n_cut), sites=()), self.budget.plan, self.groups
         )
         routes = RouteTests(cuts.why_not, None if cuts.why_not else cuts.direct())
-        found, swaps, guesses = self._find_summary(usual, test, is_direct(routes))
+        found, swaps, guesses = self._find_summary(usual, test, is_kept(routes.direct))
         if found and swaps and is_summary(found):
             write, das, traced = found.write, found.das, joined(found.sites)
         else:
             write = self._write_to_examples(found)
             gathers = is_gathered(write)
             traced = write.site if gathers and write.site else self._tracer.best_site()
-            if is_direct(routes):
+            if is_kept(routes.direct):
                 routes = routes._replace(may_be_recurrent=cuts.may_be_recurrent())
-            elif not cuts.why_not:
-                routes = routes._replace(
-                    apart=cuts.apart(), same_latent=cuts.direct(same_latent=True)
-                )
+            if not cuts.why_not:
+                apart = routes.direct if is_kept(routes.direct) else cuts.apart()
+                routes = routes._replace(apart=apart, same_latent=cuts.direct(same_latent=True))
             if found and swaps and not gathers:
                 das = found.das
             else:
@@ -105,8 +103,8 @@ class Interventions:
         trace = tracer.map(latent.plan, latent.pairing.latent, traced)
         use = use._replace(candidate=found, write=write, das=das, isolation=isolation, trace=trace)
         use = use._replace(routes=routes, sweeps_all=self.groups.is_default)
-        if apart := [site for layer in self.groups.layers for site in layer.apart]:
-            use = use._replace(of_no_role=tracer.effect(joined(apart)))
+        if no_role := [site for layer in self.groups.layers for site in layer.apart]:
+            use = use._replace(of_no_role=tracer.effect(joined(no_role)))
         if mechanism_of(use) == "examples" and found and found.is_of_query:
             use = use._replace(query_knows=self._query_knows(found))
         return use
@@ -135,8 +133,6 @@ class Interventions:
 
     def _query_knows(self, found: Candidate) -> float:
         """Every context is asked the same few queries, so however a query encodes it is undone."""
-        if found.query_test is None or found.query_test.readable >= SHOWS_THE_ANSWER:
-            return 0.0
         latent, site = self.latent, joined(found.sites)
         episodes, n = latent.drawn.fit.base[: _PAIRS_FOR_THE_QUERY * 2], latent.plan.n_context
         asked = [

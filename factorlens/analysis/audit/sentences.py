@@ -14,7 +14,7 @@ from factorlens.analysis.audit.decide import (
     beats_baselines,
     clears,
     holds_something_else,
-    is_conferred,
+    is_kept,
     untrained_scores,
 )
 from factorlens.analysis.audit.measure import GUESSING
@@ -157,9 +157,10 @@ def _of_the_mechanism(name: str, use: Use, found: Findings, of_algorithm: bool) 
             f"it apart from a finished answer, and {tests}."
         )
     if found.mechanism == "distributed":
+        left = use.routes.same_latent if is_kept(use.routes.direct) else use.routes.apart
         return (
             f"The model's answers follow {name} by what the examples tell each other: without that, "
-            f"{_share(use.routes.apart)} of the response is left. No few tokens were found to hold "
+            f"{_share(left)} of the response is left. No few tokens were found to hold "
             f"it, and {tests}."
         )
     direct = f", of which {_share(use.routes.direct)} is direct" if use.routes.direct else ""
@@ -189,8 +190,8 @@ def _of_what_is_open(use: Use, lacks_pairs: bool) -> str:
         )
     if use.candidate and holds_something_else(use):
         return (
-            f"The change passes through {joined(use.candidate.sites)}, in a form that no swap "
-            "moves. fl.das with a higher rank or more steps may settle it."
+            f"{joined(use.candidate.sites)} passes on more than an answer, but did not pass for a "
+            "summary. Hooks inside its block, as sites=, or fl.das with more steps may settle it."
         )
     if routes.why_not:
         return f"Its routes cannot be cut, since {routes.why_not}."
@@ -201,7 +202,7 @@ def _of_what_is_open(use: Use, lacks_pairs: bool) -> str:
         )
     if math.isnan(use.write.controls.get("embedding", 0)) and not math.isnan(use.write.score):
         return "Naming the examples' tokens, with positions= in wrap, would settle it."
-    if routes.apart and routes.same_latent and not is_conferred(routes):
+    if routes.apart and routes.same_latent and not is_kept(routes.direct):
         return (
             f"If the examples tell each other nothing, {_share(routes.apart)} is left, and the cut "
             f"leaves {_share(routes.same_latent)} even with the same latent. fl.routes shows more."
@@ -215,9 +216,14 @@ def _of_other_routes(use: Use, found: Findings) -> list[str]:
     shares = {"goes through the tokens without a role": use.of_no_role}
     if found.mechanism == "summary":
         shares = {}
-    if direct and (found.mechanism == "distributed" or (found.mechanism == "summary" and is_apart)):
+    if direct and (
+        found.mechanism == "summary"
+        and is_apart
+        or found.mechanism == "distributed"
+        and not is_kept(use.routes.direct)
+    ):
         shares["goes directly from the examples to the query"] = direct.score
-    elif direct and use.of_no_role < SECOND_ROUTE:
+    elif direct and found.mechanism != "distributed" and use.of_no_role < SECOND_ROUTE:
         shares["needs what the examples tell each other"] = 1 - direct.score
     return [
         f"There is a second route: {share:.2f} of the response {how}."
