@@ -3,6 +3,8 @@ from .analysis.attribute import attribute as attribute
 from .analysis.audit.audit import audit as audit
 from .analysis.audit.result import Audit as Audit
 from .analysis.audit.result import Verdict as Verdict
+from .analysis.circuit.circuit import Circuit as Circuit
+from .analysis.circuit.circuit import circuit as circuit
 from .analysis.compare import Comparison as Comparison
 from .analysis.compare import compare as compare
 from .analysis.components import in_context_score as in_context_score
@@ -26,6 +28,8 @@ from .analysis.probing.probe import Probe as Probe
 from .analysis.probing.probe import ProbeResult as ProbeResult
 from .analysis.probing.probe import probe as probe
 from .analysis.probing.probe import probe_tensors as probe_tensors
+from .analysis.routes import RouteMap as RouteMap
+from .analysis.routes import routes as routes
 from .analysis.steer import steer as steer
 from .analysis.trace import trace as trace
 from .analysis.vectors import FunctionVector as FunctionVector
@@ -75,5 +79,3 @@ from .training.run import log_to as log_to
 from .training.train import train as train
 
 __version__: str
-from .analysis.routes import RouteMap as RouteMap
-from .analysis.routes import routes as routes

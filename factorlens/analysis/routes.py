@@ -21,13 +21,19 @@ from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, borrowed
 from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.plan import Pairing, Plan
 from factorlens.analysis.engine.result import Controls, Result, Row
-from factorlens.analysis.engine.runner import BATCH_SIZE, Name, collect, whole_pass
+from factorlens.analysis.engine.runner import (
+    BATCH_SIZE,
+    Name,
+    collect,
+    whole_activations,
+    whole_pass,
+)
 from factorlens.analysis.engine.scan import choose_controls
 from factorlens.analysis.engine.scorers import effect_scorer
 from factorlens.analysis.token_groups import TokenGroups, spliced
 from factorlens.analysis.token_table import GROUPS, TokenTable
 from factorlens.core.algorithms import Algorithm
-from factorlens.core.batch import NO_ITEM, Answers, Batch, Rows
+from factorlens.core.batch import NO_ITEM, Answers
 from factorlens.core.checks import check_count, check_name, listed
 from factorlens.core.episodes import Episodes
 from factorlens.core.progress import progress_bar
@@ -120,10 +126,8 @@ def routes(
             )
 
         def row(name: str, answers: Answers, layer: str | None) -> Row:
-            kept = contrast.kept(answers)
-            site = layer and Site(layer + "hook_pattern")
-            lost = Estimate(1 - kept.score, 1 - kept.high, 1 - kept.low)
-            return Row(MODEL_ROW, *lost, site=site or None, label=name, selected=False)
+            site = None if layer is None else Site(layer + "hook_pattern")
+            return Row(MODEL_ROW, *contrast.kept(answers).rest(), site, label=name, selected=False)
 
         named = {" → ".join(each): _route(plan.task, *each) for each in wanted}
         whole = cuts.answers(
@@ -369,20 +373,6 @@ class TokenExchange(Cuts):
                 edits.append(Edit(replace(site, position=taken.tolist()), values[site][:, taken]))
         [(_, answers)] = contrast.runner(contrast.drawn.target).run({0: edits}, settle=False)
         return contrast.kept(answers)
-
-
-def whole_activations(
-    model: Model, batch: Batch, rows: Rows, hooks: Iterable[str]
-) -> dict[str, Activation]:
-    """Of every token in one pass, on the model's device."""
-    found: dict[str, Activation] = {}
-
-    def keep(name: str, activation: Activation, hook: object) -> None:
-        found[name] = activation.detach().clone()
-
-    with hooked(model, [(name, partial(keep, name)) for name in hooks]):
-        whole_pass(model, batch, rows)
-    return found
 
 
 def _cutting(

@@ -290,6 +290,56 @@ def plot_site_map(
     return ax
 
 
+def plot_circuit(
+    heads: pd.DataFrame, edges: pd.DataFrame, title: str, ax: Axes | None = None
+) -> Axes:
+    """Heads on a grid of head against layer. An arrow's width is its edge's attribution."""
+    n_layers, n_heads = heads["layer"].max() + 1, heads["head"].max() + 1
+    ax = prepare_axes(ax, height=max(3.2, 1.6 + 0.36 * n_layers))
+    size = min(900, 30_000 / max(n_layers, n_heads) ** 1.8)
+    ax.scatter(*heads[~heads["in_circuit"]][["head", "layer"]].to_numpy().T, s=8, color="#DDDDDD")
+    colours = {"induction": "#F5C77E", "previous token": "#A8DDB5", "": _LIGHT_BLUE}
+    for label, own in heads[heads["in_circuit"]].groupby("label"):
+        name = f"{label or 'other'} head"
+        ax.scatter(
+            own["head"], own["layer"], s=size, color=colours[str(label)], label=name, zorder=3
+        )
+        for head, layer in zip(own["head"], own["layer"], strict=True):
+            ax.text(
+                head, layer, f"{layer}.{head}", ha="center", va="center", size=3 + size**0.5 / 5
+            )
+    bends = {
+        "query": (-0.2, BLUE),
+        "key": (0.05, LINE_COLOURS[1]),
+        "value": (0.25, LINE_COLOURS[2]),
+    }
+    for (*ends, channel), own in edges.groupby(["sender", "receiver", "channel"], sort=False):
+        start, end = (tuple(map(int, str(each).split(".")))[::-1] for each in ends)
+        (bend, colour), width = (
+            bends[str(channel)],
+            own["attribution"].sum() / edges["attribution"].max(),
+        )
+        style = {"arrowstyle": "-|>", "color": colour, "connectionstyle": f"arc3,rad={bend}"}
+        style |= {"lw": 0.6 + 2 * min(1, width), "shrinkA": size**0.5 / 2, "shrinkB": size**0.5 / 2}
+        ax.annotate("", end, start, arrowprops=style, zorder=2)
+    for channel, own in edges.groupby("channel"):
+        roles = textwrap.fill(", ".join(dict.fromkeys(own["role"])), 18)
+        ax.plot([], [], color=bends[str(channel)][1], label=f"into the {channel},\nat {roles}")
+    ax.set(xlabel="Head", ylabel="Layer", xlim=(-0.6, n_heads - 0.4), ylim=(-0.6, n_layers - 0.4))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(12, integer=True))
+    ax.set_title(literal(textwrap.fill(title, 50)), fontsize="medium")
+    if heads["in_circuit"].any():
+        ax.legend(
+            frameon=False,
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+            fontsize="small",
+            markerscale=9 / size**0.5,
+        )
+    return ax
+
+
 def map_height(scores: pd.DataFrame) -> float:
     return 1.4 + 0.36 * len(scores)
 

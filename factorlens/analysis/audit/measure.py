@@ -16,7 +16,7 @@ from factorlens.analysis.das.fitting import Pairs
 from factorlens.analysis.das.subspace import DASResult
 from factorlens.analysis.engine.context_free import ContextFree
 from factorlens.analysis.engine.contrast import Contrast
-from factorlens.analysis.engine.hooks import underlying, untrained_to_read
+from factorlens.analysis.engine.hooks import is_large, underlying, untrained_to_read
 from factorlens.analysis.engine.metrics import Metric
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, Pairing, Plan, ThreeWaySplit
 from factorlens.analysis.engine.result import Row
@@ -51,7 +51,6 @@ MORE_IF_OPEN = 4
 
 SitesByLatent = Mapping[str, Sequence[AnySite]]
 
-_LARGE_MODEL = 20_000_000  # parameters
 _N_UNTRAINED_IF_LARGE = 2
 _CLEARLY = 2  # standard errors
 _PROBE_CONTROLS = ("bayes", "raw_input", "next_token", "shuffled_labels", "constant")
@@ -75,13 +74,11 @@ class Budget(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, plan: Plan, steps: int) -> Self:
-        weights = {each for part in model.modules() for each in part.parameters(recurse=False)}
-        is_large = sum(each.numel() for each in weights) > _LARGE_MODEL
-        to_score, to_fit, to_trace, of_steps = (4, 8, 40, 6) if is_large else (1, 1, 4, 1)
+        to_score, to_fit, to_trace, of_steps = (4, 8, 40, 6) if is_large(model) else (1, 1, 4, 1)
         n, fewest = plan.n_episodes, FEWEST_GROUPS * MAP_SHARE
         score, fit = (plan.sized(max(n // each, fewest)) for each in (to_score, to_fit))
         settings = TrainingSettings(steps=-(-steps // of_steps), batch_size=32, lr=0.03)
-        return cls(score, fit, max(n // to_trace, FEWEST_GROUPS), settings, is_large)
+        return cls(score, fit, max(n // to_trace, FEWEST_GROUPS), settings, is_large(model))
 
     @property
     def pairs(self) -> ThreeWaySplit[Plan]:

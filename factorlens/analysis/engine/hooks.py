@@ -37,6 +37,7 @@ Activation = Float[Tensor, "batch pos ..."]
 Hook = tuple[Any, Callable[..., Any]]
 """A hook point's name, or a filter of names, and the function to call there."""
 
+_LARGE_MODEL = 20_000_000  # parameters
 _WITHOUT_FLOAT64 = ("mps",)
 _PAIRWISE_HOOKS = ("hook_pattern", "hook_attn_scores")
 # TransformerLens removes hooks by nesting level, and counts the user's up from 1.
@@ -72,6 +73,12 @@ def untrained_to_read(model: Model, seed: int) -> Model | None:
     """As `model.untrained`. A wrapped model has a way that needs no room for its weights."""
     wrapped = getattr(model, "_untrained", None)
     return wrapped(seed, to_read=True) if wrapped else model.untrained(seed)
+
+
+def is_large(model: Model) -> bool:
+    """Whether defaults should ask for fewer episodes."""
+    weights = {each for part in model.modules() for each in part.parameters(recurse=False)}
+    return sum(each.numel() for each in weights) > _LARGE_MODEL
 
 
 def untrained_copy(model: Model, seed: int) -> Iterator[Model]:

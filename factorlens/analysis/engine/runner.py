@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from collections.abc import Collection
 from collections.abc import Hashable
 from collections.abc import Iterable
 from collections.abc import Iterator
@@ -253,6 +254,22 @@ def whole_pass(model: Model, batch: Batch, rows: Rows) -> Answers:
         if isinstance(batch, GradedBatch)
         else model.predict(batch.episodes[rows])
     )
+
+
+def whole_activations(
+    model: Model, batch: Batch, rows: Rows, hooks: Collection[str], *, stop_early: bool = False
+) -> dict[str, Activation]:
+    """Of every token in one pass, on the model's device, in the order in which the hooks run."""
+    found: dict[str, Activation] = {}
+
+    def keep(name: str, activation: Activation, hook: object) -> None:
+        found[name] = activation.detach().clone()
+        if stop_early and len(found) == len(hooks):
+            raise _AllReadError
+
+    with hooked(model, [(name, partial(keep, name)) for name in hooks]), suppress(_AllReadError):
+        whole_pass(model, batch, rows)
+    return found
 
 
 def predict(model: Model, task: Task, episodes: Episodes) -> Answers:

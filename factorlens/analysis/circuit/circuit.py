@@ -1,0 +1,339 @@
+"""Which few heads give the response to a latent, and what do they read from each other?"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from factorlens.analysis.circuit.edges import (
+    EDGE_ROLES,
+    Edge,
+    EdgeScores,
+    find_wiring,
+    hook_beside,
+    without_edges,
+)
+from factorlens.analysis.circuit.patching import HeadPatcher
+from factorlens.analysis.engine.contrast import Contrast
+from factorlens.analysis.engine.hooks import borrowed, heads_of, is_large
+from factorlens.analysis.engine.metrics import ERROR_REMOVED
+from factorlens.analysis.engine.plan import Pairing, Plan
+from factorlens.analysis.engine.result import Controls, Result, Row
+from factorlens.analysis.engine.runner import BATCH_SIZE, whole_activations
+from factorlens.analysis.engine.scan import choose_controls
+from factorlens.analysis.engine.scorers import answers_differ, effect_scorer
+from factorlens.analysis.token_groups import TokenGroups
+from factorlens.analysis.token_table import TokenTable
+from factorlens.core.checks import check_count, check_positive
+from factorlens.core.protocol import Model
+from factorlens.core.randomness import seeded_generator, usual_defaults
+from factorlens.core.site import Site, members
+from factorlens.core.task import Counterfactuals, Task
+from factorlens.report.plots import plot_circuit
+from factorlens.report.text import MODEL_ROW
+
+_CONTROLS = ("without", "random", "no_heads")
+_LEAST_RESPONSE = 0.1  # of the right change, or of the answers' spread where g ignores the latent
+_MOST_WITHOUT = 0.2  # of the response, that the model may keep without its circuit
+_LARGE_SHARE = 0.1  # of the response: such a head is in the circuit even if another backs it up
+_LEAST_EDGE = 0.01  # likewise
+_LEAST_ATTENTION = 0.4  # for a head's label
+_EDGE_COLUMNS = ["sender", "receiver", "channel", "role", "attribution", "effect", "low", "high"]
+
+
+@usual_defaults()
+def circuit(
+    model: Model,
+    task: Task,
+    latent: str,
+    *,
+    enough: float = 0.85,
+    n_edges: int = 10,
+    steps: int = 4,
+    split: str = "test",
+    n_context: int | None = None,
+    n_episodes: int | None = None,
+    metric: str | None = None,
+    controls: Controls = True,
+    seed: int = 0,
+) -> "Circuit":
+    """Find the few attention heads that give the model's response to a latent, and their edges.
+
+    Each episode is paired with one that has another latent, and its examples in another order. A
+    head outside the circuit gives its output in that one, while embeddings and MLPs run as usual.
+    Heads and edges are ranked by integrated gradients, the circuit's size is chosen on validation
+    pairs, and all scores are from real patching on test pairs.
+
+    Args:
+        model: One of ours, or a wrapped one with `blocks.*.attn.hook_z`.
+        task: Gives the pairs, by `Task.counterfactuals`.
+        latent: What to change, such as `"w"` or `"mapping"`.
+        enough: The share of the response that the circuit must give alone, on validation pairs.
+        n_edges: At most so many of the edges between its heads are tested, each by itself.
+        steps: Backward passes for each pair.
+        split: The pairs to score on.
+        n_context: The context length. By default the middle of the task's range.
+        n_episodes: Pairs to score on. As many choose the size, and half as many rank. By default
+            256, or 64 for a model of over 20 million parameters.
+        metric: A language model's free answers count whole, unless this is `"first_token"`.
+        controls: `False`, or some of `"without"` (the model without the circuit), `"random"` (as
+            many heads, drawn anew for each pair) and `"no_heads"`.
+        seed: Fixes the pairs and the controls.
+    """
+    if check_positive("enough", enough) > 1:
+        raise ValueError(f"enough is a share of the response, up to 1. Got {enough}.")
+    check_count("n_edges", n_edges, at_least=0)
+    check_count("steps", steps)
+    chosen = choose_controls(controls, _CONTROLS)
+    with borrowed(model, task):
+        size = (64 if is_large(model) else 256) if n_episodes is None else n_episodes
+        plan = Plan.of(task, split, n_context, size, seed)
+        check_count("n_context", plan.n_context)
+        if not (heads := heads_of(model, plan.trial())):
+            raise ValueError(
+                "No blocks.*.attn.hook_z runs in this model, so it has no attention heads to make a "
+                "circuit of. Use trace, which needs none."
+            )
+        scorer, groups = effect_scorer(model, plan, metric), TokenGroups(model, plan, heads[0].hook)
+        fit, validation, test = plan.parts()
+        fit, validation, test = fit.sized(size // 2), validation.sized(size), test.sized(size)
+
+        def patcher_on(part: Plan) -> HeadPatcher:
+            return HeadPatcher(Contrast(model, scorer, _pairs(part, latent)), groups, heads)
+
+        # Rank the heads and the edges, if there is a response to explain.
+        chooser, shares = patcher_on(validation), torch.full((len(heads),), torch.nan)
+        live, wiring, ranking = torch.zeros(1, len(heads)), None, None
+        if responds := _responds(chooser.contrast):
+            wiring = find_wiring(model, plan, list(chooser.columns)) if n_edges else None
+            ranking = EdgeScores(wiring) if isinstance(wiring, dict) else None
+            shares = patcher_on(fit).attributions(steps, seed, ranking)
+            live = _smallest(chooser, shares, enough)
+        del chooser
+
+        # Test the circuit whole, and then its strongest edges.
+        patcher, rows, edges = patcher_on(test), [Row(MODEL_ROW, *[math.nan] * 3)], []
+        if responds:
+            order = torch.rand(size, len(heads), generator=seeded_generator(seed, "random heads"))
+            masks = {MODEL_ROW: live, "without": 1 - live, "no_heads": 0 * live}
+            masks["random"] = (order.argsort(1) < live.sum()).float()
+            rows = [
+                Row(n, *ERROR_REMOVED.estimate(patcher.kept(masks[n])))
+                for n in (MODEL_ROW, *chosen)
+            ]
+        if ranking and isinstance(wiring, dict):
+            patcher = HeadPatcher(patcher.contrast.of_rows(slice(size // 2)), groups, heads)
+            for share, edge, receiver in _strongest(ranking, patcher, live[0] > 0)[:n_edges]:
+                kept = ERROR_REMOVED.estimate(without_edges(patcher, wiring, [edge]))
+                names = (head_name(heads[edge.sender]), head_name(receiver))
+                edges.append((*names, edge.channel, edge.role, share, *kept.rest()))
+        attention = _attention_scores(model, groups, test.sized(size // 2), heads)
+    table = pd.DataFrame({"layer": [e.layer for e in heads], "head": [e.head for e in heads]})
+    table = table.assign(in_circuit=(live[0] > 0).tolist(), effect=shares.tolist(), **attention)
+    return Circuit._of(
+        "circuit",
+        latent,
+        "response_share",
+        model,
+        plan,
+        rows,
+        scorer,
+        heads=table.assign(label=table.apply(_label, axis=1)),
+        edges=pd.DataFrame(edges, columns=_EDGE_COLUMNS),
+        _why_no_edges=wiring if isinstance(wiring, str) else None,
+    )
+
+
+class Circuit(Result):
+    """The result of `circuit`. `.score` is the share of the response that the circuit gives alone.
+
+    If the model's answers do not follow the latent, no head is in it and the score is NaN.
+
+    Attributes:
+        heads: A row for each head: its `layer` and `head`, whether it is `in_circuit`, its `effect`,
+            which is its share of the response by integrated gradients, its `induction` and
+            `previous_token` scores, and the `label` that those earn it.
+        edges: The strongest edges between the circuit's heads. Each has its `sender` and `receiver`
+            as `"layer.head"`, the `channel` that reads it, the `role` of its tokens, and the
+            `attribution` that ranked it. Its `effect`, from `low` to `high`, is the share of the
+            response that is lost when that edge alone is patched.
+    """
+
+    heads: pd.DataFrame
+    edges: pd.DataFrame
+    _why_no_edges: str | None
+
+    @property
+    def sites(self) -> list[Site]:
+        """The circuit's heads, as other analyses take them."""
+        chosen = self.heads[self.heads["in_circuit"]]
+        pairs = zip(chosen["layer"], chosen["head"], strict=True)
+        return [Site(f"blocks.{layer}.attn.hook_z", head=head) for layer, head in pairs]
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The circuit's heads by layer, with their labels and their edges."""
+        return plot_circuit(self.heads, self.edges, self._summary(), ax)
+
+    def _summary(self) -> str:
+        if math.isnan(self.score):
+            return f"No circuit for {self.target}: the model's answers do not follow it"
+        low, high = self.interval
+        return (
+            f"Circuit for {self.target}: {len(self.sites)} of {len(self.heads)} heads give "
+            f"{self.score:z.2f} [{low:z.2f}, {high:z.2f}] of the response"
+        )
+
+    def _headline(self) -> str:
+        names = {
+            "without": "the model without them",
+            "random": "as many random heads",
+            "no_heads": "no heads",
+        }
+        controls = "".join(f"; {names[name]} {score:z.2f}" for name, score in self.controls.items())
+        no_edges = (
+            f" Edges cannot be found, since {self._why_no_edges}." if self._why_no_edges else ""
+        )
+        return f"{self._summary()} on {self.split} data{controls}.{no_edges}"
+
+    def _readable(self) -> pd.DataFrame:
+        chosen = self.heads[self.heads["in_circuit"]].drop(columns="in_circuit")
+        return chosen.sort_values("effect", ascending=False).round(2)
+
+    def __repr__(self) -> str:
+        tables = (each for each in (self._readable(), self.edges.round(2)) if len(each))
+        return "\n\n".join([self._headline(), *(each.to_string(index=False) for each in tables)])
+
+
+def head_name(head: Site) -> str:
+    return f"{head.layer}.{head.head}"
+
+
+def _pairs(plan: Plan, latent: str) -> Counterfactuals:
+    """The base has its examples in another order, or no head that only moves inputs would count."""
+    base, source, target = Pairing(latent).draw(plan)
+    if plan.task.queries_follow_context:  # whose examples have one order, and differ anyway
+        return Counterfactuals(base, source, target)
+    order = torch.rand(len(base), base.n_context, generator=seeded_generator(plan.seed, "order"))
+    rows, order = torch.arange(len(base))[:, None], order.argsort(1)
+    items = F.pad(order, (0, 1), value=base.n_context)
+    factors = {name: each[rows, items] for name, each in base.factors.items()}
+    x, y = base.x_context[rows, order], base.y_context[rows, order]
+    return Counterfactuals(replace(base, x_context=x, y_context=y, factors=factors), source, target)
+
+
+def _responds(contrast: Contrast) -> bool:
+    if answers_differ(contrast.scorer.task, contrast.drawn.base, contrast.drawn.target).any():
+        found = contrast.following()
+    else:
+        found = contrast.movement()
+    return found.low > 0 and found.score >= _LEAST_RESPONSE
+
+
+def _smallest(
+    patcher: HeadPatcher, shares: Float[Tensor, " head"], enough: float
+) -> Float[Tensor, "1 head"]:
+    """The fewest of the leading heads that give enough alone, and that the model cannot do without."""
+    places = shares.argsort(descending=True, stable=True).argsort()[None]
+
+    @cache
+    def kept(count: int, *, alone: bool) -> float:
+        return ERROR_REMOVED.score(patcher.kept(((places < count) == alone).float()))
+
+    def fewest(start: int, suffices: Callable[[int], bool]) -> int:
+        """It doubles, and then halves the gap to within a tenth."""
+        low, high = start - 1, start
+        while high < len(shares) and not suffices(high):
+            low, high = high, min(len(shares), max(2 * high, high + 1))
+        while high - low > max(1, high // 10):
+            middle = (low + high) // 2
+            low, high = (low, middle) if suffices(middle) else (middle, high)
+        return high
+
+    # The shares add up to the response, so fewer than make half of it need not be tried.
+    n_large = int((shares >= _LARGE_SHARE).sum())
+    n_for_half = int((shares.sort(descending=True).values.cumsum(0) < shares.sum() / 2).sum())
+    count = fewest(max(n_large, n_for_half), lambda count: kept(count, alone=True) >= enough)
+    if kept(count, alone=False) > _MOST_WITHOUT:  # then other heads back these up
+        least = kept(len(shares), alone=False) + _MOST_WITHOUT
+        count = fewest(count, lambda count: kept(count, alone=False) <= least)
+    return (places < count).float()
+
+
+def _strongest(
+    ranking: EdgeScores, patcher: HeadPatcher, is_live: Bool[Tensor, " head"]
+) -> list[tuple[float, Edge, Site]]:
+    """Between live heads, with each one's receiver. Heads that share their keys share that edge."""
+    found = []
+    for (layer, channel), scores in ranking.scores.items():
+        own = range(len(is_live))[patcher.columns[layer]]
+        for role, sender, receiver in (scores >= _LEAST_EDGE).nonzero().tolist():
+            n_sharing = len(own) // scores.shape[-1]
+            readers = [each for each in own[receiver * n_sharing :][:n_sharing] if is_live[each]]
+            if readers and is_live[sender]:
+                edge = Edge(sender, layer, channel, receiver, EDGE_ROLES[role])
+                found.append(
+                    (float(scores[role, sender, receiver]), edge, patcher.heads[readers[0]])
+                )
+    return sorted(found, key=lambda each: -each[0])
+
+
+def _attention_scores(
+    model: Model, groups: TokenGroups, plan: Plan, heads: Sequence[Site]
+) -> dict[str, list[float]]:
+    """Each head's attention, in episodes whose query repeats an example's input.
+
+    An induction head's goes from the token that answers to that example's output. A previous-token
+    head's goes to the token before, from the examples' outputs or else from all tokens.
+    """
+    episodes, is_chain = plan.sample(), plan.task.queries_follow_context
+    if not is_chain:
+        repeated = torch.arange(len(episodes)) % plan.n_context
+        episodes = replace(
+            episodes, x_query=episodes.x_context[torch.arange(len(episodes)), repeated][:, None]
+        )
+    is_same = (
+        (episodes.x_context == episodes.x_query).reshape(len(episodes), plan.n_context, -1).all(-1)
+    )
+    hooks = [hook_beside(each, "hook_pattern") for each in dict.fromkeys(e.hook for e in heads)]
+    if not all(name in model.hook_dict for name in hooks):
+        return {name: [math.nan] * len(heads) for name in ("induction", "previous_token")}
+    batch, sums, counts = model.prepare(episodes), torch.zeros(3, len(heads)), torch.zeros(3, 1)
+    for rows in batch.passes(BATCH_SIZE // 8):
+        patterns = (
+            torch.cat(list(whole_activations(model, batch, rows, hooks).values()), 1).float().cpu()
+        )
+        width = patterns.shape[-1]
+        tokens = TokenTable.of(groups, heads[0].hook, width, batch, batch, rows)
+        items = (tokens.items - int(is_chain)).expand(len(rows), -1)  # in a chain, the next token
+        is_output = (
+            (items >= 0) & (items < plan.n_context) & (tokens.is_y | is_chain | ~tokens.is_y.any())
+        )
+        is_wanted = is_output & is_same[rows].gather(1, items.clamp(0, plan.n_context - 1))
+        asking = groups.layer_at(heads[0].hook).usual
+        last = (
+            batch.locate(members(asking)[0]).positions.expand(len(episodes), -1)[rows, -1] % width
+        )
+        before, is_real = patterns.diagonal(-1, 2, 3), torch.arange(1, width) <= last[:, None]
+        weighed = (
+            (patterns[torch.arange(len(rows)), :, last], is_wanted, is_wanted.any(1)),
+            (before, is_output[:, 1:], is_output[:, 1:]),
+            (before, is_real, is_real),
+        )
+        for number, (attention, where, counted) in enumerate(weighed):
+            sums[number] += (attention * where[:, None]).sum((0, 2))
+            counts[number] += counted.sum()
+    means = sums / counts
+    return {"induction": means[0].tolist(), "previous_token": means[1:].amax(0).tolist()}
+
+
+def _label(head: "pd.Series[Any]") -> str:
+    scores = {"induction": head["induction"], "previous token": head["previous_token"]}
+    return next((name for name, score in scores.items() if score >= _LEAST_ATTENTION), "")
