@@ -3,6 +3,8 @@
 import argparse
 from collections import Counter
 
+from exam_models import EXAM
+
 import blind_designs
 import factorlens as fl
 from factorlens.analysis.audit.decide import N_UNTRAINED, is_learned
@@ -16,7 +18,7 @@ TRUTH = {
     "entangled": (True, True, True, False),
     "unused": (True, True, False, False),
     "dormant": (True, True, False, False),
-    "bypassed": (True, True, False, False),
+    "bypassed": (True, True, None, None),
     "absent": (False, False, False, False),
 }
 QUIET = {"maps": False, "progress": False}
@@ -60,6 +62,17 @@ def is_right_on_blind(case, verdict):
         for index in case.model.locate(site, episodes).positions[0].tolist()
     }
     return verdict.mechanism == case.mechanism and tokens <= case.accepted
+
+
+def exam(name, seeds):
+    """Each seed's mechanism, and whether that is right, open or wrong."""
+    known = EXAM[name]()
+    for seed in seeds:
+        audit = fl.audit(
+            known.model, known.task, known.latent, split=known.split, seed=seed, **QUIET
+        )
+        found = audit.verdicts[known.latent].mechanism
+        yield found, "right" if found in known.acceptable else "wrong" if found else "open"
 
 
 def planted(seeds, **options):

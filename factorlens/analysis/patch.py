@@ -120,7 +120,7 @@ def patch(
 
 
 class TransferResult(InterventionResult):
-    """Its edits are empty, since a task vector comes from whatever episodes it is asked for."""
+    """A task vector comes from whatever episodes its hook is asked for."""
 
     def _edits_at(self, model: Model, site: AnySite, to: Any) -> Edits:
         if not isinstance(to, Episodes):
@@ -165,16 +165,18 @@ def _transfer(
             return scan.scorer.under(fresh, test.base, test.edits(fresh, [site]), test.target)[site]
         return None
 
+    has_context = not isinstance(plan.task, AlgorithmTask) or plan.task.takes_any_query(test.base)
     offered: dict[str, Control] = {
-        "ceiling": scan.ceiling,
+        "ceiling": scan.ceiling if has_context else lambda trial, site: None,
         "null": from_strangers,
         "untrained": untrained,
         "context_free": scan.context_free,
     }
-    target = "a task vector" if n_sources == 1 else f"the mean of {n_sources} task vectors"
-    target += " with no context" if zero_shot else " in another context"
-    found = scan.run("patch", target, swept, trial_on, chosen_of(offered, controls))
-    return TransferResult(**vars(found), _edits=dict.fromkeys(swept, ()), _fingerprint=None)
+    caption = "a task vector" if n_sources == 1 else f"the mean of {n_sources} task vectors"
+    caption += " with no context" if zero_shot else " in another context"
+    found = scan.run("patch", caption, swept, trial_on, chosen_of(offered, controls))
+    no_edits = dict.fromkeys(swept, ())  # they come with the episodes that a hook is made for
+    return TransferResult(**vars(found), _edits=no_edits, _fingerprint=None)
 
 
 class Transfer(NamedTuple):
@@ -243,9 +245,11 @@ class Ablation(Edit):
         assert isinstance(site, Site)
         own = activation[part] if site.head is None else activation[part, :, site.head]
         own[:] = self.value.to(own).reshape(own.shape[2:])
-        for role, value in self.by_role.items():
+        for role in filter(self.by_role.__contains__, ROLES):  # roles may share tokens
             with suppress(NoSuchRoleError):  # an empty context has no x or y
-                Edit(replace(site, position=role), value[None, None]).make(model, activation, part)
+                Edit(replace(site, position=role), self.by_role[role][None, None]).make(
+                    model, activation, part
+                )
 
 
 class AblationResult(InterventionResult):

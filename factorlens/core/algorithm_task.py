@@ -117,8 +117,16 @@ class AlgorithmTask(Task):
         return _answered(self._task, self._algorithm, episodes, variables)
 
     def asked(self, source: Episodes, base: Episodes) -> Episodes:
-        """The source's context with the base's queries, and the algorithm's answers to those."""
-        return self.answered(_asked(self._task, source, base))
+        """The algorithm's answers to the base's queries from the source's context.
+
+        They come with that context if it `takes_any_query`, and otherwise with the base's.
+        """
+        asked = _asked(self._task, source, base) if self.takes_any_query(base) else base
+        return self.answered(replace(asked, latents=source.latents))
+
+    def takes_any_query(self, episodes: Episodes) -> bool:
+        """Whether a context stays the same, and whole, when it is given another episode's query."""
+        return not (self._task.queries_follow_context or episodes.extras)
 
     def sample_latents(self, batch: int, draw: Draw) -> NoReturn:
         raise NotImplementedError("An algorithm's variables follow from the episodes.")

@@ -328,7 +328,7 @@ def plot_circuit(
     ax.set(xlabel="Head", ylabel="Layer", xlim=(-0.6, n_heads - 0.4), ylim=(-0.6, n_layers - 0.4))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(12, integer=True))
-    ax.set_title(literal(textwrap.fill(title, 50)), fontsize="medium")
+    ax.set_title(literal(title.replace(": ", ":\n")), fontsize="medium")
     if heads["in_circuit"].any():
         ax.legend(
             frameon=False,

@@ -188,3 +188,21 @@ def test_steering_a_subspace_at_a_joint_sets_what_it_reads(hooks, zero_shot):
     before, after = (torch.cat(each, -1) @ subspace.basis for each in (seen[:2], seen[2:]))
     assert after.std() < 1e-5 < 1e-2 < before.std()
     assert found.score != found.controls["no_intervention"]
+
+
+def test_a_chains_task_vector_is_scored_by_the_sources_own_counts():
+    task = fl.make_task("markov_chain", n_context=6)
+    found = fl.patch(tiny("next_token", task), task, algorithm="bigram", **FEW)
+    # With another query, the source's context would have other counts.
+    assert "ceiling" not in found.controls
+    assert "bigram" in found.origin["Algorithm"] in repr(found)
+
+
+def test_a_hook_over_several_hook_points_refuses_other_episodes():
+    model, task, _, _ = subject("native")
+    subspace = fl.Subspace(basis=torch.eye(32, 2), site=fl.Joint([FIRST, SECOND]))
+    base, source, other = (task.sample(4, seed=seed) for seed in range(3))
+    hook = subspace.hook(model, source, base=base)
+    assert not torch.equal(model.run_with_hooks(base, fwd_hooks=[hook]), model(base))
+    with pytest.raises(ValueError, match="made for other episodes"):
+        model.run_with_hooks(other, fwd_hooks=[hook])

@@ -1,7 +1,7 @@
 """What an audit measures, the thresholds, and the one function that turns both into findings.
 
 Nothing here runs a model. `True` and `False` need a 95% interval on one side of a threshold, and
-`None` is open.
+`None` is open. The search asks some of these rules as it goes, to know when it can stop.
 """
 
 import math
@@ -187,7 +187,7 @@ class Findings(NamedTuple):
 def decide(evidence: Evidence) -> Findings:
     """From the task, to the mechanism, to how the latent is represented."""
     use, probe, beats = evidence.use, evidence.probe, beats_baselines(evidence.competence)
-    does_task = False not in beats and (all(beats) or None)
+    does_task = False if False in beats else None if None in beats else True
     if not does_task and not evidence.context_matters:
         does_task = None
 
@@ -203,8 +203,8 @@ def decide(evidence: Evidence) -> Findings:
     isolated = None
     if use and used is False and evidence.has_others:
         isolated = False
-    elif use and use.isolation:
-        isolated = is_isolated(use.isolation) and used
+    elif use and use.isolation and used:
+        isolated = is_isolated(use.isolation)
     return Findings(
         does_task,
         mechanism,
@@ -227,7 +227,8 @@ def beats_baselines(found: Competence) -> list[bool | None]:
         return True if gain.low > _ROUNDING else None
 
     gains = [found.over_no_context, *filter(None, [found.over_guessing])]
-    clear = list(map(beats, gains, (found.is_text, True)))
+    clear = [beats(gains[0], must_be_large=found.is_text)]
+    clear += [beats(each, must_be_large=True) for each in gains[1:]]
     if found.is_last_try and False not in clear:
         return [
             own if gain.score > _ROUNDING else False for own, gain in zip(clear, gains, strict=True)
@@ -238,10 +239,10 @@ def beats_baselines(found: Competence) -> list[bool | None]:
 def responds(use: Use) -> bool | None:
     """Whether the answers follow the latent. They do not if they do not even move with it."""
     if use.is_spurious:
-        return clears(use.movement[1:], LEAST_MOVEMENT)
-    follows = clears(use.response[1:], LEAST_RESPONSE)
+        return clears(use.movement.interval, LEAST_MOVEMENT)
+    follows = clears(use.response.interval, LEAST_RESPONSE)
     if follows is False:
-        return None if clears(use.movement[1:], LEAST_RESPONSE) is not False else False
+        return None if clears(use.movement.interval, LEAST_RESPONSE) is not False else False
     return use.response.low > 0 or None
 
 
@@ -337,10 +338,10 @@ def is_gathered(write: EffectMap) -> bool | None:
         return False
     beyond, halfway = write._selected[BEYOND], write._selected[HALFWAY]
     if math.isnan(beyond.score):  # with no embedding to compare with, only a failure says anything
-        return clears(write.interval, USED_EFFECT) is not False and None
+        return False if clears(write.interval, USED_EFFECT) is False else None
     signs = [
-        clears(beyond.estimate[1:], USED_EFFECT),
-        clears(halfway.estimate[1:], MOST_PAIRS),
+        clears(beyond.estimate.interval, USED_EFFECT),
+        clears(halfway.estimate.interval, MOST_PAIRS),
     ]
     return True if any(signs) else None if None in signs else False
 

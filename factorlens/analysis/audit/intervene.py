@@ -126,7 +126,7 @@ class Interventions:
             return Use(movement if is_spurious else pairs.following(), movement, is_spurious)
 
         use, least = on(test), LEAST_MOVEMENT if is_spurious else LEAST_RESPONSE
-        if clears(use.response[1:], least) or responds(use) is False:
+        if clears(use.response.interval, least) or responds(use) is False:
             return use
         more = self.budget.plan.apart("response").sized(MORE_IF_OPEN * self.budget.plan.n_episodes)
         return on(Contrast(test.model, scorer, self.latent.pairing.draw(more)))

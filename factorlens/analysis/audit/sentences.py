@@ -181,7 +181,7 @@ def _of_what_is_open(use: Use, lacks_pairs: bool) -> str:
     routes, more = use.routes, "More episodes (n_episodes=)"
     if lacks_pairs:
         return "Longer lists, with more held-out inputs, would settle it."
-    if clears(use.response[1:], LEAST_RESPONSE) is False and not use.is_spurious:
+    if clears(use.response.interval, LEAST_RESPONSE) is False and not use.is_spurious:
         return f"They move by {_figure(*use.movement)} of that change, but not the right way."
     if use.query_knows >= KNOWS_OTHER_ANSWERS:
         return (

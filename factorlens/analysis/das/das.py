@@ -127,24 +127,24 @@ def das(
             )
         fit = partial(fit_swap, settings=settings, seed=seed)
         search = Search(fit, scorer.metric, Metric.of("das", task.y, select_by), seed)
-        own = LatentSearch(model, scorer, pairing, plan, plan.parts(), search, fit_to)
+        for_latent = LatentSearch(model, scorer, pairing, plan, plan.parts(), search, fit_to)
 
         # Run each side of the pairs once, for all sites.
-        own.check_room(checked_sites(model, sites))
-        warn_if_nothing_changes(plan.task, own.drawn.test, latent)
-        swept = placed(model, sites, own.drawn.test.base)
-        contrasts = own.contrasts(swept)
-        by_site = {site: own.pairs(contrasts, site) for site in swept}
+        for_latent.check_room(checked_sites(model, sites))
+        warn_if_nothing_changes(plan.task, for_latent.drawn.test, latent)
+        swept = placed(model, sites, for_latent.drawn.test.base)
+        contrasts = for_latent.contrasts(swept)
+        by_site = {site: for_latent.pairs(contrasts, site) for site in swept}
 
         # Try every site and rank. The user's directions take the place of every fit.
         ranks: Sequence[Rank]
         if directions is None:
             d = min(pairs.test.base.shape[-1] for pairs in by_site.values())
-            ranks = as_ranks(min(own.default_rank, d) if rank is None else rank, d)
+            ranks = as_ranks(min(for_latent.default_rank, d) if rank is None else rank, d)
         else:
             given = swaps_of(directions, features, rank, [each.fit for each in by_site.values()])
             search = replace(search, fit=lambda pairs, rank: given[rank or 0])
-            own, ranks = replace(own, search=search), list(given)
+            for_latent, ranks = replace(for_latent, search=search), list(given)
         fits = tracked(list(itertools.product(swept, ranks)), "Fitting")
         tried = [search.try_rank(by_site[site], each, site) for site, each in fits]
         best = search.best(tried)
@@ -163,13 +163,15 @@ def das(
         isolates = "isolation" in wanted and pairing.leaves_others(plan.task)
         if isolates and isinstance(plan.task, AlgorithmTask):
             # Its sources differ in every variable already, so a refit would show nothing new.
-            answers, isolates = plan.task.answers_with(*own.drawn.test[1::-1]), False
+            base, source, _ = for_latent.drawn.test
+            answers = plan.task.answers_with(source, base)
+            isolates = False
             found["all_variables"] = contrasts.test.given(lambda _: answers)
-        del contrasts, by_site
+        del contrasts, by_site  # to make room
         for fresh in untrained_copy(model, seed) if "untrained" in wanted else ():
-            found["untrained"] = own.refitted(fresh, site, swap.rank)
+            found["untrained"] = for_latent.refitted(fresh, site, swap.rank)
             del fresh
         if isolates:
-            found["isolation"] = own.with_all_differing().refitted(model, site, swap.rank)
-        result = own.result(tried, best, found)
+            found["isolation"] = for_latent.with_all_differing().refitted(model, site, swap.rank)
+        result = for_latent.result(tried, best, found)
     return result if directions is None else marked_as_given(result, swap)

@@ -77,6 +77,7 @@ class Search:
             return test.intervene(self.fit(fit, swap.rank))
         if name == "random_subspace":
             return test.intervene(swap.at_random(fit.base, fit.source, fit.frame, self.seed))
+        assert name == "no_intervention"
         return test.intervene(None)
 
     def rows(

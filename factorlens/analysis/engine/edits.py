@@ -31,8 +31,8 @@ class Edit(Savable):
     """The site's activation `a` becomes `a + (value - a @ reader) @ writer.T`.
 
     Attributes:
-        value: For every episode and position alike, or for each. Fewer rows than there are episodes
-            are dealt out to them in turn.
+        value: For every episode and position alike, or for each. `of_rows` deals fewer rows than
+            there are episodes out to them in turn.
         reader: With `writer`, it is `None` for the whole activation. A subspace is edited in
             float64, so that no trace of what was there is left to decode.
         adds: Nothing is read, so the value is added to the whole activation.

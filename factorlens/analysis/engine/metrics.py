@@ -34,6 +34,10 @@ class Estimate(NamedTuple):
         ends = scores[1:].nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64))
         return cls(float(scores[0]), *ends.tolist())
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.low, self.high
+
     def rest(self) -> "Estimate":
         """What it leaves of 1."""
         return Estimate(1 - self.score, 1 - self.high, 1 - self.low)

@@ -17,6 +17,7 @@ from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.engine.saving import Savable, Saved
 from factorlens.analysis.engine.scorers import Scorer
 from factorlens.core import __version__
+from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.checks import unknown_name
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Joint, members
@@ -107,6 +108,8 @@ class Result(Saved, ShownAsTable):
     ) -> Self:
         """`own` are a subclass's fields. A row is at the plan's length unless it has another."""
         origin = origin_of(model, plan.seed) | (scorer.origin if scorer else {})
+        if isinstance(plan.task, AlgorithmTask):  # whose answers are then the right ones
+            origin["Algorithm"] = repr(plan.task._algorithm)
         rows = (replace(r, n_context=plan.n_context) if r.n_context is None else r for r in rows)
         about = {"analysis": analysis, "target": target, "split": plan.split, "metric": metric}
         return cls(**about, origin=origin, _rows=tuple(rows), **own)
@@ -119,7 +122,7 @@ class Result(Saved, ShownAsTable):
     @property
     def interval(self) -> tuple[float, float]:
         """The score's 95% bootstrap interval. It covers the sampling of test data, not of seeds."""
-        return self._selected[MODEL_ROW].estimate[1:]
+        return self._selected[MODEL_ROW].estimate.interval
 
     @property
     def site(self) -> AnySite | None:
@@ -172,6 +175,7 @@ class Result(Saved, ShownAsTable):
             f"{self.analysis} of {self.target}: {metric_label(self.metric)} "
             f"{format_score(self.score, self.metric)} [{low}, {high}] on {self.split} data"
             + (f", with answers {self.origin['Answers']}" if "Answers" in self.origin else "")
+            + (f", by {self.origin['Algorithm']}" if "Algorithm" in self.origin else "")
             + ("" if self.site is None else f", at {self.site}")
         )
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from contextlib import contextmanager
 from contextlib import suppress
+from factorlens.analysis.engine.edits import Edit
 from factorlens.analysis.engine.edits import Edits
 from factorlens.analysis.engine.edits import hooks_for
 from factorlens.analysis.engine.edits import patches
@@ -22,6 +23,7 @@ from factorlens.analysis.engine.hooks import Vectors
 from factorlens.analysis.engine.hooks import hooked
 from factorlens.analysis.engine.hooks import join
 from factorlens.analysis.engine.hooks import read
+from factorlens.analysis.engine.hooks import shapes_at
 from factorlens.analysis.engine.hooks import together
 from factorlens.core.batch import Answers
 from factorlens.core.batch import Batch
@@ -55,6 +57,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 BATCH_SIZE = 256
 
+_ROUNDING = 0.02  # also in half precision
 _MOST_RECORDED = 1024
 # One more pass costs about as much as taking so many tokens through a block.
 _WORTH_A_PASS, _WORTH_A_PASS_ON_A_GPU = 512, 16_384
@@ -309,8 +312,23 @@ def users_hook(model: Model | None, edits: Edits, base: Episodes | None = None) 
                 "to know the episodes that it will run on. Pass them as base=."
             )
         known: Mapping[Any, Vectors] = collect(model, base, spread)
-        edits = unspread(edits, known)
+        order = list(shapes_at(model, base, {each.hook for each in spread}))
+        first = next(each for each in spread if each.hook == order[0])
+        edits = [_OfTheBase(first, known[first]), *unspread(edits, known)]
     return together(hooks_for(model, [(slice(None), edits)]), model)
+
+
+class _OfTheBase(Edit):
+    """Changes nothing, and refuses other episodes than those that later edits were made for."""
+
+    def __call__(self, vectors: Vectors) -> Vectors:
+        known = super().__call__(vectors)
+        if (vectors - known).norm() > _ROUNDING * known.norm():
+            raise ValueError(
+                "This hook was made for other episodes, or for a model without the hooks that it "
+                "has now. Make it again, with the episodes that it runs on as base=."
+            )
+        return vectors
 
 
 def check_room(n_episodes: int, for_each: Iterable[Tensor]) -> None:
