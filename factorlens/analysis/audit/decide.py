@@ -295,7 +295,7 @@ def is_conferred(routes: RouteTests, is_written: bool | None) -> bool:
     if direct is None or apart is None or same_latent is None:
         return False
     if is_kept(direct):
-        return same_latent.high < MOST_KEPT
+        return same_latent.score < MOST_KEPT and same_latent.high < direct.low
     return apart.high < HALF and (same_latent.low > direct.high or is_written is True)
 
 

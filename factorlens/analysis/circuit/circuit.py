@@ -1,10 +1,9 @@
 """Which few heads give the response to a latent, and what do they read from each other?"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import partial
 
 import pandas as pd
 import torch
@@ -18,24 +17,22 @@ from factorlens.analysis.circuit.edges import (
     Edge,
     EdgeScores,
     find_wiring,
-    hook_beside,
     without_edges,
 )
+from factorlens.analysis.circuit.labels import attention_scores, label_of
 from factorlens.analysis.circuit.patching import HeadPatcher
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.hooks import borrowed, heads_of, is_large
 from factorlens.analysis.engine.metrics import ERROR_REMOVED
 from factorlens.analysis.engine.plan import Pairing, Plan
 from factorlens.analysis.engine.result import Controls, Result, Row
-from factorlens.analysis.engine.runner import BATCH_SIZE, whole_activations
 from factorlens.analysis.engine.scan import choose_controls
 from factorlens.analysis.engine.scorers import answers_differ, effect_scorer
 from factorlens.analysis.token_groups import TokenGroups
-from factorlens.analysis.token_table import TokenTable
 from factorlens.core.checks import check_count, check_positive
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator, usual_defaults
-from factorlens.core.site import Site, members
+from factorlens.core.site import Site
 from factorlens.core.task import Counterfactuals, Task
 from factorlens.report.plots import plot_circuit
 from factorlens.report.text import MODEL_ROW
@@ -45,7 +42,6 @@ _LEAST_RESPONSE = 0.1  # of the right change, or of the answers' spread where g 
 _MOST_WITHOUT = 0.2  # of the response, that the model may keep without its circuit
 _LARGE_SHARE = 0.1  # of the response: such a head is in the circuit even if another backs it up
 _LEAST_EDGE = 0.01  # likewise
-_LEAST_ATTENTION = 0.4  # for a head's label
 _EDGE_COLUMNS = ["sender", "receiver", "channel", "role", "attribution", "effect", "low", "high"]
 
 
@@ -115,8 +111,11 @@ def circuit(
         if responds := _responds(chooser.contrast):
             wiring = find_wiring(model, plan, list(chooser.columns)) if n_edges else None
             ranking = EdgeScores(wiring) if isinstance(wiring, dict) else None
-            shares = patcher_on(fit).attributions(steps, seed, ranking)
-            live = _smallest(chooser, shares, enough)
+            ranker = patcher_on(fit)
+            shares = ranker.attributions(live, steps, seed, ranking)
+            rank_others = partial(ranker.attributions, steps=-(-steps // 2), seed=seed)
+            live = _smallest(chooser, shares, rank_others, enough)
+            del ranker, rank_others
         del chooser
 
         # Test the circuit whole, and then its strongest edges.
@@ -135,7 +134,7 @@ def circuit(
                 kept = ERROR_REMOVED.estimate(without_edges(patcher, wiring, [edge]))
                 names = (head_name(heads[edge.sender]), head_name(receiver))
                 edges.append((*names, edge.channel, edge.role, share, *kept.rest()))
-        attention = _attention_scores(model, groups, test.sized(size // 2), heads)
+        attention = attention_scores(model, groups, test.sized(size // 2), heads)
     table = pd.DataFrame({"layer": [e.layer for e in heads], "head": [e.head for e in heads]})
     table = table.assign(in_circuit=(live[0] > 0).tolist(), effect=shares.tolist(), **attention)
     return Circuit._of(
@@ -146,7 +145,7 @@ def circuit(
         plan,
         rows,
         scorer,
-        heads=table.assign(label=table.apply(_label, axis=1)),
+        heads=table.assign(label=table.apply(label_of, axis=1)),
         edges=pd.DataFrame(edges, columns=_EDGE_COLUMNS),
         _why_no_edges=wiring if isinstance(wiring, str) else None,
     )
@@ -238,33 +237,45 @@ def _responds(contrast: Contrast) -> bool:
 
 
 def _smallest(
-    patcher: HeadPatcher, shares: Float[Tensor, " head"], enough: float
+    patcher: HeadPatcher,
+    shares: Float[Tensor, " head"],
+    rank_others: Callable[[Float[Tensor, "1 head"]], Float[Tensor, " head"]],
+    enough: float,
 ) -> Float[Tensor, "1 head"]:
-    """The fewest of the leading heads that give enough alone, and that the model cannot do without."""
-    places = shares.argsort(descending=True, stable=True).argsort()[None]
+    """Few heads that give enough alone, and that the model cannot do without."""
 
-    @cache
-    def kept(count: int, *, alone: bool) -> float:
-        return ERROR_REMOVED.score(patcher.kept(((places < count) == alone).float()))
-
-    def fewest(start: int, suffices: Callable[[int], bool]) -> int:
-        """It doubles, and then halves the gap to within a tenth."""
-        low, high = start - 1, start
-        while high < len(shares) and not suffices(high):
-            low, high = high, min(len(shares), max(2 * high, high + 1))
+    def grown(
+        live: Float[Tensor, "1 head"],
+        rank: Callable[[Float[Tensor, "1 head"]], Float[Tensor, " head"]],
+        suffices: Callable[[Float[Tensor, "1 head"]], bool],
+    ) -> Float[Tensor, "1 head"]:
+        """It adds half as many heads at a time, and then takes back those that were not needed."""
+        if suffices(live):
+            return live
+        while True:
+            places = rank(live).masked_fill(live[0] > 0, math.inf)
+            places = places.argsort(descending=True, stable=True).argsort()[None]
+            low = int(live.sum())
+            high = min(len(shares), low + max(1, low // 2))
+            if suffices(live := (places < high).float()) or high == len(shares):
+                break
         while high - low > max(1, high // 10):
             middle = (low + high) // 2
-            low, high = (low, middle) if suffices(middle) else (middle, high)
-        return high
+            low, high = (low, middle) if suffices((places < middle).float()) else (middle, high)
+        return (places < high).float()
+
+    def kept(live: Float[Tensor, "1 head"]) -> float:
+        return ERROR_REMOVED.score(patcher.kept(live))
 
     # The shares add up to the response, so fewer than make half of it need not be tried.
-    n_large = int((shares >= _LARGE_SHARE).sum())
-    n_for_half = int((shares.sort(descending=True).values.cumsum(0) < shares.sum() / 2).sum())
-    count = fewest(max(n_large, n_for_half), lambda count: kept(count, alone=True) >= enough)
-    if kept(count, alone=False) > _MOST_WITHOUT:  # then other heads back these up
-        least = kept(len(shares), alone=False) + _MOST_WITHOUT
-        count = fewest(count, lambda count: kept(count, alone=False) <= least)
-    return (places < count).float()
+    leading, order = shares.sort(descending=True, stable=True)
+    count = max((shares >= _LARGE_SHARE).sum(), (leading.cumsum(0) < shares.sum() / 2).sum())
+    # What a circuit lacks depends on what it has, so the others are ranked anew as it grows.
+    live = grown((order.argsort() < count)[None].float(), rank_others, lambda e: kept(e) >= enough)
+    if kept(1 - live) <= _MOST_WITHOUT:
+        return live
+    most = kept(0 * live) + _MOST_WITHOUT  # other heads back these up
+    return grown(live, lambda _: shares, lambda each: kept(1 - each) <= most)
 
 
 def _strongest(
@@ -283,57 +294,3 @@ def _strongest(
                     (float(scores[role, sender, receiver]), edge, patcher.heads[readers[0]])
                 )
     return sorted(found, key=lambda each: -each[0])
-
-
-def _attention_scores(
-    model: Model, groups: TokenGroups, plan: Plan, heads: Sequence[Site]
-) -> dict[str, list[float]]:
-    """Each head's attention, in episodes whose query repeats an example's input.
-
-    An induction head's goes from the token that answers to that example's output. A previous-token
-    head's goes to the token before, from the examples' outputs or else from all tokens.
-    """
-    episodes, is_chain = plan.sample(), plan.task.queries_follow_context
-    if not is_chain:
-        repeated = torch.arange(len(episodes)) % plan.n_context
-        episodes = replace(
-            episodes, x_query=episodes.x_context[torch.arange(len(episodes)), repeated][:, None]
-        )
-    is_same = (
-        (episodes.x_context == episodes.x_query).reshape(len(episodes), plan.n_context, -1).all(-1)
-    )
-    hooks = [hook_beside(each, "hook_pattern") for each in dict.fromkeys(e.hook for e in heads)]
-    if not all(name in model.hook_dict for name in hooks):
-        return {name: [math.nan] * len(heads) for name in ("induction", "previous_token")}
-    batch, sums, counts = model.prepare(episodes), torch.zeros(3, len(heads)), torch.zeros(3, 1)
-    for rows in batch.passes(BATCH_SIZE // 8):
-        patterns = (
-            torch.cat(list(whole_activations(model, batch, rows, hooks).values()), 1).float().cpu()
-        )
-        width = patterns.shape[-1]
-        tokens = TokenTable.of(groups, heads[0].hook, width, batch, batch, rows)
-        items = (tokens.items - int(is_chain)).expand(len(rows), -1)  # in a chain, the next token
-        is_output = (
-            (items >= 0) & (items < plan.n_context) & (tokens.is_y | is_chain | ~tokens.is_y.any())
-        )
-        is_wanted = is_output & is_same[rows].gather(1, items.clamp(0, plan.n_context - 1))
-        asking = groups.layer_at(heads[0].hook).usual
-        last = (
-            batch.locate(members(asking)[0]).positions.expand(len(episodes), -1)[rows, -1] % width
-        )
-        before, is_real = patterns.diagonal(-1, 2, 3), torch.arange(1, width) <= last[:, None]
-        weighed = (
-            (patterns[torch.arange(len(rows)), :, last], is_wanted, is_wanted.any(1)),
-            (before, is_output[:, 1:], is_output[:, 1:]),
-            (before, is_real, is_real),
-        )
-        for number, (attention, where, counted) in enumerate(weighed):
-            sums[number] += (attention * where[:, None]).sum((0, 2))
-            counts[number] += counted.sum()
-    means = sums / counts
-    return {"induction": means[0].tolist(), "previous_token": means[1:].amax(0).tolist()}
-
-
-def _label(head: "pd.Series[Any]") -> str:
-    scores = {"induction": head["induction"], "previous token": head["previous_token"]}
-    return next((name for name, score in scores.items() if score >= _LEAST_ATTENTION), "")

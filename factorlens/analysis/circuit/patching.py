@@ -83,9 +83,13 @@ class HeadPatcher:
         return self.contrast.left(self.contrast.distances(answers, self.contrast.wanted()))
 
     def attributions(
-        self, steps: int, seed: int, ranking: "EdgeRanking | None" = None
+        self,
+        start: Float[Tensor, "1 head"],
+        steps: int,
+        seed: int,
+        ranking: "EdgeRanking | None" = None,
     ) -> Float[Tensor, " head"]:
-        """Each head's share of the response, by gradients along the way from no head to all.
+        """Each head's share of the response, by gradients along the way from `start` to all.
 
         A head that another backs up gets its share too, since both are faint early on. Each pair
         takes other points of the way, so that together they miss no steep part of it.
@@ -97,7 +101,7 @@ class HeadPatcher:
                 target, wanted = contrast.drawn.target[each.rows], contrast.wanted()[each.rows]
                 offsets = torch.rand(len(each.rows), 1, generator=generator)
                 for step in range(steps):
-                    live = ((step + offsets) / steps).repeat(1, len(self.heads)).requires_grad_()
+                    live = (start + (1 - start) * (step + offsets) / steps).requires_grad_()
                     with torch.enable_grad():
                         answers = self._answers(each, live, ranking and ranking.watch).float().cpu()
                         gain = (
@@ -118,7 +122,7 @@ class HeadPatcher:
                     advance(len(each.rows))
                 if ranking:
                     ranking.add_pass(each)
-        return shares
+        return shares * (1 - start[0])
 
     def _answers(self, own: Pass, live: Float[Tensor, "row head"], watch: Watch | None) -> Answers:
         def mix(name: str, z: Activation, hook: object) -> Activation:
