@@ -305,7 +305,7 @@ class AttentionCuts(Cuts):
         if lost[nothing] > _MOST_PAST_ATTENTION / 10:
             return "its hooks inside attention show values that it does not go on to use"
         if 1 - lost[everything] > _MOST_PAST_ATTENTION:
-            return "its tokens also reach each other in other ways than through attention"
+            return "the latent also reaches the query past attention, as through the length of its prompt"
         return None
 
 

@@ -200,7 +200,7 @@ def test_a_chains_task_vector_is_scored_by_the_sources_own_counts():
 
 def test_a_hook_over_several_hook_points_refuses_other_episodes():
     model, task, _, _ = subject("native")
-    subspace = fl.Subspace(basis=torch.eye(32, 2), site=fl.Joint([FIRST, SECOND]))
+    subspace = fl.Subspace(basis=torch.eye(32)[:, -2:], site=fl.Joint([FIRST, SECOND]))
     base, source, other = (task.sample(4, seed=seed) for seed in range(3))
     hook = subspace.hook(model, source, base=base)
     assert not torch.equal(model.run_with_hooks(base, fwd_hooks=[hook]), model(base))

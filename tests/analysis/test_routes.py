@@ -93,6 +93,10 @@ def test_an_induction_circuit_is_direct_and_needs_each_label_to_see_its_input(tm
 def test_a_language_models_answers_reach_the_query_only_through_attention(kind, tmp_path):
     model = fl.wrap(language_model(kind, tmp_path), task := relation(), template=" {x}: {y}\n")
     between = [("examples", "query"), ("query", "examples")]
+    if kind == "gpt2":  # a longer prompt gives its query another embedding
+        with pytest.raises(ValueError, match="length of its prompt"):
+            fl.routes(model, task, "relation", n_episodes=32)
+        model.model.original_model.transformer.wpe.weight.data.zero_()
     found = (
         fl.routes(model, task, "relation", between=between, n_episodes=32)
         .to_map()

@@ -57,7 +57,8 @@ def attention_scores(
             (reader == last) & is_wanted[:, None],
             is_repeat & (source == reader - shift + 1) & (shift > 1),
             (source == reader - 1) & is_output[..., None] & (tokens.is_x | is_chain)[:, None],
-            (source == reader - 1) & (reader <= last),
+            (source == reader - 1)
+            & ((items > 0) & (items < n))[..., None],  # the first may be padded
         )
         for number, where in enumerate(wanted):
             sums[number] += torch.einsum("bhrs,brs->h", patterns, where.float())
