@@ -14,6 +14,7 @@ nav:
       - concepts.md
       - tutorials/first-audit.md
       - tutorials/implicit-and-explicit.md
+      - tutorials/circuit.md
       - tutorials/das-on-alchemy.md
       - tutorials/components.md
       - tutorials/changing-algorithm.md
@@ -51,6 +52,7 @@ nav:
       - Analyses:
           - audit.md
           - mechanisms.md
+          - circuits.md
           - Evaluate, probe and DAS: analyses.md
           - interventions.md
           - scores.md

@@ -207,13 +207,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--only", choices=["family", "blind", "planted", "learned"])
+    parser.add_argument("--only", choices=["family", "blind", "exam", "planted", "learned"])
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     for part, names in {"family": fl.list_hand_built(), "blind": blind_designs.DESIGNS}.items():
         for name in names if arguments.only in (None, part) else ():
             found, right = zip(*hand_built(name, seeds), strict=True)
             print(name, f"right in {sum(right)} of {len(seeds)}", dict(Counter(found)), flush=True)
+    for name in EXAM if arguments.only in (None, "exam") else ():
+        print(name, dict(Counter(exam(name, seeds))), flush=True)
     if arguments.only in (None, "planted"):
         print_planted(seeds)
     if arguments.only in (None, "learned"):

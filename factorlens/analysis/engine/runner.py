@@ -1,57 +1,34 @@
 """Running a model: reading its activations, and its answers under many edits at once."""
 
 from collections import Counter
-from collections.abc import Callable
-from collections.abc import Collection
-from collections.abc import Hashable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from contextlib import contextmanager
-from contextlib import suppress
-from factorlens.analysis.engine.edits import Edit
-from factorlens.analysis.engine.edits import Edits
-from factorlens.analysis.engine.edits import hooks_for
-from factorlens.analysis.engine.edits import patches
-from factorlens.analysis.engine.edits import spread_sites
-from factorlens.analysis.engine.edits import unspread
-from factorlens.analysis.engine.hooks import Activation
-from factorlens.analysis.engine.hooks import Hook
-from factorlens.analysis.engine.hooks import Vectors
-from factorlens.analysis.engine.hooks import hooked
-from factorlens.analysis.engine.hooks import join
-from factorlens.analysis.engine.hooks import read
-from factorlens.analysis.engine.hooks import shapes_at
-from factorlens.analysis.engine.hooks import together
-from factorlens.core.batch import Answers
-from factorlens.core.batch import Batch
-from factorlens.core.batch import GradedBatch
-from factorlens.core.batch import Rows
-from factorlens.core.batch import Start
-from factorlens.core.batch import as_slice
-from factorlens.core.batch import findings
-from factorlens.core.checks import check_finite
-from factorlens.core.checks import check_memory
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from factorlens.analysis.engine.edits import Edit, Edits, hooks_for, patches, spread_sites, unspread
+from factorlens.analysis.engine.hooks import (
+    Activation,
+    Hook,
+    Vectors,
+    hooked,
+    join,
+    read,
+    shapes_at,
+    together,
+)
+from factorlens.core.batch import Answers, Batch, GradedBatch, Rows, Start, as_slice, findings
+from factorlens.core.checks import check_finite, check_memory
 from factorlens.core.episodes import Episodes
 from factorlens.core.progress import progress_bar
 from factorlens.core.protocol import Model
-from factorlens.core.site import AnySite
-from factorlens.core.site import Joint
-from factorlens.core.site import Site
-from factorlens.core.site import joined
-from factorlens.core.site import members
-from factorlens.core.site import plain_sites
+from factorlens.core.site import AnySite, Joint, Site, joined, members, plain_sites
 from factorlens.core.task import Task
-from functools import partial
-from itertools import chain
-from jaxtyping import Float
-from torch import Tensor
-from typing import Any
-from typing import TypeVar
-import torch
-
 
 Name = TypeVar("Name", bound=Hashable)
 
