@@ -12,7 +12,7 @@ from torch import Tensor
 
 from factorlens.analysis.effect_map import Cell, EffectMap, effect_rows
 from factorlens.analysis.engine.contrast import Contrast
-from factorlens.analysis.engine.hooks import Vectors, borrowed
+from factorlens.analysis.engine.hooks import borrowed
 from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, effect
 from factorlens.analysis.engine.moving import Marker, MovingSite
 from factorlens.analysis.engine.plan import Pairing, Plan
@@ -119,6 +119,7 @@ class Tracer:
         layers, cells = self._groups.mapped(), list[Cell]()
         own = self._at([chosen, *(site for layer in layers for site in layer.sites)])
         contrast = own.contrast
+        own._run_together([site for layer in layers for site in layer.groups.values()])
         for layer in layers:
             row = list(layer.groups.items())
             for union in layer.unions().items():
@@ -138,7 +139,9 @@ class Tracer:
             others = torch.arange(len(contrast.drawn.target)).roll(1)
             splice = own._splice_from(contrast.drawn.target[others])
             vectors = contrast.target.vectors(chosen)[others]
-            controls["null"] = estimate(own._patched(chosen, splice, vectors))
+            if (answers := _spliced(chosen, splice)) is None:
+                answers = contrast.base.patched(chosen, vectors, settle=False)
+            controls["null"] = estimate(answers)
         rows = effect_rows(scored, chosen, controls)
         return EffectMap._of("trace", latent, "effect", contrast.model, plan, rows, contrast.scorer)
 
@@ -195,9 +198,7 @@ class Tracer:
         return bool((target - base).norm() < _ROUNDING * (base - base[:1]).norm())
 
     def answers(self, site: AnySite) -> Answers:
-        if site not in self._answers:
-            vectors = self.contrast.target.vectors(site)
-            self._answers[site] = self._patched(site, self._splice, vectors)
+        self._run_together([site])
         return self._answers[site]
 
     def effect(self, site: AnySite) -> float:
@@ -248,11 +249,15 @@ class Tracer:
     def _splice_from(self, other: Episodes) -> Splice | None:
         return self.contrast.prepare(self.contrast.drawn.base).splice(self.contrast.prepare(other))
 
-    def _patched(self, site: AnySite, splice: Splice | None, vectors: Vectors) -> Answers:
-        is_moving = any(isinstance(each, MovingSite) for each in members(site))
-        if splice and not is_moving and (answers := splice(members(site))) is not None:
-            return answers
-        return self.contrast.base.patched(site, vectors, settle=False)
+    def _run_together(self, sites: Sequence[AnySite]) -> None:
+        """So that `answers` has them. Those that need no splice share passes."""
+        vectors = {}
+        for site in [each for each in sites if each not in self._answers]:
+            if (answers := _spliced(site, self._splice)) is None:
+                vectors[site] = self.contrast.target.vectors(site)
+            else:
+                self._answers[site] = answers
+        self._answers |= self.contrast.base.each_patched(vectors, settle=False) if vectors else {}
 
     def _effect_of(self, answers: Answers) -> float:
         return 1 - self.contrast.share(self.contrast.distances(answers, self.contrast.wanted()))
@@ -286,6 +291,7 @@ class Tracer:
 
     def _moving(self, sites: Sequence[Site]) -> list[Site]:
         own = self._at(sites)
+        own._run_together(sites)
         return [site for site in sites if own.movement(site) > _NEGLIGIBLE]
 
     def _pruned(self, sites: Sequence[Site], slack: float = 2 * _NEGLIGIBLE) -> list[Site]:
@@ -296,3 +302,8 @@ class Tracer:
         while count < len(ranked) and self.effect(joined(ranked[:count])) < enough:
             count += 1
         return ranked[:count]
+
+
+def _spliced(site: AnySite, splice: Splice | None) -> Answers | None:
+    is_moving = any(isinstance(each, MovingSite) for each in members(site))
+    return splice(members(site)) if splice and not is_moving else None

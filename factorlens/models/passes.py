@@ -17,7 +17,7 @@ from factorlens.core.site import AnySite, Site, members
 TOKENS_ON_A_GPU = 16_384  # smaller passes would leave it waiting for the host
 
 _SHARE_OF_MEMORY = 0.5
-_BYTES_ON_A_CPU = 2**28  # of a pass; a larger one would be no faster
+_BYTES_ON_A_CPU = 2**26  # of a pass; a larger one is slower, since its memory is fresh each time
 _COPIES_OF_A_STREAM = 4  # the analysis has yet to collect vectors of about that size, and must fit
 _ROUNDING = 1e-4
 
@@ -25,7 +25,7 @@ _ROUNDING = 1e-4
 def tokens_that_fit(
     cfg: object, n_tokens: int, device: torch.device, *, n_logits: int | None = None
 ) -> int:
-    """In a pass over rows of this length. It is a power of two, so that it seldom changes.
+    """In a pass over rows of this length. On a GPU it is a power of two, so that it seldom changes.
 
     It reckons with one block's values in float32, with the pattern written out, and with
     `n_logits` for each token, or else the whole vocabulary's.
@@ -35,8 +35,10 @@ def tokens_that_fit(
     )
     n_logits = d_vocab if n_logits is None else n_logits
     n_bytes = 4 * (8 * d_model + 3 * d_mlp + 3 * n_heads * n_tokens + n_logits)
-    room = _SHARE_OF_MEMORY * free_memory(device) if device.type == "cuda" else _BYTES_ON_A_CPU
-    return 1 << max(0, (int(room) // max(1, n_bytes)).bit_length() - 1)
+    if device.type != "cuda":
+        return _BYTES_ON_A_CPU // max(1, n_bytes)
+    n_fitting = int(_SHARE_OF_MEMORY * free_memory(device)) // max(1, n_bytes)
+    return 1 << max(0, n_fitting.bit_length() - 1)
 
 
 def _joint(starts: Iterable[Start]) -> Start:

@@ -62,7 +62,10 @@ def analyses(model, latent, value, site):
         return partial(getattr(fl, name), model, task, *arguments, **options)
 
     found = {"evaluate": call("evaluate"), "patch": call("patch")}
-    found |= {name: call(name, latent) for name in ("probe", "trace", "write", "erase")}
+    found |= {
+        name: call(name, latent)
+        for name in ("probe", "trace", "write", "erase", "routes", "circuit")
+    }
     found |= {
         "steer": call("steer", latent, value),
         "das": call("das", latent, sites=site, steps=20),

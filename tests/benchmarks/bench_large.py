@@ -37,7 +37,7 @@ def run(setup):
         seconds, scores = in_turn(contenders, setup.pick(3, 1))
         title = f"A task vector at each layer, {n_episodes} prompts of 43 tokens. The goal is 2"
         print_ratios(title + " times.", seconds)
-        print(f"\nA function vector from all heads. The goal is 6 s.")
+        print("\nA function vector from all heads. The goal is 6 s.")
         for metric in ("first_token", "accuracy"):
             options = {"metric": metric, "n_episodes": setup.pick(128, 20)}
             seconds, _ = timed(partial(fl.function_vector, model, task, "first", **options))

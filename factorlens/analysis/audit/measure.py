@@ -242,6 +242,8 @@ def _swap_scores(
 def _fitting(model: Model, plan: Plan, sites: Sequence[AnySite]) -> list[AnySite]:
     """A site that is tied to token indices may have only the audited length."""
     found, trial = list[AnySite](), plan.trial()
+    with suppress(NoSuchPositionError):  # usually all fit, which one pass shows
+        return list(collect(model, trial, sites))
     for site in dict.fromkeys(sites):
         with suppress(NoSuchPositionError):
             found += collect(model, trial, [site])

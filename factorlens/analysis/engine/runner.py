@@ -36,8 +36,6 @@ BATCH_SIZE = 256
 
 _ROUNDING = 0.02  # also in half precision
 _MOST_RECORDED = 1024
-# One more pass costs about as much as taking so many tokens through a block.
-_WORTH_A_PASS, _WORTH_A_PASS_ON_A_GPU = 512, 16_384
 
 
 class Runner:
@@ -152,22 +150,21 @@ class Runner:
         return hooked(self.model, hooks_for(self.model, stacked))
 
     def _stacks(self, sites: Mapping[Name, AnySite]) -> list[list[Name]]:
-        """Those that share a pass. One joins an earlier start if that wastes less than it saves."""
-        worth = _WORTH_A_PASS_ON_A_GPU if self.model.device.type == "cuda" else _WORTH_A_PASS
-        starts, n_rows = (
-            {name: self._start(site) for name, site in sites.items()},
-            len(self._all_rows),
-        )
-        n_alike = Counter(starts.values())
-        stacks, room, first = list[list[Name]](), 0, Start(0)
+        """Those that share a pass. One joins an earlier start if that wastes less than it saves.
+
+        Another pass costs about as much as taking half of a full one through a block.
+        """
+        starts = {name: self._start(site) for name, site in sites.items()}
+        n_alike, n_rows = Counter(starts.values()), len(self._all_rows)
+        stacks, size, first = list[list[Name]](), 0, Start(0)
         for name in sorted(starts, key=lambda name: (starts[name].n_last or 0, starts[name].block)):
-            block, n_last = starts[name]
-            waste = (block - first.block) * n_alike[starts[name]] * n_rows * (n_last or worth + 1)
-            if room < n_rows or n_last != first.n_last or waste > worth:
+            start = starts[name]
+            waste = (start.block - first.block) * n_alike[start] * n_rows
+            is_near = start.n_last == first.n_last and waste <= (size / 2 if start.n_last else 0)
+            if not (stacks and is_near and (len(stacks[-1]) + 1) * n_rows <= size):
                 stacks.append([])
-                room, first = self._size(sites[name]), starts[name]
+                size, first = self._size(sites[name]), start
             stacks[-1].append(name)
-            room -= n_rows
         return stacks
 
     def _start(self, site: AnySite) -> Start:

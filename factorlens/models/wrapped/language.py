@@ -40,8 +40,8 @@ from factorlens.models.wrapped.prefixes import in_alphabetical_order, sharing_pr
 from factorlens.models.wrapped.prompts import PADDING, Prompter, Prompts, padded
 from factorlens.models.wrapped.splicing import PromptSplice
 
-_TOKENS_PER_PASS = 6144  # on a CPU, at most. It is also the size of a recording there.
-_PASSES_A_RECORDING = 3  # at most
+_TOKENS_PER_PASS = 6144  # on a CPU, at most. A recording there has as many.
+_PASSES_A_RECORDING, _MOST_PASSES_A_RECORDING = 3, 6  # on a GPU, and on a CPU
 _FEWEST_SHORT_TOKENS = 256
 
 
@@ -158,11 +158,12 @@ class PromptBatch(WrappedBatch):
 
     def n_fitting(self, n_passes: int = 1, width: int | None = None) -> int:
         """How many episodes with prompts of this length fit in a modest amount of memory."""
-        room = n_passes * self._room(None if self._is_on_gpu else 0)
-        if not self._is_on_gpu:
-            room = min(
-                max(room, n_passes * _TOKENS_PER_PASS // _PASSES_A_RECORDING), _TOKENS_PER_PASS
-            )
+        if self._is_on_gpu:
+            room = n_passes * self._room(None)
+        elif n_passes == 1:
+            room = max(self._room(n_logits=0), _TOKENS_PER_PASS // _MOST_PASSES_A_RECORDING)
+        else:
+            room = _TOKENS_PER_PASS
         return max(1, room // (self._n_query * (width or self._width)))
 
     def rows_per_short_pass(self, most: int, n_last: int) -> int:
