@@ -7,10 +7,17 @@ from factorlens.analysis.engine.saving import open_saved
 from factorlens.core import storage
 from factorlens.core.task import Task
 from factorlens.models.catalog import find_folder, load_model
+from factorlens.models.kept_hooks import Hooks
 from factorlens.training.run import Run
 
 
-def load(path: storage.PathLike, *, task: Task | None = None, accept_old: bool = False) -> Any:
+def load(
+    path: storage.PathLike,
+    *,
+    task: Task | None = None,
+    accept_old: bool = False,
+    hooks: Hooks | None = None,
+) -> Any:
     """Open a saved model, probe, subspace, result or audit. A finished run gives its model.
 
     Nothing is unpickled, and no code that the files name is imported.
@@ -20,13 +27,15 @@ def load(path: storage.PathLike, *, task: Task | None = None, accept_old: bool =
             `list_models`. A name that is also a folder here is refused: write `"./name"` for that.
         task: The model's task, if it is unregistered or has a function among its options.
         accept_old: Take `task` even if it differs from the one that the model was saved with.
+        hooks: For a model that had hooks, the same ones as `train` takes them, or `[]` for none.
+            Their places are checked, and their code is not.
     """
     path = find_folder(path)
     kind = storage.saved_kind(path)
     if kind == "model":
-        return load_model(path, task, accept_old=accept_old)
+        return load_model(path, task, accept_old=accept_old, hooks=hooks)
     if kind == "run":
-        run = Run.load(path, task=task, accept_old=accept_old)
+        run = Run.load(path, task=task, accept_old=accept_old, hooks=hooks)
         if run.steps_done < run.settings.steps:
             raise ValueError(
                 f"The run in {path} is unfinished, at step {run.steps_done} of "

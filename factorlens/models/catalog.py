@@ -24,6 +24,7 @@ from factorlens.core.registry import (
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
+from factorlens.models.kept_hooks import Hooks, put_back
 from factorlens.models.native import explicit
 from factorlens.models.native.causal import GPT2Model, LSTMModel, NextTokenModel
 from factorlens.models.native.constructed import ConstructedModel
@@ -99,9 +100,16 @@ def _count_weights(kind: str, cfg: ModelConfig, task: Task) -> int:
 
 
 def load_model(
-    path: PathLike, task: Task | None = None, *, accept_old: bool = False
+    path: PathLike,
+    task: Task | None = None,
+    *,
+    accept_old: bool = False,
+    hooks: Hooks | None = None,
 ) -> HookedModel:
-    return restore_model(path, *storage.load(path, "model"), task, accept_old=accept_old)
+    record, weights = storage.load(path, "model")
+    model = restore_model(path, record, weights, task, accept_old=accept_old)
+    put_back(model, record, hooks, f"The model in {path}")
+    return model
 
 
 def restore_model(

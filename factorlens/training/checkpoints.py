@@ -5,9 +5,10 @@ import json
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,10 +23,10 @@ from factorlens.core.episodes import Episodes, LengthRange
 from factorlens.core.migrations import with_later_fields
 from factorlens.core.registry import TaskRecord, describe_task, differences, task_tensors
 from factorlens.core.task import Task
-from factorlens.models.wrapped.foreign import all_modules, weights_of
+from factorlens.models.kept_hooks import KeptHook, hook_places, hook_record, kept_ids
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
-from factorlens.training.digests import CallbackContents, Contents, architecture, hooks_on
+from factorlens.training.digests import CallbackContents, Contents, architecture, hooks_on, parts_of
 from factorlens.training.loop import Loop
 from factorlens.training.run import Callback, Progress, saved_settings
 from factorlens.training.sources import (
@@ -78,6 +79,8 @@ class RunFolder:
     precision: str
     callbacks: Sequence[Callback]
     metrics: list[dict[str, Any]]
+    hooks: Sequence[KeptHook]
+    last_hooks: dict[str, Any] = field(default_factory=dict)  # those of the last checkpoint
 
     def __post_init__(self) -> None:
         self._given = self.model.wrapped if isinstance(self.model, WrappedWeights) else self.model
@@ -143,8 +146,18 @@ class RunFolder:
             self._record["callbacks"].append(digest)
         return returned
 
+    def check_hooks(self) -> None:
+        """One that a callback added before the checkpoint is not added again."""
+        lost = Counter(self.last_hooks.get("hooks", ())) - Counter(hook_places(self._given))
+        if lost and self._record["contents"] and 0 < self.loop.step < self.loop.settings.steps:
+            raise FileExistsError(
+                f"The run in {self.path} had hooks at {[*lost]} when it stopped, which the model "
+                "now lacks. Train again with overwrite=True, and give them as hooks= with steps."
+            )
+
     def save(self) -> None:
-        record = self._record | {"files": self._inputs.record()}
+        self.last_hooks = hook_record(self._given, self.loop.step)
+        record = self._record | {"files": self._inputs.record(), "last_hooks": self.last_hooks}
         tensors = {**self.loop.state(), **self._task_tensors}
         storage.save(self.path, "run", record, tensors, overwrite=True)
 
@@ -217,6 +230,7 @@ class RunFolder:
             if saved["fixed_set"] and 0 < len(state["losses"]) < self.loop.settings.steps:
                 self._keep_fixed_set(saved["fixed_set"])
             self.loop.restore(state)
+            self.last_hooks = saved.get("last_hooks", {})
             self.metrics += saved["metrics"]
             own |= {"start": saved["start"], "callbacks": list(saved["callbacks"])}
 
@@ -243,12 +257,14 @@ class RunFolder:
         """All that decides the final weights but the first ones, and each callback's digest."""
         given, project = self._given, project_folder()
         inner = given.model if isinstance(given, WrappedModel) else given
-        own = [given, *all_modules(inner), *weights_of(all_modules(inner))]
+        own = parts_of(given)
         contents, digests, acting = Contents(project, own), {}, []
         contents.add("the task", self.batches.task)
         contents.add("the set of episodes", self.batches.fixed)
         contents.add("the model's code or configuration", architecture(inner))
-        contents.add("a hook", hooks_on(inner))
+        contents.add("a hook", hooks_on(inner, left_out=kept_ids(given)))
+        if self.hooks:
+            contents.add("a function in hooks=", [each.function for each in self.hooks])
         if isinstance(given, WrappedModel):
             contents.add("what wrap was given, such as the template,", given._make_feed)
         for number, callback in enumerate(self.callbacks):
@@ -276,6 +292,8 @@ class RunFolder:
             "frozen": [name for name, p in self.model.named_parameters() if not p.requires_grad],
             "precision": self.precision,
         }
+        if self.hooks:
+            identity["hooks"] = [(n, at.start, at.stop, at.step) for n, _, at in self.hooks]
         if isinstance(fixed, Episodes):
             identity["episodes"] = storage.checksum({"x": fixed.x, "y": fixed.y})
         if not isinstance(lengths, LengthRange):

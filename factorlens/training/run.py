@@ -1,7 +1,7 @@
 """What a run shows: to its callbacks and loggers as it goes, and to the caller at its end."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
@@ -11,12 +11,13 @@ from matplotlib.axes import Axes
 from factorlens.core import storage
 from factorlens.core.checks import check_count
 from factorlens.core.definition import TrainingSettings
-from factorlens.core.registry import TASK_TENSORS
+from factorlens.core.registry import TASK_TENSORS, task_tensors
 from factorlens.core.task import Task
 from factorlens.models.catalog import restore_model
+from factorlens.models.kept_hooks import Hooks, check_hooks, checked_hooks, hook_record, put_back
 from factorlens.report.plots import plot_history
 from factorlens.training.loop import Loop
-from factorlens.training.wrapped import TrainedModel, Trainee, WrappedWeights
+from factorlens.training.wrapped import TrainedModel, WrappedWeights
 
 _HISTORY_COLUMNS = ("step", "loss", "lr")
 
@@ -105,22 +106,32 @@ def log_to(logger: Any, *, every: int = 50) -> Callable[[Progress], None]:
     return log
 
 
+@dataclass(eq=False, repr=False)
 class Snapshots(Mapping[int, TrainedModel]):
     """Models by training step, built when they are asked for. On disk if there is a folder."""
 
-    def __init__(
-        self, task: Task, run_folder: Path | None, wrapped: WrappedWeights | None = None
-    ) -> None:
-        self._task, self._wrapped = task, wrapped
-        self._folder = run_folder and run_folder / "snapshots"
-        self._in_memory: dict[int, storage.Saved] = {}
+    _task: Task
+    _run_folder: Path | None
+    _wrapped: WrappedWeights | None = None
+    _hooks: Hooks | None = None
+    _in_memory: dict[int, storage.Saved] = field(default_factory=dict)
 
-    def add(self, step: int, model: Trainee) -> None:
+    @property
+    def _folder(self) -> Path | None:
+        return self._run_folder and self._run_folder / "snapshots"
+
+    def add(self, step: int, model: TrainedModel) -> None:
+        trainee = self._wrapped or model
+        record, weights = trainee._describe() | hook_record(model, step), trainee.state_dict()
         if self._folder is not None:
-            model.save(self._folder / f"step-{step}", overwrite=True)
+            tensors = {**weights, **({} if self._wrapped else task_tensors(model.task))}
+            storage.save(self._folder / f"step-{step}", "model", record, tensors, overwrite=True)
         else:
-            weights = {name: value.cpu().clone() for name, value in model.state_dict().items()}
-            self._in_memory[step] = storage.Saved(model._describe(), weights)
+            weights = {name: value.cpu().clone() for name, value in weights.items()}
+            self._in_memory[step] = storage.Saved(record, weights)
+
+    def __contains__(self, step: object) -> bool:
+        return step in list(self)
 
     def __iter__(self) -> Iterator[int]:
         if self._folder is None:
@@ -136,11 +147,16 @@ class Snapshots(Mapping[int, TrainedModel]):
         if step not in (steps := list(self)):
             raise KeyError(f"No snapshot at step {step}; there are {steps}. See train(keep=).")
         on_disk = self._folder and storage.load(self._folder / f"step-{step}", "model")
-        record, weights = on_disk or self._in_memory[step]
+        return self._build(f"The snapshot at step {step}", *(on_disk or self._in_memory[step]))
+
+    def _build(self, label: str, record: Mapping[str, Any], weights: storage.Tensors) -> Any:
+        model: TrainedModel
         if self._wrapped is not None:
-            return self._wrapped.copy_with(weights)
-        # The task was checked when the run was opened.
-        return restore_model(f"snapshot {step}", record, weights, self._task, accept_old=True)
+            model = self._wrapped.copy_with(weights)
+        else:  # the task was checked when the run was opened
+            model = restore_model(label, record, weights, self._task, accept_old=True)
+        put_back(model, record, self._hooks, label)
+        return model
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -148,38 +164,70 @@ class Run:
     """A training run.
 
     Attributes:
-        model: The trained model.
         history: A row for each step, with its `loss`, its `lr` and what the callbacks returned.
             There is a row for step 0 only if a callback returned something then.
-        snapshots: Models by step, as asked for with `keep=`.
+        snapshots: Models by step, as asked for with `keep=`. Each has the hooks of its step.
         settings: The optimiser's settings.
         precision: `"fp32"`, `"tf32"` or `"bf16"`.
+        hooks: The name and the steps of each hook that `train` was given.
     """
 
-    model: TrainedModel
+    _model: TrainedModel
     history: pd.DataFrame
-    snapshots: Mapping[int, TrainedModel]
+    snapshots: Snapshots
     settings: TrainingSettings
     precision: str
+    hooks: list[tuple[str, range]]
+    _last_hooks: Mapping[str, Any]
+    _goes_without: bool = False
+
+    @property
+    def model(self) -> TrainedModel:
+        """The trained model. It is refused if it lacks a hook that it had at its last step."""
+        if not self._goes_without:
+            check_hooks(self._model, self._last_hooks, "The run's model", allow_more=True)
+        return self._model
+
+    def with_hooks(self, hooks: Hooks) -> Self:
+        """The run with copies of its models, which have these hooks or, with `[]`, none.
+
+        They are given as to `train`, and must be at the places and steps that they were then.
+        """
+        given = checked_hooks(self._model, hooks)
+        snapshots = replace(self.snapshots, _hooks=given)
+        trainee = snapshots._wrapped or self._model
+        record = {**trainee._describe(), **self._last_hooks}
+        model = snapshots._build("The run's model", record, trainee.state_dict())
+        return replace(self, _model=model, snapshots=snapshots, _goes_without=not given)
 
     @classmethod
     def load(
-        cls, path: storage.PathLike, *, task: Task | None = None, accept_old: bool = False
+        cls,
+        path: storage.PathLike,
+        *,
+        task: Task | None = None,
+        accept_old: bool = False,
+        hooks: Hooks | None = None,
     ) -> Self:
         """Open the folder of `train(out=)` as of its last checkpoint, finished or not.
 
-        `task` and `accept_old` are as in `fl.load`.
+        `task`, `accept_old` and `hooks` are as in `fl.load`. A run that had hooks opens without
+        them, but gives no model that had one.
         """
         record, tensors = storage.load(path, "run")
         with storage.interpreting(path):
             described, precision = record["identity"]["model"], record["identity"]["precision"]
             settings = saved_settings(record)
             history = history_table(tensors["losses"].tolist(), record["metrics"], settings)
+            places = [(name, range(*steps)) for name, *steps in record["identity"].get("hooks", ())]
         fitted = {name: each for name, each in tensors.items() if name.startswith(TASK_TENSORS)}
         weights = {**storage.under(tensors, "weights/"), **fitted}
         model = restore_model(path, described, weights, task, accept_old=accept_old)
         snapshots = Snapshots(model.task, Path(path).expanduser())
-        return cls(model, history, snapshots, settings, precision)
+        run = cls(
+            model, history, snapshots, settings, precision, places, record.get("last_hooks", {})
+        )
+        return run if hooks is None else run.with_hooks(hooks)
 
     @property
     def steps_done(self) -> int:
@@ -187,7 +235,7 @@ class Run:
 
     @property
     def _kind(self) -> str:
-        return getattr(self.model, "kind", WrappedWeights.kind)
+        return getattr(self._model, "kind", WrappedWeights.kind)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """The loss over time."""

@@ -27,13 +27,23 @@ from factorlens.core.episodes import (
 )
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
+from factorlens.models.kept_hooks import (
+    Hooks,
+    KeptHook,
+    checked_hooks,
+    hook_record,
+    kept_ids,
+    put_on,
+)
 from factorlens.models.native.model import HookedModel
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
 from factorlens.training.checkpoints import RunFolder, defaults_of
+from factorlens.training.digests import parts_of, reaches
 from factorlens.training.loop import Loop, hidden_matrices
 from factorlens.training.run import Callback, Run, Snapshots, history_table, run_callbacks
 from factorlens.training.shortfall import warn_of_shortfall
+from factorlens.training.sources import project_folder
 from factorlens.training.training_pass import TrainingPass
 from factorlens.training.wrapped import Trainee, WrappedWeights
 
@@ -58,6 +68,7 @@ def train(
     precision: str = "auto",
     compile: bool | None = None,
     callbacks: Iterable[Callback] = (),
+    hooks: Hooks | None = None,
     keep: int | Iterable[int] | None = None,
     out: PathLike | None = None,
     checkpoint_every: int = 250,
@@ -91,6 +102,9 @@ def train(
             means plain steps. A wrapped model's steps are always plain.
         callbacks: Functions of a `Progress`, called before the first update and after each. One
             may return a dict of numbers, which join the history.
+        hooks: TransformerLens hooks, as `(name, function)` or `(name, function, range of steps)`.
+            The steps count updates from 0. A function can read `hook.episodes` and `hook.model`.
+            The trained model and each snapshot keep those of their last update.
         keep: Keep snapshots at these steps, or every so many steps. Step 0 and the last step are
             always among them. A wrapped model's are loaded into its untrained copies.
         out: A folder for checkpoints and snapshots. Making the same call again resumes from it.
@@ -115,13 +129,16 @@ def train(
     defaults, queries, had_precision = defaults_of(task, None if overwrite else path, accept_old)
     resolved = _resolve_settings(defaults, settings, steps, episodes, epochs)
     kept = _snapshot_steps(keep, resolved.steps)
+    given = _resolve_hooks(model, hooks, resolved.steps, has_snapshots=bool(kept))
+    wrapped = None
     if isinstance(model, WrappedModel):
         wrapped = _weights_of(model, device, resolved, compile, has_snapshots=bool(kept))
         trainee: Trainee = wrapped
-        device, queries, snapshots = model.device, 1, Snapshots(task, path, wrapped)
+        device, queries = model.device, 1
     else:
-        trainee, device, snapshots = model, pick_device(device), Snapshots(task, path)
+        trainee, device = model, pick_device(device)
         queries = 1 if model.causal else queries
+    snapshots = Snapshots(task, path, wrapped, given or None)
     lengths, n_query = _resolve_lengths(task, resolved.steps, episodes, n_context, n_query)
     queries = n_query or queries
     batches = Batches(task, episodes, resolved.batch_size, lengths, queries, seed, device)
@@ -135,7 +152,8 @@ def train(
     loop = Loop(trainee, training_pass.loss_at, resolved)
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     metrics: list[dict[str, Any]] = []
-    if folder := path and RunFolder(path, trainee, loop, batches, precision, callbacks, metrics):
+    folder = path and RunFolder(path, trainee, loop, batches, precision, callbacks, metrics, given)
+    if folder:
         callbacks = [partial(folder.call, number) for number in range(len(callbacks))]
     finished: int | None = None  # the last step whose callbacks ran and whose files are written
 
@@ -147,7 +165,7 @@ def train(
             training_pass.follow_model(loop)
         if loop.step in kept:
             loop.catch_up()
-            snapshots.add(loop.step, trainee)
+            snapshots.add(loop.step, model)
         # Last, so that whatever a checkpoint counts as done has been written.
         if folder and (loop.step % checkpoint_every == 0 or loop.step == resolved.steps):
             folder.save()
@@ -162,6 +180,9 @@ def train(
         model.task = task
         if lost := sorted(step for step in kept - {*snapshots} if 0 < loop.step >= step):
             warnings.warn(f"{path} is past steps {lost}, and did not keep them.", stacklevel=3)
+        put_on(model, given, loop.step)
+        if folder:
+            folder.check_hooks()
         training_pass.choose(compile, loop)
         if loop.step == 0:
             finish_step()
@@ -172,7 +193,13 @@ def train(
                 while loop.step < resolved.steps:
                     if presses:
                         raise KeyboardInterrupt
+                    idle = put_on(model, given, loop.step + 1) if given else None
                     training_pass.update(loop)
+                    if idle:
+                        raise ValueError(
+                            f"The hook at {min(idle)} did not run. Hooks inside attention do not "
+                            "while it is ablated, and a wrapped model may have to switch one on."
+                        )
                     finish_step()
                     if loop.losses_read:
                         bar.set_postfix_str(f"loss {loop.losses_read[-1]:.4g}", refresh=False)
@@ -184,7 +211,9 @@ def train(
     trainee.eval()
     if first < resolved.steps:
         warn_of_shortfall(trainee, batches, loop.losses)
-    return Run(model, history_table(loop.losses, metrics, resolved), snapshots, resolved, precision)
+    last_hooks = folder.last_hooks if folder else hook_record(model, loop.step)
+    history, places = history_table(loop.losses, metrics, resolved), [(n, at) for n, _, at in given]
+    return Run(model, history, snapshots, resolved, precision, places, last_hooks)
 
 
 @contextmanager
@@ -224,6 +253,28 @@ def _check_pairing(model: HookedModel | WrappedModel, task: Task) -> None:
     if isinstance(model, HookedModel):
         model._check_latents(task)
     model._check_task(task)
+
+
+def _resolve_hooks(
+    model: HookedModel | WrappedModel, hooks: Hooks | None, steps: int, *, has_snapshots: bool
+) -> list[KeptHook]:
+    if hooks is None and kept_ids(model):
+        raise ValueError(
+            "The model still has the hooks of an earlier run. Pass them again as hooks=, or pass "
+            "hooks=[] to train without them."
+        )
+    given = checked_hooks(model, hooks or ())
+    for name, function, at in given:
+        if not at or at.step < 0 or not 0 <= at.start < steps:
+            raise ValueError(
+                f"The hook at {name} needs a rising range that starts in range({steps})."
+            )
+        if has_snapshots and reaches(function, parts_of(model), project_folder()):
+            raise ValueError(
+                f"The hook at {name} refers to the model being trained, which in a snapshot would "
+                "be the wrong one. Use hook.model inside it."
+            )
+    return [KeptHook(name, f, range(steps)[at.start : at.stop : at.step]) for name, f, at in given]
 
 
 def _weights_of(

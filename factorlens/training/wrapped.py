@@ -71,9 +71,6 @@ class WrappedWeights(nn.Module):
     def fingerprint(self) -> str:
         return storage.checksum(self.state_dict())
 
-    def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
-        storage.save(path, "model", self._describe(), self.state_dict(), overwrite=overwrite)
-
     def gather_pieces(self) -> None:
         """Bring the fused layers, which the Hugging Face model saves, up to date."""
         for layer in self._fused:

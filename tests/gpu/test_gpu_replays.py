@@ -243,6 +243,15 @@ def test_replays_go_on_when_a_hook_is_removed(gpu):
     assert replayed_steps(gpu, small, n_context=5, callbacks=callbacks) == STEPS - 5
 
 
+@pytest.mark.parametrize(("steps", "n_replayed"), [(range(STEPS), 0), (range(4, 7), STEPS - 5)])
+def test_no_step_with_a_hook_of_trains_is_replayed(gpu, steps, n_replayed):
+    def supply(value, hook):
+        return value + hook.episodes.latents["w"].flatten(1).sum(1)[:, None, None]
+
+    hooks = [("blocks.0.hook_attn_out", supply, steps)]
+    assert replayed_steps(gpu, small, n_context=5, hooks=hooks) == n_replayed
+
+
 def test_a_hook_on_every_optimiser_runs_at_every_step(gpu):
     calls = []
     with ExitStack() as stack:

@@ -78,6 +78,13 @@ def test_a_hook_runs_from_the_step_at_which_a_callback_adds_it(compiler):
     assert compiler.n_runs == 6
 
 
+def test_no_step_with_a_hook_of_trains_is_compiled(compiler):
+    hooks = [("blocks.0.attn.hook_z", lambda value, hook: -value, range(3, 5))]
+    compiled = train(smallest(), compile=True, hooks=hooks)
+    assert compiler.n_runs == 6
+    pd.testing.assert_frame_equal(compiled.history, train(smallest(), hooks=hooks).history)
+
+
 def test_an_ablation_that_a_callback_starts_takes_effect(compiler):
     def run(compile):
         model = smallest()

@@ -109,15 +109,15 @@ def has_folded_value_biases(model: nn.Module) -> bool:
 
 def observed_modules(model: nn.Module) -> list[nn.Module]:
     """Those with a hook of the user's."""
-
-    def is_users(hook: Callable[..., Any]) -> bool:
-        return not comes_from(hook, _PLUMBING)
-
     return [
         module
         for module in all_modules(model)
         if is_observed(module, counts=None if isinstance(module, HookPoint) else is_users)
     ]
+
+
+def is_users(hook: Callable[..., Any]) -> bool:
+    return not comes_from(hook, _PLUMBING)
 
 
 def comes_from(hook: Callable[..., Any], packages: tuple[str, ...]) -> bool:

@@ -354,6 +354,10 @@ class WrappedModel:
             found["Revision"] = str(revision)
         return found | (feed.origin if isinstance(feed, Prompter) else {})
 
+    @property
+    def _running_episodes(self) -> Episodes | None:
+        return None if self._running is None else self._running.episodes
+
     def _check_task(self, task: Task) -> None:
         if isinstance(self._make_feed, Prompter):
             self._make_feed.check_same_texts(task)

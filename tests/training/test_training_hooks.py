@@ -1,0 +1,212 @@
+"""Hooks in training, and what becomes of them in snapshots, saved models and resumed runs."""
+
+from contextlib import suppress
+
+import pytest
+import torch
+from outsiders import Regressor
+
+import factorlens as fl
+from helpers import regression, tiny
+
+POINT = "blocks.0.hook_attn_out"
+EPISODES = regression().sample(4, seed=1)
+
+
+def negate(value, hook):
+    return -3 * value
+
+
+def supply(value, hook):
+    return value + hook.episodes.latents["w"].flatten(1).sum(1)[:, None, None]
+
+
+HOOKS = [(POINT, negate, range(2, 4)), ("hook_embed", supply)]
+
+
+def train(model=None, stop_at=None, callbacks=(), **options):
+    def stop(progress):
+        if progress.step == stop_at:
+            raise KeyboardInterrupt
+
+    model = model or tiny("implicit")
+    options = {"steps": 6, "batch_size": 4, "progress": False, "device": "cpu", **options}
+    return fl.train(model, model.task, callbacks=[*callbacks, stop], **options)
+
+
+def same(first, second):
+    return torch.equal(first.predict(EPISODES), second.predict(EPISODES))
+
+
+def test_a_hook_trains_as_one_on_the_model_does_and_none_changes_nothing():
+    (own := tiny("implicit")).add_hook(POINT, negate)
+    hooked, plain = train(hooks=[(POINT, negate)]).model, train().model
+    assert hooked.fingerprint() == train(own).model.fingerprint() != plain.fingerprint()
+    assert train(hooks=[]).model.fingerprint() == plain.fingerprint()
+    hooked.reset_hooks()  # as notebooks do all the time
+    assert same(hooked, own)
+
+
+def test_a_range_counts_updates_from_0():
+    hooked, plain = train(hooks=HOOKS[:1]), train()
+    assert (hooked.history["loss"] == plain.history["loss"]).tolist()[:3] == [True, True, False]
+    calls = []
+    train(hooks=[(POINT, lambda value, hook: calls.append(1), range(1, 100, 2))])
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_every_snapshot_answers_as_the_model_did_at_its_step(on_disk, tmp_path):
+    then = {}
+
+    def note(progress):
+        then[progress.step] = progress.model.predict(EPISODES)
+
+    runs = [train(hooks=HOOKS, keep=1, callbacks=[note], out=tmp_path if on_disk else None)]
+    runs += [fl.Run.load(tmp_path, hooks=HOOKS)] if on_disk else [runs[0].with_hooks(HOOKS)]
+    for run in runs:
+        assert run.hooks == [(POINT, range(2, 4)), ("hook_embed", range(6))]
+        assert torch.equal(run.model.predict(EPISODES), then[6])
+        for step, model in run.snapshots.items():
+            assert torch.equal(model.predict(EPISODES), then[step])
+            assert model.hook_dict[POINT].has_hooks() == (step in (3, 4))
+    bare = runs[0].with_hooks([])
+    assert not same(bare.model, runs[0].model)
+    assert same(bare.model, bare.snapshots[6])
+
+
+def test_a_saved_run_gives_no_model_until_the_user_chooses(tmp_path):
+    trained = train(hooks=HOOKS, keep=3, out=tmp_path / "run").model
+    trained.save(tmp_path / "model")
+    run = fl.Run.load(tmp_path / "run")
+    assert (run.steps_done, 3 in run.snapshots, "6 of 6" in repr(run)) == (6, True, True)
+    for get in (lambda: run.model, lambda: run.snapshots[3]):
+        with pytest.raises(ValueError, match=r"had hooks at .*hook_embed"):
+            get()
+    for folder, hooks in {"run": HOOKS, "run/snapshots/step-6": HOOKS, "model": HOOKS[1:]}.items():
+        for wrong in (None, [(POINT, negate)], [(POINT, negate), HOOKS[1]]):
+            with pytest.raises(ValueError, match="had hooks at"):
+                fl.load(tmp_path / folder, hooks=wrong)
+        assert same(fl.load(tmp_path / folder, hooks=hooks), trained)
+        assert not same(fl.load(tmp_path / folder, hooks=[]), trained)
+
+
+OWN = {
+    "add_hook": lambda model: model.add_hook(POINT, negate),
+    "add_perma_hook": lambda model: model.add_perma_hook(POINT, negate),
+    "torch": lambda model: model.ln_final.register_forward_hook(lambda *a: -a[2]),
+    "torch, before": lambda model: model.ln_final.register_forward_pre_hook(lambda _, a: -a[0]),
+    "torch, on the whole": lambda model: model.register_forward_hook(lambda *a: -a[2]),
+    "forward": lambda model: setattr(model.ln_final, "forward", torch.tanh),
+    "ablation": lambda model: model._set_ablation("zero"),
+}
+
+
+@pytest.mark.parametrize("add", OWN.values(), ids=OWN)
+def test_the_users_own_hooks_are_never_dropped_in_silence(add, tmp_path):
+    add(model := tiny("implicit"))
+    run = train(model, keep=3, out=tmp_path)
+    assert run.model is model
+    for get in (lambda: run.snapshots[6], lambda: fl.load(tmp_path)):
+        with pytest.raises(ValueError, match="had hooks at"):
+            get()
+    add(loaded := fl.load(tmp_path, hooks=[]))
+    assert same(loaded, model)
+
+
+def test_hooks_that_ended_with_a_block_can_be_given_again():
+    with (model := tiny("implicit")).hooks([(POINT, negate)]):
+        run, answers = train(model, keep=3), model.predict(EPISODES)
+    with pytest.raises(ValueError, match="The run's model had hooks"):
+        _ = run.model
+    again = run.with_hooks([(POINT, negate)])
+    assert torch.equal(again.model.predict(EPISODES), answers)
+    assert same(again.snapshots[6], again.model)
+
+
+def test_a_hook_on_gradients_is_not_asked_for(tmp_path):
+    (model := tiny("implicit")).add_hook(POINT, lambda gradient, hook: None, dir="bwd")
+    train(model, out=tmp_path)
+    assert same(fl.load(tmp_path), model)
+
+
+def test_a_run_resumes_only_with_the_same_hooks(tmp_path):
+    options = {"out": tmp_path, "checkpoint_every": 1}
+    with suppress(KeyboardInterrupt):
+        train(model := tiny("implicit"), stop_at=4, hooks=HOOKS, **options)
+    for other in (None, HOOKS[:1], [(POINT, negate, range(2, 5)), HOOKS[1]]):
+        with pytest.raises(FileExistsError, match="hooks was"):
+            train(hooks=other, accept_old=True, **options)
+    with pytest.raises(FileExistsError, match="a function in hooks="):
+        train(hooks=[HOOKS[0], ("hook_embed", negate)], **options)
+    whole = train(hooks=HOOKS).model
+    assert same(train(model, hooks=HOOKS, **options).model, whole)
+    assert same(train(hooks=HOOKS, **options).model, whole)  # only loaded
+
+
+def test_a_hook_that_a_callback_added_is_not_lost_on_resuming(tmp_path):
+    def add(progress):
+        if progress.step == 1:
+            progress.model.add_hook(POINT, negate)
+
+    options = {"out": tmp_path, "checkpoint_every": 1, "callbacks": [add]}
+    with suppress(KeyboardInterrupt):
+        train(stop_at=4, **options)
+    with pytest.raises(FileExistsError, match="when it stopped"):
+        train(**options)
+
+
+def test_training_further_needs_a_choice():
+    model = train(hooks=HOOKS).model
+    with pytest.raises(ValueError, match="hooks of an earlier run"):
+        train(model)
+    assert train(model, hooks=[]).model._is_as_built()
+
+
+def test_analyses_give_a_hook_the_episodes_of_each_pass():
+    def check(value, hook):
+        with torch.no_grad():
+            torch.testing.assert_close(value, hook.model.embed(hook.model.to_tokens(hook.episodes)))
+        return supply(value, hook)
+
+    model = train(hooks=[("hook_embed", check)], keep=3).snapshots[3]
+    fl.evaluate(model, model.task, n_episodes=300, context_lengths=[], controls=False)
+    fl.patch(model, model.task, n_episodes=16)
+    with pytest.raises(RuntimeError, match="needs the episodes"):
+        model(model.to_tokens(EPISODES))
+
+
+def test_a_wrapped_model_and_its_snapshots_have_them():
+    def make(seed=0):
+        torch.manual_seed(seed)
+        return Regressor()
+
+    task = regression(dim=2)
+    feed = {"to_tokens": lambda e: (e.x, e.y), "to_predictions": lambda outputs: outputs[:, ::2]}
+    model, episodes = fl.wrap(make(), task, untrained=make, **feed), task.sample(3, seed=0)
+    run = train(model, hooks=[(model.default_sites()[0].hook, supply)], keep=3)
+    assert torch.equal(run.snapshots[6].predict(episodes), model.predict(episodes))
+    assert not torch.equal(run.with_hooks([]).model.predict(episodes), model.predict(episodes))
+
+
+@pytest.mark.parametrize(
+    ("hooks", "message"),
+    [
+        ((POINT, negate), "takes a list"),
+        ([(POINT, negate, 3)], "takes a list"),
+        ([("blocks.0.hook_attn", negate)], POINT),
+        ([(lambda name: False, negate)], "matches none"),
+        ([(POINT, negate, range(6, 9))], "rising range"),
+    ],
+)
+def test_bad_hooks_are_refused(hooks, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        train(hooks=hooks)
+
+
+def test_hooks_that_would_not_do_what_they_seem_to_are_refused():
+    model = tiny("implicit")
+    with pytest.raises(ValueError, match=r"Use hook\.model"):
+        train(model, hooks=[(POINT, lambda value, hook: value + model.b_O[0])], keep=3)
+    with model.ablate_attention(), pytest.raises(ValueError, match="did not run"):
+        train(model, hooks=[("blocks.0.attn.hook_z", negate)])
