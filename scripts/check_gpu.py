@@ -25,6 +25,7 @@ CARRIED = (
     "concept-erasure==0.2.4",
     "datasets==5.2.0",
     "dill==0.4.1",
+    "lazy-loader==0.6",
     "loky==3.7.0",
     "multiprocess==0.70.19",
     "platformdirs==4.16.0",

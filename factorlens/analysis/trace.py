@@ -210,7 +210,7 @@ class Tracer:
         return contrast.share(contrast.distances(answers, contrast.base.unchanged))
 
     def _over_layers(self, layers: Sequence[Layer]) -> Iterator[FewTokens]:
-        """Tokens that are read in several layers, so that no one layer has all that they pass on."""
+        """Tokens that are read in several layers, so that no one layer has all they pass on."""
         apart = {site: layer for layer in layers for site in layer.apart}
         last = {
             s: each

@@ -16,8 +16,8 @@ from helpers import ROOT
 
 script = SimpleNamespace(**run_path(ROOT / "scripts" / "check_gpu.py"))
 # What docs/gpu.md asks of the machine, of all that pyproject.toml does.
-USUAL = """cloudpickle einops filelock jaxtyping jinja2 matplotlib numpy pandas psutil safetensors
-scikit-learn scipy torch tqdm transformers"""
+USUAL = """accelerate cloudpickle einops filelock huggingface-hub jaxtyping jinja2 matplotlib numpy
+pandas psutil safetensors scikit-learn scipy torch tqdm transformers"""
 ENDLESS = """
 import subprocess, sys, time
 print(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"]).pid, flush=True)
