@@ -33,6 +33,7 @@ nav:
       - training.md
       - gpu.md
       - experiments.md
+      - publishing.md
       - genes.md
       - other-tools.md
       - contributing.md

@@ -72,6 +72,7 @@ from .models.hand_built.family import hand_built as hand_built
 from .models.hand_built.family import list_hand_built as list_hand_built
 from .models.native.model import HookedModel as HookedModel
 from .models.wrapped.model import wrap as wrap
+from .report.text import save_report as save_report
 from .training.loop import minimize as minimize
 from .training.run import Progress as Progress
 from .training.run import Run as Run

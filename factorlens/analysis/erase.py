@@ -32,7 +32,7 @@ from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed, seeded_generator, usual_defaults
 from factorlens.core.site import AnySite, Site, Sites, members, plain_sites
 from factorlens.core.task import Task
-from factorlens.report.text import MODEL_ROW
+from factorlens.report.text import MODEL_ROW, Section
 
 _USUAL_EPISODES = 2048
 
@@ -57,6 +57,10 @@ class ErasureResult(InterventionResult):
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}\n\n{self.probe_after!r}"
+
+    def _sections(self) -> list[Section]:
+        after = replace(self.probe_after._sections()[0], title="A new probe")
+        return [*super()._sections(), after]
 
     def _repr_html_(self) -> str:
         return super()._repr_html_() + self.probe_after._repr_html_()

@@ -6,8 +6,10 @@ import matplotlib
 import torch
 from jaxtyping import Float
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
@@ -18,11 +20,25 @@ from factorlens.core.variables import Categorical, Variable
 LINE_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 
 
+class PlotFigure(Figure):
+    """It is saved with TrueType fonts. Matplotlib's default is Type 3, which publishers refuse."""
+
+    takes_height = False  # from what is drawn on it
+
+    def savefig(self, fname: Any, **options: Any) -> None:
+        # PdfPages embeds its fonts later, and a text encoded for another type would be garbled.
+        fonts: Any = {} if isinstance(fname, PdfPages) else {"pdf.fonttype": 42, "ps.fonttype": 42}
+        with matplotlib.rc_context(fonts):
+            super().savefig(fname, **options)
+
+
 def prepare_axes(ax: Axes | None, *, height: float = 3.6) -> Axes:
     if ax is None:
         import matplotlib.pyplot as plt  # it picks a backend, which only a new window needs
 
-        ax = plt.subplots(figsize=(6.4, height), layout="constrained")[1]
+        ax = plt.subplots(figsize=(6.4, height), layout="constrained", FigureClass=PlotFigure)[1]
+    elif isinstance(ax.figure, PlotFigure) and ax.figure.takes_height:
+        ax.figure.set_figheight(height)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from scipy import stats
 from tqdm.auto import tqdm
 
 from factorlens.core import storage
-from factorlens.core.checks import check_count, listed
+from factorlens.core.checks import check_count, check_name, listed
 from factorlens.core.migrations import old_job_folders
 from factorlens.core.protocol import Model
 from factorlens.experiments.jobs import (
@@ -34,7 +35,8 @@ from factorlens.experiments.jobs import (
     run_locally,
 )
 from factorlens.experiments.slurm import Slurm, run_on_slurm, slurm_parameters
-from factorlens.report.text import ShownAsTable, format_score
+from factorlens.report.plots import plot_means
+from factorlens.report.text import Section, ShownAsTable, format_score, latex_row
 from factorlens.training.sources import (
     accept_or_refuse,
     accepting,
@@ -44,6 +46,7 @@ from factorlens.training.sources import (
 )
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
+Measures = str | Sequence[str] | None
 
 _SUMMARY_COLUMNS = ("measure", "mean", "low", "high", "n_seeds")
 MOST_SEEDS = 1000
@@ -75,6 +78,53 @@ class SweepResult(ShownAsTable):
     def failures(self) -> pd.DataFrame:
         """The rows of the jobs that failed."""
         return self.table[self.table["error"].notna()]
+
+    def plot(
+        self, ax: Axes | None = None, *, x: str = "", y: Measures = None, hue: str = ""
+    ) -> Axes:
+        """The means of `y` over seeds, with 95% intervals, against `x` and coloured by `hue`.
+
+        By default the first measure, against the first argument that varies. Any other argument
+        that varies gets lines of its own, so no settings are pooled.
+        """
+        rows, names, varying = self._select(list(self.summary["measure"][:1]) if y is None else y)
+        x = x or next((name for name in varying if name != hue), "measure")
+        for name in (shown := list(dict.fromkeys([x, hue or x, *varying]))):
+            check_name("argument", name, list(names))
+        ax, seeds = plot_means(rows, names[shown], x, hue, ax), _span(rows["n_seeds"])
+        title = f"Means and 95% intervals over {seeds} seeds" if seeds != "1" else "One seed"
+        ax.set_title(title, fontsize="small")
+        return ax
+
+    def to_latex(self, measures: Measures = None) -> str:
+        """A booktabs table of `mean [low, high]` over seeds, with a row for each setting."""
+        rows, names, varying = self._select(measures)
+        varying, columns = [name for name in varying if name != "measure"], rows["measure"].unique()
+        lines = [rf"\begin{{tabular}}{{{'l' * len(varying)}{'r' * len(columns)}r}}", r"\toprule"]
+        lines += [latex_row([*varying, *columns, "seeds"]), r"\midrule"]
+        repeat = names.groupby(list(names)).cumcount()  # two tasks, say, may read alike
+        for _, own in rows.groupby([*(names[name] for name in varying), repeat], sort=False):
+            setting, cells = names[varying].loc[own.index[0]], dict.fromkeys(columns, "")
+            for measure, *values in own[["measure", "mean", "low", "high"]].to_numpy():
+                mean, low, high = (format_score(each, "mse") for each in values)
+                cells[measure] = mean if pd.isna(values[1]) else f"{mean} [{low}, {high}]"
+            lines.append(latex_row([*setting, *cells.values(), _span(own["n_seeds"])]))
+        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+
+    def _select(self, measures: Measures) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
+        """The measures' rows, their arguments and measure as text, and which of those vary."""
+        known = list(self.summary["measure"].unique())
+        chosen = [measures] if isinstance(measures, str) else list(measures or known)
+        if not known:
+            raise ValueError("No job returned a number. See .table for what they did return.")
+        for measure in chosen:
+            check_name("measure", measure, known)
+        rows = self.summary[self.summary["measure"].isin(chosen)].reset_index(drop=True)
+        names = rows.loc[:, :"measure"].apply(lambda column: column.map(_as_text))
+        return rows, names, [name for name in names if names[name].nunique() > 1]
+
+    def _sections(self) -> list[Section]:
+        return super()._sections() if len(self.summary) else [Section("", "", table=self.table)]
 
     def _headline(self) -> str:
         return f"sweep of {len(self.table)} jobs, of which {len(self.failures)} failed"
@@ -269,6 +319,15 @@ def _tabulate(points: Sequence[Point], outcomes: Sequence[Outcome], keys: JobKey
         if any(measure in outcomes[row].measures for row in rows)
     ]
     return SweepResult(table, pd.DataFrame(summary, columns=[*names, *_SUMMARY_COLUMNS]))
+
+
+def _as_text(value: Any) -> str:
+    """Beside a missing value, pandas has made whole numbers floats, and `None` NaN."""
+    return "None" if pd.isna(value) else f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def _span(counts: "pd.Series[int]") -> str:
+    return " to ".join(map(str, sorted({counts.min(), counts.max()})))
 
 
 def _shown(value: object) -> object:

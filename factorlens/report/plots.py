@@ -1,8 +1,12 @@
 """Plots of result tables: lines, bars, maps, and beliefs."""
 
+import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import cycle
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -22,10 +26,39 @@ Beliefs = Float[np.ndarray, "n ..."]
 
 BLUE, _LIGHT_BLUE, GREY = LINE_COLOURS[0], "#9CCBE8", "#9A9A9A"
 _MARKERS, _DASHES = "os^Dv<>P", ("--", ":", "-.")
-_MOST_TICKS, _MOST_MARKED_POINTS = 10, 25
+_MOST_TICKS, _MOST_MARKED_POINTS, _MOST_LINES = 10, 25, 4
 _MOST_CELLS_LABELLED, _MOST_WIDE_COLUMNS = 60, 4
 _DEPTH, _HEIGHT = 1e-8, 1e2  # of an axis of distances, from the constant answer's
 _MOST_CORNERS, _FEW_POINTS, _GAP, _TITLE_WIDTH = 10, 200, 0.25, 80
+_UNNAMED = re.compile(r"_child\d+|_nolegend_")
+_wrapped = partial(textwrap.fill, width=40, break_long_words=False, break_on_hyphens=False)
+
+
+def add_legend(ax: Axes, **options: Any) -> None:
+    """Of the named lines. Matplotlib's own would leave out a name that starts with "_"."""
+    lines = [each for each in ax.lines if not _UNNAMED.fullmatch(str(each.get_label()))]
+    legend = ax.legend(lines, ["name"] * len(lines), frameon=False, **options)
+    for text, line in zip(legend.get_texts(), lines, strict=True):
+        text.set_text(line.get_label())
+
+
+def short_site(name: str) -> str:
+    """A joint's name in a few short lines, such as `blocks.{0-3}.hook_resid_post @ query`."""
+    parts = name.split(" + ")
+    for number in (r"(?<= head )(\d+)", r"(?<=\.)(\d+)(?=\.)"):
+        alike: dict[tuple[str, ...], list[int]] = {}
+        for pieces in (re.split(number, part, maxsplit=1) for part in parts):
+            alike.setdefault(tuple(pieces[::2]), []).extend(map(int, pieces[1::2]))
+        parts = [_as_set(sorted(numbers)).join(around) for around, numbers in alike.items()]
+    if len(parts) > _MOST_LINES:
+        parts[_MOST_LINES - 1 :] = [f"{len(parts) - _MOST_LINES + 1} more"]
+    return "\n+ ".join(map(_wrapped, parts)) if " + " in name else name
+
+
+def _as_set(numbers: Sequence[int]) -> str:
+    is_range = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
+    text = f"{numbers[0]}-{numbers[-1]}" if is_range else ",".join(map(str, numbers))
+    return f"{{{text}}}" if len(numbers) > 1 else text
 
 
 def plot_history(histories: Mapping[str, pd.DataFrame], ax: Axes | None = None) -> Axes:
@@ -37,7 +70,7 @@ def plot_history(histories: Mapping[str, pd.DataFrame], ax: Axes | None = None) 
     ax.set(xlabel="Step", ylabel="Training loss")
     if all((history["loss"].dropna() > 0).all() for history in histories.values()):
         ax.set_yscale("log")
-    ax.legend(frameon=False)
+    add_legend(ax)
     return ax
 
 
@@ -66,7 +99,35 @@ def plot_lines(
         ax.set_ylim(min(ax.get_ylim()[0], -0.03), 1.03)  # or noise on a plateau looks like learning
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, steps=[1, 2, 5, 10]))
     ax.set(xlabel=literal(xlabel), ylabel=literal(ylabel))
-    ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    add_legend(ax, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    return ax
+
+
+def plot_means(table: pd.DataFrame, names: pd.DataFrame, x: str, hue: str, ax: Axes | None) -> Axes:
+    """A sweep's summary. `names` has `x`, `hue` and what else tells its rows apart, as text."""
+    ax, keys = prepare_axes(ax), [name for name in names if name != x]
+    is_line = table[x].dtype.kind in "iuf" and bool(np.isfinite(table[x]).all())
+    (codes, ticks), lines = pd.factorize(names[x]), names.groupby(keys or (lambda _: 0), sort=False)
+    colours = pd.factorize(names[hue])[0] if hue in keys else lines.ngroup().to_numpy()
+    dashes: dict[str, Iterator[str]] = defaultdict(lambda: cycle(("-", *_DASHES)))
+    for n, (_, own) in enumerate(lines):
+        at = table[x] if is_line else pd.Series(codes + 0.5 * ((n + 0.5) / len(lines) - 0.5))
+        rows = table.loc[at[own.index].sort_values().index]
+        at, colour = at[rows.index], LINE_COLOURS[colours[own.index[0]] % len(LINE_COLOURS)]
+        style = _MARKERS[n % len(_MARKERS)] + next(dashes[colour]) * is_line
+        label = literal(_wrapped(", ".join(own[keys].iloc[0])))
+        ax.plot(at, rows["mean"], style, color=colour, markersize=4, label=label)
+        ax.vlines(at, rows["low"], rows["high"], color=colour, linewidth=1, alpha=0.6)
+        ax.plot(at, rows[["low", "high"]].to_numpy(), "_", color=colour)
+    if is_line:
+        _set_x_axis(ax, sorted(set(table[x])), tick_each=True)
+    else:
+        is_crowded = len(ticks) * max(map(len, ticks)) > _TITLE_WIDTH / 2
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}
+        ax.set_xticks(range(len(ticks)), [literal(_wrapped(each)) for each in ticks], **slant)
+    ax.set(xlabel=literal(x), ylabel=literal(_wrapped(", ".join(table["measure"].unique()))))
+    if keys:
+        add_legend(ax, title=literal(", ".join(keys)), loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
 
 
@@ -80,7 +141,7 @@ def plot_curves(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     if 0 < 20 * table["score"].min() < table["score"].max():
         ax.set_yscale("log")
     _set_x_axis(ax, sorted(set(table["n_context"])), tick_each=True)
-    ax.legend(frameon=False)
+    add_legend(ax)
     return ax
 
 
@@ -102,13 +163,11 @@ def plot_distances(table: pd.DataFrame, along: str, ax: Axes | None = None) -> A
         ax.plot(x, score, dashes, color=GREY, label=_name(control), zorder=1)
     if (table["score"] < floor).any():
         ax.annotate("or less", (places[0], floor), (4, 4), textcoords="offset points", color=GREY)
-    label = f"{metric_label(table['metric'].iloc[0])} from the model"
+    label = literal(f"{metric_label(table['metric'].iloc[0])} from the model")
     ax.set(xlabel="Step" if along == "step" else "Context examples", ylabel=label, yscale="log")
     ax.set_ylim(top=min(ax.get_ylim()[1], _HEIGHT * max(scale, table["score"].median())))
     _set_x_axis(ax, places, tick_each=along != "step")
-    handles = ax.get_lines()  # given outright, or a name that starts with "_" would be dropped
-    names = [str(each.get_label()) for each in handles]
-    ax.legend(handles, names, frameon=False, fontsize="small", loc=(1.02, 0.1))
+    add_legend(ax, fontsize="small", loc=(1.02, 0.1))
     return ax
 
 
@@ -119,10 +178,12 @@ def _line_with_band(
     ax.fill_between(x.astype(int), rows["low"], rows["high"], color=colour, alpha=0.15, lw=0)
 
 
-def _set_x_axis(ax: Axes, places: Sequence[int], *, tick_each: bool) -> None:
+def _set_x_axis(ax: Axes, places: Sequence[float], *, tick_each: bool) -> None:
     if 0 < 8 * places[0] < places[-1]:
         ax.set_xscale("log", base=2)
         ax.xaxis.set_minor_locator(NullLocator())
+    elif len(places) > 1 and places[0] == 0 and 50 * places[1] < places[-1] and tick_each:
+        ax.set_xscale("symlog", linthresh=places[1])
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, steps=[1, 2, 5, 10]))
     if tick_each and len(places) <= _MOST_TICKS:
@@ -131,19 +192,23 @@ def _set_x_axis(ax: Axes, places: Sequence[int], *, tick_each: bool) -> None:
 
 def plot_bars(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """A bar with a 95% interval for each site, then for each control."""
-    ax = prepare_axes(ax, height=1.0 + 0.3 * len(table))
+    sites = table["site"].map(short_site, na_action="ignore")
+    names = [row_label(row) for _, row in table.assign(site=sites).iterrows()]
+    sizes = np.array([1 + 0.55 * name.count("\n") for name in names])
+    ax = prepare_axes(ax, height=1.0 + 0.3 * sizes.sum())
     first, is_model = table.iloc[0], table["control"] == MODEL_ROW
-    heights = np.arange(len(table)) + np.where(is_model, 0, 0.5)
+    heights = sizes.cumsum() - sizes / 2 + np.where(is_model, 0, 0.5)
     colours = np.where(is_model, np.where(table["selected"], BLUE, _LIGHT_BLUE), GREY)
     ax.barh(heights, table["score"], color=colours, height=0.7)
     ax.hlines(heights, table["low"], table["high"], color="black", linewidth=1)
     for height, score, high in zip(heights, table["score"], table["high"], strict=True):
         text, end = format_score(score, first["metric"]), (np.nanmax([high, score, 0]), height)
         ax.annotate(text, end, (4, 0), textcoords="offset points", va="center", size="small")
-    ax.set_yticks(heights, [literal(row_label(row)) for _, row in table.iterrows()])
-    ax.set_ylim(heights[-1] + 0.7, -0.7)
+    ax.set_yticks(heights, list(map(literal, names)))
+    ax.set_ylim(heights[-1] + sizes[-1] / 2 + 0.2, -0.2)
     ax.axvline(0, color="black", linewidth=0.8)
     ax.margins(x=0.14)
+    ax.locator_params(axis="x", nbins=5)
     ax.set_xlabel(literal(f"{metric_label(first['metric'])} for {first['target']}"))
     return ax
 
@@ -203,7 +268,8 @@ def fits_on_map(table: pd.DataFrame, heads: Heads) -> bool:
     sites = table[table["control"] == MODEL_ROW]
     cells = list(zip(sites["layer"].fillna(-1), heads, strict=True))
     hooks = [hook for hook, head in zip(sites["hook"], heads, strict=True) if head is None]
-    is_known = sites["layer"].notna().all() and all(h.endswith("hook_mlp_out") for h in hooks)
+    are_mlps = all(each.endswith("hook_mlp_out") and " + " not in each for each in hooks)
+    is_known = sites["layer"].notna().all() and are_mlps
     return bool(is_known) and 1 < len(set(cells)) == len(cells)
 
 
@@ -274,12 +340,14 @@ def plot_site_map(
     marked: tuple[str, str] | None = None,
 ) -> Axes:
     """A row for each site or layer. The colours always run from 0 to 1."""
-    ax = prepare_axes(ax, height=map_height(scores))
+    sites = [short_site(each) for each in scores.index]
+    most_breaks = max(each.count("\n") for each in sites)
+    ax = prepare_axes(ax, height=1.4 + (0.36 + 0.15 * most_breaks) * len(scores))
     ax.imshow(scores, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     size = "medium" if scores.shape[1] <= _MOST_WIDE_COLUMNS else "x-small"
     _write_cells(ax, scores.to_numpy(), "z.2f", scores.to_numpy() > 0.6, size)
     names = [textwrap.fill(str(each), 8, break_long_words=False) for each in scores]
-    _label_cells(ax, names, list(scores.index))
+    _label_cells(ax, names, sites)
     ax.tick_params(axis="x", labelsize=size)
     if marked:
         y, x = list(scores.index).index(marked[0]), list(scores).index(marked[1])
@@ -338,10 +406,6 @@ def plot_circuit(
             markerscale=9 / size**0.5,
         )
     return ax
-
-
-def map_height(scores: pd.DataFrame) -> float:
-    return 1.4 + 0.36 * len(scores)
 
 
 def _write_cells(ax: Axes, cells: np.ndarray, spec: str, is_dark: np.ndarray, size: str) -> None:
@@ -426,7 +490,8 @@ def _colours(exact: Beliefs, points: np.ndarray, *, by_state: bool) -> Float[np.
 def _caption(table: pd.DataFrame) -> str:
     chosen = table[table["selected"]]
     model, metric = chosen[chosen["control"] == MODEL_ROW].iloc[0], chosen["metric"].iloc[0]
-    score = f"{metric_label(metric)} {format_score(model['score'], metric)} at {model['site']}"
+    site = short_site(str(model["site"]))
+    score = f"{metric_label(metric)} {format_score(model['score'], metric)} at {site}"
     rows = chosen[chosen["control"].isin(["untrained", "next_token"])].iterrows()
     others = ", ".join(f"{row_label(row)} {format_score(row['score'], metric)}" for _, row in rows)
     return "\n".join(textwrap.fill(each, _TITLE_WIDTH) for each in (score, others) if each)

@@ -1,23 +1,26 @@
-"""Results as text: names of rows and metrics, tables, and self-contained, escaped HTML pages."""
+"""Results as text: names of rows and metrics, tables, self-contained HTML pages, and files."""
 
 import base64
 import io
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from factorlens.core.storage import write_file
+from factorlens.core import __version__
+from factorlens.core.episode_plot import PlotFigure
+from factorlens.core.storage import PathLike, write_file
 
 MODEL_ROW = "model"
 """The `control` of a row that is no control."""
 
+FILE_TYPES = (".pdf", ".png", ".tex", ".csv", ".html", ".htm")
 SCORE_NAMES = {
     "in_weights": "In-weights score",
     "in_context": "In-context component score",
@@ -57,7 +60,7 @@ def metric_label(metric: str) -> str:
 
 def row_label(row: "pd.Series[Any]") -> str:
     if row["control"] != MODEL_ROW or pd.isna(row["site"]):
-        return str(row["label"] if pd.notna(row["label"]) else row["control"]).replace("_", " ")
+        return str(row["label"] if pd.notna(row["label"]) else row["control"].replace("_", " "))
     return str(row["site"]) + ("" if pd.isna(row["rank"]) else f", rank {row['rank']}")
 
 
@@ -116,6 +119,26 @@ def text_table(table: pd.DataFrame) -> str:
     )
 
 
+_SIGNS = {"\\": "backslash", "^": "asciicircum", "~": "asciitilde", "<": "less", ">": "greater"}
+_LATEX = {sign: rf"\text{name}{{}}" for sign, name in (_SIGNS | {"|": "bar"}).items()}
+_LATEX |= {sign: "\\" + sign for sign in "&%$#_{}"}
+
+
+def latex_row(cells: Iterable[str]) -> str:
+    row = " & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in cells)
+    row = re.sub(r"(?<![^ \[])-(?=\d)", "$-$", row)
+    # Two hyphens would become a dash, and a first [ or * an argument of the row above.
+    return re.sub(r"(?<=-)(?=-)|^(?=[\[*])", "{}", row) + r" \\"
+
+
+def csv_bytes(table: pd.DataFrame) -> bytes:
+    """A spreadsheet would run a text that starts like a formula, so that gets an apostrophe."""
+    rows = [table.columns, *table.itertuples(index=False)]
+    inert = [[_FORMULA.sub("'", c) if isinstance(c, str) else c for c in row] for row in rows]
+    return pd.DataFrame(inert).to_csv(index=False, header=False, lineterminator="\r\n").encode()
+
+
+_FORMULA = re.compile(r"^(?=\s*[-=+@])")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     autoescape=True,
@@ -123,7 +146,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["picture"] = lambda panel: base64.b64encode(panel_png(panel)).decode()
+_TEMPLATES.filters["picture"] = lambda panel: base64.b64encode(picture(panel)).decode()
 
 
 @dataclass(frozen=True)
@@ -133,7 +156,6 @@ class Panel:
     title: str
     draw: Callable[[Axes], object]
     table: pd.DataFrame | None = None
-    height: float = 3.6
 
 
 @dataclass(frozen=True)
@@ -150,9 +172,11 @@ def is_report(path: Path) -> bool:
         return b'<meta name="generator" content="factorlens">' in file.read(1024)
 
 
-def write_report(path: Path, title: str, sections: Sequence[Section], footer: str) -> None:
+def write_report(
+    path: PathLike, title: str, sections: Sequence[Section], footer: str, *, overwrite: bool = True
+) -> None:
     page = _TEMPLATES.get_template("report.html")
-    write_file(path, page.render(title=title, sections=sections, footer=footer).encode())
+    _write(path, page.render(title=title, sections=sections, footer=footer).encode(), overwrite)
 
 
 def table_html(caption: str, table: pd.DataFrame) -> str:
@@ -174,12 +198,69 @@ class ShownAsTable(ABC):
     def _repr_html_(self) -> str:
         return table_html(self._headline(), self._readable())
 
+    def _sections(self) -> list[Section]:
+        panels = [Panel("", self.plot)] if hasattr(self, "plot") else []
+        return [Section("", self._headline(), panels, self._readable())]
 
-def panel_png(panel: Panel, *, titled: bool = False) -> bytes:
-    figure = Figure(figsize=(5.6, panel.height), layout="constrained")
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a plot (`.pdf`, `.png`), a table (`.csv`, a sweep's `.tex`) or a page (`.html`)."""
+        export(self, path, overwrite)
+
+
+def picture(panel: Panel, kind: str = "png", *, width: float = 5.6, titled: bool = False) -> bytes:
+    """The same plot gives the same bytes, so the file holds no date."""
+    figure, file = PlotFigure(figsize=(width, 3.6), layout="constrained"), io.BytesIO()
+    figure.takes_height = True
     if titled:
         figure.suptitle(literal(panel.title))
     panel.draw(figure.subplots())
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=160, metadata={"Software": None})
-    return png.getvalue()
+    changing = "Software" if kind == "png" else "CreationDate"
+    figure.savefig(file, format=kind, dpi=160, metadata={changing: None})
+    return file.getvalue()
+
+
+def export(result: Any, path: PathLike, overwrite: bool) -> None:
+    """Write the kind of file that the path's ending names."""
+    match Path(path).suffix.lower()[1:]:
+        case "html" | "htm":
+            save_report([result], path, overwrite=overwrite)
+        case "pdf" | "png" as kind if hasattr(result, "plot"):
+            _write(path, picture(Panel("", result.plot), kind, width=6.4), overwrite)
+        case "tex" if hasattr(result, "to_latex"):
+            _write(path, result.to_latex().encode(), overwrite)
+        case "csv" if hasattr(result, "to_frame") or hasattr(result, "table"):
+            table = result.to_frame() if hasattr(result, "to_frame") else result.table
+            _write(path, csv_bytes(table), overwrite)
+        case _:
+            raise ValueError(
+                f"A {type(result).__name__} cannot be saved as {path}. What has .plot() goes to "
+                ".pdf or .png, a table to .csv, .to_latex() to .tex, and any result to .html."
+            )
+
+
+def save_report(
+    results: Iterable[Any], path: PathLike, *, title: str = "Results", overwrite: bool = False
+) -> None:
+    """Put a list of results, audits, sweeps and runs, or a dict of them by heading, on one page.
+
+    The page needs no other file. It replaces a file with other contents only with `overwrite`.
+    """
+    if not isinstance(results, Iterable) or Path(path).suffix.lower() not in (".html", ".htm"):
+        raise ValueError("save_report takes a list of results, and a name that ends in .html.")
+    if not isinstance(results, Mapping):
+        results = {f"{n}. {type(each).__name__}": each for n, each in enumerate(results, 1)}
+    sections = []
+    for name, result in results.items():
+        if not hasattr(result, "_sections"):
+            raise TypeError(f"A report shows results, but {name!r} is a {type(result).__name__}.")
+        for each in result._sections():
+            sections.append(replace(each, title=f"{name}: {each.title}" if each.title else name))
+    footer = f"factorlens {__version__}. One model's intervals cover its episodes, and not seeds."
+    write_report(path, title, sections, footer, overwrite=overwrite)
+
+
+def _write(path: PathLike, data: bytes, overwrite: bool) -> None:
+    file = Path(path).expanduser()
+    if file.exists() and not overwrite and not (file.is_file() and file.read_bytes() == data):
+        raise FileExistsError(f"{file} holds something else. Rename it, or pass overwrite=True.")
+    write_file(file, data)

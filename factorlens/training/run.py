@@ -16,6 +16,7 @@ from factorlens.core.task import Task
 from factorlens.models.catalog import restore_model
 from factorlens.models.kept_hooks import Hooks, check_hooks, checked_hooks, hook_record, put_back
 from factorlens.report.plots import plot_history
+from factorlens.report.text import Panel, Section
 from factorlens.training.loop import Loop
 from factorlens.training.wrapped import TrainedModel, WrappedWeights
 
@@ -240,6 +241,9 @@ class Run:
     def plot(self, ax: Axes | None = None) -> Axes:
         """The loss over time."""
         return plot_history({self._kind: self.history}, ax)
+
+    def _sections(self) -> list[Section]:
+        return [Section("", repr(self), [Panel("", self.plot)])]
 
     def __repr__(self) -> str:
         recent = self.history["loss"].tail(50).mean()

@@ -166,11 +166,6 @@ def test_a_new_process_gives_the_same_numbers(tmp_path):
     assert json.loads(child.stdout) == expected
 
 
-def test_a_result_is_not_saved_under_a_pages_name(tmp_path):
-    with pytest.raises(ValueError, match="only an audit"):
-        ANALYSES["evaluate"](tiny("implicit")).save(tmp_path / "result.html")
-
-
 def test_a_users_own_subspace_takes_a_hooks_name_and_asks_for_its_latent():
     model = tiny("explicit_mlp")
     own = fl.Subspace(basis=torch.eye(model.cfg.d_model)[:, :1], site="hook_bottleneck")

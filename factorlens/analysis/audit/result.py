@@ -29,15 +29,15 @@ from factorlens.analysis.probing.probe import ProbeResult
 from factorlens.core import storage
 from factorlens.core.migrations import OUTDATED
 from factorlens.core.site import Site, joined, members
-from factorlens.report.plots import map_height, plot_findings, plot_site_map
+from factorlens.report.plots import plot_findings, plot_site_map
 from factorlens.report.text import (
     Panel,
     Section,
+    ShownAsTable,
     format_score,
     is_report,
     metric_label,
     readable_table,
-    table_html,
     text_table,
     write_report,
 )
@@ -172,7 +172,7 @@ class Verdict(Savable):
         return f"Verdict({self.name!r}, {findings})\n{self.text}{notice}"
 
 
-class Audit(Saved):
+class Audit(Saved, ShownAsTable):
     """The result of `audit`.
 
     Attributes:
@@ -204,7 +204,7 @@ class Audit(Saved):
         return plot_findings(rows, FINDINGS, ax)
 
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
-        """To a path that ends in `.html`, the report. To any other, a folder that `fl.load` opens.
+        """To a path that ends in `.html`, the report. To any other, as `Result.save` does.
 
         A report replaces one with the same call, task, weights and findings. Anything else is
         replaced only with `overwrite`.
@@ -229,7 +229,7 @@ class Audit(Saved):
             if f">{self.origin[name]}<" not in page:
                 return f"the report of another {name.lower()}"
         # The same weights give other findings under other hooks.
-        findings = (self._performance(), *(verdict.text for verdict in self.verdicts.values()))
+        findings = (self._headline(), *(verdict.text for verdict in self.verdicts.values()))
         if not all(text in page for text in findings):
             return "a report with other findings"
         return None
@@ -253,7 +253,7 @@ class Audit(Saved):
         ]
         return pd.DataFrame(rows, columns=["latent", "mechanism", *FINDINGS, "site", "rank"])
 
-    def _performance(self) -> str:
+    def _headline(self) -> str:
         found = self.evaluation
         labels = {
             "reference": "the reference predictor",
@@ -276,19 +276,17 @@ class Audit(Saved):
             table = rows.pivot(index="site", columns="n_context", values="score")
             table = table.loc[list(dict.fromkeys(rows["site"]))]
             numbers = table.map(partial(format_score, metric="r2")).reset_index()
-            title, height = f"{name}: {_RESULTS[str(kind)]}", map_height(table)
-            maps.append(Panel(title, partial(plot_site_map, table, label), numbers, height))
+            draw = partial(plot_site_map, table, label)
+            maps.append(Panel(f"{name}: {_RESULTS[str(kind)]}", draw, numbers))
         tokens, controls = [], []
         for name, kind, found in self._results():
             title = f"{name}: {_RESULTS[kind]}"
             if isinstance(found, EffectMap):
-                tokens.append(
-                    Panel(title, found.plot, found._readable(), map_height(found.to_map()))
-                )
+                tokens.append(Panel(title, found.plot, found._readable()))
             else:
                 table = readable_table(found.to_frame())
                 bars = partial(Result.plot, found)  # also for a belief, whose own plot has none
-                controls.append(Panel(title, bars, table, 1.0 + 0.3 * len(table)))
+                controls.append(Panel(title, bars, table))
         sentences = [(name, verdict.sentence) for name, verdict in self.verdicts.items()]
         texts = [(name, verdict.text) for name, verdict in self.verdicts.items()]
         text = (
@@ -297,7 +295,7 @@ class Audit(Saved):
             " and away from the chosen site they are a first guess, which a fit may improve."
         )
         return [
-            Section("Verdicts", self._performance(), table=self._readable(), entries=sentences),
+            Section("Verdicts", self._headline(), table=self._readable(), entries=sentences),
             *([Section("Layers and tokens", _TOKEN_MAPS, tokens)] if tokens else []),
             Section("All findings", "", entries=texts),
             *([Section("Layers and context lengths", text, maps)] if maps else []),
@@ -307,7 +305,4 @@ class Audit(Saved):
 
     def __repr__(self) -> str:
         sentences = (f"{name}: {verdict.text}" for name, verdict in self.verdicts.items())
-        return "\n\n".join([self._performance(), text_table(self._readable()), *sentences])
-
-    def _repr_html_(self) -> str:
-        return table_html(self._performance(), self._readable())
+        return "\n\n".join([self._headline(), text_table(self._readable()), *sentences])

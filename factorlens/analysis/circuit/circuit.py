@@ -35,7 +35,7 @@ from factorlens.core.randomness import seeded_generator, usual_defaults
 from factorlens.core.site import Site
 from factorlens.core.task import Counterfactuals, Task
 from factorlens.report.plots import plot_circuit
-from factorlens.report.text import MODEL_ROW
+from factorlens.report.text import MODEL_ROW, Section
 
 _CONTROLS = ("without", "random", "no_heads")
 _LEAST_RESPONSE = 0.1  # of the right change, or of the answers' spread where g ignores the latent
@@ -205,6 +205,9 @@ class Circuit(Result):
     def _readable(self) -> pd.DataFrame:
         chosen = self.heads[self.heads["in_circuit"]].drop(columns="in_circuit")
         return chosen.sort_values("effect", ascending=False).round(2)
+
+    def _sections(self) -> list[Section]:
+        return [*super()._sections(), Section("Edges", "", table=self.edges.round(2))]
 
     def __repr__(self) -> str:
         tables = (each for each in (self._readable(), self.edges.round(2)) if len(each))

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import pandas as pd
@@ -21,7 +20,6 @@ from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.checks import unknown_name
 from factorlens.core.protocol import Model
 from factorlens.core.site import AnySite, Joint, members
-from factorlens.core.storage import PathLike
 from factorlens.report.plots import plot_bars
 from factorlens.report.text import (
     MODEL_ROW,
@@ -151,15 +149,6 @@ class Result(Saved, ShownAsTable):
     def plot(self, ax: Axes | None = None) -> Axes:
         """Every site's score, and the controls."""
         return plot_bars(self.to_frame(), ax)
-
-    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write a folder that `fl.load` opens."""
-        if Path(path).suffix.lower() in (".html", ".htm"):
-            raise ValueError(
-                f"{path} names a page, and only an audit is saved as one. Give a folder's name, "
-                "or use .plot() or .to_frame().to_html()."
-            )
-        super().save(path, overwrite=overwrite)
 
     @property
     def _selected(self) -> dict[str, Row]:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, dataclass_transform
 
 import pandas as pd
@@ -16,6 +17,7 @@ from factorlens.core.migrations import upgraded_result
 from factorlens.core.site import Joint, Site
 from factorlens.core.storage import PathLike, Tensors
 from factorlens.core.variables import Categorical, Continuous, Distribution, NextToken
+from factorlens.report.text import FILE_TYPES, export
 
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind
@@ -55,7 +57,9 @@ class Saved(Savable):
         dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write a folder that `fl.load` opens."""
+        """Write a folder that `fl.load` opens, or a `.pdf`, `.png`, `.csv` or `.html` file."""
+        if Path(path).suffix.lower() in FILE_TYPES:
+            return export(self, path, overwrite)
         tensors: dict[str, Tensor] = {}
         storage.save(path, self._kind, _encoded(self, tensors), tensors, overwrite=overwrite)
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, cast, overload
 
 import torch
@@ -64,7 +65,7 @@ from factorlens.core.site import AnySite, Site, Sites, members
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task
 from factorlens.report.plots import plot_beliefs
-from factorlens.report.text import MODEL_ROW
+from factorlens.report.text import FILE_TYPES, MODEL_ROW
 
 _FEWEST_EPISODES, _MOST_EPISODES = 256, 4096
 _SAMPLES, _SAMPLES_OF_A_BELIEF = 2, 8  # for each episode; prefixes repeat
@@ -244,9 +245,9 @@ class ProbeResult(Result):
         return BySite((each.site, each) for each in self._probes)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write a folder that `fl.load` opens."""
+        """As `Result.save`. A folder holds only the probes that are linear."""
         linear = tuple(probe for probe in self._probes if probe.weight is not None)
-        if len(linear) < len(self._probes):
+        if len(linear) < len(self._probes) and Path(path).suffix.lower() not in FILE_TYPES:
             warnings.warn(f"Saving the scores without the probes. {_NOT_SAVED}", stacklevel=2)
         Result.save(replace(self, _probes=linear), path, overwrite=overwrite)
 

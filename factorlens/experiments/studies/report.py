@@ -22,7 +22,7 @@ from factorlens.report.text import (
     Section,
     format_interval,
     format_score,
-    panel_png,
+    picture,
     write_report,
 )
 
@@ -63,7 +63,7 @@ def write_study(
                     found = {model: rows[rows["model"] == model] for model in present}
                     panels.append(panel := _panel(paper, figure, found, setting, target))
                     file = folder / "figures" / f"{number}-{setting}-{target}.png"
-                    write_file(file, panel_png(panel, titled=True))
+                    write_file(file, picture(panel, titled=True))
         own_claims = claims[claims["figure"] == number]
         reasons = own_claims.drop_duplicates(["claim", "reason"])
         rules = "".join(f" {row.claim}: {row.reason}." for row in reasons.itertuples())
@@ -104,7 +104,6 @@ def _panel(
         f"{setting}, {_TARGETS.get(target, target)}",
         lambda ax: plot_comparison(scores, metric, lines=lines, marks=marks, ax=ax),
         _numbers(by_model, metric, list(map(str, columns))),
-        height=1.4 + 0.35 * len(scores),
     )
 
 

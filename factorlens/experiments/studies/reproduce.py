@@ -31,7 +31,7 @@ from factorlens.experiments.studies.study import (
     judge_claims,
 )
 from factorlens.experiments.sweep import MOST_SEEDS, Outcome, mean_and_interval, run_jobs
-from factorlens.report.text import ShownAsTable, text_table
+from factorlens.report.text import ShownAsTable, csv_bytes, text_table
 
 _PAPERS = {"mittal": MITTAL, "fu": FU}
 _NO_RESULT = dict.fromkeys(("metric", "score", "low", "high", "context_free"), math.nan)
@@ -165,7 +165,7 @@ def reproduce(
     if tasks is not None:  # a part of a study must not replace the report of the whole
         folder = folder / "+".join(chosen)
     for stem, frame in (("table", table), ("summary", summary), ("claims", claims)):
-        write_file(folder / f"{stem}.csv", frame.to_csv(index=False).encode())
+        write_file(folder / f"{stem}.csv", csv_bytes(frame))
     options = {"--preset": preset, "--seeds": seeds, "--steps": steps, "--data": data}
     command = ["factorlens", "reproduce", name]
     command += [str(word) for pair in options.items() if pair[1] is not None for word in pair]
