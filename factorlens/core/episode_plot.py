@@ -6,7 +6,6 @@ import matplotlib
 import torch
 from jaxtyping import Float
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
@@ -26,6 +25,8 @@ class PlotFigure(Figure):
     takes_height = False  # from what is drawn on it
 
     def savefig(self, fname: Any, **options: Any) -> None:
+        from matplotlib.backends.backend_pdf import PdfPages  # slow to import
+
         # PdfPages embeds its fonts later, and a text encoded for another type would be garbled.
         fonts: Any = {} if isinstance(fname, PdfPages) else {"pdf.fonttype": 42, "ps.fonttype": 42}
         with matplotlib.rc_context(fonts):

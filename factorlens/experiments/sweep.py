@@ -90,7 +90,7 @@ class SweepResult(ShownAsTable):
         rows, names, varying = self._select(list(self.summary["measure"][:1]) if y is None else y)
         x = x or next((name for name in varying if name != hue), "measure")
         for name in (shown := list(dict.fromkeys([x, hue or x, *varying]))):
-            check_name("argument", name, list(names))
+            check_name("argument", name, list(names.columns))
         ax, seeds = plot_means(rows, names[shown], x, hue, ax), _span(rows["n_seeds"])
         title = f"Means and 95% intervals over {seeds} seeds" if seeds != "1" else "One seed"
         ax.set_title(title, fontsize="small")

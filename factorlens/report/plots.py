@@ -105,7 +105,7 @@ def plot_lines(
 
 def plot_means(table: pd.DataFrame, names: pd.DataFrame, x: str, hue: str, ax: Axes | None) -> Axes:
     """A sweep's summary. `names` has `x`, `hue` and what else tells its rows apart, as text."""
-    ax, keys = prepare_axes(ax), [name for name in names if name != x]
+    ax, keys = prepare_axes(ax), [name for name in names.columns if name != x]
     is_line = table[x].dtype.kind in "iuf" and bool(np.isfinite(table[x]).all())
     (codes, ticks), lines = pd.factorize(names[x]), names.groupby(keys or (lambda _: 0), sort=False)
     colours = pd.factorize(names[hue])[0] if hue in keys else lines.ngroup().to_numpy()
@@ -365,34 +365,29 @@ def plot_circuit(
     n_layers, n_heads = heads["layer"].max() + 1, heads["head"].max() + 1
     ax = prepare_axes(ax, height=max(3.2, 1.6 + 0.36 * n_layers))
     size = min(900, 30_000 / max(n_layers, n_heads) ** 1.8)
-    ax.scatter(*heads[~heads["in_circuit"]][["head", "layer"]].to_numpy().T, s=8, color="#DDDDDD")
+    others = heads[~heads["in_circuit"]]
+    ax.scatter(others["head"], others["layer"], s=8, color="#DDDDDD")
     colours = {"induction": "#F5C77E", "previous token": "#A8DDB5", "": _LIGHT_BLUE}
     for label, own in heads[heads["in_circuit"]].groupby("label"):
-        name = f"{label or 'other'} head"
-        ax.scatter(
-            own["head"], own["layer"], s=size, color=colours[str(label)], label=name, zorder=3
-        )
-        for head, layer in zip(own["head"], own["layer"], strict=True):
-            ax.text(
-                head, layer, f"{layer}.{head}", ha="center", va="center", size=3 + size**0.5 / 5
-            )
+        name, colour = f"{str(label) or 'other'} head", colours[str(label)]
+        ax.scatter(own["head"], own["layer"], s=size, color=colour, label=name, zorder=3)
+        for x, y in zip(own["head"], own["layer"], strict=True):
+            ax.text(x, y, f"{y}.{x}", ha="center", va="center", size=3 + size**0.5 / 5)
     bends = {
         "query": (-0.2, BLUE),
         "key": (0.05, LINE_COLOURS[1]),
         "value": (0.25, LINE_COLOURS[2]),
     }
     for (*ends, channel), own in edges.groupby(["sender", "receiver", "channel"], sort=False):
-        start, end = (tuple(map(int, str(each).split(".")))[::-1] for each in ends)
-        (bend, colour), width = (
-            bends[str(channel)],
-            own["attribution"].sum() / edges["attribution"].max(),
-        )
+        (y, x), (end_y, end_x) = (map(int, str(each).split(".")) for each in ends)
+        bend, colour = bends[str(channel)]
+        width = own["attribution"].sum() / edges["attribution"].max()
         style = {"arrowstyle": "-|>", "color": colour, "connectionstyle": f"arc3,rad={bend}"}
         style |= {"lw": 0.6 + 2 * min(1, width), "shrinkA": size**0.5 / 2, "shrinkB": size**0.5 / 2}
-        ax.annotate("", end, start, arrowprops=style, zorder=2)
+        ax.annotate("", (end_x, end_y), (x, y), arrowprops=style, zorder=2)
     for channel, own in edges.groupby("channel"):
         roles = textwrap.fill(", ".join(dict.fromkeys(own["role"])), 18)
-        ax.plot([], [], color=bends[str(channel)][1], label=f"into the {channel},\nat {roles}")
+        ax.plot([], [], color=bends[str(channel)][1], label=f"into the {channel!s},\nat {roles}")
     ax.set(xlabel="Head", ylabel="Layer", xlim=(-0.6, n_heads - 0.4), ylim=(-0.6, n_layers - 0.4))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(12, integer=True))

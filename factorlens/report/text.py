@@ -133,7 +133,7 @@ def latex_row(cells: Iterable[str]) -> str:
 
 def csv_bytes(table: pd.DataFrame) -> bytes:
     """A spreadsheet would run a text that starts like a formula, so that gets an apostrophe."""
-    rows = [table.columns, *table.itertuples(index=False)]
+    rows = [tuple(table.columns), *table.itertuples(index=False)]
     inert = [[_FORMULA.sub("'", c) if isinstance(c, str) else c for c in row] for row in rows]
     return pd.DataFrame(inert).to_csv(index=False, header=False, lineterminator="\r\n").encode()
 
