@@ -1,5 +1,6 @@
 """Analyses draw their episodes on the CPU, so a model's device should change only the rounding."""
 
+import lookup
 import pandas as pd
 import pytest
 import torch
@@ -54,6 +55,18 @@ def assert_same_on_both(analyse, model, device):
     assert next(model.parameters()).device.type == device.type
     # Rounding can tip one of a few dozen test episodes into another class.
     pd.testing.assert_frame_equal(there, here, atol=0.05, rtol=0.01)
+
+
+def test_routes_and_a_circuit_are_those_of_the_cpu(gpu):
+    def analyse(model):
+        found = fl.circuit(model, model.task, "table", n_episodes=128)
+        routes = fl.routes(model, model.task, "table", **FEW)
+        return found.to_frame(), found.heads, found.edges, routes.to_frame()
+
+    both = analyse(lookup.trained()), analyse(lookup.trained().to(gpu.device))
+    assert len(both[0][2])
+    for here, there in zip(*both, strict=True):
+        pd.testing.assert_frame_equal(there, here, atol=0.05, rtol=0.01)
 
 
 @pytest.mark.parametrize("kind", MODELS)
