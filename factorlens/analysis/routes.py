@@ -15,9 +15,10 @@ from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from factorlens.analysis.audit.response import why_no_response
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.edits import Edit
-from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, borrowed, hooked
+from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, borrowed, hooked, shapes_at
 from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.plan import Pairing, Plan
 from factorlens.analysis.engine.result import Controls, Result, Row
@@ -118,12 +119,14 @@ def routes(
     with borrowed(model, task):
         scorer, drawn = effect_scorer(model, plan, metric), pairing.draw(plan.scoring())
         contrast = Contrast(model, scorer, drawn)
-        cuts = AttentionCuts(contrast, TokenGroups(model, plan, attention_inputs(model) or None))
+        cuts = AttentionCuts(contrast, TokenGroups(model, plan, attention_inputs(contrast) or None))
         if cuts.why_not:
             raise ValueError(
                 f"The routes of this model cannot be cut: {cuts.why_not}. The audit measures the "
                 "direct share without that, as verdict.direct, and trace needs no attention."
             )
+
+        doubt = why_no_response(contrast, pairing, plan)
 
         def row(name: str, answers: Answers, layer: str | None) -> Row:
             site = None if layer is None else Site(layer + "hook_pattern")
@@ -131,7 +134,7 @@ def routes(
 
         named = {" → ".join(each): _route(plan.task, *each) for each in wanted}
         whole = cuts.answers(
-            {name: (route, cuts.layers) for name, route in named.items()}, mode=mode
+            {name: dict.fromkeys(cuts.layers, route) for name, route in named.items()}, mode=mode
         )
         # Nothing flows along a route that the model's mask forbids.
         flows = [
@@ -140,24 +143,27 @@ def routes(
             if between
             or contrast.share(contrast.distances(whole[n], contrast.wanted())) > _ROUNDING
         ]
-        by_layer = {(n, at): (named[n], [at]) for at in cuts.layers for n in flows}
+        by_layer = {(n, at): {at: named[n]} for at in cuts.layers for n in flows}
         rows = [
             row(name, each, at) for (name, at), each in cuts.answers(by_layer, mode=mode).items()
         ]
         rows += [row(name, whole[name], None) for name in flows]
         rows.append(Row(MODEL_ROW, *cuts.direct(), label="direct share"))
         rows += [Row("same_latent", *cuts.direct(same_latent=True))] if has_control else []
-    return RouteMap._of("routes", latent, "response_share", model, plan, rows, scorer, mode=mode)
+    return RouteMap._of(
+        "routes", latent, "response_share", model, plan, rows, scorer, mode=mode, _doubt=doubt
+    )
 
 
 class RouteMap(Result):
-    """The result of `routes`. `.score` is the direct share.
+    """The result of `routes`. `.score` is the direct share, or NaN if the answers do not move.
 
     Attributes:
         mode: Whether the map's routes were patched or cut.
     """
 
     mode: str
+    _doubt: str | None
 
     def to_map(self) -> pd.DataFrame:
         """The share of the response that is lost, with a row for each layer and a column a route."""
@@ -174,13 +180,14 @@ class RouteMap(Result):
         return plot_site_map(self.to_map(), title, ax, columns="From the source to the reader")
 
     def _headline(self) -> str:
+        doubt = f"Mind that {self._doubt}. " if self._doubt else ""
         low, high = self.interval
         controls = "".join(
             f", and {e:z.2f} if the cut is from the same latent" for e in self.controls.values()
         )
         return (
             f"routes of {self.target}: the direct share is {self.score:z.2f} [{low:z.2f}, "
-            f"{high:z.2f}] on {self.split} data{controls}. Lost without each route:"
+            f"{high:z.2f}] on {self.split} data{controls}. {doubt}Lost without each route:"
         )
 
     def _readable(self) -> pd.DataFrame:
@@ -211,16 +218,18 @@ class Cuts(ABC):
 
 def find_cuts(contrast: Contrast, plan: Plan, groups: TokenGroups) -> Cuts:
     """In attention if that can be done, and otherwise by exchanging whole tokens."""
-    if attention_inputs(contrast.model) and not (cuts := AttentionCuts(contrast, groups)).why_not:
+    if not (cuts := AttentionCuts(contrast, groups)).why_not:
         return cuts
     return TokenExchange(contrast, plan, groups)
 
 
-def attention_inputs(model: Model) -> list[str]:
-    """The keys of each attention layer in `blocks` that has all the hooks that a cut needs."""
-    names = (n for n in model.hook_dict if re.fullmatch(r"blocks\.\d+\.attn\.hook_k", n))
-    usable = (n for n in names if all(n.replace("hook_k", e) in model.hook_dict for e in _NEEDED))
-    return sorted(usable, key=lambda name: Site(name).layer or 0)
+def attention_inputs(contrast: Contrast) -> list[str]:
+    """The keys of each attention layer in `blocks` in which all the hooks that a cut needs run."""
+    needed = re.compile(rf"blocks\.\d+\.attn\.({'|'.join(_NEEDED)})")
+    names = list(filter(needed.fullmatch, contrast.model.hook_dict))
+    run = shapes_at(contrast.model, contrast.drawn.base, names) if names else {}
+    keys = (name for name in run if name.endswith("hook_k"))
+    return [name for name in keys if all(name.replace("hook_k", e) in run for e in _NEEDED)]
 
 
 class AttentionCuts(Cuts):
@@ -232,28 +241,37 @@ class AttentionCuts(Cuts):
 
     def __init__(self, contrast: Contrast, groups: TokenGroups) -> None:
         self._contrast, self._groups, self._task = contrast, groups, contrast.scorer.task
-        self.layers = [name.removesuffix("hook_k") for name in attention_inputs(contrast.model)]
+        self.layers = [name.removesuffix("hook_k") for name in attention_inputs(contrast)]
         self.why_not = self._check()
 
     def direct(self, *, same_latent: bool = False) -> Estimate:
         def all_but_direct(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
             return ~(tokens.group("query")[..., None] | _is_own(self._task, tokens))
 
-        other = self._contrast.drawn.source if same_latent else None
-        return self._contrast.kept(self.answers({0: (all_but_direct, self.layers)}, other)[0])
+        def relays_too(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+            is_itself = torch.eye(tokens.items.shape[1], dtype=torch.bool)
+            return ~(tokens.group("query")[..., None] | is_itself)
+
+        # A chain's token may read the one before it in any one layer. More would make a relay.
+        cuts = [dict.fromkeys(self.layers, all_but_direct)]
+        if self._task.queries_follow_context:
+            closed = dict.fromkeys(self.layers, relays_too)
+            cuts = [closed | {at: all_but_direct} for at in self.layers[:-1]] or cuts
+        other = _same_latent(self._contrast) if same_latent else None
+        return max(map(self._contrast.kept, self.answers(dict(enumerate(cuts)), other).values()))
 
     def apart(self) -> Estimate:
         route = _route(self._task, "examples", OTHERS)
-        return self._contrast.kept(self.answers({0: (route, self.layers)})[0])
+        return self._contrast.kept(self.answers({0: dict.fromkeys(self.layers, route)})[0])
 
     def answers(
         self,
-        cuts: Mapping[Name, tuple[Route, Sequence[str]]],
+        cuts: Mapping[Name, Mapping[str, Route]],
         other: Episodes | None = None,
         mode: str = "patch",
         contrast: Contrast | None = None,
     ) -> dict[Name, Answers]:
-        """Under each route's cut in its layers. The keys and values are the base's, or `other`'s."""
+        """Under each cut, which has a route for some layers. The keys and values are the base's, or `other`'s."""
         contrast = contrast or self._contrast
         model, batch = contrast.model, contrast.prepare(contrast.drawn.target)
         theirs, passes = (
@@ -270,9 +288,11 @@ class AttentionCuts(Cuts):
                         TokenTable.of, self._groups, hooks[0], batch=batch, other=theirs, rows=rows
                     )
                 )
-                for name, (route, layers) in cuts.items():
-                    own = (_cutting(at, route, table, given, mode) for at in layers)
-                    with hooked(model, list(chain(*own))):
+                for name, layers in cuts.items():
+                    own = (_cutting(at, route, table, given, mode) for at, route in layers.items())
+                    # The copies' outputs are added up before a user's hook changes them.
+                    sums = [(at + "hook_z", _added) for at in layers if mode == "patch"]
+                    with hooked(model, list(chain(*own))), hooked(model, sums, first=True):
                         answers = whole_pass(model, batch, rows.repeat(1 + (mode == "patch")))
                     found[name].append(answers[-len(rows) :].float().cpu())
                     advance(len(rows))
@@ -296,7 +316,8 @@ class AttentionCuts(Cuts):
             return ~nothing(tokens)
 
         found = self.answers(
-            {each: (each, self.layers) for each in (nothing, everything)}, contrast=contrast
+            {each: dict.fromkeys(self.layers, each) for each in (nothing, everything)},
+            contrast=contrast,
         )
         lost = {
             each: contrast.share(contrast.distances(found[each], contrast.wanted()))
@@ -335,7 +356,7 @@ class TokenExchange(Cuts):
             self._alone = self._each_alone(contrast.drawn.base)
 
     def direct(self, *, same_latent: bool = False) -> Estimate:
-        values = self._each_alone(self._contrast.drawn.source) if same_latent else self._alone
+        values = self._each_alone(_same_latent(self._contrast)) if same_latent else self._alone
         return self._left(values, NO_ITEM)
 
     def apart(self) -> Estimate:
@@ -405,13 +426,20 @@ def _cutting(
         (ours, theirs), cut = pattern.chunk(2), is_cut(pattern)
         return torch.cat([ours.masked_fill(cut, 0), theirs.masked_fill(~cut, 0)])
 
-    def add(z: Activation, hook: object) -> Activation:
-        return torch.cat([torch.add(*z.chunk(2))] * 2)
-
     if mode == "cut":
         return [(layer + "hook_attn_scores", block), (layer + "hook_pattern", silence)]
-    functions = (partial(take, "hook_k"), partial(take, "hook_v"), share, divide, add)
-    return [(layer + name, function) for name, function in zip(_NEEDED, functions, strict=True)]
+    functions = (partial(take, "hook_k"), partial(take, "hook_v"), share, divide)
+    return [(layer + name, function) for name, function in zip(_NEEDED, functions, strict=False)]
+
+
+def _added(z: Activation, hook: object) -> Activation:
+    return torch.cat([torch.add(*z.chunk(2))] * 2)
+
+
+def _same_latent(contrast: Contrast) -> Episodes:
+    """Other examples of the target's latent. They have its query, since examples may read that."""
+    _, source, target = contrast.drawn
+    return spliced(source, target, range(target.n_context, target.n_context + target.n_query))
 
 
 def _route(task: Task, source: str, reader: str) -> Route:

@@ -140,6 +140,8 @@ class TokenGroups:
 
     def examples_at(self, site: Site) -> list[int]:
         """For each of the site's tokens, the example that it belongs to, or `NO_ITEM`."""
+        if isinstance(site, MovingSite):  # one token, which no one example would stand for
+            return [NO_ITEM]
         found, n_tokens = self._batch.locate(site), self._shapes[site.hook][1]
         items = found.items.tolist()
         if not isinstance(found.site.position, str):

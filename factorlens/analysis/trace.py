@@ -126,6 +126,7 @@ class Tracer:
                 if not any(own.effect(site) >= ENOUGH for _, site in row):
                     row.append(union)
             cells += row
+        chosen = next((s for _, s in cells if set(members(s)) == set(members(chosen))), chosen)
         if all(site != chosen for _, site in cells):
             cells.append((token_name(chosen), chosen))
 

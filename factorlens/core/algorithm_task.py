@@ -342,7 +342,7 @@ def _answered(
 def with_answers(task: Task, episodes: Episodes, predictions: Answers) -> Episodes:
     """With these predictions as the right answers."""
     answers, extras = task.y.unflatten(predictions), dict(episodes.extras)
-    if SequenceTask.ANSWERS in extras:
+    if task.queries_follow_context:
         extras[SequenceTask.ANSWERS] = answers.softmax(-1).float()
     right = answers.argmax(-1) if isinstance(task.y, Categorical) else answers
     return replace(episodes, y_query=right.to(episodes.y_query), extras=extras)

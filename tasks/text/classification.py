@@ -241,7 +241,7 @@ class TextClassification(LabelledTexts, fl.TextTask):
     def reference(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels+1"]:
         """The log of the exact posterior predictive, for a learner who knows the texts' classes."""
         # Equal predictions would all count as right, being taken for one first token.
-        order = _TIE_BREAK * torch.arange(self.n_labels, device=episodes.device)
+        order = _TIE_BREAK * torch.arange(self.n_labels, device=episodes.device).float()
         return F.pad(super().reference(episodes) - order, (0, 1), value=-torch.inf)
 
     def _infer(self, episodes: fl.Episodes, asked: Tensor) -> tuple[Tensor, Tensor]:

@@ -132,8 +132,7 @@ def test_a_latents_name_stays_text(tmp_path):
     for page in ((tmp_path / "report.html").read_text(encoding="utf-8"), audit._repr_html_()):
         assert "<script" not in page
         assert html.escape(name) in page
-    assert audit.verdicts["b"].used is None  # g ignores it
-    assert "cannot be tested" in audit.verdicts["b"].text
+    assert (audit.verdicts["b"].mechanism, audit.verdicts["b"].spurious) == ("ignored", False)
 
 
 def test_loud_unrelated_features_and_a_bypass_do_not_fool_it():
@@ -181,11 +180,12 @@ def test_a_constant_latent_has_no_findings():
     assert calibration.findings(fl.audit(model, model.task, **QUICK).verdicts["b"]) == (None,) * 4
 
 
-def test_the_construction_goes_back_to_the_examples_and_every_layer_keeps_a_subspace():
+def test_the_construction_does_not_go_back_to_the_examples_and_every_layer_keeps_a_subspace():
     task = classification(n_context=8)
     found = fl.audit(fl.make_model("constructed", task), task, "factor", maps=False, **QUICK)
     verdict = found.verdicts["factor"]
-    assert (verdict.mechanism, verdict.used, verdict.subspace) == ("examples", False, None)
+    assert (verdict.used, verdict.subspace) == (None, None)
+    assert verdict.direct.score < 0.5
     assert sorted(site.layer for site in verdict.das.subspaces) == [0, 1, 2]
 
 

@@ -171,7 +171,7 @@ def test_trace_and_write_find_the_token_with_the_belief(design, low, high):
     ("design", "mechanism"),
     [
         ("filter", "summary"),
-        ("rereads", "examples"),
+        ("rereads", None),  # its filter runs inside one layer, where no hook shows it
         ("unused", "ignored"),
         ("last_token", "ignored"),
     ],
@@ -267,15 +267,14 @@ def test_erase_holds_prefixes_out_as_probe_does():
     assert erased.probe_after.score < 0.1 < erased.probe_after.controls["no_intervention"]
 
 
-def test_a_belief_that_changes_no_answer_is_not_said_to_be_ignored():
+def test_a_belief_that_changes_no_answer_is_judged_by_the_models_own_answers():
     task = fl.make_task("hidden_markov", transitions=GOLDEN_MEAN, n_context=4)
     model = tiny("next_token", task)
-    for analysis in (fl.trace, fl.write, partial(fl.das, steps=1, controls=False)):
+    for analysis in (fl.write, partial(fl.das, steps=1, controls=False)):
         with pytest.warns(UserWarning, match="changes no right answer"):
             analysis(model, task, "belief", n_episodes=32)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        fl.trace(tiny("next_token", MESS3), MESS3, "belief", n_episodes=32)
+        fl.write(tiny("next_token", MESS3), MESS3, "belief", n_episodes=32)
     verdict = fl.audit(model, task, n_episodes=64, maps=False, progress=False).verdicts["belief"]
-    assert verdict.mechanism is None
-    assert "changes no right answer" in verdict.sentence
+    assert (verdict.mechanism, verdict.spurious) == ("ignored", False)
     assert "does not do" not in verdict.text

@@ -147,3 +147,44 @@ def test_the_wiring_is_that_of_the_weights():
     torch.testing.assert_close(
         wiring.reads["key"], (keys - keys.mean(1, keepdim=True)).mT, atol=1e-3, rtol=0
     )
+
+
+def test_one_component_of_the_latent_has_the_same_heads(model, found):
+    part = fl.circuit(model, model.task, "table[0]", n_episodes=32, n_edges=0)
+    assert len(part.sites) > 1
+    assert set(part.sites) <= set(found.sites)
+    assert part.heads.query("in_circuit")["effect"].min() > 0
+
+
+class LastIsBest(fl.Task):
+    latents = {"mean": fl.Continuous(), "junk": fl.Categorical(4)}  # noqa: RUF012
+    x, y, n_context = fl.Continuous(), fl.Continuous(), 4
+
+    def sample_latents(self, batch, draw):
+        return {"mean": draw.normal(batch), "junk": draw.integers(4, batch)}
+
+    def sample_inputs(self, shape, latents, draw):
+        return draw.normal(*shape)
+
+    def g(self, x, latents):
+        return latents["mean"][:, None].expand_as(x)
+
+    def sample_outputs(self, x, latents, draw):
+        noise = torch.where(torch.arange(x.shape[1]) < 3, 2.0, 0.1)
+        return self.g(x, latents) + draw.normal(*x.shape) * noise
+
+
+@pytest.mark.slow
+def test_a_new_order_does_not_pass_for_a_response(found):
+    model = fl.make_model("gpt2", task := LastIsBest(), n_layers=1, d_model=32)
+    fl.train(model, task, steps=150, optimizer="muon", lr=0.01, batch_size=64, progress=False)
+    assert "do not follow" in repr(fl.circuit(model, task, "junk", n_episodes=64))
+    assert "do not follow" in repr(fl.routes(model, task, "junk", n_episodes=64))
+    real = fl.circuit(model, task, "mean", n_episodes=64)
+    assert (real.reordered, found.reordered, real.score > 0.7) == (False, True, True)
+
+
+def test_uniform_attention_earns_no_label():
+    task = fl.make_task("rrxor")
+    heads = fl.circuit(fl.make_model("next_token", task), task, "belief", n_episodes=32).heads
+    assert heads[["induction", "previous_token"]].abs().max().max() < 0.1

@@ -74,7 +74,7 @@ def test_the_text_stops_where_the_model_does_not_do_the_task():
     known = fl.hand_built("ridge_at_separator")
     with known.model.model.hooks([(BLOCK(1), lambda value, hook: 4 * value)]):
         verdict = verdict_on(known)
-    assert (verdict.mechanism, verdict.used, verdict.decodable) == ("ignored", False, True)
+    assert (verdict.mechanism, verdict.used, verdict.decodable) == (None, None, True)
     assert verdict.text.startswith("The model does not do the task")
     assert verdict.text.count(". ") == 0
     assert verdict_on(known).text.startswith("The model does the task")
@@ -121,8 +121,8 @@ def test_shares_are_found_where_dividing_by_their_sum_overshoots():
     assert (verdict.mechanism, verdict.sites) == ("evidence", (fl.Site(BLOCK(0), "y"),))
 
 
-@pytest.mark.parametrize(("is_causal", "mechanism"), [(True, "examples"), (False, None)])
-def test_unnamed_tokens_that_mix_the_examples_are_no_evidence(is_causal, mechanism):
+@pytest.mark.parametrize(("is_causal", "advice"), [(True, "LSTM"), (False, "positions=")])
+def test_unnamed_tokens_that_mix_the_examples_are_no_evidence(is_causal, advice):
     def mix(s):
         values = torch.cat(s.examples(), -1).cumsum(1)
         waves = torch.cat([(values * (1 + index)).sin() for index in range(12)], -1)
@@ -131,8 +131,8 @@ def test_unnamed_tokens_that_mix_the_examples_are_no_evidence(is_causal, mechani
     smoother = designs.offset_smoother_without_embed()
     design = replace(smoother, blocks=[mix, *smoother.blocks[1:]], slots={"unread": 24})
     verdict = verdict_on(built(design, positions=None))
-    assert verdict.mechanism == mechanism
-    assert ("positions=" in verdict.text) is (mechanism is None)
+    assert verdict.mechanism is None
+    assert advice in verdict.text
 
 
 def test_a_row_of_positions_for_each_episode_changes_no_verdict():

@@ -6,10 +6,17 @@ import pytest
 import torch
 from exam_models import EXAM
 from outsiders import language_model, relation
+from transformer_lens.hook_points import HookPoint
 
 import blind_designs
 import factorlens as fl
+from factorlens.analysis.engine.contrast import Contrast
+from factorlens.analysis.engine.hooks import borrowed
 from factorlens.analysis.engine.plan import Pairing, Plan
+from factorlens.analysis.engine.scorers import effect_scorer
+from factorlens.analysis.routes import AttentionCuts
+from factorlens.analysis.token_groups import TokenGroups
+from factorlens.models.nn.lens import HookedRootModule
 from helpers import regression, scrambled, tiny
 
 QUIET = {"maps": False, "progress": False}
@@ -238,3 +245,94 @@ def test_a_latent_that_g_ignores_is_judged_by_the_models_own_answers(name, follo
 def test_no_verdict_of_the_exam_is_wrong(name):
     known, _, verdict = verdict_on(name)
     assert verdict.mechanism in {*known.acceptable, None}
+
+
+def test_a_users_hook_on_the_heads_outputs_counts_once():
+    def direct(name):
+        model = fl.load("linear-regression-implicit")
+        model.add_perma_hook(name, lambda z, hook: z.index_fill(2, torch.tensor(1), 1.0))
+        return fl.routes(model, model.task, "w", between=[], n_episodes=64).score
+
+    assert direct("blocks.2.attn.hook_z") == pytest.approx(direct("blocks.2.attn.hook_v"), abs=1e-4)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        names = ("q", "k", "v", "attn_scores", "pattern", "z")
+        self.attn = torch.nn.ModuleDict({f"hook_{name}": HookPoint() for name in names})
+        self.hook_resid_post = HookPoint()
+
+    def attend(self, keys, values, mask):
+        """With a query of 1."""
+        own = self.attn
+        keys, values = own.hook_k(keys[:, :, None]), own.hook_v(values[:, :, None])
+        scores = own.hook_attn_scores(keys[:, None, None, :, 0, 0].where(mask, -torch.inf))
+        return own.hook_z(
+            torch.einsum("bhqk,bkhd->bqhd", own.hook_pattern(scores.softmax(-1)), values)
+        )[:, :, 0]
+
+
+class Relay(HookedRootModule):
+    """Each layer copies the token before."""
+
+    def __init__(self, n_layers):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(Layer() for _ in range(n_layers))
+        self.scale = torch.nn.Parameter(torch.ones(1))
+        self.setup()
+
+    def forward(self, tokens):
+        stream, places = tokens[..., None] * 2.0 - 1, torch.arange(tokens.shape[1])
+        for block in self.blocks:
+            before = places == (places[:, None] - 1).clamp(min=0)
+            stream = block.hook_resid_post(block.attend(0 * stream, stream, before))
+        return torch.cat([stream, -stream], -1) * self.scale
+
+
+@pytest.mark.parametrize(("n_layers", "share"), [(2, 1), (3, 0)])
+def test_a_relay_along_a_chain_is_not_direct(n_layers, share):
+    plan = Plan.of(task := fl.make_task("rrxor"), "test", None, 64, 0)
+    with borrowed(model := fl.wrap(Relay(n_layers), task), task):
+        contrast = Contrast(model, effect_scorer(model, plan, None), Pairing("belief").draw(plan))
+        found = AttentionCuts(contrast, TokenGroups(model, plan, None)).direct()
+    assert found.score == pytest.approx(share, abs=1e-6)
+
+
+class Smoother(Relay):
+    """Each example reads the query's input, and the query takes a weighted mean of their outputs."""
+
+    def forward(self, tokens):
+        is_query = torch.arange(tokens.shape[1]) == tokens.shape[1] - 1
+        (first, second), (x, y) = self.blocks, tokens.split(2, -1)
+        nearness = -2 * (x - first.attend(0 * y, x, is_query.expand(len(is_query), -1))).square()
+        stream = first.hook_resid_post(torch.cat([y, nearness.sum(-1, keepdim=True)], -1))
+        mean = second.attend(stream[..., 1:], stream[..., :1], ~is_query.expand(len(is_query), -1))
+        return second.hook_resid_post(torch.cat([stream[..., :1], mean], -1))[:, -1:, 1:]
+
+
+def test_examples_that_read_only_the_query_tell_each_other_nothing():
+    def to_tokens(episodes):
+        return torch.cat(
+            [episodes.x, torch.nn.functional.pad(episodes.y_context, (0, 1))[..., None]], -1
+        )
+
+    task = fl.make_task("linear_regression", dim=2, n_context=16)
+    roles = {"x": range(16), "y": range(16), "query": -1}
+    model = fl.wrap(
+        Smoother(2),
+        task,
+        to_tokens=to_tokens,
+        to_predictions=lambda out: out,
+        positions=lambda _: roles,
+    )
+    found = fl.routes(model, task, "w", between=[])
+    assert found.score == pytest.approx(1, abs=1e-4)
+    assert found.controls["same_latent"] == pytest.approx(1, abs=1e-4)
+
+
+def test_a_moving_summary_is_one_at_its_own_site():
+    known, options = blind_designs.wandering_host(0), {"maps": False, "progress": False}
+    site = fl.audit(known.model, known.task, "w", n_episodes=256, **options).verdicts["w"].site
+    again = fl.audit(known.model, known.task, "w", sites=site, n_episodes=256, **options)
+    assert again.verdicts["w"].mechanism == "summary"

@@ -113,7 +113,7 @@ def audit(
             origin["As a large model"] = str(budget)
 
         competence = measure_competence(model, budget.plan, metric)
-        if False in beats_baselines(competence):  # the search will only fill in figures
+        if fails := False in beats_baselines(competence):  # only a spurious latent is searched for
             budget = budget._replace(plan=budget.plan.sized(budget.plan.n_episodes // 2))
         bar.update()
 
@@ -126,7 +126,9 @@ def audit(
         for name, pairing in pairings.items():
             if not why_no_use[name] and pairing.latent not in uses:
                 latent = LatentSearch(model, scorer, pairing, plan, budget.pairs, search, "model")
-                uses[pairing.latent] = Interventions(latent, budget, groups).measure()
+                uses[pairing.latent] = Interventions(latent, budget, groups).measure(
+                    fails_the_task=fails
+                )
             bar.update()
         use_of = {name: uses.get(pairing.latent) for name, pairing in pairings.items()}
 

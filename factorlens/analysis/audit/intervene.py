@@ -12,14 +12,12 @@ from torch import Tensor
 
 from factorlens.analysis.audit.decide import (
     COPY_CONTROL,
-    LEAST_MOVEMENT,
     LEAST_RESPONSE,
     NO_MOVEMENT,
     Candidate,
     QueryTest,
     RouteTests,
     Use,
-    clears,
     is_an_answer,
     is_gathered,
     is_kept,
@@ -27,7 +25,8 @@ from factorlens.analysis.audit.decide import (
     mechanism_of,
     responds,
 )
-from factorlens.analysis.audit.measure import MORE_IF_OPEN, Budget
+from factorlens.analysis.audit.measure import Budget
+from factorlens.analysis.audit.response import measure_response
 from factorlens.analysis.das.fitting import Pairs
 from factorlens.analysis.das.search import LatentSearch, Tried
 from factorlens.analysis.das.subspace import DASResult
@@ -37,7 +36,7 @@ from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.metrics import Outcome, effect
 from factorlens.analysis.engine.plan import Plan, ThreeWaySplit
 from factorlens.analysis.engine.runner import collect, predict
-from factorlens.analysis.engine.scorers import WholeAnswers, answers_differ
+from factorlens.analysis.engine.scorers import WholeAnswers
 from factorlens.analysis.routes import find_cuts
 from factorlens.analysis.token_groups import TokenGroups, spliced, token_name
 from factorlens.analysis.trace import FewTokens, Tracer
@@ -64,12 +63,13 @@ class Interventions:
     budget: Budget
     groups: TokenGroups
 
-    def measure(self) -> Use:
+    def measure(self, *, fails_the_task: bool) -> Use:
         latent, usual = self.latent, [layer.usual for layer in self.groups.layers]
         latent.check_room(usual)
         test = latent.contrasts(usual).test
-        use = self._response(test)
-        if responds(use) is False or math.isnan(use.response.score):
+        use = measure_response(test, latent.pairing, self.budget.plan)
+        is_moot = fails_the_task and not use.is_spurious
+        if responds(use) is False or math.isnan(use.response.score) or is_moot:
             return use
         if use.is_spurious:
             own = replace(latent.pairing, answer=partial(predict, latent.model, latent.plan.task))
@@ -112,24 +112,6 @@ class Interventions:
     @cached_property
     def _tracer(self) -> Tracer:
         return Tracer.of(self.latent.contrasts().validation, self.groups, self.budget.n_traced)
-
-    def _response(self, test: Contrast) -> Use:
-        """If it is open whether the answers follow the latent, it gets more pairs."""
-        task, scorer = self.latent.plan.task, test.scorer
-        # A model's own free text is no label, so it cannot stand for the right answer.
-        is_spurious = not (
-            scorer.is_text or answers_differ(task, test.drawn.base, test.drawn.target).any()
-        )
-
-        def on(pairs: Contrast) -> Use:
-            movement = pairs.movement()
-            return Use(movement if is_spurious else pairs.following(), movement, is_spurious)
-
-        use, least = on(test), LEAST_MOVEMENT if is_spurious else LEAST_RESPONSE
-        if clears(use.response.interval, least) or responds(use) is False:
-            return use
-        more = self.budget.plan.apart("response").sized(MORE_IF_OPEN * self.budget.plan.n_episodes)
-        return on(Contrast(test.model, scorer, self.latent.pairing.draw(more)))
 
     def _query_knows(self, found: Candidate) -> float:
         """Every context is asked the same few queries, so however a query encodes it is undone."""

@@ -23,7 +23,6 @@ from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.scorers import FIRST_TOKEN
 from factorlens.analysis.probing.probe import ProbeResult
 from factorlens.analysis.write import BEYOND, HALFWAY
-from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.site import joined
 from factorlens.core.task import Task, TextTask
 from factorlens.report.text import format_score, metric_label
@@ -41,12 +40,12 @@ def describe(
 ) -> tuple[str, str]:
     """The mechanism in one sentence, and all the findings in a paragraph."""
     opening, use = _of_the_task(evidence, found), evidence.use
-    if found.mechanism == "ignored" and found.does_task is False:
+    if use and found.does_task is False and not found.spurious:
         return opening, opening
     if use is None:
         text = [sentence := f"The use of {name} cannot be tested: {why_no_use}."]
     else:
-        sentence = _of_the_mechanism(name, use, found, isinstance(task, AlgorithmTask))
+        sentence = _of_the_mechanism(name, use, found)
         if found.spurious:
             sentence = (
                 f"The model follows {name}, although g ignores it: it moves the answers by "
@@ -55,9 +54,7 @@ def describe(
         if evidence.competence.evaluation.metric == FIRST_TOKEN and math.isnan(use.response.score):
             sentence += " Only an answer's first token counts here."
         text = [sentence]
-        if found.does_task is False and not use.is_spurious:
-            sentence = opening
-        elif found.mechanism is None and use.write is not None:
+        if found.mechanism is None and use.write is not None:
             # More episodes only repeat a list's pairs.
             text.append(
                 _of_what_is_open(use, found.does_task is None and isinstance(task, TextTask))
@@ -103,7 +100,7 @@ def _of_the_task(evidence: Evidence, found: Findings) -> str:
     return f"{opening}: {_metric(evaluation.metric)} {score}, against {baseline}."
 
 
-def _of_the_mechanism(name: str, use: Use, found: Findings, of_algorithm: bool) -> str:
+def _of_the_mechanism(name: str, use: Use, found: Findings) -> str:
     """It can stand alone."""
     response = _figure(*use.response)
     if math.isnan(use.response.score):
@@ -144,15 +141,10 @@ def _of_the_mechanism(name: str, use: Use, found: Findings, of_algorithm: bool) 
         )
     place = "the examples' tokens" if beyond else str(use.write.site)
     tests = f"writing another value to {place} {written}"
+    where = "the swept sites" + ", which leave out part of the model," * _is_partial(use)
     if found.mechanism == "examples":
-        how = "it keeps something else or goes back to" if of_algorithm else "by going back to"
-        where = (
-            "the swept sites, which leave out part of the model,"
-            if _is_partial(use)
-            else "the swept sites"
-        )
         return (
-            f"The model's answers follow {name}, but {how} the examples: {_share(use.routes.direct)} "
+            f"The model's answers follow {name}, but by going back to the examples: {_share(use.routes.direct)} "
             f"of the response goes directly from each to the query, no few tokens at {where} hold "
             f"it apart from a finished answer, and {tests}."
         )
@@ -160,7 +152,7 @@ def _of_the_mechanism(name: str, use: Use, found: Findings, of_algorithm: bool) 
         left = use.routes.same_latent if is_kept(use.routes.direct) else use.routes.apart
         return (
             f"The model's answers follow {name} by what the examples tell each other: without that, "
-            f"{_share(left)} of the response is left. No few tokens were found to hold "
+            f"{_share(left)} of the response is left. No few tokens at {where} were found to hold "
             f"it, and {tests}."
         )
     direct = f", of which {_share(use.routes.direct)} is direct" if use.routes.direct else ""

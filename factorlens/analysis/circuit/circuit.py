@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from factorlens.analysis.audit.response import why_no_response
 from factorlens.analysis.circuit.edges import (
     EDGE_ROLES,
     Edge,
@@ -30,6 +31,7 @@ from factorlens.analysis.engine.scan import choose_controls
 from factorlens.analysis.engine.scorers import answers_differ, effect_scorer
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.checks import check_count, check_positive
+from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator, usual_defaults
 from factorlens.core.site import Site
@@ -38,7 +40,8 @@ from factorlens.report.plots import plot_circuit
 from factorlens.report.text import MODEL_ROW, Section
 
 _CONTROLS = ("without", "random", "no_heads")
-_LEAST_RESPONSE = 0.1  # of the right change, or of the answers' spread where g ignores the latent
+_DRAWN_FOR_EACH = 8  # pair, since a latent may change few answers
+_MOST_FROM_ORDER = 0.2  # of the response
 _MOST_WITHOUT = 0.2  # of the response, that the model may keep without its circuit
 _LARGE_SHARE = 0.1  # of the response: such a head is in the circuit even if another backs it up
 _LEAST_EDGE = 0.01  # likewise
@@ -63,13 +66,15 @@ def circuit(
 ) -> "Circuit":
     """Find the few attention heads that give the model's response to a latent, and their edges.
 
-    Each episode is paired with one that has another latent, and its examples in another order. A
+    Each episode is paired with one that has another latent, and its examples in another order
+    unless that matters to the model. A
     head outside the circuit gives its output in that one, while embeddings and MLPs run as usual.
     Heads and edges are ranked by integrated gradients, the circuit's size is chosen on validation
     pairs, and all scores are from real patching on test pairs.
 
     Args:
-        model: One of ours, or a wrapped one with `blocks.*.attn.hook_z`.
+        model: One of ours, or a wrapped one with `blocks.*.attn.hook_z`. Other heads, such as
+            those of an explicit model's predictor, run as usual.
         task: Gives the pairs, by `Task.counterfactuals`.
         latent: What to change, such as `"w"` or `"mapping"`.
         enough: The share of the response that the circuit must give alone, on validation pairs.
@@ -101,14 +106,18 @@ def circuit(
         scorer, groups = effect_scorer(model, plan, metric), TokenGroups(model, plan, heads[0].hook)
         fit, validation, test = plan.parts()
         fit, validation, test = fit.sized(size // 2), validation.sized(size), test.sized(size)
+        plain = Contrast(model, scorer, _pairs(validation, latent, reorders=False))
+        why_none = why_no_response(plain, Pairing(latent), validation)
+        reorders = not why_none and _ignores_order(plain, seed)
 
         def patcher_on(part: Plan) -> HeadPatcher:
-            return HeadPatcher(Contrast(model, scorer, _pairs(part, latent)), groups, heads)
+            pairs = _pairs(part, latent, reorders=reorders)
+            return HeadPatcher(Contrast(model, scorer, pairs), groups, heads)
 
         # Rank the heads and the edges, if there is a response to explain.
         chooser, shares = patcher_on(validation), torch.full((len(heads),), torch.nan)
         live, wiring, ranking = torch.zeros(1, len(heads)), None, None
-        if responds := _responds(chooser.contrast):
+        if not why_none:
             wiring = find_wiring(model, plan, list(chooser.columns)) if n_edges else None
             ranking = EdgeScores(wiring) if isinstance(wiring, dict) else None
             ranker = patcher_on(fit)
@@ -120,8 +129,12 @@ def circuit(
 
         # Test the circuit whole, and then its strongest edges.
         patcher, rows, edges = patcher_on(test), [Row(MODEL_ROW, *[math.nan] * 3)], []
-        if responds:
-            order = torch.rand(size, len(heads), generator=seeded_generator(seed, "random heads"))
+        if not why_none:
+            order = torch.rand(
+                len(patcher.contrast.drawn.base),
+                len(heads),
+                generator=seeded_generator(seed, "random heads"),
+            )
             masks = {MODEL_ROW: live, "without": 1 - live, "no_heads": 0 * live}
             masks["random"] = (order.argsort(1) < live.sum()).float()
             rows = [
@@ -147,6 +160,8 @@ def circuit(
         scorer,
         heads=table.assign(label=table.apply(label_of, axis=1)),
         edges=pd.DataFrame(edges, columns=_EDGE_COLUMNS),
+        reordered=reorders,
+        _why_none=why_none,
         _why_no_edges=wiring if isinstance(wiring, str) else None,
     )
 
@@ -164,10 +179,14 @@ class Circuit(Result):
             as `"layer.head"`, the `channel` that reads it, the `role` of its tokens, and the
             `attribution` that ranked it. Its `effect`, from `low` to `high`, is the share of the
             response that is lost when that edge alone is patched.
+        reordered: Whether patched heads saw the examples in another order. They do not if order
+            matters to the model, and then a head that only moves inputs is left out.
     """
 
     heads: pd.DataFrame
     edges: pd.DataFrame
+    reordered: bool
+    _why_none: str | None
     _why_no_edges: str | None
 
     @property
@@ -182,8 +201,8 @@ class Circuit(Result):
         return plot_circuit(self.heads, self.edges, self._summary(), ax)
 
     def _summary(self) -> str:
-        if math.isnan(self.score):
-            return f"No circuit for {self.target}: the model's answers do not follow it"
+        if self._why_none:
+            return f"No circuit for {self.target}: {self._why_none}"
         low, high = self.interval
         return (
             f"Circuit for {self.target}: {len(self.sites)} of {len(self.heads)} heads give "
@@ -200,7 +219,14 @@ class Circuit(Result):
         no_edges = (
             f" Edges cannot be found, since {self._why_no_edges}." if self._why_no_edges else ""
         )
-        return f"{self._summary()} on {self.split} data{controls}.{no_edges}"
+        if self._why_none:
+            return f"{self._summary()}."
+        order = (
+            ""
+            if self.reordered
+            else " Order matters here, so heads that only move inputs are left out."
+        )
+        return f"{self._summary()} on {self.split} data{controls}.{no_edges}{order}"
 
     def _readable(self) -> pd.DataFrame:
         chosen = self.heads[self.heads["in_circuit"]].drop(columns="in_circuit")
@@ -218,25 +244,33 @@ def head_name(head: Site) -> str:
     return f"{head.layer}.{head.head}"
 
 
-def _pairs(plan: Plan, latent: str) -> Counterfactuals:
-    """The base has its examples in another order, or no head that only moves inputs would count."""
-    base, source, target = Pairing(latent).draw(plan)
-    if plan.task.queries_follow_context:  # whose examples have one order, and differ anyway
-        return Counterfactuals(base, source, target)
-    order = torch.rand(len(base), base.n_context, generator=seeded_generator(plan.seed, "order"))
-    rows, order = torch.arange(len(base))[:, None], order.argsort(1)
-    items = F.pad(order, (0, 1), value=base.n_context)
-    factors = {name: each[rows, items] for name, each in base.factors.items()}
-    x, y = base.x_context[rows, order], base.y_context[rows, order]
-    return Counterfactuals(replace(base, x_context=x, y_context=y, factors=factors), source, target)
+def _pairs(plan: Plan, latent: str, *, reorders: bool = True) -> Counterfactuals:
+    """Of those whose right answers differ, if any do.
+
+    The base has its examples in another order, or no head that only moves inputs would count.
+    """
+    drawn = Pairing(latent).draw(plan.sized(_DRAWN_FOR_EACH * plan.n_episodes))
+    differs = answers_differ(plan.task, drawn.base, drawn.target)
+    rows = (differs | ~differs.any()).nonzero()[: plan.n_episodes, 0]
+    base, source, target = (each[rows] for each in drawn)
+    return Counterfactuals(_reordered(base, plan.seed) if reorders else base, source, target)
 
 
-def _responds(contrast: Contrast) -> bool:
-    if answers_differ(contrast.scorer.task, contrast.drawn.base, contrast.drawn.target).any():
-        found = contrast.following()
-    else:
-        found = contrast.movement()
-    return found.low > 0 and found.score >= _LEAST_RESPONSE
+def _reordered(episodes: Episodes, seed: int) -> Episodes:
+    n = episodes.n_context
+    order = torch.rand(len(episodes), n, generator=seeded_generator(seed, "order")).argsort(1)
+    rows, items = torch.arange(len(episodes))[:, None], F.pad(order, (0, 1), value=n)
+    factors = {name: each[rows, items] for name, each in episodes.factors.items()}
+    x, y = episodes.x_context[rows, order], episodes.y_context[rows, order]
+    return replace(episodes, x_context=x, y_context=y, factors=factors)
+
+
+def _ignores_order(plain: Contrast, seed: int) -> bool:
+    """If it does not, a new order would pass for a part of the response."""
+    if plain.scorer.task.queries_follow_context:
+        return False
+    answers = plain.runner(_reordered(plain.drawn.target, seed)).unchanged
+    return plain.share(plain.distances(answers, plain.wanted())) <= _MOST_FROM_ORDER
 
 
 def _smallest(

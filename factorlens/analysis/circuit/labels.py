@@ -20,13 +20,13 @@ from factorlens.core.protocol import Model
 from factorlens.core.site import Site, members
 
 _SCORES = ("induction", "previous_token")
-_LEAST_ATTENTION = 0.4
+_LEAST_ATTENTION = 0.3
 
 
 def attention_scores(
     model: Model, groups: TokenGroups, plan: Plan, heads: Sequence[Site]
 ) -> dict[str, list[float]]:
-    """Each score is the higher of two mean attentions, since models tokenise examples differently.
+    """From 0 for uniform attention to 1. Each is the higher of two, as models tokenise differently.
 
     An induction head attends from the token that answers to the outputs of the query's input, or
     from every token of a repeated example to the one after its first occurrence. A previous-token
@@ -60,9 +60,12 @@ def attention_scores(
             (source == reader - 1)
             & ((items > 0) & (items < n))[..., None],  # the first may be padded
         )
+        is_visible = patterns.ne(0).any(1)
+        uniform = is_visible / is_visible.sum(-1, keepdim=True).clamp(min=1)
         for number, where in enumerate(wanted):
-            sums[number] += torch.einsum("bhrs,brs->h", patterns, where.float())
-            counts[number] += where.any(-1).sum()
+            chance = (uniform * where).sum()
+            sums[number] += torch.einsum("bhrs,brs->h", patterns, where.float()) - chance
+            counts[number] += where.any(-1).sum() - chance
     means = (sums / counts.clamp(min=1)).unflatten(0, (2, 2)).amax(1)
     return dict(zip(_SCORES, means.tolist(), strict=True))
 

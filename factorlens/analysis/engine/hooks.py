@@ -145,14 +145,14 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[None]:
-    """Add hooks after the user's, and remove only these."""
+def hooked(model: Model, hooks: Sequence[Hook], *, first: bool = False) -> Iterator[None]:
+    """Add hooks after the user's, unless they come `first`, and remove only these."""
     level, points = next(_private_levels), model.hook_dict
     with ExitStack() as stack:
         for name, function in hooks:
             for each in filter(name, points) if callable(name) else [name]:
                 call = partial(_as_named, each, function) if callable(name) else function
-                points[each].add_hook(call, level=level)
+                points[each].add_hook(call, level=level, prepend=first)
                 stack.callback(points[each].remove_hooks, "fwd", level=level)
         yield
 
