@@ -6,8 +6,8 @@ from typing import Any
 from factorlens.analysis.engine.saving import open_saved
 from factorlens.core import storage
 from factorlens.core.task import Task
-from factorlens.models.catalog import find_folder, load_model
-from factorlens.models.kept_hooks import Hooks
+from factorlens.models.catalog import find_folder, restore_model
+from factorlens.models.kept_hooks import Hooks, put_back
 from factorlens.training.run import Run
 
 
@@ -27,13 +27,15 @@ def load(
             `list_models`. A name that is also a folder here is refused: write `"./name"` for that.
         task: The model's task, if it is unregistered or has a function among its options.
         accept_old: Take `task` even if it differs from the one that the model was saved with.
-        hooks: For a model that had hooks, the same ones as `train` takes them, or `[]` for none.
-            Their places are checked, and their code is not.
+        hooks: For a model that had hooks, the same ones, as `train` takes them, or `[]` for none.
     """
     path = find_folder(path)
     kind = storage.saved_kind(path)
     if kind == "model":
-        return load_model(path, task, accept_old=accept_old, hooks=hooks)
+        record, weights = storage.load(path, "model")
+        model = restore_model(path, record, weights, task, accept_old=accept_old)
+        put_back(model, record.get("hooks", []), hooks)
+        return model
     if kind == "run":
         run = Run.load(path, task=task, accept_old=accept_old, hooks=hooks)
         if run.steps_done < run.settings.steps:

@@ -24,7 +24,6 @@ from factorlens.core.registry import (
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
 from factorlens.core.variables import variable_from_json
-from factorlens.models.kept_hooks import Hooks, put_back
 from factorlens.models.native import explicit
 from factorlens.models.native.causal import GPT2Model, LSTMModel, NextTokenModel
 from factorlens.models.native.constructed import ConstructedModel
@@ -99,19 +98,6 @@ def _count_weights(kind: str, cfg: ModelConfig, task: Task) -> int:
     return cfg.n_layers * layer + predictor + n_embedded * d_model
 
 
-def load_model(
-    path: PathLike,
-    task: Task | None = None,
-    *,
-    accept_old: bool = False,
-    hooks: Hooks | None = None,
-) -> HookedModel:
-    record, weights = storage.load(path, "model")
-    model = restore_model(path, record, weights, task, accept_old=accept_old)
-    put_back(model, record, hooks, f"The model in {path}")
-    return model
-
-
 def restore_model(
     path: PathLike,
     record: Mapping[str, Any],
@@ -150,7 +136,7 @@ def restore_model(
             f"An earlier release saved the model in {path} without its task's data. If the task's "
             "files have been edited since, its inputs are numbered wrongly. Save it again to keep "
             "the data with it.",
-            stacklevel=4,
+            stacklevel=3,
         )
     task = with_fitted(task, weights)
     weights = {name: each for name, each in weights.items() if not name.startswith(TASK_TENSORS)}

@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,10 +23,11 @@ from factorlens.core.episodes import Episodes, LengthRange
 from factorlens.core.migrations import with_later_fields
 from factorlens.core.registry import TaskRecord, describe_task, differences, task_tensors
 from factorlens.core.task import Task
-from factorlens.models.kept_hooks import KeptHook, hook_places, hook_record, kept_ids
+from factorlens.models import kept_hooks
+from factorlens.models.wrapped.foreign import all_modules, weights_of
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
-from factorlens.training.digests import CallbackContents, Contents, architecture, hooks_on, parts_of
+from factorlens.training.digests import CallbackContents, Contents, architecture, hooks_on
 from factorlens.training.loop import Loop
 from factorlens.training.run import Callback, Progress, saved_settings
 from factorlens.training.sources import (
@@ -79,8 +80,7 @@ class RunFolder:
     precision: str
     callbacks: Sequence[Callback]
     metrics: list[dict[str, Any]]
-    hooks: Sequence[KeptHook]
-    last_hooks: dict[str, Any] = field(default_factory=dict)  # those of the last checkpoint
+    hooks: Sequence[kept_hooks.Hook]
 
     def __post_init__(self) -> None:
         self._given = self.model.wrapped if isinstance(self.model, WrappedWeights) else self.model
@@ -93,6 +93,7 @@ class RunFolder:
         contents, observers = self._contents()  # once the task has filled any caches
         self._observers = before_use(observers, self.path)
         self._inputs = Inputs(self.path, contents.files, project_folder())
+        self.last_hooks: list[str] = []  # the places of all that were on at the last checkpoint
         self._task_tensors = task_tensors(self.batches.task)
         is_redrawn = not isinstance(self.batches.fixed, Episodes | None)
         self._record: dict[str, Any] = {
@@ -146,18 +147,9 @@ class RunFolder:
             self._record["callbacks"].append(digest)
         return returned
 
-    def check_hooks(self) -> None:
-        """One that a callback added before the checkpoint is not added again."""
-        lost = Counter(self.last_hooks.get("hooks", ())) - Counter(hook_places(self._given))
-        if lost and self._record["contents"] and 0 < self.loop.step < self.loop.settings.steps:
-            raise FileExistsError(
-                f"The run in {self.path} had hooks at {[*lost]} when it stopped, which the model "
-                "now lacks. Train again with overwrite=True, and give them as hooks= with steps."
-            )
-
     def save(self) -> None:
-        self.last_hooks = hook_record(self._given, self.loop.step)
-        record = self._record | {"files": self._inputs.record(), "last_hooks": self.last_hooks}
+        self.last_hooks = kept_hooks.places(self._given)
+        record = self._record | {"files": self._inputs.record(), "hooks": self.last_hooks}
         tensors = {**self.loop.state(), **self._task_tensors}
         storage.save(self.path, "run", record, tensors, overwrite=True)
 
@@ -223,6 +215,11 @@ class RunFolder:
                 doubts.append("its history has the measurements of another callback")
             if not _are_close(saved["data_signature"], own["data_signature"]):
                 doubts.insert(0, "the task draws other episodes")
+            self.last_hooks = saved.get("hooks", [])
+            if 0 < len(state["losses"]) < self.loop.settings.steps:
+                at_hand = [*kept_hooks.places(self._given), *(name for name, _, _ in self.hooks)]
+                lost = Counter(self.last_hooks) - Counter(at_hand)  # as one that a callback added
+                doubts += [f"it had a hook at {name} when it stopped" for name in lost]
             if doubts:
                 otherwise = "Choose another folder, pass overwrite=True to train again"
                 accept_or_refuse(self.path, "a run", doubts, otherwise)
@@ -230,7 +227,6 @@ class RunFolder:
             if saved["fixed_set"] and 0 < len(state["losses"]) < self.loop.settings.steps:
                 self._keep_fixed_set(saved["fixed_set"])
             self.loop.restore(state)
-            self.last_hooks = saved.get("last_hooks", {})
             self.metrics += saved["metrics"]
             own |= {"start": saved["start"], "callbacks": list(saved["callbacks"])}
 
@@ -257,14 +253,13 @@ class RunFolder:
         """All that decides the final weights but the first ones, and each callback's digest."""
         given, project = self._given, project_folder()
         inner = given.model if isinstance(given, WrappedModel) else given
-        own = parts_of(given)
+        own = [given, *all_modules(inner), *weights_of(all_modules(inner))]
         contents, digests, acting = Contents(project, own), {}, []
         contents.add("the task", self.batches.task)
         contents.add("the set of episodes", self.batches.fixed)
         contents.add("the model's code or configuration", architecture(inner))
-        contents.add("a hook", hooks_on(inner, left_out=kept_ids(given)))
-        if self.hooks:
-            contents.add("a function in hooks=", [each.function for each in self.hooks])
+        kept = [handle.hook.id for _, handle in kept_hooks.handles(given)]  # they change by step
+        contents.add("a hook", [hooks_on(inner, kept), [function for _, function, _ in self.hooks]])
         if isinstance(given, WrappedModel):
             contents.add("what wrap was given, such as the template,", given._make_feed)
         for number, callback in enumerate(self.callbacks):
@@ -281,8 +276,9 @@ class RunFolder:
     def _identity(self) -> dict[str, Any]:
         """The run's settings, as they read back from JSON."""
         fixed, lengths = self.batches.fixed, self.batches.lengths
-        identity = {
+        identity: dict[str, Any] = {
             "model": {**self.model._describe(), "task": describe_task(self.batches.task)},
+            "hooks": [f"{name} in {steps}" for name, _, steps in self.hooks] or None,
             "settings": asdict(self.loop.settings),
             "seed": self.batches.seed,
             "n_context": lengths,
@@ -292,8 +288,7 @@ class RunFolder:
             "frozen": [name for name, p in self.model.named_parameters() if not p.requires_grad],
             "precision": self.precision,
         }
-        if self.hooks:
-            identity["hooks"] = [(n, at.start, at.stop, at.step) for n, _, at in self.hooks]
+        del identity["model"]["hooks"]  # those that are on it now, which `_contents` has
         if isinstance(fixed, Episodes):
             identity["episodes"] = storage.checksum({"x": fixed.x, "y": fixed.y})
         if not isinstance(lengths, LengthRange):

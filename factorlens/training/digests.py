@@ -358,27 +358,20 @@ def architecture(model: nn.Module) -> list[object]:
     return described
 
 
-def parts_of(model: HookedModel | WrappedModel) -> list[object]:
-    modules = list(model.modules())
-    return [model, *modules, *weights_of(modules)]
+def refers_to(value: object, model: HookedModel | WrappedModel) -> bool:
+    """Its digest then changes when the model's parts, as stand-ins, are numbered anew."""
+    parts = [model, *model.modules(), *weights_of(model.modules())]
+    return len({Contents(Path(), each).digest(value) for each in (parts, [object(), *parts])}) > 1
 
 
-def reaches(value: object, parts: list[object], project: Path) -> bool:
-    """Whether it refers to one of them: its digest then changes when they are numbered anew."""
-    return len({Contents(project, each).digest(value) for each in (parts, [object(), *parts])}) > 1
-
-
-def hooks_on(model: nn.Module, left_out: Collection[object] = ()) -> list[object]:
+def hooks_on(model: nn.Module, skipped: Collection[int] = ()) -> list[object]:
     """TransformerLens's and torch's, and the methods that were replaced on an instance."""
     found: list[object] = [[*getattr(nn.modules.module, f"_global{t}").values()] for t in _HOOKS]
     for number, module in enumerate(all_modules(model)):
-        tables = [getattr(module, table) for table in _HOOKS]
+        tables = [{n: f for n, f in getattr(module, t).items() if n not in skipped} for t in _HOOKS]
         tables += [getattr(p, "_backward_hooks", 0) or {} for p in module._parameters.values()]
         methods = {n: v for n, v in vars(module).items() if callable(getattr(type(module), n, 0))}
-        kept = [
-            [f for key, f in table.items() if key not in left_out and not _is_plumbing(f)]
-            for table in (*tables, methods)
-        ]
+        kept = [[f for f in table.values() if not _is_plumbing(f)] for table in (*tables, methods)]
         if any(kept):
             found.append([number, kept])
     return found

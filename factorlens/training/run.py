@@ -1,6 +1,7 @@
 """What a run shows: to its callbacks and loggers as it goes, and to the caller at its end."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
@@ -11,14 +12,14 @@ from matplotlib.axes import Axes
 from factorlens.core import storage
 from factorlens.core.checks import check_count
 from factorlens.core.definition import TrainingSettings
-from factorlens.core.registry import TASK_TENSORS, task_tensors
+from factorlens.core.registry import TASK_TENSORS
 from factorlens.core.task import Task
 from factorlens.models.catalog import restore_model
-from factorlens.models.kept_hooks import Hooks, check_hooks, checked_hooks, hook_record, put_back
+from factorlens.models.kept_hooks import Hooks, check_has, put_back
 from factorlens.report.plots import plot_history
 from factorlens.report.text import Panel, Section
 from factorlens.training.loop import Loop
-from factorlens.training.wrapped import TrainedModel, WrappedWeights
+from factorlens.training.wrapped import TrainedModel, Trainee, WrappedWeights
 
 _HISTORY_COLUMNS = ("step", "loss", "lr")
 
@@ -107,32 +108,24 @@ def log_to(logger: Any, *, every: int = 50) -> Callable[[Progress], None]:
     return log
 
 
-@dataclass(eq=False, repr=False)
 class Snapshots(Mapping[int, TrainedModel]):
     """Models by training step, built when they are asked for. On disk if there is a folder."""
 
-    _task: Task
-    _run_folder: Path | None
-    _wrapped: WrappedWeights | None = None
-    _hooks: Hooks | None = None
-    _in_memory: dict[int, storage.Saved] = field(default_factory=dict)
+    _hooks: Hooks | None = None  # until they are chosen
 
-    @property
-    def _folder(self) -> Path | None:
-        return self._run_folder and self._run_folder / "snapshots"
+    def __init__(
+        self, task: Task, run_folder: Path | None, wrapped: WrappedWeights | None = None
+    ) -> None:
+        self._task, self._wrapped = task, wrapped
+        self._folder = run_folder and run_folder / "snapshots"
+        self._in_memory: dict[int, storage.Saved] = {}
 
-    def add(self, step: int, model: TrainedModel) -> None:
-        trainee = self._wrapped or model
-        record, weights = trainee._describe() | hook_record(model, step), trainee.state_dict()
+    def add(self, step: int, model: Trainee) -> None:
         if self._folder is not None:
-            tensors = {**weights, **({} if self._wrapped else task_tensors(model.task))}
-            storage.save(self._folder / f"step-{step}", "model", record, tensors, overwrite=True)
+            model.save(self._folder / f"step-{step}", overwrite=True)
         else:
-            weights = {name: value.cpu().clone() for name, value in weights.items()}
-            self._in_memory[step] = storage.Saved(record, weights)
-
-    def __contains__(self, step: object) -> bool:
-        return step in list(self)
+            weights = {name: value.cpu().clone() for name, value in model.state_dict().items()}
+            self._in_memory[step] = storage.Saved(model._describe(), weights)
 
     def __iter__(self) -> Iterator[int]:
         if self._folder is None:
@@ -141,6 +134,9 @@ class Snapshots(Mapping[int, TrainedModel]):
         names = (manifest.parent.name.removeprefix("step-") for manifest in manifests)
         return iter(sorted(int(name) for name in names if name.isdecimal()))
 
+    def __contains__(self, step: object) -> bool:
+        return step in list(self)
+
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
@@ -148,15 +144,14 @@ class Snapshots(Mapping[int, TrainedModel]):
         if step not in (steps := list(self)):
             raise KeyError(f"No snapshot at step {step}; there are {steps}. See train(keep=).")
         on_disk = self._folder and storage.load(self._folder / f"step-{step}", "model")
-        return self._build(f"The snapshot at step {step}", *(on_disk or self._in_memory[step]))
+        return self._build(step, *(on_disk or self._in_memory[step]))
 
-    def _build(self, label: str, record: Mapping[str, Any], weights: storage.Tensors) -> Any:
-        model: TrainedModel
+    def _build(self, step: int, record: Mapping[str, Any], weights: storage.Tensors) -> Any:
         if self._wrapped is not None:
-            model = self._wrapped.copy_with(weights)
+            model: TrainedModel = self._wrapped.copy_with(weights)
         else:  # the task was checked when the run was opened
-            model = restore_model(label, record, weights, self._task, accept_old=True)
-        put_back(model, record, self._hooks, label)
+            model = restore_model(f"snapshot {step}", record, weights, self._task, accept_old=True)
+        put_back(model, record.get("hooks", []), self._hooks, step)
         return model
 
 
@@ -170,7 +165,6 @@ class Run:
         snapshots: Models by step, as asked for with `keep=`. Each has the hooks of its step.
         settings: The optimiser's settings.
         precision: `"fp32"`, `"tf32"` or `"bf16"`.
-        hooks: The name and the steps of each hook that `train` was given.
     """
 
     _model: TrainedModel
@@ -178,28 +172,20 @@ class Run:
     snapshots: Snapshots
     settings: TrainingSettings
     precision: str
-    hooks: list[tuple[str, range]]
-    _last_hooks: Mapping[str, Any]
-    _goes_without: bool = False
+    _last_hooks: list[str]
 
     @property
     def model(self) -> TrainedModel:
         """The trained model. It is refused if it lacks a hook that it had at its last step."""
-        if not self._goes_without:
-            check_hooks(self._model, self._last_hooks, "The run's model", allow_more=True)
+        check_has(self._model, [] if self.snapshots._hooks == [] else self._last_hooks)
         return self._model
 
     def with_hooks(self, hooks: Hooks) -> Self:
-        """The run with copies of its models, which have these hooks or, with `[]`, none.
-
-        They are given as to `train`, and must be at the places and steps that they were then.
-        """
-        given = checked_hooks(self._model, hooks)
-        snapshots = replace(self.snapshots, _hooks=given)
-        trainee = snapshots._wrapped or self._model
-        record = {**trainee._describe(), **self._last_hooks}
-        model = snapshots._build("The run's model", record, trainee.state_dict())
-        return replace(self, _model=model, snapshots=snapshots, _goes_without=not given)
+        """The run with copies of its models, which have its hooks again or, with `[]`, none."""
+        snapshots, trainee = copy(self.snapshots), self.snapshots._wrapped or self._model
+        snapshots._hooks, record = list(hooks), trainee._describe() | {"hooks": self._last_hooks}
+        model = snapshots._build(self.steps_done, record, trainee.state_dict())
+        return replace(self, _model=model, snapshots=snapshots)
 
     @classmethod
     def load(
@@ -212,22 +198,18 @@ class Run:
     ) -> Self:
         """Open the folder of `train(out=)` as of its last checkpoint, finished or not.
 
-        `task`, `accept_old` and `hooks` are as in `fl.load`. A run that had hooks opens without
-        them, but gives no model that had one.
+        `task`, `accept_old` and `hooks` are as in `fl.load`.
         """
         record, tensors = storage.load(path, "run")
         with storage.interpreting(path):
             described, precision = record["identity"]["model"], record["identity"]["precision"]
             settings = saved_settings(record)
             history = history_table(tensors["losses"].tolist(), record["metrics"], settings)
-            places = [(name, range(*steps)) for name, *steps in record["identity"].get("hooks", ())]
         fitted = {name: each for name, each in tensors.items() if name.startswith(TASK_TENSORS)}
         weights = {**storage.under(tensors, "weights/"), **fitted}
         model = restore_model(path, described, weights, task, accept_old=accept_old)
         snapshots = Snapshots(model.task, Path(path).expanduser())
-        run = cls(
-            model, history, snapshots, settings, precision, places, record.get("last_hooks", {})
-        )
+        run = cls(model, history, snapshots, settings, precision, record.get("hooks", []))
         return run if hooks is None else run.with_hooks(hooks)
 
     @property

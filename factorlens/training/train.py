@@ -27,25 +27,17 @@ from factorlens.core.episodes import (
 )
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
-from factorlens.models.kept_hooks import (
-    Hooks,
-    KeptHook,
-    checked_hooks,
-    hook_record,
-    kept_ids,
-    put_on,
-)
+from factorlens.models import kept_hooks
 from factorlens.models.native.model import HookedModel
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
 from factorlens.training.checkpoints import RunFolder, defaults_of
-from factorlens.training.digests import parts_of, reaches
+from factorlens.training.digests import refers_to
 from factorlens.training.loop import Loop, hidden_matrices
 from factorlens.training.run import Callback, Run, Snapshots, history_table, run_callbacks
 from factorlens.training.shortfall import warn_of_shortfall
-from factorlens.training.sources import project_folder
 from factorlens.training.training_pass import TrainingPass
-from factorlens.training.wrapped import Trainee, WrappedWeights
+from factorlens.training.wrapped import TrainedModel, Trainee, WrappedWeights
 
 _LARGEST_BATCH = 2**16
 _LARGEST_SET = 10**9
@@ -68,7 +60,7 @@ def train(
     precision: str = "auto",
     compile: bool | None = None,
     callbacks: Iterable[Callback] = (),
-    hooks: Hooks | None = None,
+    hooks: kept_hooks.Hooks | None = None,
     keep: int | Iterable[int] | None = None,
     out: PathLike | None = None,
     checkpoint_every: int = 250,
@@ -129,16 +121,15 @@ def train(
     defaults, queries, had_precision = defaults_of(task, None if overwrite else path, accept_old)
     resolved = _resolve_settings(defaults, settings, steps, episodes, epochs)
     kept = _snapshot_steps(keep, resolved.steps)
-    given = _resolve_hooks(model, hooks, resolved.steps, has_snapshots=bool(kept))
-    wrapped = None
     if isinstance(model, WrappedModel):
         wrapped = _weights_of(model, device, resolved, compile, has_snapshots=bool(kept))
         trainee: Trainee = wrapped
-        device, queries = model.device, 1
+        device, queries, snapshots = model.device, 1, Snapshots(task, path, wrapped)
     else:
-        trainee, device = model, pick_device(device)
+        trainee, device, snapshots = model, pick_device(device), Snapshots(task, path)
         queries = 1 if model.causal else queries
-    snapshots = Snapshots(task, path, wrapped, given or None)
+    given = _resolve_hooks(model, hooks, resolved.steps, has_snapshots=bool(kept))
+    snapshots._hooks = given or None
     lengths, n_query = _resolve_lengths(task, resolved.steps, episodes, n_context, n_query)
     queries = n_query or queries
     batches = Batches(task, episodes, resolved.batch_size, lengths, queries, seed, device)
@@ -165,7 +156,7 @@ def train(
             training_pass.follow_model(loop)
         if loop.step in kept:
             loop.catch_up()
-            snapshots.add(loop.step, model)
+            snapshots.add(loop.step, trainee)
         # Last, so that whatever a checkpoint counts as done has been written.
         if folder and (loop.step % checkpoint_every == 0 or loop.step == resolved.steps):
             folder.save()
@@ -180,9 +171,7 @@ def train(
         model.task = task
         if lost := sorted(step for step in kept - {*snapshots} if 0 < loop.step >= step):
             warnings.warn(f"{path} is past steps {lost}, and did not keep them.", stacklevel=3)
-        put_on(model, given, loop.step)
-        if folder:
-            folder.check_hooks()
+        kept_hooks.put_on(model, given, loop.step)
         training_pass.choose(compile, loop)
         if loop.step == 0:
             finish_step()
@@ -193,13 +182,10 @@ def train(
                 while loop.step < resolved.steps:
                     if presses:
                         raise KeyboardInterrupt
-                    idle = put_on(model, given, loop.step + 1) if given else None
+                    idle = kept_hooks.put_on(model, given, loop.step + 1) if given else None
                     training_pass.update(loop)
                     if idle:
-                        raise ValueError(
-                            f"The hook at {min(idle)} did not run. Hooks inside attention do not "
-                            "while it is ablated, and a wrapped model may have to switch one on."
-                        )
+                        raise ValueError(f"{min(idle)} did not run. Is it ablated or switched off?")
                     finish_step()
                     if loop.losses_read:
                         bar.set_postfix_str(f"loss {loop.losses_read[-1]:.4g}", refresh=False)
@@ -211,9 +197,9 @@ def train(
     trainee.eval()
     if first < resolved.steps:
         warn_of_shortfall(trainee, batches, loop.losses)
-    last_hooks = folder.last_hooks if folder else hook_record(model, loop.step)
-    history, places = history_table(loop.losses, metrics, resolved), [(n, at) for n, _, at in given]
-    return Run(model, history, snapshots, resolved, precision, places, last_hooks)
+    history = history_table(loop.losses, metrics, resolved)
+    last_hooks = folder.last_hooks if folder else kept_hooks.places(model)
+    return Run(model, history, snapshots, resolved, precision, last_hooks)
 
 
 @contextmanager
@@ -256,25 +242,19 @@ def _check_pairing(model: HookedModel | WrappedModel, task: Task) -> None:
 
 
 def _resolve_hooks(
-    model: HookedModel | WrappedModel, hooks: Hooks | None, steps: int, *, has_snapshots: bool
-) -> list[KeptHook]:
-    if hooks is None and kept_ids(model):
-        raise ValueError(
-            "The model still has the hooks of an earlier run. Pass them again as hooks=, or pass "
-            "hooks=[] to train without them."
-        )
-    given = checked_hooks(model, hooks or ())
-    for name, function, at in given:
-        if not at or at.step < 0 or not 0 <= at.start < steps:
-            raise ValueError(
-                f"The hook at {name} needs a rising range that starts in range({steps})."
-            )
-        if has_snapshots and reaches(function, parts_of(model), project_folder()):
+    model: TrainedModel, hooks: kept_hooks.Hooks | None, steps: int, *, has_snapshots: bool
+) -> list[kept_hooks.Hook]:
+    if hooks is None and kept_hooks.handles(model):
+        raise ValueError("The model has the hooks of an earlier run. Pass them again, or hooks=[].")
+    for name, function, at in (given := kept_hooks.checked(model, hooks or ())):
+        if not 0 <= at.start < min(at.stop, steps) or at.step < 0:
+            raise ValueError(f"The hook at {name} needs a rising range that starts below {steps}.")
+        if has_snapshots and refers_to(function, model):
             raise ValueError(
                 f"The hook at {name} refers to the model being trained, which in a snapshot would "
                 "be the wrong one. Use hook.model inside it."
             )
-    return [KeptHook(name, f, range(steps)[at.start : at.stop : at.step]) for name, f, at in given]
+    return [(name, f, range(steps)[at.start : at.stop : at.step]) for name, f, at in given]
 
 
 def _weights_of(

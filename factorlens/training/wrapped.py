@@ -16,6 +16,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.core.registry import describe_task
 from factorlens.core.task import Task
+from factorlens.models import kept_hooks
 from factorlens.models.native.model import HookedModel
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.deferred import Deferred
@@ -71,6 +72,9 @@ class WrappedWeights(nn.Module):
     def fingerprint(self) -> str:
         return storage.checksum(self.state_dict())
 
+    def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
+        storage.save(path, "model", self._describe(), self.state_dict(), overwrite=overwrite)
+
     def gather_pieces(self) -> None:
         """Bring the fused layers, which the Hugging Face model saves, up to date."""
         for layer in self._fused:
@@ -120,6 +124,7 @@ class WrappedWeights(nn.Module):
             "class": type(self.wrapped.model).__name__,
             "shapes": [list(each.shape) for each in self.state_dict().values()],
             "task": describe_task(self.task),
+            "hooks": kept_hooks.places(self.wrapped),
         }
 
     def _check_context(self, n_context: int) -> None:

@@ -19,7 +19,8 @@ def train(model, out, stop_at=None, **options):
             raise KeyboardInterrupt
 
     options = {"steps": 3, "batch_size": 4, "progress": False, "callbacks": [stop], **options}
-    return fl.train(model, model.task, out=out, checkpoint_every=1, **options).model.fingerprint()
+    fl.train(model, model.task, out=out, checkpoint_every=1, **options)
+    return model.fingerprint()
 
 
 def with_loss(power):

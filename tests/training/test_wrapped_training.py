@@ -51,6 +51,17 @@ def wrapped(kind, folder):
     return fl.wrap(bridge_to(plain_model(kind), folder), TASK)
 
 
+def test_a_bridge_and_its_snapshots_have_the_hooks_of_training(tmp_path):
+    def supply(value, hook):
+        assert hook.name == "blocks.0.hook_resid_post"
+        return value + hook.episodes.x[..., None] * torch.arange(value.shape[-1])
+
+    model, hooks = wrapped("gpt2", tmp_path), [("blocks.0.hook_resid_post", supply)]
+    run = fl.train(model, TASK, hooks=hooks, keep=STEPS, **OPTIONS)
+    torch.testing.assert_close(run.snapshots[STEPS](EPISODES), run.model(EPISODES))
+    assert not torch.allclose(run.with_hooks([]).model(EPISODES), model(EPISODES))
+
+
 def logits(model):
     output = model(EPISODES.x)
     return getattr(output, "logits", output)

@@ -21,7 +21,7 @@ from factorlens.core.registry import describe_task, task_tensors
 from factorlens.core.site import AnySite, Site
 from factorlens.core.task import Task, TextTask, listed_texts
 from factorlens.core.variables import variable_to_json
-from factorlens.models.kept_hooks import hook_record
+from factorlens.models import kept_hooks
 from factorlens.models.native.tokens import Layout, Tokenizer, Tokens
 from factorlens.models.nn.blocks import Block, Blocks, Mask, Mixer, Residual, Unembed, make_norm
 from factorlens.models.nn.config import ModelConfig, Sizes
@@ -75,7 +75,7 @@ class HookedModel(LensModule):
         self._tokenizer = self._make_tokenizer()
         self._ablation: str | None = None
         self._running_layout: Layout | None = None
-        self._running_episodes: Episodes | None = None
+        self._running_input: Episodes | Tokens | None = None
         self._skipped_tokens = 0
         self._kept: dict[str, Any] | None = None  # for `_extra_loss`; a hook could not be compiled
         generator = seeded_generator(cfg.seed, "weights")
@@ -106,12 +106,11 @@ class HookedModel(LensModule):
         self._check_context(layout.n_context)
         if layout.n_query == 0:
             raise ValueError("The input has no query. Sample with n_query=1 or more.")
-        outer = self._running_episodes  # a hook may call the model
-        self._running_episodes = input if isinstance(input, Episodes) else None
+        outer, self._running_input = self._running_input, input  # a hook may call the model
         try:
             return self._pass(layout, 0, lambda: self._compute(self.embed.placed(tokens), layout))
         finally:
-            self._running_episodes = outer
+            self._running_input = outer
 
     def to_tokens(self, episodes: Episodes) -> Tokens:
         """The model's input as one tensor, with the positions last. It holds no query label."""
@@ -179,8 +178,7 @@ class HookedModel(LensModule):
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         """Write a folder that `fl.load` opens. If the model has hooks, that asks for them again."""
         tensors = {**self.state_dict(), **task_tensors(self.task)}
-        record = self._describe() | hook_record(self)
-        storage.save(path, "model", record, tensors, overwrite=overwrite)
+        storage.save(path, "model", self._describe(), tensors, overwrite=overwrite)
 
     # What an architecture fills in. Only `_compute` has no default.
 
@@ -316,6 +314,7 @@ class HookedModel(LensModule):
             "x": variable_to_json(self.task.x),
             "y": variable_to_json(self._tokenizer.y),
             "task": describe_task(self.task),
+            "hooks": kept_hooks.places(self),
         }
 
 

@@ -140,7 +140,7 @@ def has_token_axis(point: HookPoint) -> bool:
     )
 
 
-class _Alias:
+class Alias:
     """A hook point under the name that was asked for, so that `cache[hook.name]` works."""
 
     def __init__(self, name: str, point: HookPoint) -> None:
@@ -160,7 +160,7 @@ def attached(
     def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(value: Tensor, hook: HookPoint) -> Any:
             ran.add(name)
-            return function(value, hook=hook if hook.name == name else _Alias(name, hook))
+            return function(value, hook=hook if hook.name == name else Alias(name, hook))
 
         return call
 

@@ -355,7 +355,7 @@ class WrappedModel:
         return found | (feed.origin if isinstance(feed, Prompter) else {})
 
     @property
-    def _running_episodes(self) -> Episodes | None:
+    def _running_input(self) -> Episodes | None:
         return None if self._running is None else self._running.episodes
 
     def _check_task(self, task: Task) -> None:
