@@ -166,7 +166,7 @@ class RouteMap(Result):
     _doubt: str | None
 
     def to_map(self) -> pd.DataFrame:
-        """The share of the response that is lost, with a row for each layer and a column a route."""
+        """The share of the response that is lost, by layer and route."""
         table: dict[str, dict[str, float]] = defaultdict(dict)
         for row in (each for each in self._swept if not each.selected):
             layer = row.site.hook.removesuffix(".hook_pattern") if row.site else ALL_LAYERS
@@ -271,7 +271,7 @@ class AttentionCuts(Cuts):
         mode: str = "patch",
         contrast: Contrast | None = None,
     ) -> dict[Name, Answers]:
-        """Under each cut, which has a route for some layers. The keys and values are the base's, or `other`'s."""
+        """Under each cut, a route for each of its layers, to the base's keys or `other`'s."""
         contrast = contrast or self._contrast
         model, batch = contrast.model, contrast.prepare(contrast.drawn.target)
         theirs, passes = (
@@ -326,7 +326,7 @@ class AttentionCuts(Cuts):
         if lost[nothing] > _MOST_PAST_ATTENTION / 10:
             return "its hooks inside attention show values that it does not go on to use"
         if 1 - lost[everything] > _MOST_PAST_ATTENTION:
-            return "the latent also reaches the query past attention, as through the length of its prompt"
+            return "the latent also gets past attention, as through the length of its prompt"
         return None
 
 
@@ -349,7 +349,7 @@ class TokenExchange(Cuts):
             self.why_not = _UNKNOWN_TOKENS
         else:
             self._items = {
-                Site(hook, range(len(items))): torch.tensor(items)
+                Site(hook, tuple(range(len(items)))): torch.tensor(items)
                 for hook in dict.fromkeys(hooks)
                 for items in [groups.items_by_token(hook)]
             }
@@ -363,7 +363,7 @@ class TokenExchange(Cuts):
         return self._left(self._alone, 0)
 
     def may_be_recurrent(self) -> bool:
-        """Whether the last example's tokens hear of the others, by a way that the query may share."""
+        """Whether the last example's tokens hear of the others, as the query then may."""
         base, _, target = self._contrast.drawn
         before, after = (
             collect(self._contrast.model, e, list(self._items)) for e in (base, target)
@@ -391,7 +391,9 @@ class TokenExchange(Cuts):
         contrast, edits = self._contrast, []
         for site, items in self._items.items():
             if len(taken := ((first_item <= items) & (items < self._n_context)).nonzero()[:, 0]):
-                edits.append(Edit(replace(site, position=taken.tolist()), values[site][:, taken]))
+                edits.append(
+                    Edit(replace(site, position=tuple(taken.tolist())), values[site][:, taken])
+                )
         [(_, answers)] = contrast.runner(contrast.drawn.target).run({0: edits}, settle=False)
         return contrast.kept(answers)
 
@@ -428,7 +430,12 @@ def _cutting(
 
     if mode == "cut":
         return [(layer + "hook_attn_scores", block), (layer + "hook_pattern", silence)]
-    functions = (partial(take, "hook_k"), partial(take, "hook_v"), share, divide)
+    functions: list[Callable[..., Tensor]] = [
+        partial(take, "hook_k"),
+        partial(take, "hook_v"),
+        share,
+        divide,
+    ]
     return [(layer + name, function) for name, function in zip(_NEEDED, functions, strict=False)]
 
 

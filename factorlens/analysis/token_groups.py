@@ -177,7 +177,7 @@ class TokenGroups:
                 n_tokens = self._shapes[hook][1]
                 asking = (self._batch.locate(each).positions % n_tokens for each in layer.asking)
                 taken = {index for each in asking for index in each.flatten().tolist()}
-                found[Site(hook, [i for i in range(n_tokens) if i not in taken])] = layer
+                found[Site(hook, tuple(i for i in range(n_tokens) if i not in taken))] = layer
         first = next(iter(found), None)
         return {
             site: layer

@@ -46,9 +46,7 @@ def test_it_has_the_previous_token_head_and_its_edges_to_redundant_induction_hea
     assert accuracy_without(model, induction) < 0.5 > accuracy_without(model, previous)
 
     edges = found.edges[["sender", "receiver", "channel", "role"]].to_numpy().tolist()
-    assert sorted(edges) == [
-        ["0.{}".format(previous[0][1]), f"1.{h}", "key", "y"] for _, h in induction
-    ]
+    assert sorted(edges) == [[f"0.{previous[0][1]}", f"1.{h}", "key", "y"] for _, h in induction]
     assert found.interval[0] > 0.9
     assert found.controls["without"] < 0.1 < found.controls["random"] < 0.6
     assert found.heads["effect"].sum() == pytest.approx(1, abs=0.1)
@@ -121,7 +119,7 @@ def test_without_a_norm_or_a_softmax_it_finds_the_constructions_edges():
     )
     found = fl.circuit(fl.make_model("constructed", task), task, "factor", n_episodes=128)
     assert found.score > 0.85
-    # Layer 0 copies each factor to the labels' tokens, where that factor's head of layer 1 reads it.
+    # Layer 0 copies each factor to the labels' tokens, where its head of layer 1 reads it.
     edges = found.edges[found.edges["receiver"].str.startswith("1.")]
     assert len(edges)
     assert (edges["sender"].str[2] == edges["receiver"].str[2]).all()

@@ -1,4 +1,4 @@
-"""Cuts between tokens, against attention that is computed by hand, and the verdicts that use them."""
+"""Cuts between tokens, against attention computed by hand, and the verdicts that use them."""
 
 import letters
 import lookup
@@ -184,7 +184,7 @@ def test_a_summary_that_moves_is_swapped_wherever_it_is(tmp_path):
 
 
 def relayed(share_direct):
-    """Each of three blocks puts a third of the weights on a separator, and the next one reads that."""
+    """Each of three blocks puts a third of the weights on a separator, for the next to read."""
     task, slots = fl.make_task("linear_regression", dim=3, n_context=12), blind_designs
 
     def step(stream, n, q):
@@ -300,7 +300,7 @@ def test_a_relay_along_a_chain_is_not_direct(n_layers, share):
 
 
 class Smoother(Relay):
-    """Each example reads the query's input, and the query takes a weighted mean of their outputs."""
+    """Each example reads the query's input, and the query takes a mean of their outputs."""
 
     def forward(self, tokens):
         is_query = torch.arange(tokens.shape[1]) == tokens.shape[1] - 1

@@ -106,7 +106,10 @@ def _of_the_mechanism(name: str, use: Use, found: Findings) -> str:
     if math.isnan(use.response.score):
         return f"Changing {name} changes no right answer, so its use cannot be tested."
     if found.mechanism == "ignored" and use.is_spurious:
-        return f"The model ignores {name}, as g does: it moves the answers by {response} of their spread."
+        return (
+            f"The model ignores {name}, as g does: it moves the answers by {response} of "
+            "their spread."
+        )
     if use.trace is None or use.write is None or use.das is None:
         return (
             f"The model ignores {name}: when it changes, the answers make {response} of the right "
@@ -144,16 +147,16 @@ def _of_the_mechanism(name: str, use: Use, found: Findings) -> str:
     where = "the swept sites" + ", which leave out part of the model," * _is_partial(use)
     if found.mechanism == "examples":
         return (
-            f"The model's answers follow {name}, but by going back to the examples: {_share(use.routes.direct)} "
-            f"of the response goes directly from each to the query, no few tokens at {where} hold "
-            f"it apart from a finished answer, and {tests}."
+            f"The model's answers follow {name}, but by going back to the examples: "
+            f"{_share(use.routes.direct)} of the response goes directly from each to the query, no "
+            f"few tokens at {where} hold it apart from a finished answer, and {tests}."
         )
     if found.mechanism == "distributed":
         left = use.routes.same_latent if is_kept(use.routes.direct) else use.routes.apart
         return (
-            f"The model's answers follow {name} by what the examples tell each other: without that, "
-            f"{_share(left)} of the response is left. No few tokens at {where} were found to hold "
-            f"it, and {tests}."
+            f"The model's answers follow {name} by what the examples tell each other: without "
+            f"that, {_share(left)} of the response is left. No few tokens at {where} were found to "
+            f"hold it, and {tests}."
         )
     direct = f", of which {_share(use.routes.direct)} is direct" if use.routes.direct else ""
     moves = (
@@ -199,7 +202,8 @@ def _of_what_is_open(use: Use, lacks_pairs: bool) -> str:
             f"If the examples tell each other nothing, {_share(routes.apart)} is left, and the cut "
             f"leaves {_share(routes.same_latent)} even with the same latent. fl.routes shows more."
         )
-    return f"{more}{', or sites= with the tokens that were not swept,' * _is_partial(use)} would settle it."
+    more += ", or sites= with the tokens that were not swept," * _is_partial(use)
+    return f"{more} would settle it."
 
 
 def _of_other_routes(use: Use, found: Findings) -> list[str]:
@@ -209,10 +213,8 @@ def _of_other_routes(use: Use, found: Findings) -> list[str]:
     if found.mechanism == "summary":
         shares = {}
     if direct and (
-        found.mechanism == "summary"
-        and is_apart
-        or found.mechanism == "distributed"
-        and not is_kept(use.routes.direct)
+        (found.mechanism == "summary" and is_apart)
+        or (found.mechanism == "distributed" and not is_kept(use.routes.direct))
     ):
         shares["goes directly from the examples to the query"] = direct.score
     elif direct and found.mechanism != "distributed" and use.of_no_role < SECOND_ROUTE:

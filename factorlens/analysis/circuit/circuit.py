@@ -100,8 +100,8 @@ def circuit(
         check_count("n_context", plan.n_context)
         if not (heads := heads_of(model, plan.trial())):
             raise ValueError(
-                "No blocks.*.attn.hook_z runs in this model, so it has no attention heads to make a "
-                "circuit of. Use trace, which needs none."
+                "No blocks.*.attn.hook_z runs in this model, so it has no attention heads to make "
+                "a circuit of. Use trace, which needs none."
             )
         scorer, groups = effect_scorer(model, plan, metric), TokenGroups(model, plan, heads[0].hook)
         fit, validation, test = plan.parts()
@@ -128,7 +128,7 @@ def circuit(
         del chooser
 
         # Test the circuit whole, and then its strongest edges.
-        patcher, rows, edges = patcher_on(test), [Row(MODEL_ROW, *[math.nan] * 3)], []
+        patcher, rows, edges = patcher_on(test), [Row(MODEL_ROW, math.nan, math.nan, math.nan)], []
         if not why_none:
             order = torch.rand(
                 len(patcher.contrast.drawn.base),
@@ -172,8 +172,8 @@ class Circuit(Result):
     If the model's answers do not follow the latent, no head is in it and the score is NaN.
 
     Attributes:
-        heads: A row for each head: its `layer` and `head`, whether it is `in_circuit`, its `effect`,
-            which is its share of the response by integrated gradients, its `induction` and
+        heads: A row for each head: its `layer` and `head`, whether it is `in_circuit`, its
+            `effect` (its share of the response by integrated gradients), its `induction` and
             `previous_token` scores, and the `label` that those earn it.
         edges: The strongest edges between the circuit's heads. Each has its `sender` and `receiver`
             as `"layer.head"`, the `channel` that reads it, the `role` of its tokens, and the

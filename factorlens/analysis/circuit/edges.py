@@ -137,7 +137,7 @@ def find_wiring(model: Model, plan: Plan, layers: Sequence[str]) -> dict[str, Wi
                 ]  # the next is like this one
                 break
         if not writes or not reads:
-            return f"{layer.removesuffix('.hook_z')} does not read and write the residual stream linearly"
+            return f"{layer.removesuffix('.hook_z')} does not use the residual stream linearly"
         by_head = (
             each.T.unflatten(0, shapes[name][2:]) for each, name in zip(reads, inputs, strict=True)
         )

@@ -96,6 +96,7 @@ class HeadPatcher:
         """
         contrast, generator = self.contrast, seeded_generator(seed, "integration")
         shares, whole = torch.zeros(len(self.heads), dtype=torch.float64), contrast.response.sum()
+        watch = ranking.watch if ranking else None
         with progress_bar("Ranking", steps * len(self._batch.episodes), "episode") as advance:
             for each in self.passes:
                 target, wanted = contrast.drawn.target[each.rows], contrast.wanted()[each.rows]
@@ -103,7 +104,7 @@ class HeadPatcher:
                 for step in range(steps):
                     live = (start + (1 - start) * (step + offsets) / steps).requires_grad_()
                     with torch.enable_grad():
-                        answers = self._answers(each, live, ranking and ranking.watch).float().cpu()
+                        answers = self._answers(each, live, watch).float().cpu()
                         gain = (
                             -contrast.scorer.distances(answers, wanted, target).sum()
                             / whole
@@ -111,8 +112,8 @@ class HeadPatcher:
                         )
                         if not gain.requires_grad:
                             raise ValueError(
-                                "No gradient reaches the heads, so they cannot be ranked. Something "
-                                "after them detaches the activations, or runs under no_grad."
+                                "No gradient reaches the heads, so they cannot be ranked. "
+                                "Something after them detaches its input, or runs under no_grad."
                             )
                         inputs = [live, *(ranking.inputs.values() if ranking else ())]
                         own, *others = torch.autograd.grad(gain, inputs, materialize_grads=True)
@@ -128,7 +129,7 @@ class HeadPatcher:
         def mix(name: str, z: Activation, hook: object) -> Activation:
             return own.others[name].lerp(z, live[:, None, self.columns[name], None].to(z))
 
-        hooks = [
+        hooks: list[Hook] = [
             *(watch(own) if watch else ()),
             *((name, partial(mix, name)) for name in self.columns),
         ]
