@@ -15,6 +15,7 @@ nav:
       - tutorials/first-audit.md
       - tutorials/implicit-and-explicit.md
       - tutorials/circuit.md
+      - tutorials/formation.md
       - tutorials/das-on-alchemy.md
       - tutorials/components.md
       - tutorials/changing-algorithm.md
@@ -31,6 +32,7 @@ nav:
       - other-models.md
       - algorithms.md
       - training.md
+      - over-training.md
       - gpu.md
       - experiments.md
       - publishing.md

@@ -5,8 +5,6 @@ from .analysis.audit.result import Audit as Audit
 from .analysis.audit.result import Verdict as Verdict
 from .analysis.circuit.circuit import Circuit as Circuit
 from .analysis.circuit.circuit import circuit as circuit
-from .analysis.compare import Comparison as Comparison
-from .analysis.compare import compare as compare
 from .analysis.components import in_context_score as in_context_score
 from .analysis.components import in_weights_score as in_weights_score
 from .analysis.components import plot_scores as plot_scores
@@ -56,10 +54,15 @@ from .core.variables import Categorical as Categorical
 from .core.variables import Continuous as Continuous
 from .core.variables import Latents as Latents
 from .core.variables import Opaque as Opaque
+from .experiments.compare import Comparison as Comparison
+from .experiments.compare import compare as compare
 from .experiments.construction_check import ConstructionCheck as ConstructionCheck
 from .experiments.construction_check import check_construction as check_construction
 from .experiments.diagnose import Diagnosis as Diagnosis
 from .experiments.diagnose import diagnose as diagnose
+from .experiments.over_training import Curve as Curve
+from .experiments.over_training import Onset as Onset
+from .experiments.over_training import over_training as over_training
 from .experiments.studies.reproduce import StudyResult as StudyResult
 from .experiments.studies.reproduce import reproduce as reproduce
 from .experiments.sweep import SweepResult as SweepResult

@@ -165,15 +165,18 @@ class Job:
     def run(self, *, exit_is_failure: bool = True) -> str | None:
         """Finish it, or return what went wrong."""
         try:
-            storage.check_writable(self.folder)
-            with storage.lock(self.folder / "job.lock"):  # a killed sweep's worker may live on
-                if self.record() is None:
-                    copy_context().run(self._finish)
+            self.finish()
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and not exit_is_failure:
                 raise
             return self.fail(f"{type(error).__name__}: {error}", traceback.format_exc())
         return None
+
+    def finish(self) -> None:
+        storage.check_writable(self.folder)
+        with storage.lock(self.folder / "job.lock"):  # a killed sweep's worker may live on
+            if self.record() is None:
+                copy_context().run(self._finish)
 
     def fail(self, message: str, details: str = "") -> str:
         text = (details or message).encode(errors="replace")
@@ -198,7 +201,7 @@ class Job:
             n_before = len(old_runs)
             returned = self.function(**self.point, **own)
         measures: dict[str, object] = {}
-        for name, value in () if returned is None else _columns("", returned):
+        for name, value in () if returned is None else as_columns("", returned):
             if name in (*measures, *self.point, "error"):
                 raise ValueError(f"The function returned {name!r}, a column already. Rename it.")
             measures[name] = value
@@ -208,7 +211,7 @@ class Job:
         (self.folder / "error.txt").unlink(missing_ok=True)
 
 
-def _columns(name: str, value: object) -> Iterator[tuple[str, float | str | None]]:
+def as_columns(name: str, value: object) -> Iterator[tuple[str, float | str | None]]:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
     if isinstance(value, numbers.Real | str | None):
@@ -220,7 +223,7 @@ def _columns(name: str, value: object) -> Iterator[tuple[str, float | str | None
         )
     else:
         for part, each in parts.items():
-            yield from _columns("_".join(filter(None, (name, str(part)))), each)
+            yield from as_columns("_".join(filter(None, (name, str(part)))), each)
 
 
 @singledispatch

@@ -220,7 +220,7 @@ def run_jobs(
             if is_lost(point):  # the rest of its folder stays, because a process may hold its lock
                 shutil.rmtree(folder / RECORD, ignore_errors=True)
         records, errors = {folder: job.record() for folder, job in jobs.items()}, {}
-        _check_records(jobs.values(), records, root, cache(file_digest))
+        check_records(jobs.values(), records, root, cache(file_digest))
         if waiting := [job for folder, job in jobs.items() if records[folder] is None]:
             storage.check_writable(root)
             if workers == 0:
@@ -231,7 +231,7 @@ def run_jobs(
                 for job, error in ended:
                     records[job.folder], errors[job.folder] = job.record(), error
                     bar.update()
-            _check_records(waiting, records, root, None)  # an earlier call may have started them
+            check_records(waiting, records, root, None)  # an earlier call may have started them
     folders = [old.get(name, name) for name in folders]
     return [Outcome(f, (records[f] or {}).get("measures", {}), errors.get(f)) for f in folders]
 
@@ -285,7 +285,7 @@ def _check_points(function: Callable[..., Any], points: Sequence[Point], keys: J
             raise TypeError(f"The function does not take {list(point)}: {error}.") from None
 
 
-def _check_records(
+def check_records(
     jobs: Iterable[Job],
     records: Mapping[Path, Mapping[str, Any] | None],
     out: Path,

@@ -5,7 +5,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 import matplotlib
@@ -26,6 +26,7 @@ Beliefs = Float[np.ndarray, "n ..."]
 
 BLUE, _LIGHT_BLUE, GREY = LINE_COLOURS[0], "#9CCBE8", "#9A9A9A"
 _MARKERS, _DASHES = "os^Dv<>P", ("--", ":", "-.")
+_MORE_DASHES = (*_DASHES, "-", (0, (1, 4)), (0, (8, 6)))
 _MOST_TICKS, _MOST_MARKED_POINTS, _MOST_LINES = 10, 25, 4
 _MOST_CELLS_LABELLED, _MOST_WIDE_COLUMNS = 60, 4
 _DEPTH, _HEIGHT = 1e-8, 1e2  # of an axis of distances, from the constant answer's
@@ -81,11 +82,13 @@ def plot_lines(
     *,
     guides: Mapping[str, "pd.Series[float]"] | None = None,
     events: Mapping[str, float] | None = None,
+    band: pd.DataFrame | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Each name's mean over faint lines for its seeds, with its event marked. Guides are grey."""
     ax = prepare_axes(ax)
-    for (name, seeds), colour, marker in zip(lines.items(), cycle(LINE_COLOURS), cycle(_MARKERS)):
+    colours = islice(cycle(LINE_COLOURS), len(ax.collections), None)  # past those with a band
+    for (name, seeds), colour, marker in zip(lines.items(), colours, cycle(_MARKERS)):
         for seed in seeds if len(seeds) > 1 else ():
             ax.plot(seed, color=colour, alpha=0.3, linewidth=0.8)
         mean = pd.concat(seeds, axis=1).mean(axis=1)
@@ -93,8 +96,14 @@ def plot_lines(
         ax.plot(mean, color=colour, marker=marker, markersize=4, label=literal(name))
         if events and name in events:
             ax.axvline(events[name], color=colour, linestyle="--", linewidth=0.8)
-    for (name, guide), dashes in zip((guides or {}).items(), cycle(_DASHES)):
-        ax.plot(guide, dashes, color=GREY, label=literal(name), zorder=1)
+    for (name, guide), dashes in zip((guides or {}).items(), cycle(_MORE_DASHES)):
+        ax.plot(guide, linestyle=dashes, color=GREY, label=literal(name), zorder=1)
+    if band is not None:
+        of_lines = ax.dataLim.frozen()
+        ax.fill_between(band.index, *band.to_numpy().T, color=colour, alpha=0.12, linewidth=0)
+        if len(seeds) > 1:  # for a few, it is far wider than the scores
+            ax.dataLim.set(of_lines)
+        ax.autoscale()
     if all(seed.abs().max() <= 1 for seeds in lines.values() for seed in seeds):
         ax.set_ylim(min(ax.get_ylim()[0], -0.03), 1.03)  # or noise on a plateau looks like learning
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, steps=[1, 2, 5, 10]))

@@ -31,6 +31,7 @@ from factorlens.core.site import (
     plain_sites,
 )
 from factorlens.core.task import Task
+from factorlens.training.run import Run
 
 Vectors = Float[Tensor, "batch k d"]
 Activation = Float[Tensor, "batch pos ..."]
@@ -50,6 +51,11 @@ def borrowed(model: Model, task: Task | None = None) -> Iterator[None]:
 
     `task` is the one whose episodes it is about to run.
     """
+    if any(isinstance(each, Run) for each in (model if isinstance(model, list) else [model])):
+        raise TypeError(
+            "An analysis takes one model, such as run.model. To follow it over the snapshots of a "
+            "Run, use fl.over_training(run, analysis, ...)."
+        )
     if not isinstance(model, Model):
         raise TypeError(
             f"Expected a model from make_model or load, got {type(model).__name__}. Pass a "

@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
 import factorlens as fl
-from factorlens.analysis.compare import candidates_of
+from factorlens.experiments.compare import candidates_of
 from helpers import regression, tiny
 
 POOL = "pool posterior"

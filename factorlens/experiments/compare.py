@@ -43,6 +43,7 @@ from factorlens.core.protocol import Model
 from factorlens.core.randomness import usual_defaults
 from factorlens.core.task import Task, TextTask
 from factorlens.core.variables import Categorical
+from factorlens.experiments.over_training import over_training
 from factorlens.report.plots import plot_distances
 from factorlens.report.text import MODEL_ROW, format_interval, format_score, metric_label
 from factorlens.training.run import Run
@@ -264,8 +265,7 @@ def compare(
     """
     plan = Plan.of(task, split, n_context, n_episodes, seed)
     check_count("n_episodes", n_episodes, at_least=FEWEST_GROUPS)
-    snapshots = _snapshots(model)
-    if context_lengths is None and None not in snapshots:
+    if context_lengths is None and isinstance(model, Run | Mapping):
         context_lengths = []
     lengths = curve_lengths(context_lengths, task.n_context if n_context is None else n_context)
     candidates, left_out = candidates_of(task, algorithms)
@@ -277,25 +277,31 @@ def compare(
         _Lineup(replace(plan, n_context=n).apart("compare", n), candidates, context_free, tune)
         for n in sorted(lengths | {plan.n_context})
     ]
-    rows, entries, findings = [], [], []
-    for step, load in snapshots.items():
-        with borrowed(learner := load(), task):
+    metric = "kl" if isinstance(task.y, Categorical) else "squared_distance"
+
+    def compare_one(learner: Model, task: Task) -> Comparison:
+        with borrowed(learner, task):
             contests = [_Contest(lineup, learner) for lineup in lineups]
+        rows, entries, findings = [], [], []
         for contest in contests:
-            findings.append(finding := contest.judge(step, contests))
-            is_headline = step == list(snapshots)[-1] and finding.n_context == plan.n_context
+            findings.append(finding := contest.judge(contests))
+            is_headline = finding.n_context == plan.n_context
             row = partial(Row, n_context=finding.n_context, selected=is_headline)
             for each in contest.tuned:
                 own = Estimate.of(_resampled([contest.of_candidates[each.name]]))
                 is_selected = is_headline and each.name == finding.nearest
                 rows.append(row(MODEL_ROW, *own, label=each.name, selected=is_selected))
-                entries.append(Entry(step, dict(each.settings)))
+                entries.append(Entry(None, dict(each.settings)))
             for name, of_control in contest.of_controls.items():
                 rows.append(row(name, *Estimate.of(_resampled([of_control]))))
-                entries.append(Entry(step, {}))
-    metric = "kl" if isinstance(task.y, Categorical) else "squared_distance"
-    found = partial(Comparison._of, "compare", "the model's answers", metric, learner, plan, rows)
-    return found(left_out=left_out, _entries=tuple(entries), _findings=tuple(findings))
+                entries.append(Entry(None, {}))
+        found = partial(Comparison._of, "compare", "the model's answers", metric, learner, plan)
+        return found(rows, left_out=left_out, _entries=tuple(entries), _findings=tuple(findings))
+
+    if not isinstance(model, Run | Mapping):
+        return compare_one(model, task)
+    curve = over_training(model, compare_one, task=task, progress=False)
+    return _joined({step: each for (_, step), each in curve.results.items()})
 
 
 def candidates_of(
@@ -319,17 +325,13 @@ def candidates_of(
     return found, {name: each for name, each in offered.items() if isinstance(each, str)}
 
 
-def _snapshots(
-    model: Model | Run | Mapping[int, Model],
-) -> dict[int | None, Callable[[], Model]]:
-    """Each is loaded only when its turn comes. A lone model has no step."""
-    by_step = model.snapshots if isinstance(model, Run) else model
-    if not isinstance(by_step, Mapping):
-        return {None: lambda: by_step}
-    if not by_step:
-        raise ValueError("There are no snapshots. Train with keep=, or pass run.model.")
-    steps = sorted(check_count("A snapshot's step", step, at_least=0) for step in by_step)
-    return {step: partial(by_step.__getitem__, step) for step in steps}
+def _joined(by_step: Mapping[int, Comparison]) -> Comparison:
+    """Its selected rows, and so its attributes, are those of the last step."""
+    last, steps = by_step[max(by_step)], by_step.items()
+    rows = (replace(r, selected=r.selected and c is last) for _, c in steps for r in c._rows)
+    entries = (replace(each, step=step) for step, own in steps for each in own._entries)
+    findings = (replace(each, step=step) for step, own in steps for each in own._findings)
+    return replace(last, _rows=tuple(rows), _entries=tuple(entries), _findings=tuple(findings))
 
 
 class _Lineup:
@@ -390,7 +392,7 @@ class _Contest:
         self.of_controls = {name: self._between(a, own) for name, a in controls.items()}
         self._rounding = ROUNDING * float(self.of_controls["constant"].mean())
 
-    def judge(self, step: int | None, at_all_lengths: Sequence["_Contest"]) -> Finding:
+    def judge(self, at_all_lengths: Sequence["_Contest"]) -> Finding:
         """Between candidates that are equally far here, the other lengths decide the nearest."""
         own = self.of_candidates
         least = min(own, key=lambda name: float(own[name].mean()))
@@ -401,7 +403,7 @@ class _Contest:
         apart = {n: self._between(self._answers[n], self._answers[nearest]) for n in tied}
         both = [own[nearest], self.of_controls["constant"]]
         return Finding(
-            step,
+            None,
             self._n_context,
             nearest,
             tied,
