@@ -1,6 +1,7 @@
 """What does one group of tokens read from another? Cut that route, and see what is left."""
 
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -62,6 +63,7 @@ _USUAL = (
     ("query", "examples"),
 )
 _UNKNOWN_TOKENS = "it is not known which tokens are each example's, as positions= in wrap can say"
+_ONLY_SHOWN = "its hooks inside attention show values that it does not go on to use"
 _PAIRS_TO_CHECK = 24
 _MOST_PAST_ATTENTION = 0.3  # of the response; a cut between prompts of two lengths is not exact
 _MOST_FROM_OTHERS = 0.02  # of the change on an example's token
@@ -194,6 +196,10 @@ class RouteMap(Result):
         return self.to_map().map("{:z.2f}".format).reset_index(names="")
 
 
+class _UnusedScoresError(ValueError):
+    """The model made its attention pattern from other scores than a hook gave it."""
+
+
 class Cuts(ABC):
     """Measures what is left of a contrast's response when the latent cannot take some routes.
 
@@ -315,16 +321,19 @@ class AttentionCuts(Cuts):
         def everything(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
             return ~nothing(tokens)
 
-        found = self.answers(
-            {each: dict.fromkeys(self.layers, each) for each in (nothing, everything)},
-            contrast=contrast,
-        )
+        cuts = {each: dict.fromkeys(self.layers, each) for each in (nothing, everything)}
+        try:
+            with warnings.catch_warnings():  # a bridge warns of what this is to find out
+                warnings.filterwarnings("ignore", "A hook on .* returned a modified tensor")
+                found = self.answers(cuts, contrast=contrast)
+        except _UnusedScoresError:
+            return _ONLY_SHOWN
         lost = {
             each: contrast.share(contrast.distances(found[each], contrast.wanted()))
             for each in found
         }
         if lost[nothing] > _MOST_PAST_ATTENTION / 10:
-            return "its hooks inside attention show values that it does not go on to use"
+            return _ONLY_SHOWN
         if 1 - lost[everything] > _MOST_PAST_ATTENTION:
             return "the latent also gets past attention, as through the length of its prompt"
         return None
@@ -426,6 +435,8 @@ def _cutting(
 
     def divide(pattern: Tensor, hook: object) -> Tensor:
         (ours, theirs), cut = pattern.chunk(2), is_cut(pattern)
+        if not ours.allclose(theirs, atol=0.02):
+            raise _UnusedScoresError
         return torch.cat([ours.masked_fill(cut, 0), theirs.masked_fill(~cut, 0)])
 
     if mode == "cut":

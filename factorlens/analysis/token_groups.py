@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from factorlens.analysis.das.swap import Frame
 from factorlens.analysis.engine.hooks import checked_sites, hooked, placed, shapes_at
@@ -387,6 +387,16 @@ def spliced(episodes: Episodes, other: Episodes, items: Sequence[int]) -> Episod
 
     x, y, n = mixed(episodes.x, other.x), mixed(episodes.y, other.y), episodes.n_context
     factors = {name: mixed(each, other.factors[name]) for name, each in episodes.factors.items()}
+    return Episodes(
+        x[:, :n], y[:, :n], x[:, n:], y[:, n:], episodes.latents, factors, episodes.extras
+    )
+
+
+def rearranged(episodes: Episodes, items: Int[torch.Tensor, "batch n_context+1"]) -> Episodes:
+    """Each episode with its own examples and query, counted in that order, in these places."""
+    rows, n = torch.arange(len(episodes))[:, None], episodes.n_context
+    x, y = episodes.x[rows, items], episodes.y[rows, items]
+    factors = {name: each[rows, items] for name, each in episodes.factors.items()}
     return Episodes(
         x[:, :n], y[:, :n], x[:, n:], y[:, n:], episodes.latents, factors, episodes.extras
     )

@@ -336,3 +336,17 @@ def test_a_moving_summary_is_one_at_its_own_site():
     site = fl.audit(known.model, known.task, "w", n_episodes=256, **options).verdicts["w"].site
     again = fl.audit(known.model, known.task, "w", sites=site, n_episodes=256, **options)
     assert again.verdicts["w"].mechanism == "summary"
+
+
+def test_scores_that_are_only_shown_are_refused():
+    model = fl.wrap(Relay(2), task := fl.make_task("rrxor"))
+
+    def attend(keys, values, mask, own=model.model.blocks[1].attn):
+        keys, values = own.hook_k(values[:, :, None]), own.hook_v(values[:, :, None])
+        own.hook_attn_scores(scores := keys[:, None, None, :, 0, 0].expand(-1, 1, len(mask), -1))
+        pattern = own.hook_pattern(scores.softmax(-1))
+        return own.hook_z(torch.einsum("bhqk,bkhd->bqhd", pattern, values))[:, :, 0]
+
+    model.model.blocks[1].attend = attend
+    with pytest.raises(ValueError, match="does not go on to use"):
+        fl.routes(model, task, "belief")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import pandas as pd
@@ -29,7 +28,7 @@ from factorlens.analysis.engine.plan import Pairing, Plan
 from factorlens.analysis.engine.result import Controls, Result, Row
 from factorlens.analysis.engine.scan import choose_controls
 from factorlens.analysis.engine.scorers import answers_differ, effect_scorer
-from factorlens.analysis.token_groups import TokenGroups
+from factorlens.analysis.token_groups import TokenGroups, rearranged
 from factorlens.core.checks import check_count, check_positive
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -259,10 +258,7 @@ def _pairs(plan: Plan, latent: str, *, reorders: bool = True) -> Counterfactuals
 def _reordered(episodes: Episodes, seed: int) -> Episodes:
     n = episodes.n_context
     order = torch.rand(len(episodes), n, generator=seeded_generator(seed, "order")).argsort(1)
-    rows, items = torch.arange(len(episodes))[:, None], F.pad(order, (0, 1), value=n)
-    factors = {name: each[rows, items] for name, each in episodes.factors.items()}
-    x, y = episodes.x_context[rows, order], episodes.y_context[rows, order]
-    return replace(episodes, x_context=x, y_context=y, factors=factors)
+    return rearranged(episodes, F.pad(order, (0, 1), value=n))
 
 
 def _ignores_order(plain: Contrast, seed: int) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -13,7 +12,7 @@ from torch import Tensor
 from factorlens.analysis.circuit.edges import hook_beside
 from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.engine.runner import BATCH_SIZE, whole_activations
-from factorlens.analysis.token_groups import TokenGroups
+from factorlens.analysis.token_groups import TokenGroups, rearranged
 from factorlens.analysis.token_table import TokenTable
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -77,12 +76,9 @@ def label_of(head: "pd.Series[Any]") -> str:
 
 def _repeating(episodes: Episodes, period: int) -> Episodes:
     """The examples come again after so many, and each query is one of their inputs."""
-    rows = torch.arange(len(episodes))
-    x, y = (
-        each[:, torch.arange(episodes.n_context) % period]
-        for each in (episodes.x_context, episodes.y_context)
-    )
-    return replace(episodes, x_context=x, y_context=y, x_query=x[rows, rows % period][:, None])
+    items = (torch.arange(episodes.n_context + 1) % period).repeat(len(episodes), 1)
+    items[:, -1] = torch.arange(len(episodes)) % period
+    return rearranged(episodes, items)
 
 
 def _last(where: Bool[Tensor, "batch pos"]) -> Int[Tensor, " batch"]:
