@@ -54,13 +54,13 @@ def hand_built(name, seeds):
 
 
 def is_right_on_blind(case, verdict):
-    episodes = case.task.sample(2, seed=0)
-    n_tokens = case.model.to_tokens(episodes)[0].shape[1]
-    tokens = {
-        (site.hook, index % n_tokens)
-        for site in verdict.sites
-        for index in case.model.locate(site, episodes).positions[0].tolist()
-    }
+    episodes, tokens = case.task.sample(64, seed=0), set()
+    cache = case.model.run_with_cache(episodes)[1]
+    for site in verdict.sites:
+        indices = case.model.locate(site, episodes).positions[0]
+        if hasattr(site, "marker"):  # which picks one of those in each episode
+            indices = indices[site.marker.pick(cache[site.hook][:, indices])]
+        tokens |= {(site.hook, index % cache[site.hook].shape[1]) for index in indices.tolist()}
     return verdict.mechanism == case.mechanism and tokens <= case.accepted
 
 
