@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
+from statistics import median
 
 import torch
 from jaxtyping import Float
@@ -120,20 +121,20 @@ class Interventions:
         asked = [
             spliced(episodes, episodes[[row] * len(episodes)], [n]) for row in range(_N_QUERIES)
         ]
-        own, *others = (
-            _centred(latent.plan.task, predict(latent.model, latent.plan.task, e)) for e in asked
-        )
-        vectors, wanted = (
-            collect(latent.model, asked[0], [site])[site].flatten(1),
-            torch.cat(others, 1),
-        )
-        if isinstance(y := latent.plan.task.y, Categorical):
-            own = torch.cat([own, y.unflatten(own).softmax(-1).flatten(1)], 1)
-        halves = torch.arange(len(episodes)).chunk(2)
-        by_site, by_answer = (
-            _r2(*((e[rows], wanted[rows]) for rows in halves)) for e in (vectors, own)
-        )
-        return float(effect(torch.tensor(by_site), null=by_answer, least_room=LEAST_RESPONSE))
+        task, halves = latent.plan.task, torch.arange(len(episodes)).chunk(2)
+        answers = [_centred(task, predict(latent.model, task, each)) for each in asked]
+
+        def knows(number: int) -> float:
+            own, wanted = answers[number], torch.cat(answers[:number] + answers[number + 1 :], 1)
+            vectors = collect(latent.model, asked[number], [site])[site].flatten(1)
+            if isinstance(task.y, Categorical):
+                own = torch.cat([own, task.y.unflatten(own).softmax(-1).flatten(1)], 1)
+            by_site, by_answer = (
+                _r2(*((e[rows], wanted[rows]) for rows in halves)) for e in (vectors, own)
+            )
+            return float(effect(torch.tensor(by_site), null=by_answer, least_room=LEAST_RESPONSE))
+
+        return median(map(knows, range(_N_QUERIES)))
 
     def _find_summary(
         self, usual: Sequence[AnySite], test: Contrast, is_direct: bool
