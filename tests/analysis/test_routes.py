@@ -314,7 +314,7 @@ class Smoother(Relay):
 def test_examples_that_read_only_the_query_tell_each_other_nothing():
     def to_tokens(episodes):
         return torch.cat(
-            [episodes.x, torch.nn.functional.pad(episodes.y_context, (0, 1))[..., None]], -1
+            [episodes.x, torch.nn.functional.pad(episodes.y_context, (0, 0, 0, 1))], -1
         )
 
     task = fl.make_task("linear_regression", dim=2, n_context=16)

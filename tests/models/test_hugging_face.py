@@ -186,3 +186,28 @@ def test_the_bridge_takes_free_text_as_a_booted_one_does():
     assert ours.to_tokens("a>A\nb>").equal(booted.to_tokens("a>A\nb>"))
     options = {"max_new_tokens": 1, "do_sample": False, "verbose": False}
     assert ours.generate("a>A\nc>C\nb>", **options).endswith("b>B")
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2"])
+def test_new_weights_in_the_users_model_are_followed_whole_or_refused(kind):
+    plain, task = hugging_face_model(kind), letters.task_of("one", "long")
+    options = {"tokenizer": make_tokenizer(), "template": letters.TEMPLATE}
+    model, episodes = fl.wrap(plain, task, **options), task.sample(4, seed=0)
+    fl.train(model, task, steps=1, batch_size=2, progress=False)
+    model.predict(episodes)
+    plain.load_state_dict({name: 1.5 * each for name, each in plain.state_dict().items()})
+    if kind == "gpt_neox":
+        with pytest.raises(ValueError, match="wrap again"):
+            model.predict(episodes)
+    else:
+        again = fl.wrap(plain, task, **options)
+        torch.testing.assert_close(model.predict(episodes), again.predict(episodes))
+
+
+@pytest.mark.parametrize("metric", ["among_labels", "first_token"])
+def test_classes_whose_labels_start_alike_are_not_scored_by_one_token(metric):
+    rows = [(f"{word} {n}", word) for word in ("bad", "good") for n in "abcdefghij"]
+    task = fl.make_task("text_classification", data=rows, n_context=2, labels=["so bad", "so good"])
+    model = fl.wrap(hugging_face_model("llama"), task, tokenizer=make_tokenizer())
+    with pytest.raises(ValueError, match="start with the same"):
+        fl.evaluate(model, task, metric=metric, n_episodes=16)

@@ -30,7 +30,7 @@ ANALYSES = [
     name
     for name in fl.__all__
     if inspect.isfunction(function := getattr(fl, name))
-    and function.__module__.startswith("factorlens.analysis")
+    and (function.__module__.startswith("factorlens.analysis") or name == "compare")
     and list(inspect.signature(function).parameters)[:2] == ["model", "task"]
 ]
 ARGUMENTS = {"latent": "relation", "target": "relation", "value": "long"}

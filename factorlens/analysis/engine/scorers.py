@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -282,6 +283,7 @@ def answer_scorer(model: Model, plan: Plan, metric: MetricOption | None = None) 
         check_name("metric for a language model's answers", metric, _TEXT_METRICS)
         if metric in ("accuracy", "log_prob"):
             return WholeAnswers(task, Metric(metric), is_text)
+        _check_first_tokens(model, plan, metric)
         mark = partial(standard_score, task) if metric == FIRST_TOKEN else leads
         return Marks(task, Metric(metric), is_text, mark=mark)
     chosen = Metric.of("evaluate", task.y, metric)
@@ -298,6 +300,8 @@ def pair_scorer(model: Model, plan: Plan, metric: MetricOption | None = None) ->
             f"metric={metric!r} is for a language model's free answers, as in text_relations. "
             f"Those of {type(underlying(task)).__name__} are not that, so leave it out."
         )
+    if metric == FIRST_TOKEN:
+        _check_first_tokens(model, plan, metric)
     kind = WholeAnswers if is_text and metric != FIRST_TOKEN and not callable(metric) else Scorer
     return kind(task, Metric.of("das", task.y, None if metric == FIRST_TOKEN else metric), is_text)
 
@@ -308,6 +312,17 @@ def effect_scorer(model: Model, plan: Plan, metric: str | None) -> Scorer:
         check_name("metric for a language model's answers", metric, ("accuracy", FIRST_TOKEN))
     is_whole = metric == "accuracy" and writes_text(model, plan)
     return pair_scorer(model, plan, None if is_whole or metric is None else FIRST_TOKEN)
+
+
+def _check_first_tokens(model: Model, plan: Plan, metric: object) -> None:
+    """Classes whose labels start alike would all count as right."""
+    batch: Any = model.prepare(plan.trial())
+    n_classes = len(getattr(underlying(plan.task), "classes", ()))
+    if len(batch.first_tokens[:n_classes].unique()) < n_classes:
+        raise ValueError(
+            f"metric={metric!r} looks at one token, and some of this task's labels start with the "
+            "same one. Leave the metric out to score whole answers, or choose other labels=."
+        )
 
 
 def has_own_metric(task: Task) -> bool:

@@ -16,7 +16,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from factorlens.models.wrapped import foreign
+from factorlens.models.wrapped import foreign, split_copies
 from factorlens.models.wrapped.deferred import Deferred
 
 Name = str | os.PathLike[str]
@@ -87,6 +87,8 @@ def bridge_to(
         )
         known = dict.fromkeys(filter(None, (revision, commit)))
         bridge.cfg.revision = ", at commit ".join(known) or "not known"
+    if is_given:
+        split_copies.watch(model, bridge)
     return bridge  # type: ignore[no-any-return]
 
 
@@ -206,7 +208,7 @@ class _SharingTensors(TorchFunctionMode):
 
 
 def _check_bridgeable(model: Any) -> None:
-    if model.base_model is model:
+    if model.base_model is model and model.get_output_embeddings() is None:
         raise TypeError(
             f"{type(model).__name__} has no head, and so predicts nothing. Load the model with "
             "AutoModelForCausalLM."

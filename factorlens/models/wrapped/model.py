@@ -34,6 +34,7 @@ from factorlens.models.wrapped.language import PromptBatch
 from factorlens.models.wrapped.prompts import Prompter
 from factorlens.models.wrapped.shortcut import find_shortcut
 from factorlens.models.wrapped.spelling import decode
+from factorlens.models.wrapped.split_copies import check_current
 from factorlens.models.wrapped.template import DEFAULT_TEMPLATE
 from factorlens.models.wrapped.untrained import UntrainedCopies, free_with, untrained_copies
 
@@ -201,6 +202,7 @@ class WrappedModel:
             )
         if not len(episodes) or not episodes.n_query:
             raise ValueError("The input has no query. Pass at least one episode, with n_query>=1.")
+        check_current(self.model)
         if isinstance(feed := self._make_feed, Prompter):
             return PromptBatch(self, episodes, feed, feed(episodes))
         return SymbolBatch(self, episodes) if feed is None else FunctionBatch(self, episodes, feed)
