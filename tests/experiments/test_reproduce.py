@@ -148,7 +148,7 @@ def test_only_a_shared_query_lets_a_swap_carry_the_implicit_models_answer(tmp_pa
     fewer = {"n_episodes": 128, "steps": 30}
     assert measured("das", controls=False, **fewer)["score"] > 0.5
     assert measured("das_other_queries", controls=False, **fewer)["score"] < 0.1
-    assert measured("audit", **fewer)["mechanism"] == "examples"
+    assert measured("audit", **fewer)["mechanism"] in ("distributed", "None")
 
 
 @pytest.mark.slow

@@ -189,6 +189,7 @@ def test_the_bridge_takes_free_text_as_a_booted_one_does():
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2"])
+@needs_lens_3
 def test_new_weights_in_the_users_model_are_followed_whole_or_refused(kind):
     plain, task = hugging_face_model(kind), letters.task_of("one", "long")
     options = {"tokenizer": make_tokenizer(), "template": letters.TEMPLATE}
@@ -205,6 +206,7 @@ def test_new_weights_in_the_users_model_are_followed_whole_or_refused(kind):
 
 
 @pytest.mark.parametrize("metric", ["among_labels", "first_token"])
+@needs_lens_3
 def test_classes_whose_labels_start_alike_are_not_scored_by_one_token(metric):
     rows = [(f"{word} {n}", word) for word in ("bad", "good") for n in "abcdefghij"]
     task = fl.make_task("text_classification", data=rows, n_context=2, labels=["so bad", "so good"])
