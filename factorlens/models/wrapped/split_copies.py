@@ -43,8 +43,9 @@ def watch(model: nn.Module, bridge: nn.Module) -> None:
     if any(type(each) is not nn.Parameter or each.is_inference() for each in weights):
         return  # quantised or offloaded, or without a version
     theirs = set(map(address, model.parameters()))
-    copies = [each for each in bridge.parameters() if address(each) not in theirs]
-    if 0 < len(copies) < len(list(bridge.parameters())):
+    matrices = [each for each in bridge.parameters() if each.ndim > 1]  # a bridge may add biases
+    copies = [each for each in matrices if address(each) not in theirs]
+    if 0 < len(copies) < len(matrices):
         fused = [each for name, each in model.named_parameters() if _FUSED.search(name)]
         _watches[bridge] = _Watch(fused, copies)
 
