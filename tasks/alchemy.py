@@ -6,21 +6,19 @@ moves a stone along one axis, if the environment's graph has that edge.
 
 from collections.abc import Iterator
 from itertools import permutations, product
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
+from matplotlib.axes import Axes
 from torch import Tensor
 
 import factorlens as fl
 
 from ._support.lookup import HeldOutCombinations, Lookup
 from ._support.options import check_count
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 Trials = Int[Tensor, "batch n 5"]
 Stones = Int[Tensor, "batch n 4"]
@@ -233,7 +231,7 @@ class Alchemy(fl.Task):
         answers = self.reference(fl.Episodes(x[:, :0], y[:, :0], x, y))[0]
         return answers[inverse].reshape(len(episodes), episodes.n_query, -1)
 
-    def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
+    def draw_episode(self, episode: fl.Episodes, ax: Axes) -> None:
         """A table of stones against potions, with the resulting stone where it is another."""
         x, y = episode.x[0].tolist(), episode.y[0].tolist()
         stones = sorted({tuple(trial[:4]) for trial in x}, key=lambda stone: stone[::-1])

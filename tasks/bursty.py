@@ -95,7 +95,6 @@ class BurstyClassification(fl.Task):
             `"absent_class"` has known classes and no example with the query's label, which only
             the weights can answer. `"relabelled"` are bursty episodes of known classes whose
             labels are all rotated at random, so that the two disagree. `"usual"` is as in training.
-        n_context: The context length, or the shortest and the longest.
         class_seed: Fixes the classes.
     """
 

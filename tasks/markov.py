@@ -35,7 +35,6 @@ class HiddenMarkov(fl.BeliefTask):
             state, as a tensor, an array or nested lists. Each `T[:, from, :]` adds up to 1.
         initial: The probabilities of the state before the first token. By default the stationary
             ones or, if there are several such, those that a uniform start settles into.
-        n_context: The number of tokens before the query, or the fewest and the most.
     """
 
     def __init__(
@@ -101,7 +100,6 @@ class Mess3(HiddenMarkov):
     Args:
         x: The probability of moving to each of the other two states.
         alpha: The probability that the token is that of the state arrived at.
-        n_context: The number of tokens before the query, or the fewest and the most.
     """
 
     def __init__(
@@ -119,9 +117,6 @@ class RRXOR(HiddenMarkov):
     """Two random bits, then their XOR, over and over from a random place in the cycle.
 
     The states are the cycle's start, a first bit of 0 or of 1, and an XOR to come of 1 or of 0.
-
-    Args:
-        n_context: The number of tokens before the query, or the fewest and the most.
     """
 
     def __init__(self, *, n_context: fl.ContextLength = 9) -> None:
@@ -206,7 +201,6 @@ class MarkovChain(fl.SequenceTask):
     Args:
         n_states: The number of states.
         concentration: That of each row's Dirichlet. Below 1, a state has few likely successors.
-        n_context: The number of tokens before the query, or the fewest and the most.
     """
 
     training = fl.TrainingSettings(steps=2000, batch_size=32)
@@ -222,9 +216,8 @@ class MarkovChain(fl.SequenceTask):
     def sample_latents(self, batch: int, draw: fl.Draw) -> fl.Latents:
         lots = 1 - draw.uniform(batch, self.n_states, self.n_states)
         # Gamma(a) is Gamma(a + 1) U^(1/a), whose logarithm does not underflow for a small a.
-        larger = torch._standard_gamma(
-            torch.full_like(lots, self.concentration + 1), draw.generator
-        )
+        shapes = torch.full_like(lots, self.concentration + 1)
+        larger = torch._standard_gamma(shapes, draw.generator)
         return {"transitions": (larger.log() + lots.log() / self.concentration).softmax(-1)}
 
     def sample_tokens(self, shape: tuple[int, int], latents: fl.Latents, draw: fl.Draw) -> Symbols:

@@ -4,11 +4,11 @@ The neuron is the Hodgkin-Huxley one of the sbi tutorial, in mV, ms and mS/cm².
 """
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from torch import Tensor
 
 import factorlens as fl
@@ -23,9 +23,6 @@ from ._support.options import (
     check_count,
     check_size,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 Values = Float[Tensor, " n"]
 Samples = Float[Tensor, "batch n 1"]
@@ -114,7 +111,6 @@ class HodgkinHuxley(fl.Task):
             `"pulse"` from 10 to 110 ms, as sbi does.
         current_noise: The noise on the current; sbi has 0.1. Each neuron has one fixed trace.
         horizon: The number of time indices that training sees.
-        n_context: The context length, or the shortest and the longest.
     """
 
     has_ood_split = True
@@ -194,7 +190,7 @@ class HodgkinHuxley(fl.Task):
     def context_free(self, episodes: fl.Episodes) -> Samples:
         return self._grid.on(episodes.device).traces.mean(0)[episodes.x_query.long()]
 
-    def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
+    def draw_episode(self, episode: fl.Episodes, ax: Axes) -> None:
         last = max(self.horizon, int(episode.x.max()) + 1)
         times = torch.arange(last).float()[None, :, None]
         ax.plot(self.g(times, episode.latents).flatten(), color="0.75", linewidth=1, zorder=0)

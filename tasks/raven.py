@@ -1,21 +1,19 @@
 """Symbolic Raven's matrices, from Mittal et al., with the rules of Guo et al. (2023)."""
 
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, Shaped
+from matplotlib.axes import Axes
 from torch import Tensor
 
 import factorlens as fl
 
 from ._support.lookup import HeldOutCombinations
 from ._support.options import check_choice
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 Rows = Int[Tensor, "batch n 3 attribute"]
 """As drawn: a row's first two cells, then the third cell that the decoy rules would give."""
@@ -203,7 +201,7 @@ class Raven(fl.Task):
                 chances[a, b, tables.third[rule, a, b]] += 1 / len(a)
         return chances.argmax(-1).to(device)[episodes.x_query.long().unbind(2)].float()
 
-    def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
+    def draw_episode(self, episode: fl.Episodes, ax: Axes) -> None:
         """The matrix, and under it the first query's candidates."""
 
         def draw_cell(left: float, top: int, text: str, colour: str) -> None:

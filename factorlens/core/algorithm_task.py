@@ -207,9 +207,8 @@ class _Swapping:
         base, source, target = self._drawn[key]
         if same_query:
             variables = {name: source.latents[name] for name in self.scales}
-            source = _answered(
-                self.task, self.algorithm, _asked(self.task, source, base), variables
-            )
+            asked = _asked(self.task, source, base)
+            source = _answered(self.task, self.algorithm, asked, variables)
         return Counterfactuals(base, source, target)
 
     def _draw(self, sizes: Sizes, draw: Draw) -> tuple[Episodes, ...]:

@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from jaxtyping import Bool, Float, Shaped
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.checks import check_count, check_name, check_positive
+from factorlens.core.episode_plot import plot_examples
 from factorlens.core.episodes import ContextLength, Episodes, length_range
 from factorlens.core.randomness import Draw, defaults_for
 from factorlens.core.variables import (
@@ -28,10 +30,6 @@ from factorlens.core.variables import (
     Values,
     Variable,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 
 Items = Shaped[Tensor, "batch n ..."]
 Outputs = Shaped[Tensor, "batch n ..."]
@@ -243,10 +241,8 @@ class TaskDefinition(metaclass=_RecordsOptions):
         """If only some components of a continuous y count in losses and scores, which ones."""
         return None
 
-    def draw_episode(self, episode: Episodes, ax: "Axes") -> None:
+    def draw_episode(self, episode: Episodes, ax: Axes) -> None:
         """How `plot` shows one episode, which is on the CPU."""
-        from factorlens.core.episode_plot import plot_examples
-
         plot_examples(self.x, self.y, episode, ax)
 
     def posterior(self, episodes: Episodes) -> Latents:

@@ -78,13 +78,12 @@ def _probe(old: Record, tensors: Tensors) -> Record:
     variable, weight = _variable(old["variable"]), tensors["weight"]
     if ids := old.get("class_ids"):
         variable = _object("Scattered", ids=ids, shape=variable["shape"])
+    parts = {"d_in": len(weight), "weight": weight, "bias": tensors["bias"]}
     return _fitted(
         "Probe",
         old,
         ablate_attention=old["ablate_attention"],
-        _readout=_object(
-            "Readout", variable=variable, d_in=len(weight), weight=weight, bias=tensors["bias"]
-        ),
+        _readout=_object("Readout", variable=variable, **parts),
         _target_is_function=old["target_is_function"],
         _per_position=old.get("per_position", False),
         _seed=old["seed"],
@@ -93,10 +92,8 @@ def _probe(old: Record, tensors: Tensors) -> Record:
 
 
 def _result(old: Record, tensors: Tensors) -> Record:
-    kind, rows = (
-        old["class"],
-        [_object("Row", **r | {"site": _site(r["site"])}) for r in old["rows"]],
-    )
+    kind = old["class"]
+    rows = [_object("Row", **row | {"site": _site(row["site"])}) for row in old["rows"]]
     new = _object(kind, **old["fields"], origin=_mapping(old.get("origin", {})), _rows=rows)
     fitted = [(each, under(tensors, f"{n}/")) for n, each in enumerate(old.get("fitted", ()))]
     if kind == "DASResult":
@@ -107,17 +104,11 @@ def _result(old: Record, tensors: Tensors) -> Record:
         new |= _intervention(old, fitted)
     elif kind in ("VectorResult", "FunctionVector"):
         vectors = ((_site(at), tensors[f"vectors/{n}"]) for n, at in enumerate(old["sites"]))
-        new |= {
-            "mode": old["mode"],
-            "_vectors": _mapping(vectors),
-            "_fingerprint": old["model_fingerprint"],
-        }
+        new["_vectors"] = _mapping(vectors)
+        new |= {"mode": old["mode"], "_fingerprint": old["model_fingerprint"]}
     elif kind == "AttributionResult":
-        parts, latents = (
-            zip(old["parts"], tensors["parts"], strict=True),
-            under(tensors, "latents/"),
-        )
-        new |= {"total": tensors["total"], "parts": _mapping(parts), "latents": _mapping(latents)}
+        new["parts"] = _mapping(zip(old["parts"], tensors["parts"], strict=True))
+        new |= {"total": tensors["total"], "latents": _mapping(under(tensors, "latents/"))}
     elif kind == "Comparison":
         entries = [
             _object("Entry", step=e["step"], settings=_mapping(e["settings"]))
@@ -146,9 +137,8 @@ def _intervention(old: Record, fitted: Sequence[tuple[Record, Tensors]]) -> Reco
     variables = _mapping({n: _variable(each) for n, each in first["notes"]["variables"].items()})
     names = _mapping(first["notes"].get("class_names", {}))
     values = _object("LatentValues", variables=variables, class_names=names)
-    return _object(
-        "SteeringResult", **new, _values=values, _code=_object("Code", **under(tensors, "code_"))
-    )
+    code = _object("Code", **under(tensors, "code_"))
+    return _object("SteeringResult", **new, _values=values, _code=code)
 
 
 def _edits(old: Record, own: Tensors) -> list[Record]:
@@ -160,13 +150,10 @@ def _edits(old: Record, own: Tensors) -> list[Record]:
     if old["edit"] == "Ablation":
         if old["origin"]["site"]["position"] is not None:
             return [edit("Edit", own["any"])]
-        return [
-            edit("Ablation", own["any"], by_role=_mapping((r, own[r]) for r in own if r != "any"))
-        ]
-    value, subspace = (
-        own["mean"] @ own["reader"],
-        {"reader": own["reader"], "writer": own["writer"].T},
-    )
+        by_role = _mapping((role, own[role]) for role in own if role != "any")
+        return [edit("Ablation", own["any"], by_role=by_role)]
+    value = own["mean"] @ own["reader"]
+    subspace = {"reader": own["reader"], "writer": own["writer"].T}
     if old["edit"] == "Erasure":
         return [edit("Edit", value, **subspace)]
     slopes = own["slopes"] @ own["writer"].pinverse()
@@ -180,10 +167,9 @@ def _audit(old: Record, tensors: Tensors) -> Record:
     verdicts = {}
     for index, saved in enumerate(old["verdicts"]):
         new = _object("Verdict", **{"mechanism": None, "sentence": OUTDATED} | saved)
-        if response := saved["response"]:
-            new["response"] = _object(
-                "Estimate", **dict(zip(("score", "low", "high"), response, strict=True))
-            )
+        if saved["response"]:
+            score, low, high = saved["response"]
+            new["response"] = _object("Estimate", score=score, low=low, high=high)
         new["sites"] = list(map(_site, saved.get("sites", ())))
         for kind in ("probe", "trace", "write", "das", "isolation"):
             own = under(tensors, f"{index}/{kind}/")
@@ -353,6 +339,10 @@ def _names_files(value: object) -> bool:
     return any(isinstance(each, str) and Path(each).suffix for each in values)
 
 
+CHANGED = (
+    "The data differs from when the task was saved. Restore it, or leave out fingerprint= to make "
+    "a new task of it."
+)
 OLD_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")  # of a file of pairs, in 0.2.0
 # Names such as NKX2-1 and NKX2-5 were taken for genes, where they are now asked about.
 OLD_FAMILIES = re.compile(r"(nkx\d|krtap\d+|h[1-4]|mir\w+|(ig[hkl]|tr[abdg])[vdj]\d+)-\d+")
@@ -383,9 +373,9 @@ class _Read(Protocol):
 Data = TypeVar("Data", bound=_Read)
 
 
-def read_as_saved(read: Callable[[Rules], Data], fingerprint: str | None, changed: str) -> Data:
+def read_as_saved(read: Callable[[Rules], Data], fingerprint: str | None) -> Data:
     """The data with that fingerprint, by whichever rules give it. Without one, by today's."""
-    data, failure = None, ValueError(changed)
+    data, failure = None, ValueError(CHANGED)
     for rules in [Rules.NEW] if fingerprint is None else [Rules.SAVED, Rules.FIRST]:
         try:
             data = read(rules)
@@ -422,9 +412,8 @@ def first_targets(
             return ()
         names = (name.strip() for name in re.split(joint, label))
         kept = tuple(name for name in names if name and not controls.fullmatch(name))
-        return (
-            None if label.casefold() in ("", "na", "n/a", "#n/a", "nan", "none", "null") else kept
-        )
+        is_missing = label.casefold() in ("", "na", "n/a", "#n/a", "nan", "none", "null")
+        return None if is_missing else kept
 
     return {label: of(normal(label)) for label in labels}
 

@@ -37,7 +37,11 @@ def list_tasks() -> list[str]:
 
 
 def make_task(name: str, **options: Any) -> Task:
-    """Build a registered task. The options are those of its class."""
+    """Build a registered task. The options are those of its class.
+
+    Every built-in task takes `n_context`: the number of examples, or of a sequence's tokens before
+    the query. It is one number, or the fewest and the most.
+    """
     return _registered(name)(**options)
 
 

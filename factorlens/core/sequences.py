@@ -4,15 +4,17 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from factorlens.core.checks import check_count, check_memory
 from factorlens.core.definition import QueryScores
+from factorlens.core.episode_plot import draw_sequence
 from factorlens.core.episodes import ContextLength, Episodes, length_range
 from factorlens.core.randomness import Draw
 from factorlens.core.task import Counterfactuals, Sizes, Task, assemble
@@ -26,9 +28,6 @@ from factorlens.core.variables import (
     NextToken,
     Variable,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 Symbols = Int[Tensor, "batch pos"]
 Probabilities = Float[Tensor, "batch pos n_tokens"]
@@ -137,9 +136,7 @@ class SequenceTask(Task):
         """No, because the differences between beliefs are often smaller than its rounding."""
         return False
 
-    def draw_episode(self, episode: Episodes, ax: "Axes") -> None:
-        from factorlens.core.episode_plot import draw_sequence
-
+    def draw_episode(self, episode: Episodes, ax: Axes) -> None:
         draw_sequence(episode, self.predictive(episode.x)[0], ax)
 
     def _predictive_at_queries(self, episodes: Episodes) -> Probabilities:

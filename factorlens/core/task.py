@@ -6,10 +6,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from jaxtyping import Bool
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from factorlens.core.checks import check_count, check_memory, check_name
@@ -25,6 +26,7 @@ from factorlens.core.definition import (
     check_trials,
     copied,
 )
+from factorlens.core.episode_plot import prepare_axes
 from factorlens.core.episodes import MOST_EXAMPLES, ContextLength, Episodes, length_range
 from factorlens.core.pool import POOL_POSTERIOR, LatentPool, pool_answers
 from factorlens.core.randomness import Draw, defaults_for, derive_seed, seeded_generator
@@ -36,9 +38,6 @@ from factorlens.core.variables import (
     parts_to_swap,
     swap,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 SPLITS = ("train", "validation", "test", "ood")
 
@@ -192,10 +191,8 @@ class Task(TaskDefinition):
             vars(pooled)["_pool"] = LatentPool(self.sample_latents(size, draw), size, int(seed))
         return pooled
 
-    def plot(self, episodes: Episodes, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, episodes: Episodes, ax: Axes | None = None) -> Axes:
         """Draw the first of these episodes."""
-        from factorlens.core.episode_plot import prepare_axes
-
         ax = prepare_axes(ax)
         with defaults_for(type(self)):
             self.draw_episode(episodes[0].to("cpu"), ax)

@@ -128,9 +128,15 @@ class MappedLabels(fl.Task):
         undecided = if_random * (known < 0) / n_free.clamp(min=1)[..., None]
         answers = undecided.mT @ is_free.float()
         answers.scatter_add_(-1, asked.mT, if_fixed.expand_as(asked).mT)
-        return factor, answers.scatter_add_(
-            -1, known.clamp(min=0).mT, (if_random * (known >= 0)).mT
-        )
+        answers.scatter_add_(-1, known.clamp(min=0).mT, (if_random * (known >= 0)).mT)
+        return factor, answers
+
+    def _numbers(self, episodes: fl.Episodes) -> Int[Tensor, "batch n"]:
+        """Which items these are, the context's and then the queries'."""
+        if "items" not in episodes.extras:
+            raise ValueError("These episodes do not say which items they hold. Use task.sample.")
+        numbers: Tensor = episodes.extras["items"]
+        return numbers[:, -(episodes.n_context + episodes.n_query) :]  # the context may be cut off
 
     def _values(self, episodes: fl.Episodes) -> Int[Tensor, "batch n_factors n"]:
         return torch.stack([episodes.factors[name] for name in self.factors], dim=1)
@@ -152,17 +158,3 @@ class MappedLabels(fl.Task):
 
     def _declared(self, **latents: Tensor) -> fl.Latents:
         return {name: latents[name] for name in self.latents}
-
-
-def item_numbers(episodes: fl.Episodes) -> Int[Tensor, "batch n"]:
-    """Which items these are, the context's and then the queries'."""
-    if "items" not in episodes.extras:
-        raise ValueError("These episodes do not say which items they hold. Use task.sample.")
-    numbers: Tensor = episodes.extras["items"]
-    return numbers[:, -(episodes.n_context + episodes.n_query) :]  # the context may be cut off
-
-
-def numbered(
-    values: Int[Tensor, "batch n n_factors"], numbers: Int[Tensor, "batch n"]
-) -> DrawnItems:
-    return torch.cat([values, numbers[..., None]], dim=-1)

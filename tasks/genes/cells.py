@@ -88,9 +88,8 @@ class Cells(Lookup):
             self.order = torch.from_numpy(np.lexsort([*contents[::-1], of_cell]))
             self.row_starts = torch.from_numpy(matrix.indptr).long()
             self.columns, self.values = torch.from_numpy(columns), torch.from_numpy(matrix.data)
-            self.targeted = torch.tensor(
-                [[int(t in each) for t in self.targets] for each in groups]
-            )
+            marks = [[int(name in each) for name in self.targets] for each in groups]
+            self.targeted = torch.tensor(marks)
 
         splits = [np.array(self.conditions)[each].tolist() for each in (~held_out, held_out)]
         sizes, total = np.bincount(of_cell[of_cell >= 0]).tolist(), int(hashes[of_cell >= 0].sum())

@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from matplotlib.axes import Axes
 from torch import Tensor
 
 import factorlens as fl
@@ -19,17 +20,10 @@ from .._support.options import check_choice, check_count, longest_context
 from .cells import Cells, Choices, Relabel, read_cells
 from .screens import Layout
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _SPLITS = ("train", "validation", "test", "ood")
 _VALIDATION_ONE_IN = 5
 _GENES_PLOTTED = 24
 _RANK = 32
-_CHANGED = (
-    "The data gives other genes, conditions or cells than when the task was saved. Restore the "
-    "file, or leave out fingerprint= to make a new task of it."
-)
 
 
 class _Split(Lookup):
@@ -61,7 +55,6 @@ class GeneExpression(HoldsData):
         data: The path of an .h5ad file or a delimited table, an AnnData object, or a download:
             `"cpa"` (the paper's), `"gears"`, `"scperturb"` or the small `"causalhg"`.
         n_genes: The most genes to keep: those that vary most over the training conditions.
-        n_context: The context length, or the shortest and the longest.
         held_out: The share of perturbations that only the `test` and `ood` splits have.
         split_seed: Fixes which ones.
         scale: `"counts"` are normalised and logged, and `"log"` values are used as they are. By
@@ -121,7 +114,7 @@ class GeneExpression(HoldsData):
         left_out, kept = ([n] if isinstance(n, str) else list(n) for n in (not_genes, also_genes))
         layout = Layout(column, left_out, kept, decimal)
         choices = Choices(n_genes, held_out, split_seed, scale, control, relabel)
-        cells = read_as_saved(partial(read_cells, data, layout, choices), fingerprint, _CHANGED)
+        cells = read_as_saved(partial(read_cells, data, layout, choices), fingerprint)
         self._as_read = {"data": cells.held, "fingerprint": cells.fingerprint}
         self._as_read |= layout._asdict() | {"relabel": cells.relabel or None}
         self._cells, self.n_context = cells, n_context
@@ -214,7 +207,7 @@ class GeneExpression(HoldsData):
         values, mask = episodes.x_query.unbind(2)
         return self._gaussian.impute(values, mask > 0.5)
 
-    def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
+    def draw_episode(self, episode: fl.Episodes, ax: Axes) -> None:
         """The context's cells and the first query, in the genes that vary most among them."""
         spread = episode.y[0].var(0, correction=0)
         shown = spread.topk(min(_GENES_PLOTTED, len(spread))).indices.sort().values
@@ -229,12 +222,12 @@ class GeneExpression(HoldsData):
             (masked, "#D55E00", "X", "query, masked"),
         ):
             ax.scatter(places[rows], query[rows], s=36, color=colour, marker=marker, label=label)
-        names = [_literal(self.genes[gene]) for gene in shown.tolist()]
-        ax.set_xticks(places.tolist(), names, rotation=90, fontsize="small")
+        names = [self.genes[gene] for gene in shown.tolist()]
+        ax.set_xticks(places.tolist(), names, rotation=90, fontsize="small", parse_math=False)
         ax.set(ylabel="log expression", xlim=(-0.7, len(shown) - 0.3))
         if "condition" in episode.latents:
             name = self.conditions[int(episode.latents["condition"][0])]
-            ax.set_title(_literal(name), loc="left", pad=22)
+            ax.set_title(name, loc="left", pad=22, parse_math=False)
         ax.legend(
             frameon=False, ncols=4, fontsize="small", loc="lower left", bbox_to_anchor=(-0.02, 0.98)
         )
@@ -300,7 +293,3 @@ class LowRankGaussian:
         evidence = (weights * (values.cpu() - mean)) @ loadings
         scores = torch.linalg.solve(precision, evidence[..., None])[..., 0]
         return torch.where(masked, (mean + scores @ loadings.T).to(values), values)
-
-
-def _literal(name: str) -> str:
-    return name.replace("$", r"\$")

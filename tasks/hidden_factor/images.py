@@ -6,11 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
+from matplotlib.axes import Axes
 from numpy.typing import NDArray
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -21,9 +22,6 @@ from .._support.cache import Download, fetch, import_extra, read_cached, read_or
 from . import shapes_scene, vae
 from .items import Grid, Sizes
 from .shapes_scene import FACTORS, N_ITEMS, SIZE, Images
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 SHAPES3D = Download(
     "https://storage.googleapis.com/3d-shapes/3dshapes.h5",
@@ -229,7 +227,7 @@ def _check_layout(images: Any, labels: Any, path: Path) -> None:
             )
 
 
-def draw_images(images: Images, labels: Sequence[int], n_context: int, ax: "Axes") -> None:
+def draw_images(images: Images, labels: Sequence[int], n_context: int, ax: Axes) -> None:
     """Rows of pictures, each above its label."""
     side = images.shape[1]
     columns = min(len(images), max(_IMAGES_A_ROW, math.ceil(math.sqrt(2 * len(images)))))

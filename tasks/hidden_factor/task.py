@@ -6,39 +6,27 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from jaxtyping import Float, UInt8
+from matplotlib.axes import Axes
 from torch import Tensor
 
 import factorlens as fl
-from factorlens.core.migrations import read_as_saved
+from factorlens.core.migrations import CHANGED, read_as_saved
 
 from .._support.held_data import HoldsData, located
-from .._support.label_mappings import (
-    DrawnItems,
-    FixedFraction,
-    MappedLabels,
-    item_numbers,
-    numbered,
-)
+from .._support.label_mappings import DrawnItems, FixedFraction, MappedLabels
 from .._support.options import WITH_MUON, check_count, check_share, check_width
 from .images import Embedder, ImageItems, Recipe, draw_images
 from .items import CodedItems, Items, Sizes, TangledItems
 from .own_items import OwnItems
 from .shapes_scene import FACTORS
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _IMAGES, _TANGLED = ("rendered", "shapes3d"), ("tangled", "untangled")
 _SYNTHETIC = ("code", "one_hot", *_TANGLED)
 _WIDEST_IMAGE_CODE = 2048  # the embeddings of all the images then take 4 GB
-_CHANGED = (
-    "The embeddings or their factors differ from when the task was saved. Restore them, or leave "
-    "out fingerprint= to make a new task of them."
-)
 
 
 class HiddenFactor(HoldsData, MappedLabels):
@@ -64,7 +52,6 @@ class HiddenFactor(HoldsData, MappedLabels):
         fixed_until: From this training step on, every mapping is random. With `fixed_fraction=1`,
             that is D_fix→rnd.
         test_fixed_fraction: The share of validation and test episodes with the fixed mapping.
-        n_context: The context length, or the shortest and the longest.
         held_out: The share of items kept for the test split. With 0, all splits share all items.
         code_dim: The length of an image's embedding, or of a `"code"` item.
         vae_steps: How long the VAE is trained.
@@ -108,10 +95,10 @@ class HiddenFactor(HoldsData, MappedLabels):
         self._embedder: Embedder | None = None
         if kind is None:
             read = partial(OwnItems, items, factor_table, held_out, seed)
-            self._items = own = read_as_saved(read, fingerprint, _CHANGED)
+            self._items = own = read_as_saved(read, fingerprint)
             self._as_read = {**own.held, "fingerprint": own.fingerprint}
         elif fingerprint is not None:
-            raise ValueError(_CHANGED)
+            raise ValueError(CHANGED)
         elif kind in _IMAGES:
             check_count("For images, code_dim", dim, at_most=_WIDEST_IMAGE_CODE)
             images = ImageItems.shared(_named(factor_sizes, list(FACTORS)), dim, held_out, seed)
@@ -141,7 +128,7 @@ class HiddenFactor(HoldsData, MappedLabels):
         """The pictures behind x, the context's and then the queries'."""
         if not self._embedder:
             raise ValueError("These items have no images. Use items='rendered' or 'shapes3d'.")
-        numbers = item_numbers(episodes).cpu()
+        numbers = self._numbers(episodes).cpu()
         return torch.unflatten(self._embedder.images(numbers.flatten()), 0, numbers.shape)
 
     def sample_inputs(
@@ -149,14 +136,14 @@ class HiddenFactor(HoldsData, MappedLabels):
     ) -> DrawnItems:
         items = self._items.on(draw.device)
         numbers = items.draw(shape, draw)
-        return numbered(items.values(numbers), numbers)
+        return torch.cat([items.values(numbers), numbers[..., None]], dim=-1)
 
     def render(self, x: DrawnItems, draw: fl.Draw) -> Float[Tensor, "batch n d_x"]:
         if self._embedder:
             return self._embedder.embed(x[..., -1])
         return self._items.on(x.device).render(x)
 
-    def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
+    def draw_episode(self, episode: fl.Episodes, ax: Axes) -> None:
         if self._embedder:
             draw_images(self.images(episode)[0], episode.y[0].tolist(), episode.n_context, ax)
         else:

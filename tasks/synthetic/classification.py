@@ -71,7 +71,6 @@ class LinearClassification(_Classification):
         n_classes: The number of classes.
         temperature: What the logits are divided by. The authors' code has 0.1 and a row for each
             of two classes, which is the same as 0.1 / √2 here.
-        n_context: The context length, or the shortest and the longest.
     """
 
     reference_name = "logistic regression"
@@ -137,7 +136,6 @@ class MLPClassification(_Classification):
         n_classes: The number of classes.
         hidden: The number of hidden units.
         temperature: What the logits are divided by.
-        n_context: The context length, or the shortest and the longest.
     """
 
     reference_name = "nearest neighbours"

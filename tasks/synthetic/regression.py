@@ -101,7 +101,6 @@ class LinearRegression(Regression):
         dim: The length of x and of the latent `w`.
         bias: Add a standard normal latent `b` to y, as the authors' code does.
         noise: The standard deviation of the noise on y.
-        n_context: The context length, or the shortest and the longest.
     """
 
     reference_name = "ridge"
@@ -145,9 +144,7 @@ class LinearRegression(Regression):
     def posterior(self, episodes: fl.Episodes) -> fl.Latents:
         """The posterior mean: ridge regression with the noise variance as its penalty."""
         # Short contexts are ill-conditioned, and not every device has float64.
-        x, y = episodes.x_context.cpu().double(), episodes.y_context.cpu().double()
-        if self.bias:
-            x = torch.cat([x, torch.ones_like(y)], dim=-1)
+        x, y = self._features(episodes.x_context.cpu().double()), episodes.y_context.cpu().double()
         precision = x.mT @ x + self.noise**2 * x.new_ones(x.shape[-1]).diag()
         # The pseudo-inverse gives the limit of ridge when there is no noise.
         mean = (torch.linalg.pinv(precision, hermitian=True) @ x.mT @ y)[:, :, 0]
@@ -195,7 +192,6 @@ class MLPRegression(Regression):
         dim: The length of x. The authors' code has 2.
         hidden: The number of hidden units.
         noise: The standard deviation of the noise on y.
-        n_context: The context length, or the shortest and the longest.
     """
 
     reference_name = "kernel ridge"
@@ -235,7 +231,6 @@ class Sinusoid(Regression):
         frequencies: How many are drawn for each episode, or their fixed values.
         angular: Leave the 2π out.
         noise: The standard deviation of the noise on y.
-        n_context: The context length, or the shortest and the longest.
     """
 
     training = WITH_MUON
@@ -305,7 +300,6 @@ class GaussianProcess(Regression):
         length_scale: A number or a range. The paper gives none, so this is the authors' code's.
         scale: A number or a range. The paper's formula has 1.
         noise: The standard deviation of the noise on y.
-        n_context: The context length, or the shortest and the longest.
     """
 
     reference_name = "Bayes"

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,23 +15,14 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .._support.held_data import Held, HoldsData
-from .._support.label_mappings import (
-    DrawnItems,
-    FixedFraction,
-    MappedLabels,
-    item_numbers,
-    numbered,
-)
+from .._support.held_data import Held
+from .._support.label_mappings import DrawnItems, FixedFraction, MappedLabels
 from .._support.lookup import Lookup
 from .._support.options import check_choice, check_count, check_share
 from .._support.spelling import plain
 from .labelled import Labelled, read_labelled
 from .pair_lists import some
-from .relations import SPLITS, assign_splits, draw_pairs
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from .relations import SPLITS, OfTexts, assign_splits
 
 _MAPPINGS = ("random", "true", "flipped")
 _WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\S")  # a mark is a word, and so is a Chinese character
@@ -40,6 +31,7 @@ _FAINT = 2**-32
 _TIE_BREAK = 1e-5
 
 Places = Int[Tensor, "batch n"]
+Row = tuple[str, str, str]  # a text, its class and its split
 
 
 class _Bags(Lookup):
@@ -56,17 +48,18 @@ class _Bags(Lookup):
         self.words = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=n_words)
 
 
-class LabelledTexts(HoldsData, MappedLabels):
+class LabelledTexts(MappedLabels, OfTexts):
     """Episodes of one split's texts. A subclass gives the texts, classes and splits."""
 
     # After that, a small model learns the training texts by heart.
     training = fl.TrainingSettings(steps=1000, batch_size=64, schedule="constant")
     template = "Text: {x}\nLabel: {y}\n"
     classes: tuple[str, ...]
-    labels: Sequence[str]
 
-    def _keep(self, rows: Sequence[tuple[str, str, str]], n_words: int) -> list[str]:
-        """Take these `(text, class, split)`, and return the texts that are in several classes."""
+    def _keep(self, rows: Sequence[Row], max_words: int | None, n_words: int) -> list[str]:
+        """Take the short enough rows, and return the texts that are in several classes."""
+        most = np.inf if max_words is None else check_count("max_words", max_words)
+        rows = [row for row in rows if len(self._words(row[0])) <= most]
         check_count("n_words", n_words)
         self._rows = [(text, own, split) for text, own, split in rows]  # a file holds lists
         self.inputs = tuple(text for text, _, _ in rows)
@@ -102,9 +95,6 @@ class LabelledTexts(HoldsData, MappedLabels):
         """Equal for texts that count as one."""
         return tuple(words)
 
-    def _numbers(self, episodes: fl.Episodes) -> Int[Tensor, "batch n"]:
-        return item_numbers(episodes)
-
     def _check_sizes(self, split: str, classes: Iterable[str]) -> None:
         if scarce := [each for each in classes if self._sizes[split][each] < 2]:
             raise ValueError(
@@ -114,7 +104,6 @@ class LabelledTexts(HoldsData, MappedLabels):
             )
 
     def texts(self, episodes: fl.Episodes) -> list[list[str]]:
-        """Each episode's texts, the context's and then the queries'."""
         return [[self.inputs[number] for number in row] for row in self._numbers(episodes).tolist()]
 
     def sample_examples(
@@ -129,7 +118,7 @@ class LabelledTexts(HoldsData, MappedLabels):
         drawn = classes[draw.integers(len(pool), *shape)]
         start, end = (torch.searchsorted(classes, drawn, right=right) for right in (False, True))
         numbers = pool[_places(start, end - start, draw.integers(2**62, *shape), n_context)]
-        x = numbered(bags.classes[numbers], numbers)
+        x = torch.cat([bags.classes[numbers], numbers[..., None]], dim=-1)
         return x, self.g(x, latents)
 
     def render(self, x: DrawnItems, draw: fl.Draw) -> Float[Tensor, "batch n d_x"]:
@@ -137,9 +126,6 @@ class LabelledTexts(HoldsData, MappedLabels):
         words = self._bags.on(x.device).words[x[..., -1]].long()
         bags = torch.zeros(*words.shape[:2], len(self.vocabulary) + 1, device=x.device)
         return F.normalize(bags.scatter_(-1, words, 1.0)[..., :-1], dim=-1)
-
-    def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
-        draw_pairs(self.texts(episode)[0], self.labels, episode, ax)
 
 
 class TextClassification(LabelledTexts, fl.TextTask):
@@ -157,7 +143,6 @@ class TextClassification(LabelledTexts, fl.TextTask):
             its own label, and with `"flipped"` that of the next class.
         labels: The classes' words in a prompt, as a dict by class or a list in the order of
             `classes`. By default they are as in the data.
-        n_context: The context length, or the shortest and the longest.
         max_words: Longer texts are dropped. A punctuation mark counts as a word.
         held_out: The share of the texts that is kept for validation and test, half each.
         split_seed: Fixes which texts those are.
@@ -207,9 +192,8 @@ class TextClassification(LabelledTexts, fl.TextTask):
         self._as_read = {"data": held, "labels": labels}
         self.labels = _label_words(labels, self.classes)
 
-        most = np.inf if max_words is None else check_count("max_words", max_words)
         rows = table.rows if table.has_splits else self._split(table.rows, held_out, split_seed)
-        disputed = self._keep([row for row in rows if len(self._words(row[0])) <= most], n_words)
+        disputed = self._keep(rows, max_words, n_words)
         if disputed and not isinstance(data, Held):
             warnings.warn(
                 f"Dropped because they have several labels: {some(disputed)}.", stacklevel=4

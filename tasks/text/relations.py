@@ -3,13 +3,15 @@
 import hashlib
 import textwrap
 import warnings
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from matplotlib.axes import Axes
 from scipy import sparse
 from torch import Tensor
 
@@ -19,9 +21,6 @@ from .._support.held_data import Held, HoldsData
 from .._support.lookup import Lookup
 from .._support.options import check_choice, check_count, check_share, longest_context
 from .pair_lists import read_lists
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 SPLITS = ("train", "validation", "test")
 
@@ -34,7 +33,31 @@ _TIE_BREAK = 1e-6
 Inputs = Int[Tensor, "batch n"]
 
 
-class TextRelations(HoldsData, fl.TextTask):
+class OfTexts(HoldsData):
+    """What the tasks of texts share. Each has an exact `reference`, also with no context."""
+
+    labels: Sequence[str]
+
+    @abstractmethod
+    def texts(self, episodes: fl.Episodes) -> list[list[str]]:
+        """Each episode's inputs, the context's and then the queries'."""
+
+    def context_free(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels"] | None:
+        return self.reference(episodes.without_context())
+
+    def draw_episode(self, episode: fl.Episodes, ax: Axes) -> None:
+        pairs = zip(self.texts(episode)[0], episode.y[0].tolist(), strict=True)
+        shown = list(enumerate(pairs))[-_MOST_DRAWN:]
+        for row, (index, (text, label)) in enumerate(shown):
+            mark, color = (" (query)", "#D55E00") if index >= episode.n_context else ("", "black")
+            short = textwrap.fill(text, 55, max_lines=1, placeholder=" …")
+            line = f"{short} → {self.labels[label]}{mark}"
+            ax.text(0, row, line, va="center", color=color, parse_math=False)
+        ax.set(xlim=(0, 1), ylim=(len(shown) - 0.5, -0.5))
+        ax.set_axis_off()
+
+
+class TextRelations(OfTexts, fl.TextTask):
     """Given an input, answer with its partner in the list that the context's pairs are from.
 
     The latent `relation` numbers the lists in the order given. A context's pairs are from the
@@ -164,12 +187,6 @@ class TextRelations(HoldsData, fl.TextTask):
         order = 1 - _TIE_BREAK * torch.arange(len(self._names), device=episodes.device).float()
         odds = self._posteriors(episodes) * order
         return odds.new_zeros(*odds.shape[:2], self.y.width).scatter_add_(-1, answers, odds).log_()
-
-    def context_free(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels"]:
-        return self.reference(episodes.without_context())
-
-    def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
-        draw_pairs(self.texts(episode)[0], self.labels, episode, ax)
 
     def __repr__(self) -> str:
         sizes = zip(self._names, self._pools.sizes.sum(1).tolist(), strict=True)
@@ -331,17 +348,3 @@ def assign_splits(
         for rank, x in enumerate(group):
             splits[x] = (rank < 2 * n_each) + (rank < n_each)
     return splits
-
-
-def draw_pairs(
-    inputs: Sequence[str], labels: Sequence[str], episode: fl.Episodes, ax: "Axes"
-) -> None:
-    shown = list(enumerate(zip(inputs, episode.y[0].tolist(), strict=True)))[-_MOST_DRAWN:]
-    for row, (index, (text, label)) in enumerate(shown):
-        is_query = index >= episode.n_context
-        short = textwrap.fill(text, 55, max_lines=1, placeholder=" …")
-        line = f"{short} → {labels[label]}" + (" (query)" if is_query else "")
-        color = "#D55E00" if is_query else "black"
-        ax.text(0, row, line, va="center", color=color, parse_math=False)
-    ax.set(xlim=(0, 1), ylim=(len(shown) - 0.5, -0.5))
-    ax.set_axis_off()

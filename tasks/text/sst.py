@@ -1,16 +1,16 @@
 """SST-ICL, from Fu et al.: the treebank's three sentiments get their labels in context."""
 
 import hashlib
-import math
 import os
 from pathlib import Path
 
 import factorlens as fl
+from factorlens.core.migrations import CHANGED
 
 from .._support.cache import fetch
 from .._support.held_data import Held, located
 from .._support.label_mappings import FixedFraction
-from .._support.options import check_choice, check_count
+from .._support.options import check_choice
 from .classification import LabelledTexts
 from .relations import SPLITS
 from .treebank import SENTIMENTS, TREEBANK, Sentence, as_rows, read_treebank
@@ -29,7 +29,6 @@ class SST(LabelledTexts):
         fixed_fraction: As in `hidden_factor`.
         fixed_until: As in `hidden_factor`.
         test_fixed_fraction: As in `hidden_factor`.
-        n_context: The context length, or the shortest and the longest.
         fingerprint: Refuse other reviews than those of the task that had this among its
             `options`. Saved models use it.
 
@@ -54,7 +53,6 @@ class SST(LabelledTexts):
     ) -> None:
         sizes = {"sentiment": len(SENTIMENTS)}
         super().__init__(sizes, fixed_fraction, fixed_until, test_fixed_fraction)
-        most = math.inf if max_words is None else check_count("max_words", max_words)
         self.n_context, self.classes, self.labels = n_context, SENTIMENTS, SENTIMENTS
         held = source = located(data)
         if not isinstance(held, Held):
@@ -66,11 +64,8 @@ class SST(LabelledTexts):
         found = hashlib.sha256(ascii(treebank).encode()).hexdigest()[:16]
         self._as_read = {"data": held, "fingerprint": found}
         if fingerprint not in (None, found):
-            raise ValueError(
-                "The data has other reviews than when the task was saved. Restore it, or leave "
-                "out fingerprint= to make a new task of it."
-            )
-        self._keep([row for row in as_rows(treebank) if len(self._words(row[0])) <= most], n_words)
+            raise ValueError(CHANGED)
+        self._keep(as_rows(treebank), max_words, n_words)
         self.x = fl.Continuous(len(self.vocabulary))
 
     def reviews(self, split: str) -> list[tuple[str, str]]:

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +11,9 @@ from torch import Tensor
 
 import factorlens as fl
 
-from .._support.held_data import HoldsData
 from .._support.lookup import Lookup
 from .._support.options import check_choice
-from .relations import draw_pairs
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from .relations import OfTexts
 
 RELATIONS = ("copy", "past", "ing")
 _PAST_ENDINGS = ("ed", "d")
@@ -76,7 +71,7 @@ class _Verbs(Lookup):
         self.drawn = torch.tensor(drawn)
 
 
-class WordRelation(HoldsData):
+class WordRelation(OfTexts):
     """Given a verb, answer with the verb itself, its past or its -ing form.
 
     The latent `relation` is 0, 1 or 2, in that order. The item factor `conjugation` is 0 if the
@@ -88,7 +83,6 @@ class WordRelation(HoldsData):
         verbs: Each verb's three forms, such as `("go", "went", "going")`. By default, common
             English verbs whose forms are each one token of GPT-2's.
         relations: Those of `"copy"`, `"past"` and `"ing"` that are drawn. Their numbers stay.
-        n_context: The context length, or the shortest and the longest.
 
     Attributes:
         labels: The word of each class of y: every form of every verb.
@@ -122,7 +116,6 @@ class WordRelation(HoldsData):
         self.y = fl.Categorical(len(self.labels))
 
     def texts(self, episodes: fl.Episodes) -> list[list[str]]:
-        """Each episode's verbs, the context's and then the queries'."""
         rows = self._verbs_spelled(episodes.x).tolist()
         return [[self._verbs[verb][0] for verb in row] for row in rows]
 
@@ -166,12 +159,6 @@ class WordRelation(HoldsData):
         verb = F.one_hot(self._verbs_spelled(episodes.x_query), len(self._verbs))
         relation = self.posterior(episodes)["relation"]
         return (verb[..., None] * relation[:, None, None]).flatten(-2).log()
-
-    def context_free(self, episodes: fl.Episodes) -> Float[Tensor, "batch n_query n_labels"]:
-        return self.reference(episodes.without_context())
-
-    def draw_episode(self, episode: fl.Episodes, ax: "Axes") -> None:
-        draw_pairs(self.texts(episode)[0], self.labels, episode, ax)
 
     def _verbs_spelled(self, x: Int[Tensor, "batch n longest"]) -> Verbs:
         """From x itself, so that it also holds for episodes that were put together by hand."""

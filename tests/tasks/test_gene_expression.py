@@ -178,7 +178,7 @@ def test_data_too_large_to_save_is_found_again_or_refused(tmp_path, monkeypatch)
     assert len(loaded.replace(n_genes=3).genes) == len(task.replace(n_genes=3).genes) == 3
     data.X[0] += 0.001
     data.write_h5ad(tmp_path / "a.h5ad")
-    with pytest.raises(ValueError, match="other genes, conditions or cells"):
+    with pytest.raises(ValueError, match="differs from when the task was saved"):
         fl.load(tmp_path / "model")
     shorter = task.replace(n_context=4).replace(n_context=5)
     assert same_episodes(shorter.sample(8, seed=1), task.sample(8, seed=1))
@@ -193,7 +193,7 @@ def test_the_plot_shows_names_as_text():
     episodes = task.sample(2, split="test", seed=0)
     ax = task.plot(episodes)
     ax.figure.canvas.draw()
-    assert ax.get_title(loc="left") == r"\$\b\$"
+    assert ax.get_title(loc="left") == r"$\b$"
     masked = episodes.y_query[0, 0][episodes.x_query[0, 0, 1] == 1]
     np.testing.assert_allclose(ax.collections[-1].get_offsets()[:, 1], masked)
 

@@ -149,7 +149,7 @@ def test_embeddings_too_large_to_save_are_found_again_or_refused(tmp_path, monke
     monkeypatch.chdir("elsewhere")
     assert are_alike(fl.load("../model").task, task)
     saved(VECTORS[::-1], "../a.npy")
-    with pytest.raises(ValueError, match="differ from when the task was saved"):
+    with pytest.raises(ValueError, match="differs from when the task was saved"):
         fl.load("../model")
     with pytest.raises(ValueError, match=r"too large to save.*task="):
         fl.load("../from memory")

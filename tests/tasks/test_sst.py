@@ -89,7 +89,7 @@ def test_one_entry_of_the_mapping_cannot_be_swapped(trees):
 def test_a_fingerprint_refuses_other_reviews(trees):
     options = fl.make_task("sst", data=trees).options
     (trees / "dev.txt").write_text("(0 (0 awful) (2 $x$))\n")
-    with pytest.raises(ValueError, match="other reviews"):
+    with pytest.raises(ValueError, match="differs from when the task was saved"):
         fl.make_task("sst", **options)
 
 
