@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -30,7 +31,16 @@ from factorlens.core.task import Task
 from factorlens.experiments.jobs import Job, JobKeys, as_columns, parts_of
 from factorlens.experiments.sweep import check_records, mean_and_interval
 from factorlens.report.plots import plot_lines
-from factorlens.report.text import MODEL_ROW, ShownAsTable, format_score, metric_label
+from factorlens.report.text import (
+    MODEL_ROW,
+    Panel,
+    Section,
+    ShownAsTable,
+    better_sign,
+    ends_at_one,
+    format_score,
+    metric_label,
+)
 from factorlens.training.digests import Contents
 from factorlens.training.run import Run
 from factorlens.training.sources import accepting, file_digest
@@ -41,9 +51,11 @@ Values = Float[np.ndarray, " step"]
 _COLUMNS = {"run": "int64", "step": "int64", "measure": "string", "control_of": "string"}
 _COLUMNS |= {"metric": "string", "score": "f8", "low": "f8", "high": "f8", "text": "string"}
 _NOTHING = Estimate(0.0, 0.0, 0.0)
+_OF_FINDINGS = {"yes": Estimate(1.0, 1.0, 1.0), "open": Estimate(0.0, 0.0, 1.0)}
 _RISK = 0.005  # that noise passes one of the tests
 _FEWEST_FOR_SHAPE = 8  # with fewer snapshots, noise often looks like a rise and a fall
-_LEAST_CHANGE = 0.1  # as a share of its size, for a number without an interval
+_SMOOTH = 0.01  # of its variance. A few snapshots of noise can be smoother, but rarely.
+_LEAST_CHANGE = 0.1  # as a share of its size or its range, for a number without an interval
 _LASTING = 0.25  # of the largest change: with less at the end, the curve has come back
 
 
@@ -56,6 +68,12 @@ class Onset(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.step:.0f} [{self.low:.0f}, {self.high:.0f}]"
+
+
+class _Rise(NamedTuple):
+    onset: Onset
+    halfway: float
+    peak: float
 
 
 class Curve(Saved, ShownAsTable):
@@ -80,17 +98,18 @@ class Curve(Saved, ShownAsTable):
     def onsets(self) -> list[Onset | None]:
         """Each run's step at which the first measure is halfway from its start to its peak.
 
-        It is `None` if the change could be noise, or stops short of another run's halfway point.
+        It is `None` if the change could be noise, is for the worse, or stops short of another
+        run's halfway point. A plain number may rise or fall, since neither is known to be worse.
         The interval reaches to the nearest snapshots that are surely before and after.
         """
-        runs = self.to_frame().groupby("run")
-        first = self.measures[:1]
-        rises = [_rise_of(own[own["measure"].isin(first)]) for _, own in runs]
-        levels = [each[1:] for each in rises if each]
-        return [
-            each[0] if each and all((each[2] > h) == (top > h) for h, top in levels) else None
-            for each in rises
-        ]
+        table = self.to_frame()
+        is_used = table["measure"].isin(self.measures[:1]) & np.isfinite(table["score"])
+        runs = [own[is_used[own.index]] for _, own in table.groupby("run")]
+        metric = next(iter(table["metric"][is_used].dropna()), "")
+        sign = better_sign(metric) or np.sign(sum(_main_change(own["score"]) for own in runs))
+        rises = [_rise_of(own, sign, ends_at_one(metric)) for own in runs]
+        level = max((each.halfway for each in rises if each), default=0)
+        return [each.onset if each and each.peak > level else None for each in rises]
 
     @property
     def onset(self) -> Onset | None:
@@ -118,29 +137,44 @@ class Curve(Saved, ShownAsTable):
         table = self[name := self.measures[0]].to_frame()
         wide = table.pivot(index="step", columns=["measure", "run"], values="score")
         wide = wide.interpolate("index", limit_area="inside")  # runs may keep different steps
-        runs, own, label = wide[[name]].dropna(), table[table["measure"] == name], label or name
-        band = pd.DataFrame(map(mean_and_interval, runs.to_numpy()), runs.index)[[1, 2]]
-        band = band if runs.shape[1] > 1 else own.set_index("step")[["low", "high"]]
-        guides = {} if ax and ax.lines else dict(wide.T.groupby("measure").mean().drop(name).T)
-        events = {label: onset.step} if (onset := self.onset) else {}
-        metric, lines = metric_label(own["metric"].fillna(name).iloc[0]), [runs[r] for r in runs]
+        runs, own, label = wide[[name]], table[table["measure"] == name], label or name
+        band = own.set_index("step")[["low", "high"]]
+        if runs.shape[1] > 1:
+            ends = {step: mean_and_interval(row)[1:3] for step, row in runs.dropna().iterrows()}
+            band = pd.DataFrame(ends, ["low", "high"], dtype=float).T
+        controls = [] if ax and ax.lines else sorted(set(table["measure"]) - {name})
+        guides = {each: wide[[each]].mean(axis=1, skipna=False) for each in controls}
+        metric, lines = own["metric"].fillna(name).iloc[0], {label: [runs[r] for r in runs]}
         return plot_lines(
-            {label: lines}, "Step", metric, guides=guides, events=events, band=band, ax=ax
+            lines,
+            "Step",
+            metric_label(metric),
+            guides={n.removeprefix(f"{name}_"): g for n, g in guides.items() if g.count() > 1},
+            events={label: onset.step} if (onset := self.onset) else {},
+            band=band,
+            up_to_one=ends_at_one(metric),
+            ax=ax,
         )
 
     def _headline(self) -> str:
-        table = self.to_frame()
-        runs = f", as means of {n} runs" if (n := table["run"].nunique()) > 1 else ""
-        return f"Over training, from step {table['step'].min()} to {table['step'].max()}{runs}"
+        steps = self.to_frame().groupby("run")["step"]
+        first, last = (" or ".join(map(str, sorted({*e}))) for e in (steps.min(), steps.max()))
+        runs = f", as means of {len(steps)} runs" if len(steps) > 1 else ""
+        return f"Over training, from step {first} to {last}{runs}"
 
     def _readable(self) -> pd.DataFrame:
         runs = self.to_frame().pivot(index=["run", "step"], columns="measure", values="score")
-        ends = [runs.groupby("run").nth(end).mean() for end in (0, -1)]
+        ends = [runs.groupby("run").nth(end).mean(skipna=False) for end in (0, -1)]
         lines = [
             (name, *(format_score(end[name], "mse") for end in ends), str(self[name].onset))
             for name in self.measures
         ]
         return pd.DataFrame(lines, columns=["", "First", "Last", "Onset"])
+
+    def _sections(self) -> list[Section]:
+        shown = [name for n, name in enumerate(self.measures) if n == 0 or self[name].onset]
+        panels = [Panel("", self[name].plot) for name in shown]
+        return [Section("", self._headline(), panels, self._readable())]
 
 
 def over_training(
@@ -196,7 +230,18 @@ def _checkpoints(run: object) -> Checkpoints:
         raise ValueError("There are no snapshots. Train with keep=, or analyse run.model.")
     for step in by_step:
         check_count("A snapshot's step", step, at_least=0)
+    makers = [] if isinstance(run, Run) else [*filter(inspect.isfunction, by_step.values())]
+    if len({*map(_what_it_sees, makers)}) < len(makers):
+        raise ValueError(
+            "The functions of two steps would make the same model, since a lambda in a loop sees "
+            "only the last step. Use functools.partial, or write lambda step=step: ..."
+        )
     return by_step
+
+
+def _what_it_sees(maker: FunctionType) -> tuple[int, ...]:
+    defaults = (*(maker.__defaults__ or ()), *(maker.__kwdefaults__ or {}).values())
+    return tuple(map(id, (maker.__code__, *(maker.__closure__ or ()), *defaults)))
 
 
 def _kept(measure: Any, point: dict[str, Any], keys: JobKeys, out: PathLike) -> Any:
@@ -234,9 +279,9 @@ def _measured(
     return Curve(results={(run, step): found} if isinstance(found, Saved) else {}, _rows=rows)
 
 
-def _measures(name: str, value: object) -> Iterator[tuple[Any, ...]]:
+def _measures(name: str, value: object, metric: str | None = None) -> Iterator[tuple[Any, ...]]:
     """Under the names of a sweep's columns, and with their intervals."""
-    own, prefix, parts = name or "score", name and f"{name}_", dict[str, object]()
+    own, prefix = name or "score", name and f"{name}_"
     if isinstance(value, Result):
         is_absent = isinstance(value, Circuit) and math.isnan(value.score)  # with no response
         found = _NOTHING if is_absent else value._selected[MODEL_ROW].estimate
@@ -244,51 +289,63 @@ def _measures(name: str, value: object) -> Iterator[tuple[Any, ...]]:
         for control in value.controls:
             found = value._selected[control].estimate
             yield prefix + control, own, value.metric, *found, None
-        if isinstance(value, Circuit):
-            parts = {each: value.heads[each].max() for each in ("induction", "previous_token")}
+        for each in ("induction", "previous_token") if isinstance(value, Circuit) else ():
+            yield prefix + each, None, each, float(value.heads[each].max()), None, None, None
     elif isinstance(value, Estimate):
-        yield own, None, None, *value, None
-    elif (found_parts := parts_of(value)) is None:
+        yield own, None, metric, *value, None
+    elif (parts := parts_of(value)) is None:
         ((_, plain),) = as_columns(name, value)
         text, number = (plain, None) if isinstance(plain, str) else (None, plain)
         yield own, None, None, number, None, None, text
     else:
-        parts = dict(found_parts)
+        metrics = {}
         if isinstance(value, Verdict):
-            parts |= {each: bool(parts[each]) for each in FINDINGS}
+            words = zip(FINDINGS, value._words(), strict=True)
+            parts = {**parts, **{each: _OF_FINDINGS.get(word, _NOTHING) for each, word in words}}
             parts |= {"response": value.response or _NOTHING, "direct": value.direct}
-    for part, each in parts.items():
-        yield from _measures(f"{prefix}{part}", each)
+            metrics = dict.fromkeys(FINDINGS, "finding") | {"response": "effect"}
+        for part, each in parts.items():
+            yield from _measures(f"{prefix}{part}", each, metrics.get(part))
 
 
-def _rise_of(rows: pd.DataFrame) -> tuple[Onset, float, float] | None:
-    """One run's onset, with its score halfway and at its peak. A fall counts as a rise."""
-    defined = rows[np.isfinite(rows["score"])]
-    steps, scores, low, high = defined[["step", "score", "low", "high"]].to_numpy(float).T
+def _main_change(scores: "pd.Series[float]") -> float:
+    """From the start to the end or, if the curve has come back, to its farthest point."""
+    moved = [each - scores.iloc[0] for each in scores] or [0.0]
+    farthest = max(moved, key=abs)
+    return float(moved[-1] if abs(moved[-1]) > _LASTING * abs(farthest) else farthest)
+
+
+def _rise_of(rows: pd.DataFrame, sign: float, is_share: bool) -> _Rise | None:
+    """Of one run's scores times `sign`."""
+    steps, scores = rows["step"].to_numpy(float), sign * rows["score"].to_numpy(float)
     if len(set(scores)) < 2:
         return None
-    moved = scores - scores[0]
-    farthest = max(moved, key=abs)
-    moved *= np.sign(moved[-1] if abs(moved[-1]) > _LASTING * abs(farthest) else farthest)
-    peak, margins = int(moved.argmax()), (high - low) / 2
-    if has_intervals := np.isfinite(margins[[0, peak]]).all():
-        error = math.hypot(margins[0], margins[peak]) / stats.norm.isf(0.025)
+    low, high = np.sort(sign * rows[["low", "high"]].to_numpy(float)).T
+    peak = int(scores.argmax())
+    # An error's interval is skewed, so only the sides that face each other count.
+    margin = math.hypot(high[0] - scores[0], scores[peak] - low[peak])
+    if has_intervals := math.isfinite(margin):
+        error = margin / stats.norm.isf(0.025)
         least = error * stats.norm.isf(_RISK / (len(steps) - 1))  # the peak is the best of many
     else:
-        least = _LEAST_CHANGE * abs(scores[[0, peak]]).max()
-    if moved[peak] <= least:
+        least = _LEAST_CHANGE * (1 if is_share else abs(scores[[0, peak]]).max())
+    if scores[peak] - scores[0] <= max(least, scores[0] - scores[-1]):
         return None
     # An interval covers the test data, but not the jitter from one snapshot to the next.
-    needs_shape = len(steps) >= _FEWEST_FOR_SHAPE or not has_intervals
-    if needs_shape and not (_roughness(moved) < _roughness_of_noise(len(steps))).any():
-        return None
-    past, margins = moved - moved[peak] / 2, np.nan_to_num(margins)
-    first = int((past >= 0).argmax())
+    has_scale = has_intervals or is_share
+    if len(steps) >= _FEWEST_FOR_SHAPE or not has_scale:
+        roughest = _roughness_of_noise(len(steps)).clip(min=_SMOOTH * has_scale)
+        if not (_roughness(scores) < roughest).any():
+            return None
+    halfway = scores[[0, peak]].mean()
+    first = int((scores >= halfway).argmax())
     around = slice(first - 1, first + 1)
-    before = max(steps[:first][(past < -margins)[:first]], default=steps[0])
-    after = min(steps[first:][(past > margins)[first:]], default=steps[-1])
-    onset = Onset(float(np.interp(0, past[around], steps[around])), float(before), float(after))
-    return onset, scores[[0, peak]].mean(), scores[peak]
+    step = np.interp(halfway, scores[around], steps[around])
+    low, high = np.fmin(low, scores), np.fmax(high, scores)
+    lowest = (scores[0] + low[peak]) / 2  # the best of many noisy scores puts halfway too high
+    before = max(steps[:first][high[:first] < lowest], default=steps[0])
+    after = min(steps[first:][low[first:] > halfway], default=steps[-1])
+    return _Rise(Onset(float(step), float(before), float(after)), halfway, scores[peak])
 
 
 def _roughness(values: Values) -> Float[np.ndarray, " 2"]:

@@ -31,6 +31,7 @@ _MOST_TICKS, _MOST_MARKED_POINTS, _MOST_LINES = 10, 25, 4
 _MOST_CELLS_LABELLED, _MOST_WIDE_COLUMNS = 60, 4
 _DEPTH, _HEIGHT = 1e-8, 1e2  # of an axis of distances, from the constant answer's
 _MOST_CORNERS, _FEW_POINTS, _GAP, _TITLE_WIDTH = 10, 200, 0.25, 80
+_AXIS_WIDTH = 40  # in letters
 _UNNAMED = re.compile(r"_child\d+|_nolegend_")
 _wrapped = partial(textwrap.fill, width=40, break_long_words=False, break_on_hyphens=False)
 
@@ -83,6 +84,7 @@ def plot_lines(
     guides: Mapping[str, "pd.Series[float]"] | None = None,
     events: Mapping[str, float] | None = None,
     band: pd.DataFrame | None = None,
+    up_to_one: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """Each name's mean over faint lines for its seeds, with its event marked. Guides are grey."""
@@ -91,7 +93,7 @@ def plot_lines(
     for (name, seeds), colour, marker in zip(lines.items(), colours, cycle(_MARKERS)):
         for seed in seeds if len(seeds) > 1 else ():
             ax.plot(seed, color=colour, alpha=0.3, linewidth=0.8)
-        mean = pd.concat(seeds, axis=1).mean(axis=1)
+        mean = pd.concat(seeds, axis=1).mean(axis=1, skipna=False)
         marker = marker if len(mean) <= _MOST_MARKED_POINTS else ""
         ax.plot(mean, color=colour, marker=marker, markersize=4, label=literal(name))
         if events and name in events:
@@ -103,9 +105,9 @@ def plot_lines(
         ax.fill_between(band.index, *band.to_numpy().T, color=colour, alpha=0.12, linewidth=0)
         if len(seeds) > 1:  # for a few, it is far wider than the scores
             ax.dataLim.set(of_lines)
-        ax.autoscale()
-    if all(seed.abs().max() <= 1 for seeds in lines.values() for seed in seeds):
-        ax.set_ylim(min(ax.get_ylim()[0], -0.03), 1.03)  # or noise on a plateau looks like learning
+    if up_to_one and not any(seed.max() > 1 for seeds in lines.values() for seed in seeds):
+        ax.update_datalim([(0, 0), (0, 1)], updatex=False)  # or noise looks like learning
+    ax.autoscale()
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, steps=[1, 2, 5, 10]))
     ax.set(xlabel=literal(xlabel), ylabel=literal(ylabel))
     add_legend(ax, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
@@ -131,7 +133,7 @@ def plot_means(table: pd.DataFrame, names: pd.DataFrame, x: str, hue: str, ax: A
     if is_line:
         _set_x_axis(ax, sorted(set(table[x])), tick_each=True)
     else:
-        is_crowded = len(ticks) * max(map(len, ticks)) > _TITLE_WIDTH / 2
+        is_crowded = len(ticks) * max(map(len, ticks)) > _AXIS_WIDTH
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}
         ax.set_xticks(range(len(ticks)), [literal(_wrapped(each)) for each in ticks], **slant)
     ax.set(xlabel=literal(x), ylabel=literal(_wrapped(", ".join(table["measure"].unique()))))
@@ -188,15 +190,16 @@ def _line_with_band(
 
 
 def _set_x_axis(ax: Axes, places: Sequence[float], *, tick_each: bool) -> None:
+    labels = [f"{each:.12g}" for each in places]
     if 0 < 8 * places[0] < places[-1]:
-        ax.set_xscale("log", base=2)
+        ax.set_xscale("log", base=2 if places[0] >= 1 else 10)
         ax.xaxis.set_minor_locator(NullLocator())
     elif len(places) > 1 and places[0] == 0 and 50 * places[1] < places[-1] and tick_each:
         ax.set_xscale("symlog", linthresh=places[1])
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, steps=[1, 2, 5, 10]))
-    if tick_each and len(places) <= _MOST_TICKS:
-        ax.set_xticks(places, [str(each) for each in places])
+    if tick_each and len(places) <= _MOST_TICKS and len("".join(labels)) <= _AXIS_WIDTH:
+        ax.set_xticks(places, labels)
 
 
 def plot_bars(table: pd.DataFrame, ax: Axes | None = None) -> Axes:

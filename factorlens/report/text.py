@@ -20,7 +20,8 @@ from factorlens.core.storage import PathLike, write_file
 MODEL_ROW = "model"
 """The `control` of a row that is no control."""
 
-FILE_TYPES = (".pdf", ".png", ".tex", ".csv", ".html", ".htm")
+FILE_TYPES = (".pdf", ".png", ".tex", ".csv", ".html", ".htm", ".svg", ".eps", ".jpg", ".jpeg")
+"""None is a folder's name. The last four are refused."""
 SCORE_NAMES = {
     "in_weights": "In-weights score",
     "in_context": "In-context component score",
@@ -41,14 +42,21 @@ _AT_MOST_ONE = {
     "accuracy_gain": "Accuracy gained from the context",
     "variance_share": "Share of variance",
     "response_share": "Share of the response",
+    "induction": "Induction score",
+    "previous_token": "Previous-token score",
+    "finding": "Finding, where 1 is yes",
 }
-_METRICS = _AT_MOST_ONE | {
+_ERRORS = {
     "mse": "MSE",
     "mae": "MAE",
     "squared_distance": "Squared distance",
-    "log_prob": "Log probability",
     "cross_entropy": "Cross-entropy",
     "kl": "KL",
+}
+_METRICS = {
+    **_AT_MOST_ONE,
+    **_ERRORS,
+    "log_prob": "Log probability",
     "kl_drop": "KL removed by the context",
     "mse_drop": "MSE removed by the context",
 }
@@ -56,6 +64,15 @@ _METRICS = _AT_MOST_ONE | {
 
 def metric_label(metric: str) -> str:
     return _METRICS.get(metric, metric)
+
+
+def ends_at_one(metric: str) -> bool:
+    return metric in _AT_MOST_ONE
+
+
+def better_sign(metric: str) -> int:
+    """1 if more is better, -1 if less is, and 0 for a metric that is not ours."""
+    return -1 if metric in _ERRORS else int(metric in _METRICS)
 
 
 def row_label(row: "pd.Series[Any]") -> str:
@@ -234,7 +251,8 @@ def export(result: Any, path: PathLike, overwrite: bool) -> None:
         case _:
             raise ValueError(
                 f"A {type(result).__name__} cannot be saved as {path}. What has .plot() goes to "
-                ".pdf or .png, a table to .csv, .to_latex() to .tex, and any result to .html."
+                ".pdf or .png, a table to .csv, .to_latex() to .tex, and any result to .html. "
+                "For other pictures, use .plot().figure.savefig."
             )
 
 

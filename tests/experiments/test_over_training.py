@@ -1,7 +1,8 @@
 import gc
 import math
 import weakref
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 import lookup
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import stats
 
 import factorlens as fl
 from factorlens.analysis.engine.metrics import Estimate
+from factorlens.analysis.engine.result import Row
 from helpers import regression, tiny
 
 TASK = regression()
@@ -19,12 +21,20 @@ QUICK = {"n_episodes": 64, "context_lengths": []}
 STEPS = np.arange(0, 201, 10)
 
 
-def curve_of(*runs, margin=None, steps=None):
+@cache
+def evaluation():
+    return fl.evaluate(MODEL, TASK, controls=False, **QUICK)
+
+
+def curve_of(*runs, margin=None, steps=None, metric=None):
     """Of an analysis that gives these numbers, one run after the other."""
     values = iter(np.concatenate(runs).tolist())
 
     def analysis(model, task):
         value = next(values)
+        if metric:
+            rows = (Row("model", value, value - margin, value + margin),)
+            return replace(evaluation(), metric=metric, _rows=rows)
         return value if margin is None else Estimate(value, value - margin, value + margin)
 
     steps = steps or [range(0, 10 * len(each), 10) for each in runs]
@@ -60,6 +70,70 @@ def test_the_onset_is_where_a_rise_or_a_fall_is_halfway(scale, margin):
 
 def test_the_interval_ends_at_snapshots_that_are_surely_on_each_side():
     assert curve_of([0, 0.1, 0.45, 0.55, 1], margin=0.08).onset == pytest.approx((25, 10, 40))
+
+
+@pytest.mark.slow
+def test_the_interval_covers_the_onset_of_many_noisy_snapshots():
+    steps = np.arange(0, 200, 3)
+    onsets = []
+    for values in 1 / (1 + np.exp((84 - steps) / 15)) + 0.1 * noise((100, len(steps))):
+        rows = (
+            (0, n, "", None, "r2", v, v - 0.196, v + 0.196, None)
+            for n, v in zip(steps, values, strict=True)
+        )
+        onsets.append(fl.Curve(results={}, _rows=tuple(rows)).onset)
+    assert sum(each.low <= 84 <= each.high for each in onsets) >= 95
+
+
+def test_a_change_for_the_worse_is_no_onset():
+    def onset(values, metric):
+        return curve_of(values, margin=0.005, metric=metric).onset
+
+    assert onset(1 - rise(84), "accuracy") is onset(rise(84), "mse") is None
+    assert onset(0.9 + 0.05 * rise(20) - 0.8 * rise(100), "r2") is None
+    assert (
+        onset(rise(84), "accuracy")
+        == onset(1 - rise(84), "mse")
+        == pytest.approx((84, 80, 90), 0.01)
+    )
+    spiking = 1 + 5 * (STEPS == 10) - rise(84)
+    assert onset(spiking, "mse").step == pytest.approx(84, abs=1)
+
+
+def test_a_seed_that_drifts_the_other_way_leaves_the_others_their_onsets():
+    curve = curve_of(rise(75), rise(95), -0.1 * rise(50), margin=0.01)
+    assert [each and round(each.step) for each in curve.onsets] == [75, 95, None]
+
+
+def test_a_skewed_interval_counts_by_its_own_ends():
+    errors = iter(Estimate(each, 0.7 * each, 2.5 * each) for each in (1, 0.8, 0.3, 0.1, 0.02))
+    curve = fl.over_training(dict.fromkeys(range(5), MODEL), lambda m, t: next(errors))
+    assert curve.onset == pytest.approx((1.58, 1, 3))  # 0.3 may be 0.75, so it is not surely past
+
+
+@pytest.mark.parametrize("n_steps", [7, 8, 9, 10])
+def test_what_fades_has_an_onset_with_any_number_of_snapshots(n_steps):
+    values = [0.01, 0, 0.9, 1, 0.8, 0.3, 0.1, 0.11, 0.1, 0.1][:n_steps]
+    assert curve_of(values, margin=0.02).onset == pytest.approx((15.6, 10, 20), abs=0.1)
+
+
+def test_an_attention_score_that_creeps_up_has_no_onset():
+    def onset(values):
+        rows = (
+            (0, n, "induction", None, "induction", v, None, None, None)
+            for n, v in enumerate(values)
+        )
+        return fl.Curve(results={}, _rows=tuple(rows)).onset
+
+    assert onset(np.linspace(0.01, 0.05, 20)) is None
+    assert onset([0.01, 0.02, 0.9]) == pytest.approx((1.49, 1, 2), abs=0.01)
+
+
+def test_lambdas_that_all_see_the_last_step_are_refused():
+    models = {0: MODEL, 1: tiny("implicit", TASK, seed=1)}
+    with pytest.raises(ValueError, match="step=step"):
+        fl.over_training({step: lambda: models[step] for step in models}, scaled)  # noqa: B023
+    fl.over_training({step: lambda step=step: models[step] for step in models}, scaled)
 
 
 def test_what_forms_and_fades_has_its_onset_on_the_way_up():
@@ -138,6 +212,7 @@ def test_a_circuit_forms_between_an_untrained_and_a_trained_model():
     assert curve.onset == pytest.approx((250, 0, 500))
     before, after = curve["induction"].to_frame()["score"]
     assert before < 0.3 < 0.6 < after
+    assert curve["induction"].onset == pytest.approx((250, 0, 500))
     routed = fl.over_training(models, fl.routes, "table", n_episodes=32, progress=False)
     assert routed.to_frame().query("measure == 'score'")["score"].iloc[-1] > 0.9
 
@@ -151,6 +226,7 @@ def test_an_audit_gives_its_findings_and_is_saved_whole(tmp_path, capsys):
     assert curve["w[0]_used"].to_frame()["score"].tolist() == [0, 1]
     assert curve["w[0]_mechanism"].to_frame()["text"].iloc[-1] == "summary"
     assert curve["w[0]_response"].onset
+    assert curve["w[0]_used"].onset == (4.5, 0, 9)
     curve.save(tmp_path)
     loaded = fl.load(tmp_path)
     assert repr(loaded) == repr(curve)
@@ -267,6 +343,33 @@ def test_curves_share_a_plot_in_their_own_colours():
 def test_the_mean_of_runs_with_other_steps_does_not_jump():
     ax = curve_of([0, 0, 0], [1, 1], steps=[[0, 5, 10], [0, 10]]).plot(label="mean")
     assert {each.get_label(): each for each in ax.lines}["mean"].get_ydata().tolist() == [0.5] * 3
+
+
+def test_a_short_or_undefined_run_hides_no_other():
+    curve = curve_of([0, 1], [0, 1, 2, 3])
+    assert "from step 0 to 10 or 30" in repr(curve)
+    for each in (curve, curve_of([math.nan] * 4, [0, 1, 2, 3])):
+        assert each.plot().lines[1].get_ydata().tolist() == [0, 1, 2, 3]
+
+
+def test_an_axis_fits_errors_of_any_size_and_cuts_no_earlier_curve():
+    small = curve_of([0.01, 0.001], margin=1e-4, metric="mse")
+    assert small.plot().get_ylim()[1] < 0.02
+    flat = curve_of([0.5, 0.51], margin=0.01, metric="accuracy")
+    assert flat.plot().get_ylim() == pytest.approx((0, 1), abs=0.06)
+    assert flat.plot(curve_of([5, 0]).plot()).get_ylim()[1] > 5
+
+
+def test_a_report_plots_each_measure_that_forms(tmp_path):
+    values = iter(rise(84))
+
+    def analysis(model, task):
+        return {"flat": 1, "idle": 2, "forms": next(values)}
+
+    page = tmp_path / "page.html"
+    fl.over_training(dict.fromkeys(STEPS, MODEL), analysis).save(page)
+    assert page.read_text(encoding="utf-8").count("<img") == 2
+    fl.over_training({0: MODEL}, lambda m, t: "only text").save(page, overwrite=True)
 
 
 @pytest.mark.parametrize(
