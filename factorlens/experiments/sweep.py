@@ -4,6 +4,7 @@ import inspect
 import itertools
 import math
 import numbers
+import re
 import shutil
 import warnings
 from collections import Counter, defaultdict
@@ -25,6 +26,7 @@ from factorlens.core import storage
 from factorlens.core.checks import check_count, check_name, listed
 from factorlens.core.migrations import old_job_folders
 from factorlens.core.protocol import Model
+from factorlens.core.task import Task
 from factorlens.experiments.jobs import (
     RECORD,
     Job,
@@ -73,6 +75,7 @@ class SweepResult(ShownAsTable):
 
     table: pd.DataFrame
     summary: pd.DataFrame
+    _short_names: Mapping[str, str]  # of the tasks
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -99,7 +102,9 @@ class SweepResult(ShownAsTable):
     def to_latex(self, measures: Measures = None) -> str:
         """A booktabs table of `mean [low, high]` over seeds, with a row for each setting."""
         rows, names, varying = self._select(measures)
-        varying, columns = [name for name in varying if name != "measure"], rows["measure"].unique()
+        varying = [name for name in varying if name != "measure"]
+        columns = [measures] if isinstance(measures, str) else measures or rows["measure"]
+        columns = list(dict.fromkeys(columns))
         lines = [rf"\begin{{tabular}}{{{'l' * len(varying)}{'r' * len(columns)}r}}", r"\toprule"]
         lines += [latex_row([*varying, *columns, "seeds"]), r"\midrule"]
         repeat = names.groupby(list(names)).cumcount()  # two tasks, say, may read alike
@@ -120,8 +125,12 @@ class SweepResult(ShownAsTable):
         for measure in chosen:
             check_name("measure", measure, known)
         rows = self.summary[self.summary["measure"].isin(chosen)].reset_index(drop=True)
-        names = rows.loc[:, :"measure"].apply(lambda column: column.map(_as_text))
+        names = self._names(rows)
         return rows, names, [name for name in names if names[name].nunique() > 1]
+
+    def _names(self, rows: pd.DataFrame) -> pd.DataFrame:
+        names = rows.loc[:, :"measure"].apply(lambda column: column.map(_as_text))
+        return names.replace(dict(self._short_names))
 
     def _sections(self) -> list[Section]:
         return super()._sections() if len(self.summary) else [Section("", "", table=self.table)]
@@ -130,10 +139,10 @@ class SweepResult(ShownAsTable):
         return f"sweep of {len(self.table)} jobs, of which {len(self.failures)} failed"
 
     def _readable(self) -> pd.DataFrame:
-        table = self.summary.astype(object)
+        table = self._names(self.summary)
         for name in ("mean", "low", "high"):
             table[name] = [format_score(value, "mse") for value in self.summary[name]]
-        return table
+        return table.assign(n_seeds=self.summary["n_seeds"])
 
 
 def sweep(
@@ -318,7 +327,18 @@ def _tabulate(points: Sequence[Point], outcomes: Sequence[Outcome], keys: JobKey
         for measure, values in returned.select_dtypes("number").items()
         if any(measure in outcomes[row].measures for row in rows)
     ]
-    return SweepResult(table, pd.DataFrame(summary, columns=[*names, *_SUMMARY_COLUMNS]))
+    tasks = {str(v): v for point in points for v in point.values() if isinstance(v, Task)}
+    short = {text: _short_name(task, tasks.values()) for text, task in tasks.items()}
+    return SweepResult(table, pd.DataFrame(summary, columns=[*names, *_SUMMARY_COLUMNS]), short)
+
+
+def _short_name(task: Task, tasks: Iterable[Task]) -> str:
+    """Without the options that all the tasks of its class share."""
+    text, peers = str(task), [each.options for each in tasks if type(each) is type(task)]
+    for name, value in task.options.items():
+        if all(repr(each.get(name)) == repr(value) for each in peers):
+            text = re.sub(rf"\b{re.escape(f'{name}={value!r}')}(, |(?=\)))", "", text, count=1)
+    return text.replace(", )", ")").removesuffix("()")
 
 
 def _as_text(value: Any) -> str:

@@ -3,6 +3,7 @@ import io
 import re
 import shutil
 import subprocess
+from itertools import pairwise
 
 import matplotlib
 import matplotlib.pyplot as plt
@@ -15,7 +16,7 @@ from scipy import stats
 import factorlens as fl
 from factorlens.report.plots import plot_lines, short_site
 from factorlens.report.text import row_label
-from helpers import tiny
+from helpers import classification, regression, tiny
 
 ODD = ["_mine_1", "$x_{$ & 5% <b>#|", "[a]--b~^\\end", "=1+1", "*"]
 
@@ -89,6 +90,28 @@ def test_the_table_has_scipys_intervals_and_counts_the_seeds_that_ended():
         assert list(map(float, numbers)) == pytest.approx(wanted, abs=5e-4)
         assert (row[0], row[3]) == (kind.replace("_", r"\_"), str(len(seeds)))
     assert "2 to 3 seeds" in result.plot().get_title()
+
+
+def test_the_columns_are_in_the_order_that_was_asked_for():
+    assert r"loss & \_r\_2 & seeds" in swept().to_latex(["loss", "_r_2"])
+
+
+@pytest.mark.parametrize("rates", [np.logspace(-5, -2, 7), np.arange(1, 4) * 0.1])
+def test_computed_numbers_give_ticks_that_do_not_overlap(rates):
+    ax = swept(lr=rates).plot()
+    ax.figure.canvas.draw()
+    boxes = [each.get_window_extent() for each in ax.get_xticklabels()]
+    assert not any(left.overlaps(right) for left, right in pairwise(boxes))
+
+
+def test_tasks_are_named_by_what_tells_them_apart():
+    tasks = [regression(dim=1), regression(dim=12), classification()]
+    result = fl.sweep(lambda task: 1, {"task": tasks}, workers=0, progress=False)
+    names = ["LinearRegression(dim=1)", "LinearRegression(dim=12)", "HiddenFactor"]
+    assert [each.get_text() for each in result.plot().get_xticklabels()] == names
+    assert all(f"\n{name} & " in result.to_latex() for name in names)
+    assert "noise" not in repr(result)
+    assert result.table["task"].tolist() == list(map(str, tasks))
 
 
 def test_one_seed_has_no_interval():
@@ -173,6 +196,8 @@ def test_a_file_replaces_only_its_like(tmp_path, probed, ending):
 def test_what_has_no_plot_or_is_no_result_is_refused(tmp_path, probed):
     with pytest.raises(ValueError, match="A Probe cannot be saved as"):
         probed.probe.save(tmp_path / "probe.pdf")
+    with pytest.raises(ValueError, match="savefig"):
+        probed.save(tmp_path / "probe.svg")
     with pytest.raises(TypeError, match="is a float"):
         fl.save_report([probed, probed.score], tmp_path / "page.html")
     with pytest.raises(ValueError, match=r"ends in \.html"):
