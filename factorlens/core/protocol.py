@@ -55,7 +55,7 @@ class Model(Protocol):
         """While it lasts, attention outputs zero, or with `"identity"` its normalised input."""
 
     def untrained(self, seed: int) -> "Model | None":
-        """The same architecture with fresh weights and no hooks, and ablated if this one is.
+        """The same architecture with fresh weights, any ablation, and only the hooks of `train`.
 
         A model that cannot make one returns `None`, and analyses go without that control.
         """

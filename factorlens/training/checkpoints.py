@@ -149,9 +149,9 @@ class RunFolder:
 
     def save(self) -> None:
         self.last_hooks = kept_hooks.places(self._given)
-        record = self._record | {"files": self._inputs.record(), "hooks": self.last_hooks}
+        now = {"files": self._inputs.record(), "hooks": self.last_hooks, "frozen": self.loop.frozen}
         tensors = {**self.loop.state(), **self._task_tensors}
-        storage.save(self.path, "run", record, tensors, overwrite=True)
+        storage.save(self.path, "run", self._record | now, tensors, overwrite=True)
 
     def _note_use(self) -> None:
         """What the run itself has changed, so that the same objects still belong to it."""
@@ -215,17 +215,20 @@ class RunFolder:
                 doubts.append("its history has the measurements of another callback")
             if not _are_close(saved["data_signature"], own["data_signature"]):
                 doubts.insert(0, "the task draws other episodes")
-            self.last_hooks = saved.get("hooks", [])
-            if 0 < len(state["losses"]) < self.loop.settings.steps:
-                at_hand = [*kept_hooks.places(self._given), *(name for name, _, _ in self.hooks)]
-                lost = Counter(self.last_hooks) - Counter(at_hand)  # as one that a callback added
-                doubts += [f"it had a hook at {name} when it stopped" for name in lost]
+            self.last_hooks, step = saved.get("hooks", []), len(state["losses"])
+            is_midway = 0 < step < self.loop.settings.steps
+            # A callback may have added or removed one. `Run.model` minds what a finished run lacks.
+            had, has = Counter(self.last_hooks), kept_hooks.places_at(self._given, self.hooks, step)
+            doubts += [f"it had a hook at {n} when it stopped" for n in had - has if is_midway]
+            doubts += [f"it had no hook at {n} when it stopped" for n in has - had if step]
             if doubts:
                 otherwise = "Choose another folder, pass overwrite=True to train again"
                 accept_or_refuse(self.path, "a run", doubts, otherwise)
                 own["contents"] = None  # from here on, it is the run of neither call alone
-            if saved["fixed_set"] and 0 < len(state["losses"]) < self.loop.settings.steps:
+            if is_midway and saved["fixed_set"]:
                 self._keep_fixed_set(saved["fixed_set"])
+            if is_midway and "frozen" in saved:
+                self.loop.refreeze(saved["frozen"], state)
             self.loop.restore(state)
             self.metrics += saved["metrics"]
             own |= {"start": saved["start"], "callbacks": list(saved["callbacks"])}
@@ -259,7 +262,7 @@ class RunFolder:
         contents.add("the set of episodes", self.batches.fixed)
         contents.add("the model's code or configuration", architecture(inner))
         kept = [handle.hook.id for _, handle in kept_hooks.handles(given)]  # they change by step
-        contents.add("a hook", [hooks_on(inner, kept), [function for _, function, _ in self.hooks]])
+        contents.add("a hook", [hooks_on(inner, kept), [hook.function for hook in self.hooks]])
         if isinstance(given, WrappedModel):
             contents.add("what wrap was given, such as the template,", given._make_feed)
         for number, callback in enumerate(self.callbacks):
@@ -278,14 +281,14 @@ class RunFolder:
         fixed, lengths = self.batches.fixed, self.batches.lengths
         identity: dict[str, Any] = {
             "model": {**self.model._describe(), "task": describe_task(self.batches.task)},
-            "hooks": [f"{name} in {steps}" for name, _, steps in self.hooks] or None,
+            "hooks": [f"{hook.name} in {hook.steps}" for hook in self.hooks] or None,
             "settings": asdict(self.loop.settings),
             "seed": self.batches.seed,
             "n_context": lengths,
             "n_query": self.batches.n_query,
             "episodes": fixed,
             "ablation": self.model.ablation,
-            "frozen": [name for name, p in self.model.named_parameters() if not p.requires_grad],
+            "frozen": self.loop.frozen,
             "precision": self.precision,
         }
         del identity["model"]["hooks"]  # those that are on it now, which `_contents` has

@@ -36,6 +36,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from factorlens.core.task import Task
+from factorlens.models import kept_hooks
 from factorlens.models.native.model import HookedModel
 from factorlens.models.wrapped.foreign import all_modules, quick_checksum, weights_of
 from factorlens.models.wrapped.model import WrappedModel
@@ -358,10 +359,22 @@ def architecture(model: nn.Module) -> list[object]:
     return described
 
 
-def refers_to(value: object, model: HookedModel | WrappedModel) -> bool:
-    """Its digest then changes when the model's parts, as stand-ins, are numbered anew."""
-    parts = [model, *model.modules(), *weights_of(model.modules())]
-    return len({Contents(Path(), each).digest(value) for each in (parts, [object(), *parts])}) > 1
+def bound_hooks(
+    model: HookedModel | WrappedModel, hooks: kept_hooks.Hooks, *, has_snapshots: bool
+) -> list[kept_hooks.Hook]:
+    """One refers to the model if its digest changes when the model's parts are numbered anew."""
+    parts, found = [model, *model.modules(), *weights_of(model.modules())], []
+    for hook in kept_hooks.checked(model, hooks):
+        both = (
+            Contents(Path(), each).digest(hook.function) for each in (parts, [object(), *parts])
+        )
+        found.append(hook._replace(is_bound=len(set(both)) > 1))
+        if has_snapshots and found[-1].is_bound:
+            raise ValueError(
+                f"The hook at {hook.name} refers to the model being trained, which in a snapshot "
+                "would be the wrong one. Use hook.model inside it."
+            )
+    return found
 
 
 def hooks_on(model: nn.Module, skipped: Collection[int] = ()) -> list[object]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 from jaxtyping import Float
@@ -182,6 +182,18 @@ class Loop:
                 for key, value in optimizer.state.get(parameter, {}).items():
                     tensors[f"{kind}/{name}/{key}"] = value
         return {**tensors, "losses": torch.tensor(self.losses, dtype=torch.float64, device="cpu")}
+
+    @property
+    def frozen(self) -> list[str]:
+        return [name for name, p in self.module.named_parameters() if not p.requires_grad]
+
+    def refreeze(self, frozen: Collection[str], state: Tensors) -> None:
+        """Before `restore`, as callbacks had left them. A frozen one keeps any moments it had."""
+        with_moments = {key.split("/")[1] for key in state if key.startswith(("adam/", "muon/"))}
+        for left_out in ({*frozen} - with_moments, frozen):
+            for name, parameter in self.module.named_parameters():
+                parameter.requires_grad_(name not in left_out)
+            self.follow_module()
 
     def restore(self, state: Tensors) -> None:
         self.module.load_state_dict(under(state, "weights/"))

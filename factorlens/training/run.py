@@ -18,6 +18,7 @@ from factorlens.models.catalog import restore_model
 from factorlens.models.kept_hooks import Hooks, check_has, put_back
 from factorlens.report.plots import plot_history
 from factorlens.report.text import Panel, Section
+from factorlens.training.digests import bound_hooks
 from factorlens.training.loop import Loop
 from factorlens.training.wrapped import TrainedModel, Trainee, WrappedWeights
 
@@ -184,6 +185,7 @@ class Run:
         """The run with copies of its models, which have its hooks again or, with `[]`, none."""
         snapshots, trainee = copy(self.snapshots), self.snapshots._wrapped or self._model
         snapshots._hooks, record = list(hooks), trainee._describe() | {"hooks": self._last_hooks}
+        bound_hooks(self._model, snapshots._hooks, has_snapshots=bool(snapshots))
         model = snapshots._build(self.steps_done, record, trainee.state_dict())
         return replace(self, _model=model, snapshots=snapshots)
 

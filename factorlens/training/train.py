@@ -32,7 +32,7 @@ from factorlens.models.native.model import HookedModel
 from factorlens.models.wrapped.model import WrappedModel
 from factorlens.training.batches import Batches
 from factorlens.training.checkpoints import RunFolder, defaults_of
-from factorlens.training.digests import refers_to
+from factorlens.training.digests import bound_hooks
 from factorlens.training.loop import Loop, hidden_matrices
 from factorlens.training.run import Callback, Run, Snapshots, history_table, run_callbacks
 from factorlens.training.shortfall import warn_of_shortfall
@@ -129,7 +129,7 @@ def train(
         trainee, device, snapshots = model, pick_device(device), Snapshots(task, path)
         queries = 1 if model.causal else queries
     given = _resolve_hooks(model, hooks, resolved.steps, has_snapshots=bool(kept))
-    snapshots._hooks = given or None
+    snapshots._hooks = [hook[:3] for hook in given] or None
     lengths, n_query = _resolve_lengths(task, resolved.steps, episodes, n_context, n_query)
     queries = n_query or queries
     batches = Batches(task, episodes, resolved.batch_size, lengths, queries, seed, device)
@@ -172,6 +172,7 @@ def train(
         if lost := sorted(step for step in kept - {*snapshots} if 0 < loop.step >= step):
             warnings.warn(f"{path} is past steps {lost}, and did not keep them.", stacklevel=3)
         kept_hooks.put_on(model, given, loop.step)
+        training_pass.follow_model(loop)
         training_pass.choose(compile, loop)
         if loop.step == 0:
             finish_step()
@@ -190,8 +191,10 @@ def train(
                     if loop.losses_read:
                         bar.set_postfix_str(f"loss {loop.losses_read[-1]:.4g}", refresh=False)
                     bar.update()
-            except KeyboardInterrupt:
-                if folder and may_stop(presses=1):
+            except BaseException as error:
+                if given:  # they may be those of an update that was not made
+                    kept_hooks.put_on(model, given, loop.step)
+                if isinstance(error, KeyboardInterrupt) and folder and may_stop(presses=1):
                     folder.save()
                 raise
     trainee.eval()
@@ -246,15 +249,13 @@ def _resolve_hooks(
 ) -> list[kept_hooks.Hook]:
     if hooks is None and kept_hooks.handles(model):
         raise ValueError("The model has the hooks of an earlier run. Pass them again, or hooks=[].")
-    for name, function, at in (given := kept_hooks.checked(model, hooks or ())):
+    given = bound_hooks(model, hooks or (), has_snapshots=has_snapshots)
+    for name, _, at, _ in given:
         if not 0 <= at.start < min(at.stop, steps) or at.step < 0:
             raise ValueError(f"The hook at {name} needs a rising range that starts below {steps}.")
-        if has_snapshots and refers_to(function, model):
-            raise ValueError(
-                f"The hook at {name} refers to the model being trained, which in a snapshot would "
-                "be the wrong one. Use hook.model inside it."
-            )
-    return [(name, f, range(steps)[at.start : at.stop : at.step]) for name, f, at in given]
+    return [
+        h._replace(steps=range(steps)[h.steps.start : h.steps.stop : h.steps.step]) for h in given
+    ]
 
 
 def _weights_of(

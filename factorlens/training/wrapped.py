@@ -96,6 +96,7 @@ class WrappedWeights(nn.Module):
                 "Snapshots of a wrapped model need a way to build another. Pass untrained= to "
                 "wrap, or leave keep= out."
             )
+        fresh._ablation = None  # one that is in force now need not have been in training
         WrappedWeights(fresh).load_state_dict(weights)
         return fresh
 

@@ -20,6 +20,10 @@ def unfreeze(model, step):
     model.unembed.W_U.requires_grad_(step >= 3)
 
 
+def thaw_twice(model, step):
+    model.unembed.W_U.requires_grad_(step in (1, 4))
+
+
 def replace(model, step):
     if step == 3:
         model.unembed.W_U = nn.Parameter(2 * model.unembed.W_U.detach())
@@ -39,6 +43,23 @@ def test_the_parameters_that_a_callback_leaves_are_trained_as_in_a_plain_loop(ch
             new = torch.optim.AdamW([weight], 0.01, settings.betas, weight_decay=0)
             optimizers.setdefault(weight, new).step()
     torch.testing.assert_close(model(EPISODES), plain(EPISODES), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("stop_at", [2, 3, 4])
+@pytest.mark.parametrize("change", [freeze, unfreeze, replace, thaw_twice])
+def test_a_resumed_run_trains_the_parameters_that_a_callback_left(change, stop_at, tmp_path):
+    def trained(stop_at=None, **options):
+        def stop(progress):
+            if progress.step == stop_at:
+                raise RuntimeError("killed")
+
+        change(model := tiny("implicit"), 0)
+        callbacks = [lambda progress: change(progress.model, progress.step), stop]
+        return fl.train(model, model.task, callbacks=callbacks, **OPTIONS, **options).model
+
+    with pytest.raises(RuntimeError, match="killed"):
+        trained(stop_at + 1, out=tmp_path, checkpoint_every=1)
+    assert trained(out=tmp_path).fingerprint() == trained().fingerprint()
 
 
 def test_a_users_autocast_around_the_run_does_not_keep_the_first_steps_weights():

@@ -1,7 +1,11 @@
 """Hooks in training, and what becomes of them in snapshots, saved models and resumed runs."""
 
+import copy
+import pickle
 from contextlib import suppress
 
+import cloudpickle
+import letters
 import pytest
 import torch
 from outsiders import Regressor
@@ -155,6 +159,82 @@ def test_a_hook_that_a_callback_added_is_not_lost_on_resuming(tmp_path):
         train(**options)
 
 
+@pytest.mark.parametrize("stop_at", [4, None])
+def test_a_hook_that_a_callback_removed_does_not_come_back(stop_at, tmp_path):
+    def remove(progress):
+        if progress.step == 1:
+            progress.model.reset_hooks()
+
+    def hooked():
+        (model := tiny("implicit")).add_hook(POINT, negate)
+        return model
+
+    options = {"out": tmp_path, "checkpoint_every": 1, "callbacks": [remove]}
+    with suppress(KeyboardInterrupt):
+        train(hooked(), stop_at=stop_at, **options)
+    with pytest.raises(FileExistsError, match="had no hook at"):
+        train(hooked(), **options)
+
+
+def test_an_interrupted_update_does_not_leave_its_hooks(tmp_path):
+    def interrupt(value, hook):
+        if hook.episodes.x.shape != EPISODES.x.shape:  # in training, which has more queries
+            raise KeyboardInterrupt
+        return -value
+
+    hooks = [(POINT, negate, range(3)), ("hook_embed", interrupt, range(3, 6))]
+    with suppress(KeyboardInterrupt):
+        train(model := tiny("implicit"), hooks=hooks, out=tmp_path)
+    expected = train(hooks=hooks[:1], keep=3).snapshots[3]
+    assert same(model, expected)
+    assert same(fl.Run.load(tmp_path, hooks=hooks).model, expected)
+
+
+def test_a_saved_model_takes_the_hooks_of_its_run_though_some_had_ended(tmp_path):
+    (trained := train(hooks=HOOKS).model).save(tmp_path)
+    assert same(fl.load(tmp_path, hooks=HOOKS), trained)
+
+
+def test_a_copy_runs_its_own_hooks():
+    model = train(hooks=HOOKS).model
+    assert same(copy.deepcopy(model), model)
+    assert same(pickle.loads(cloudpickle.dumps(model)), model)
+
+
+def test_what_a_hook_supplies_does_not_count_as_learned():
+    def write(value, hook):
+        value[:, :, 0] = hook.episodes.latents["w"].flatten(1)[:, :1]
+
+    model = train(hooks=[(site := "blocks.0.hook_resid_post", write)]).model
+    found = fl.probe(model, model.task, "w[0]", sites=site, n_episodes=256, controls=["untrained"])
+    assert found.score > 0.99
+    assert found.to_frame().set_index("control")["score"]["untrained"] > 0.99
+
+
+def test_the_control_goes_without_a_hook_that_only_suits_the_model():
+    def silence(value, hook):
+        value[:, model.locate(fl.Site(POINT)).positions[0]] = 0
+
+    model = tiny("implicit")
+    train(model, hooks=[(POINT, silence)])
+    assert same(model.untrained(1), tiny("implicit").untrained(1))
+
+
+def test_a_bridge_resumes_with_a_hook_under_any_of_its_names(tmp_path):
+    def wrapped():
+        return fl.wrap(letters.boot(), letters.task_of("one"), template=letters.TEMPLATE)
+
+    def halve(value, hook):
+        return value / 2
+
+    options = {"hooks": [("blocks.0.hook_resid_post", halve)], "batch_size": 2, "steps": 3}
+    with suppress(KeyboardInterrupt):
+        train(wrapped(), stop_at=2, out=tmp_path, checkpoint_every=1, **options)
+    resumed = train(wrapped(), out=tmp_path, **options).model
+    assert resumed.fingerprint() == train(wrapped(), **options).model.fingerprint()
+    assert resumed.untrained(0).hook_dict["blocks.0.hook_resid_post"].has_hooks()
+
+
 def test_training_further_needs_a_choice():
     model = train(hooks=HOOKS).model
     with pytest.raises(ValueError, match="hooks of an earlier run"):
@@ -186,6 +266,8 @@ def test_a_wrapped_model_and_its_snapshots_have_them():
     run = train(model, hooks=[(model.default_sites()[0].hook, supply)], keep=3)
     assert torch.equal(run.snapshots[6].predict(episodes), model.predict(episodes))
     assert not torch.equal(run.with_hooks([]).model.predict(episodes), model.predict(episodes))
+    model._ablation = "zero"
+    assert run.snapshots[6]._ablation is None
 
 
 @pytest.mark.parametrize(
@@ -207,5 +289,7 @@ def test_hooks_that_would_not_do_what_they_seem_to_are_refused():
     model = tiny("implicit")
     with pytest.raises(ValueError, match=r"Use hook\.model"):
         train(model, hooks=[(POINT, lambda value, hook: value + model.b_O[0])], keep=3)
+    with pytest.raises(ValueError, match=r"Use hook\.model"):
+        train(model, keep=3).with_hooks([(POINT, lambda value, hook: value + model.b_O[0])])
     with model.ablate_attention(), pytest.raises(ValueError, match="did not run"):
         train(model, hooks=[("blocks.0.attn.hook_z", negate)])

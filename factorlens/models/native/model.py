@@ -165,10 +165,11 @@ class HookedModel(LensModule):
         return self._ablation
 
     def untrained(self, seed: int) -> Self:
-        """The same architecture with fresh weights and no hooks, and ablated if this one is."""
+        """The same architecture with fresh weights, any ablation, and only the hooks of `train`."""
         with usual_defaults():
             fresh = self._random_twin(replace(self.cfg, seed=seed)).to(self.embed.W_E)
         fresh._set_ablation(self.ablation)
+        kept_hooks.share(self, fresh)
         return fresh
 
     def fingerprint(self) -> str:
@@ -179,6 +180,10 @@ class HookedModel(LensModule):
         """Write a folder that `fl.load` opens. If the model has hooks, that asks for them again."""
         tensors = {**self.state_dict(), **task_tensors(self.task)}
         storage.save(path, "model", self._describe(), tensors, overwrite=overwrite)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        kept_hooks.put_on(self, kept_hooks.on(self))  # a deep copy's would watch the original
 
     # What an architecture fills in. Only `_compute` has no default.
 

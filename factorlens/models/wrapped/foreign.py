@@ -140,6 +140,11 @@ def has_token_axis(point: HookPoint) -> bool:
     )
 
 
+def matching(name: str | Callable[[str], bool], points: Mapping[str, HookPoint]) -> list[str]:
+    """A name as it is, or a filter's. It may match one point of a bridge under several."""
+    return [*{points[n]: n for n in points if name(n)}.values()] if callable(name) else [name]
+
+
 class Alias:
     """A hook point under the name that was asked for, so that `cache[hook.name]` works."""
 

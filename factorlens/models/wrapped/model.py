@@ -19,6 +19,7 @@ from factorlens.core.randomness import usual_defaults
 from factorlens.core.sequences import SequenceTask
 from factorlens.core.site import ROLES, Joint, Site, list_sites, plain_sites
 from factorlens.core.task import Task, check_task
+from factorlens.models import kept_hooks
 from factorlens.models.nn.lens import ActivationCache, HookPoint, is_observed
 from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.batch import (
@@ -235,16 +236,9 @@ class WrappedModel:
         self, episodes: Episodes, *, fwd_hooks: Iterable[tuple[str | NameFilter, Hook]] = ()
     ) -> Predictions:
         """The predictions with these hooks added. Each sees the name that it was added under."""
-        hooks, required, points = [], [], self.hook_dict
-        for name, function in fwd_hooks:
-            if callable(name):
-                # A filter may match one point of a bridge under several names.
-                matches = {points[each]: each for each in points if name(each)}
-                hooks += [(each, function) for each in matches.values()]
-            else:
-                hooks.append((name, function))
-                required.append(name)
-        return self._run_hooked(episodes, hooks, required)
+        given, points = list(fwd_hooks), self.hook_dict
+        hooks = [(each, hook) for name, hook in given for each in foreign.matching(name, points)]
+        return self._run_hooked(episodes, hooks, [name for name, _ in given if not callable(name)])
 
     def run_with_cache(
         self, episodes: Episodes, *, names_filter: str | Sequence[str] | NameFilter | None = None
@@ -336,6 +330,7 @@ class WrappedModel:
                     "The function given as untrained= returned this model's own weights. Build a "
                     "new model in it, and load no weights."
                 )
+        kept_hooks.share(self, fresh)
         free_with(fresh, fresh.model)
         return fresh
 
