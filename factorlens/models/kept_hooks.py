@@ -110,7 +110,7 @@ def places_at(model: Any, hooks: Sequence[Hook], step: int) -> Counter[str]:
     """As `places` would be after `put_on`. Under a bridge, a point has other names than its own."""
     points = model.hook_dict
     due = Counter(points[each.name].name for each in hooks if each.is_due(step))
-    return Counter(places(model)) - Counter(point.name for point, _ in handles(model)) + due
+    return Counter(places(model)) - Counter(str(p.name) for p, _ in handles(model)) + due
 
 
 def put_back(model: Any, had: list[str], hooks: Hooks | None, step: int | None = None) -> None:

@@ -26,21 +26,11 @@ from factorlens.core.task import Task
 from factorlens.models import kept_hooks
 from factorlens.models.wrapped.foreign import all_modules, weights_of
 from factorlens.models.wrapped.model import WrappedModel
+from factorlens.training import sources
 from factorlens.training.batches import Batches
 from factorlens.training.digests import CallbackContents, Contents, architecture, hooks_on
 from factorlens.training.loop import Loop
 from factorlens.training.run import Callback, Progress, saved_settings
-from factorlens.training.sources import (
-    Inputs,
-    accept_or_refuse,
-    accepting,
-    before_use,
-    changed_files,
-    changed_parts,
-    is_accepting,
-    note_use,
-    project_folder,
-)
 from factorlens.training.wrapped import Trainee, WrappedWeights
 
 _SIGNATURE_STEPS = 48
@@ -54,12 +44,12 @@ def defaults_of(
     task: Task, folder: Path | None, accept_old: bool
 ) -> tuple[TrainingSettings, int | None, str | None]:
     """The task's settings and queries, or an accepted old run's, and the saved run's precision."""
-    with accepting(accept_old), suppress(OSError, storage.FormatError):
+    with sources.accepting(accept_old), suppress(OSError, storage.FormatError):
         if folder:
             record = with_later_fields(storage.load(folder, "run").record)
             with storage.interpreting(folder):
                 n_query, precision = record["identity"]["n_query"], record["identity"]["precision"]
-                if record["contents"] is None and is_accepting():
+                if record["contents"] is None and sources.is_accepting():
                     return saved_settings(record), n_query, precision
                 return task.training, task.training_queries, precision
     return task.training, task.training_queries, None
@@ -86,16 +76,14 @@ class RunFolder:
         self._given = self.model.wrapped if isinstance(self.model, WrappedWeights) else self.model
         # Moments of some batches show what no digest does, such as data from a server.
         on_cpu = replace(self.batches, device=torch.device("cpu"))
-        steps = np.unique(
-            np.linspace(0, self.loop.settings.steps - 1, _SIGNATURE_STEPS).astype(int)
-        )
+        last = self.loop.settings.steps - 1
+        steps = np.unique(np.linspace(0, last, _SIGNATURE_STEPS).astype(int))
         signature = [moment for step in steps.tolist() for moment in _moments(on_cpu.at(step))]
         contents, observers = self._contents()  # once the task has filled any caches
-        self._observers = before_use(observers, self.path)
-        self._inputs = Inputs(self.path, contents.files, project_folder())
+        self._observers = sources.before_use(observers, self.path)
+        self._inputs = sources.Inputs(self.path, contents.files, sources.project_folder())
         self.last_hooks: list[str] = []  # the places of all that were on at the last checkpoint
         self._task_tensors = task_tensors(self.batches.task)
-        is_redrawn = not isinstance(self.batches.fixed, Episodes | None)
         self._record: dict[str, Any] = {
             "identity": self._identity(),
             "contents": contents.parts,
@@ -103,9 +91,12 @@ class RunFolder:
             "observers": sorted(self._observers.values()),
             "start": self.model.fingerprint(),
             "data_signature": signature,
-            "fixed_set": self._fixed_set() if is_redrawn else None,
+            "fixed_set": None,
             "metrics": self.metrics,
         }
+        if not isinstance(self.batches.fixed, Episodes | None):  # it is drawn again every epoch
+            device, moments = self.batches.device.type, _moments(self.batches.at(0))
+            self._record["fixed_set"] = {"device": device, "moments": moments}
 
     @contextmanager
     def claimed(
@@ -121,7 +112,7 @@ class RunFolder:
             except OSError as error:  # a finished run can still be read
                 refusal = error
             if (is_used := (self.path / storage.MANIFEST).is_file()) and not overwrite:
-                with accepting(accept_old):
+                with sources.accepting(accept_old):
                     self._resume()
             if self.loop.step < self.loop.settings.steps:
                 stack.callback(self._note_use)
@@ -156,9 +147,9 @@ class RunFolder:
     def _note_use(self) -> None:
         """What the run itself has changed, so that the same objects still belong to it."""
         after, observers = self._contents()
-        note_use(self._observers, observers, self.path)
+        sources.note_use(self._observers, observers, self.path)
         if self._record["contents"]:
-            note_use(self._record["contents"], after.parts, self.path)
+            sources.note_use(self._record["contents"], after.parts, self.path)
         start, now = self._record["start"], self.model.fingerprint()
         _run_of_model[self._given] = self.path.resolve(), start, now
 
@@ -196,7 +187,7 @@ class RunFolder:
             raise self._occupied(f"a saved {kind}, not a run")
         record, state = storage.load(self.path, "run")
         saved, own = with_later_fields(record), self._record
-        own["contents"] = before_use(own["contents"], self.path)
+        own["contents"] = sources.before_use(own["contents"], self.path)
         with storage.interpreting(self.path):
             changes = list(_differences(saved["identity"], own["identity"]))
             data = own["identity"]["model"]["task"]["data"]  # other data is among the doubts
@@ -208,8 +199,8 @@ class RunFolder:
             if changes or not is_own:
                 listed = "; ".join(changes) or "it started from other weights"
                 raise self._occupied(f"a different run ({listed})")
-            doubts = changed_parts(saved["contents"], own["contents"])
-            doubts += changed_files(saved["files"], self.path)
+            doubts = sources.changed_parts(saved["contents"], own["contents"])
+            doubts += sources.changed_files(saved["files"], self.path)
             now = {*own["observers"]}  # a measuring callback may be left out, but not replaced
             if {*saved["callbacks"]} - now and now - {*saved["observers"]}:
                 doubts.append("its history has the measurements of another callback")
@@ -223,7 +214,7 @@ class RunFolder:
             doubts += [f"it had no hook at {n} when it stopped" for n in has - had if step]
             if doubts:
                 otherwise = "Choose another folder, pass overwrite=True to train again"
-                accept_or_refuse(self.path, "a run", doubts, otherwise)
+                sources.accept_or_refuse(self.path, "a run", doubts, otherwise)
                 own["contents"] = None  # from here on, it is the run of neither call alone
             if is_midway and saved["fixed_set"]:
                 self._keep_fixed_set(saved["fixed_set"])
@@ -232,9 +223,6 @@ class RunFolder:
             self.loop.restore(state)
             self.metrics += saved["metrics"]
             own |= {"start": saved["start"], "callbacks": list(saved["callbacks"])}
-
-    def _fixed_set(self) -> dict[str, Any]:
-        return {"device": self.batches.device.type, "moments": _moments(self.batches.at(0))}
 
     def _keep_fixed_set(self, saved: dict[str, Any]) -> None:
         """One seed gives other episodes on another device, and even on another model of GPU."""
@@ -254,7 +242,7 @@ class RunFolder:
 
     def _contents(self) -> tuple[Contents, dict[str, str]]:
         """All that decides the final weights but the first ones, and each callback's digest."""
-        given, project = self._given, project_folder()
+        given, project = self._given, sources.project_folder()
         inner = given.model if isinstance(given, WrappedModel) else given
         own = [given, *all_modules(inner), *weights_of(all_modules(inner))]
         contents, digests, acting = Contents(project, own), {}, []

@@ -78,10 +78,8 @@ def _gap_to_reference(model: Trainee, batches: Batches, steps: int, fall: float)
         losses.append([float(task.loss(answers, episodes)) for answers in (own, best)])
     errors = 1 - torch.cat(scores, dim=1) if metric == "accuracy" else torch.cat(scores, dim=1)
     error, reference, context_free = errors.mean(1).tolist()
-    excess, standard_error = (
-        error - reference,
-        (errors[0] - errors[1]).std() / len(errors[0]) ** 0.5,
-    )
+    excess = error - reference
+    standard_error = (errors[0] - errors[1]).std() / len(errors[0]) ** 0.5
     has_noise = metric == "mse" and reference > _NOISE_FREE * context_free
     is_far = excess > _STANDARD_ERRORS * standard_error and (
         excess > _FAR_SHARE * (context_free - reference)

@@ -176,13 +176,12 @@ class Inputs:
         read = {path: each for path, each in [*self._read.items()] if path not in self._written}
         entries = []
         for path, (named, digest) in read.items():
-            in_project, on_drive = named.is_relative_to(self._project), self._folder.drive
+            in_project = named.is_relative_to(self._project)
+            start = self._folder if path.drive == self._folder.drive else path
             entry: dict[str, Any] = {
                 "path": str(named.relative_to(self._project) if in_project else named),
                 "in_project": in_project,
-                "from_folder": os.path.relpath(
-                    path, self._folder if path.drive == on_drive else path
-                ),
+                "from_folder": os.path.relpath(path, start),
             }
             if path.is_dir():  # it counts by the kinds of file that were read from it
                 suffixes = {each.suffix for each in read if each.parent == path}

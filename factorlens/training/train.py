@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from factorlens.core.checks import check_count, check_memory, check_name
+from factorlens.core.checks import check_count, check_memory, check_name, listed
 from factorlens.core.definition import TrainingSettings
 from factorlens.core.episodes import (
     MOST_EXAMPLES,
@@ -172,7 +171,6 @@ def train(
         if lost := sorted(step for step in kept - {*snapshots} if 0 < loop.step >= step):
             warnings.warn(f"{path} is past steps {lost}, and did not keep them.", stacklevel=3)
         kept_hooks.put_on(model, given, loop.step)
-        training_pass.follow_model(loop)
         training_pass.choose(compile, loop)
         if loop.step == 0:
             finish_step()
@@ -298,9 +296,7 @@ def _resolve_settings(
         check_count("episodes", size, at_most=_LARGEST_SET)
     if epochs is not None:
         if size is None or steps is not None:
-            raise ValueError(
-                "epochs= needs a fixed set in episodes=, and takes the place of steps=."
-            )
+            raise ValueError("epochs= needs a fixed set in episodes=, and replaces steps=.")
         steps = check_count("epochs", epochs) * math.ceil(size / settings.batch_size)
     return settings if steps is None else replace(settings, steps=steps)
 
@@ -385,10 +381,7 @@ def _snapshot_steps(keep: int | Iterable[int] | None, steps: int) -> set[int]:
         return set()
     if not isinstance(keep, Iterable):
         keep = range(0, steps, check_count("keep", keep))
-    if len(given := list(islice(keep, _MOST_SNAPSHOTS + 1))) > _MOST_SNAPSHOTS:
-        raise ValueError(
-            f"keep asks for over {_MOST_SNAPSHOTS:,} snapshots, the limit. Keep fewer."
-        )
+    given = listed("keep", keep, at_most=_MOST_SNAPSHOTS)
     chosen = {check_count("A step in keep", step, at_least=0) for step in given} | {0, steps}
     if max(chosen) > steps:
         raise ValueError(f"keep asks for step {max(chosen)}, but the run has {steps} steps.")

@@ -14,6 +14,7 @@ from factorlens.core.episodes import Episodes
 from factorlens.models.native.model import HookedModel
 from factorlens.models.native.tokens import Layout
 from factorlens.models.nn.blocks import MLP, Blocks, Residual
+from factorlens.models.nn.kernels import override
 from factorlens.models.nn.lens import is_observed
 from factorlens.models.wrapped.foreign import all_modules
 from factorlens.training import graphs
@@ -38,8 +39,7 @@ class TrainingPass:
         self._ran_compiled = False
         self._replays: ReplayedSteps | None = None
         self._anchor = HeapAnchor() if batches.device.type == "cpu" else None
-        self._modules = tuple(all_modules(model))
-        self._trained = self._find_trained()
+        self._trained: list[int] = []
 
     def close(self) -> None:
         if self._replays is not None:
@@ -48,25 +48,22 @@ class TrainingPass:
     def follow_model(self, loop: Loop) -> None:
         """Call it when parts of the model may have been frozen, unfrozen or replaced."""
         self._modules = tuple(all_modules(self._model))
-        if (trained := self._find_trained()) != self._trained:
+        parameters = (p for module in self._modules for p in module._parameters.values())
+        # The loop holds these parameters, so nothing else can come to have their ids.
+        trained = [id(p) for p in parameters if p is not None and p.requires_grad]
+        if trained != self._trained:
             self._trained = trained
             loop.follow_module()
 
-    def _find_trained(self) -> list[int]:
-        """The loop holds these parameters, so nothing else can come to have their ids."""
-        parameters = (p for module in self._modules for p in module._parameters.values())
-        return [id(p) for p in parameters if p is not None and p.requires_grad]
-
     def choose(self, compile: bool | None, loop: Loop) -> None:
         """Whether to replay and to compile. `None` compiles where it should repay its time."""
+        self.follow_model(loop)
         model, batches = self._model, self._batches
         if compile is False or not isinstance(model, HookedModel):
             return
         may_replay = loop.stays_on_device and graphs.can_record(batches.device)
         if compile is None:
-            compile = may_replay and _repays_compiling(
-                model, batches, loop.settings.steps - loop.step
-            )
+            compile = may_replay and _repays_compiling(model, batches, loop)
         if compile and any(isinstance(each, Blocks) for each in self._modules):
             self._compiled = _compiled_block(is_static=len(batches.range_ends) == 1)
         if may_replay:
@@ -90,8 +87,7 @@ class TrainingPass:
         self._ran_compiled = False
         with tf32_as_in(self._precision, self._batches.device):
             try:
-                replays = self._replays
-                loop.update(partial(replays.descend, self._batch) if replays else None)
+                loop.update(partial(self._replays.descend, self._batch) if self._replays else None)
             finally:
                 if isinstance(self._model, WrappedWeights):
                     self._model.gather_pieces()
@@ -123,26 +119,20 @@ class TrainingPass:
         is_alone = not is_observed(*self._modules)
         is_whole = len(batch) == self._batches.largest_size  # an epoch's rest is not worth it
         self._ran_compiled = is_alone and is_whole and self._compiled is not None
-        stacks = [each for each in self._modules if isinstance(each, Blocks)]
-        mlps = [each for each in self._modules if isinstance(each, MLP)]
-        try:
-            for stack in stacks:
-                vars(stack)["compiled_block"] = self._compiled if self._ran_compiled else None
-            for mlp in mlps:
-                vars(mlp)["in_training_pass"] = is_alone and not self._ran_compiled
+        with ExitStack() as stack:
+            for module in self._modules if is_alone else ():
+                if self._ran_compiled and isinstance(module, Blocks):
+                    override(stack, module, compiled_block=self._compiled)
+                elif not self._ran_compiled and isinstance(module, MLP):
+                    override(stack, module, in_training_pass=True)
             yield
-        finally:
-            for stack in stacks:
-                del stack.compiled_block
-            for mlp in mlps:
-                del mlp.in_training_pass
 
 
-def _repays_compiling(model: HookedModel, batches: Batches, steps: int) -> bool:
+def _repays_compiling(model: HookedModel, batches: Batches, loop: Loop) -> bool:
     n_context, *others = batches.range_ends
     layout = Layout(n_context, batches.n_query or n_context, model._tokenizer.interleaved)
     n_numbers = model.cfg.n_layers * model.cfg.d_model * batches.largest_size * layout.n_tokens
-    saved = steps * n_numbers * _SECONDS_SAVED_A_NUMBER
+    saved = (loop.settings.steps - loop.step) * n_numbers * _SECONDS_SAVED_A_NUMBER
     return not others and saved >= _SECONDS_TO_COMPILE and is_recordable(model)
 
 

@@ -1,9 +1,8 @@
 """Training a wrapped model, and a bridge just as the Hugging Face model inside it."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +17,10 @@ from factorlens.core.registry import describe_task
 from factorlens.core.task import Task
 from factorlens.models import kept_hooks
 from factorlens.models.native.model import HookedModel
+from factorlens.models.nn.kernels import override
 from factorlens.models.wrapped import foreign
-from factorlens.models.wrapped.deferred import Deferred
+from factorlens.models.wrapped.deferred import Deferred, seeded_globally
+from factorlens.models.wrapped.foreign import address
 from factorlens.models.wrapped.model import WrappedModel
 
 _SPLITS = {"split_qkv_matrix": ("q", "k", "v"), "split_gate_up_matrix": ("gate", "in")}
@@ -34,17 +35,15 @@ class WrappedWeights(nn.Module):
         super().__init__()
         self.wrapped, self.ablation = wrapped, wrapped._ablation
         self._its_modules, self.parts = list(wrapped.modules()), nn.ModuleList()
-        added, seen = _added_bias(wrapped.model), set[int]()
+        added, seen = _added_bias(wrapped.model), set[Tensor]()
         for module in self._its_modules:
             self.parts.append(part := nn.Module())
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                is_saved = name not in module._non_persistent_buffers_set
-                if tensor is not None and is_saved and id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    if isinstance(tensor, nn.Parameter) and tensor is not added:
-                        part.register_parameter(name, tensor)
-                    else:
-                        part.register_buffer(name, tensor.detach() if tensor is added else tensor)
+            for name, tensor in foreign.own_weights(module):
+                if isinstance(tensor, nn.Parameter) and tensor not in seen and tensor is not added:
+                    part.register_parameter(name, tensor)
+                elif tensor not in seen:
+                    part.register_buffer(name, tensor.detach() if tensor is added else tensor)
+                seen.add(tensor)
         if any(each.is_meta or isinstance(each, Deferred) for each in self.parameters()):
             raise ValueError(
                 "Some of this model's weights are offloaded, and would not be trained. Load it "
@@ -63,7 +62,8 @@ class WrappedWeights(nn.Module):
             for module in foreign.all_modules(block)
             if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
         }
-        self._set_mode(training=False)
+        for module in self._its_modules:
+            vars(module)["training"] = False
 
     @property
     def task(self) -> Task:
@@ -103,21 +103,14 @@ class WrappedWeights(nn.Module):
     @contextmanager
     def stepping(self, seed: int, step: int) -> Iterator[None]:
         """Dropout is on, and draws the same in a resumed run."""
-        device = self.wrapped.device
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            torch.default_generator.manual_seed(own := derive_seed(seed, "dropout", step))
-            if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(own)
-            self._set_mode(training=True)
-            try:
-                with _all_dropout(self._its_modules):
-                    yield
-            finally:
-                self._set_mode(training=False)
-
-    def _set_mode(self, *, training: bool) -> None:
-        for module in self._its_modules:
-            vars(module)["training"] = training
+        own_seed = derive_seed(seed, "dropout", step)
+        with seeded_globally(own_seed, self.wrapped.device), ExitStack() as stack:
+            for module in self._its_modules:
+                vars(module)["training"] = True
+                stack.callback(vars(module).update, training=False)
+                if "split_qkv_matrix" in vars(module):
+                    _add_dropout(stack, module)
+            yield
 
     def _describe(self) -> dict[str, Any]:
         return {
@@ -166,7 +159,7 @@ class _FusedLayer:
         """Write the pieces into the whole."""
         for piece, rows in zip(self.pieces, self._rows, strict=True):
             for whole, part in ((self._by_output(), piece.weight), (self.whole.bias, piece.bias)):
-                if whole is not None and part is not None and not _share_memory(whole, part):
+                if whole is not None and part is not None and address(whole) != address(part):
                     whole[rows] = part.to(whole)
 
     def _by_output(self) -> Tensor:
@@ -188,28 +181,15 @@ class _FusedLayer:
             self.whole.weight = weight
 
 
-@contextmanager
-def _all_dropout(modules: Iterable[Any]) -> Iterator[None]:
+def _add_dropout(stack: ExitStack, attention: Any) -> None:
     """A bridge computes fused attention layers itself, and leaves out some of its dropout."""
-    with ExitStack() as stack:
-        for module in (each for each in modules if "split_qkv_matrix" in vars(each)):
-            inner = _inner(module)
-            own = vars(inner)
-            if (after := inner._modules.get("resid_dropout")) is not None:
-                hook = partial(_passed_through, after)
-                stack.enter_context(_inner(module.o).register_forward_hook(hook))
-            rate = own.get("attn_dropout", own.get("attention_dropout"))
-            if isinstance(rate, float) and rate:  # it applies only a function of that name
-                if "attn_dropout" in own:
-                    stack.callback(own.update, attn_dropout=rate)
-                else:
-                    stack.callback(own.pop, "attn_dropout")
-                own["attn_dropout"] = nn.Dropout(rate)
-        yield
-
-
-def _passed_through(dropout: nn.Module, layer: nn.Module, inputs: object, output: Tensor) -> Any:
-    return dropout(output)
+    inner = _inner(attention)
+    if (after := inner._modules.get("resid_dropout")) is not None:
+        handle = _inner(attention.o).register_forward_hook(lambda _, __, output: after(output))
+        stack.enter_context(handle)
+    rate = vars(inner).get("attn_dropout", vars(inner).get("attention_dropout"))
+    if isinstance(rate, float) and rate:  # it applies only a function of that name
+        override(stack, inner, attn_dropout=nn.Dropout(rate))
 
 
 def _added_bias(model: Any) -> Tensor | None:
@@ -227,7 +207,3 @@ def _added_bias(model: Any) -> Tensor | None:
 def _inner(module: Any) -> Any:
     inner = getattr(module, "original_component", None)
     return module if inner is None else _inner(inner)
-
-
-def _share_memory(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

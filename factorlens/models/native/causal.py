@@ -61,8 +61,8 @@ class CausalModel(HookedModel):
 
     def _add_parts(self, generator: Generator) -> None:
         super()._add_parts(generator)
-        if self.cfg.auxiliary_weight:
-            self.auxiliary = VariableHead(self.cfg.d_model, self._targets(self.task), generator)
+        if targets := self._built_around(self.task):
+            self.auxiliary = VariableHead(self.cfg.d_model, targets, generator)
 
     def _at_inputs(self, states: Residual, layout: Layout) -> Predictions:
         first_query = layout.first_query
@@ -87,7 +87,9 @@ class CausalModel(HookedModel):
         means = [torch.stack(group).mean() for group in (of_factors, of_latents) if group]
         return self.cfg.auxiliary_weight * torch.stack(means).sum()
 
-    def _targets(self, task: Task) -> dict[str, Variable]:
+    def _built_around(self, task: Task) -> Mapping[str, Any]:
+        if not self.cfg.auxiliary_weight:
+            return {}
         declared = {**({} if task.why_no_latents else task.latents), **task.factors}
         offered = {name: each for name, each in declared.items() if isinstance(each, Variable)}
         if not offered:
@@ -98,16 +100,6 @@ class CausalModel(HookedModel):
         for name in (names := self.cfg.auxiliary_targets or offered):
             check_name("auxiliary target", name, offered)
         return {name: offered[name] for name in names}
-
-    def _check_latents(self, task: Task) -> None:
-        if not self.cfg.auxiliary_weight:
-            return
-        own, offered = self.auxiliary.variables, self._targets(task)
-        if list(own.items()) != list(offered.items()):
-            raise ValueError(
-                f"The model's auxiliary loss is for {own}, but {task} has {offered}. Make the "
-                "model for this task."
-            )
 
 
 @dataclass(kw_only=True)

@@ -96,12 +96,8 @@ class ConstructedModel(GPT2Model):
         one_hots = Continuous(sum(variable.width for variable in self.task.factors.values()))
         return Tokenizer(one_hots, self.task.y, interleaved=True, latents={})
 
-    def _check_latents(self, task: Task) -> None:
-        if list(task.factors.items()) != list(self._factors.items()):
-            raise ValueError(
-                f"The model is built around the factors {self._factors}, but {task} has "
-                f"{task.factors}. Make the model for this task."
-            )
+    def _built_around(self, task: Task) -> Mapping[str, object]:
+        return task.factors
 
     def _encode(self, episodes: Episodes, *, check_values: bool) -> Tokens:
         if self.cfg.reader is not None or not self._x_is_one_hots:
@@ -143,9 +139,8 @@ class Construction:
 
     def __init__(self, task: Task, max_context: int) -> None:
         variables = [task.y, *task.factors.values()]
-        if not task.factors or not all(
-            isinstance(v, Categorical) and not v.shape for v in variables
-        ):
+        are_classes = all(isinstance(each, Categorical) and not each.shape for each in variables)
+        if not (task.factors and are_classes):
             raise ValueError(
                 "The constructed model needs one class label and categorical item factors, as "
                 f"hidden_factor has. {type(task).__name__} has {task.y} and {dict(task.factors)}."

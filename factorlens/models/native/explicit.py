@@ -162,13 +162,9 @@ class ExplicitModel(HookedModel):
         n_components = sum(each.size for each in latents.values())
         return self.cfg.auxiliary_weight * (torch.stack(sums).sum() / n_components)
 
-    def _check_latents(self, task: Task) -> None:
+    def _built_around(self, task: Task) -> Mapping[str, object]:
         has_head = any(isinstance(part, LatentHead) for part in self.modules())
-        if (has_head or self.cfg.known_latent) and task.latents != self.task.latents:
-            raise ValueError(
-                f"The model is built around the latents {self.task.latents}, but {task} has "
-                f"{task.latents}. Make the model for this task."
-            )
+        return dict(sorted(task.latents.items())) if has_head or self.cfg.known_latent else {}
 
     def _position_axis(self, hook: str, layout: Layout) -> RolesAndItems:
         context, queries = layout.items[: layout.n_context], layout.items[layout.n_context :]

@@ -84,6 +84,7 @@ class HookedModel(LensModule):
         self.blocks = self._make_blocks(generator)
         self.ln_final = make_norm(cfg)
         self._add_parts(generator)
+        self._made_for = dict(self._built_around(task))
         self._parts_as_built = tuple(self.modules())[1:]
         self.setup()
         self.eval()
@@ -217,8 +218,9 @@ class HookedModel(LensModule):
     def _position_axis(self, hook: str, layout: Layout) -> RolesAndItems:
         return layout.roles, layout.items
 
-    def _check_latents(self, task: Task) -> None:
-        """Raise if the model is built around latents that this task lacks."""
+    def _built_around(self, task: Task) -> Mapping[str, object]:
+        """Those of a task's latents and factors that give the model its shape."""
+        return {}
 
     def _extra_loss(self, kept: Mapping[str, Any], episodes: Episodes) -> Loss:
         """What the model adds to the task's loss, from what the pass gave to `_keep`."""
@@ -280,6 +282,14 @@ class HookedModel(LensModule):
         )
 
     _can_stop_early = _is_as_built
+
+    def _check_latents(self, task: Task) -> None:
+        own, offered = self._made_for, self._built_around(task)
+        if list(own.items()) != list(offered.items()):
+            raise ValueError(
+                f"The model is built around the latents or factors {own}, but {task} has "
+                f"{offered}. Make the model for this task."
+            )
 
     def _check_context(self, n_context: int) -> None:
         """Raise unless the model accepts a context of this length."""

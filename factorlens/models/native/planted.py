@@ -48,10 +48,6 @@ class PlantedConfig(AttentionFreeConfig):
             raise ValueError("One component cannot be entangled alone. Give another that role.")
         check_count("d_model", self.d_model, at_least=2 * len(self.roles))
 
-    @property
-    def _has_blocks(self) -> bool:
-        return False
-
 
 class PlantedModel(HookedModel):
     """Solves the regression, writes the weights into a rotated bottleneck, and reads some back."""

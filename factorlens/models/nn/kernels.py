@@ -138,23 +138,29 @@ def _quadratic(x: Values, factor: float, out: Values | None = None) -> Values:
     return torch.addcmul(x.new_full((), _LINEAR), x, x, value=factor, out=out)
 
 
+def override(stack: ExitStack, module: nn.Module, **values: Any) -> None:
+    """Until the stack closes. Not by `setattr`, which a bridge hands on to the module inside it."""
+    own = vars(module)
+    for name in values:
+        if name in own:
+            stack.callback(own.__setitem__, name, own[name])
+        else:
+            stack.callback(own.pop, name)
+    own.update(values)
+
+
 @contextmanager
 def faster_kernels(modules: Iterable[nn.Module]) -> Iterator[None]:
     """For one pass of a Hugging Face model on a CPU. Hooks on these modules run as ever."""
     with ExitStack() as stack:
-        for module in modules:
+        for module in (each for each in modules if "forward" not in vars(each)):
             kind = type(module)
             # By name, because importing these classes changes the environment and the warnings.
             name = kind.__name__ if kind.__module__.startswith("transformers.") else None
-            if "forward" in vars(module):
-                continue
             if name == "NewGELUActivation":  # it is written as eight separate kernels
-                vars(module)["forward"] = gelu_new
+                override(stack, module, forward=gelu_new)
             elif (kind is nn.Linear or name == "Conv1D") and is_amd_with_avx512():
-                vars(module)["forward"] = partial(_frozen_linear, module)
-            else:
-                continue
-            stack.callback(vars(module).pop, "forward")
+                override(stack, module, forward=partial(_frozen_linear, module))
         yield
 
 
@@ -162,12 +168,8 @@ def _frozen_linear(module: Any, x: Float[Tensor, "*lead d_in"]) -> Any:
     weight = module.weight
     is_trained = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
     is_dense = type(weight).__name__ in ("Parameter", "Deferred")  # and not a quantiser's
-    is_plain = is_dense and weight.is_cpu and weight.dtype == x.dtype
-    if (
-        is_trained
-        or not x.numel()
-        or not (is_plain and weight.numel() >= _FEWEST_WEIGHTS and _onednn_is_faster(x))
-    ):
+    is_plain = is_dense and weight.is_cpu and weight.dtype == x.dtype and x.numel()
+    if is_trained or not (is_plain and weight.numel() >= _FEWEST_WEIGHTS and _onednn_is_faster(x)):
         return type(module).forward(module, x)
     return _FrozenLinear.apply(x, weight if type(module) is nn.Linear else weight.T, module.bias)  # type: ignore[no-untyped-call]
 

@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from factorlens.core.batch import Answers
 from factorlens.models.nn.blocks import Past
-from factorlens.models.nn.kernels import Heads
+from factorlens.models.nn.kernels import Heads, override
 from factorlens.models.wrapped import foreign
 
 Stream = Float[Tensor, "batch pos ..."]
@@ -134,12 +134,7 @@ def skipped(blocks: Sequence[SurveyedBlock], stream: Stream) -> Iterator[None]:
 
     with ExitStack() as stack:
         for block in blocks:
-            # A bridge would hand `setattr` on to the module inside it.
-            attributes = vars(block.module)
-            if "forward" in attributes:
-                stack.callback(attributes.update, forward=attributes["forward"])
-            attributes["forward"] = partial(stand_in, block)
-            stack.callback(attributes.pop, "forward")
+            override(stack, block.module, forward=partial(stand_in, block))
         yield
     if waiting:
         raise IrregularPassError

@@ -9,8 +9,8 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -75,7 +75,7 @@ class Deferred(Tensor):
         geometry, device, state = _geometry(self), self.device, None
         blank = partial(_blank, self.layout_only, device)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            state = (kwargs.get("generator") or default_generator(device)).get_state()
+            state = (kwargs.get("generator") or _default_generator(device)).get_state()
             # It runs once now, so that the next weights are drawn as they would have been.
             func(blank().as_strided(*geometry), *args, **kwargs)
 
@@ -150,7 +150,16 @@ def _size(view: Tensor) -> int:
     return view.untyped_storage().nbytes()
 
 
-def default_generator(device: torch.device) -> torch.Generator:
+@contextmanager
+def seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
+    """Not by `torch.manual_seed`, which would reach every other device too."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        for generator in (torch.default_generator, _default_generator(device)):
+            generator.manual_seed(seed)
+        yield
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
     is_cuda = device.type == "cuda"
     return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
 

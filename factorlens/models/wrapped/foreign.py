@@ -29,13 +29,13 @@ _PLUMBING = ("transformer_lens.model_bridge.", "transformers.utils.output_captur
 _private_levels = itertools.count(2**40)
 
 
-def is_bridge(model: nn.Module) -> bool:
-    return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
+def is_a(model: object, name: str) -> bool:
+    """By the class's name. It may be missing, or importing it may change the environment."""
+    return any(kind.__name__ == name for kind in type(model).__mro__)
 
 
-def is_pretrained(model: object) -> bool:
-    """Whether it is Hugging Face's. Importing that class would change the environment."""
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+is_bridge = partial(is_a, name="TransformerBridge")
+is_pretrained = partial(is_a, name="PreTrainedModel")  # Hugging Face's
 
 
 def named_points(model: Any) -> Mapping[str, HookPoint]:
@@ -95,16 +95,12 @@ def offloaded(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
 
 def has_folded_value_biases(model: nn.Module) -> bool:
     """Nothing records it, but it leaves queries with biases and values with none."""
-    layers: list[list[Any]] = [
-        [getattr(module, name, None) for name in ("b_Q", "b_V")]
-        for module in all_modules(model)
-        if hasattr(module, "hook_pattern")
-    ]
-    return any(
-        all(isinstance(each, Tensor) and not each.is_meta for each in (queries, values))
-        and bool(queries.any() and not values.any())
-        for queries, values in layers
-    )
+    for layer in (each for each in all_modules(model) if hasattr(each, "hook_pattern")):
+        queries, values = getattr(layer, "b_Q", None), getattr(layer, "b_V", None)
+        are_here = all(isinstance(each, Tensor) and not each.is_meta for each in (queries, values))
+        if are_here and queries.any() and not values.any():  # type: ignore[union-attr]
+            return True
+    return False
 
 
 def observed_modules(model: nn.Module) -> list[nn.Module]:
@@ -162,29 +158,32 @@ def attached(
     """Add hooks after the user's and remove only these. It gives the names of those that ran."""
     level, points, ran = next(_private_levels), named_points(model), set[str]()
 
-    def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(value: Tensor, hook: HookPoint) -> Any:
-            ran.add(name)
-            return function(value, hook=hook if hook.name == name else Alias(name, hook))
-
-        return call
+    def call(name: str, function: Callable[..., Any], value: Tensor, hook: HookPoint) -> Any:
+        ran.add(name)
+        return function(value, hook=hook if hook.name == name else Alias(name, hook))
 
     with ExitStack() as stack:
         for name, function in hooks:
-            points[name].add_hook(named(name, function), level=level)
+            points[name].add_hook(partial(call, name, function), level=level)
             stack.callback(points[name].remove_hooks, "fwd", level=level)
         yield ran
 
 
+def own_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Its parameters and saved buffers, without its children's."""
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield name, tensor
+
+
 def weights_of(modules: Iterable[nn.Module]) -> list[Shaped[Tensor, "..."]]:
-    """The parameters and saved buffers, each once. A bridge's `state_dict` leaves some out."""
-    found: dict[int, Tensor] = {}
-    for module in modules:
-        unsaved = module._non_persistent_buffers_set
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and name not in unsaved:
-                found[id(tensor)] = tensor
-    return list(found.values())
+    """Each once. A bridge's `state_dict` leaves some out."""
+    return list({id(each): each for module in modules for _, each in own_weights(module)}.values())
+
+
+def address(weight: Tensor) -> int:
+    """The same for all views of one tensor."""
+    return weight.untyped_storage().data_ptr()
 
 
 @cache

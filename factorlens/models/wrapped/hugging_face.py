@@ -3,12 +3,14 @@
 import copy
 import inspect
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -16,7 +18,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from factorlens.models.wrapped import foreign, split_copies
+from factorlens.models.wrapped import foreign
 from factorlens.models.wrapped.deferred import Deferred
 
 Name = str | os.PathLike[str]
@@ -24,6 +26,9 @@ DeviceMap = str | Mapping[str, int | str | torch.device]
 
 _LIBRARIES = ("transformers.", "accelerate.")
 _MOST_COPIED = 2**20  # numbers in a buffer, which a bridge may write into, as it does into BART's
+_FUSED = re.compile(r"query_key_value|qkv|c_attn")
+
+_split_copies: WeakKeyDictionary[nn.Module, "_SplitCopies"] = WeakKeyDictionary()
 
 
 def bridge_to(
@@ -88,7 +93,7 @@ def bridge_to(
         known = dict.fromkeys(filter(None, (revision, commit)))
         bridge.cfg.revision = ", at commit ".join(known) or "not known"
     if is_given:
-        split_copies.watch(model, bridge)
+        _watch_copies(model, bridge)
     return bridge  # type: ignore[no-any-return]
 
 
@@ -178,9 +183,8 @@ def _twin(model: Any, dtype: torch.dtype | None, device: torch.device | str | No
         if not issubclass(kind := type(weight), nn.Parameter):  # such as torchao's
             return weight
         values = weight.detach().to(device, dtype if weight.is_floating_point() else None)
-        return Tensor._make_subclass(
-            kind, values, weight.requires_grad and not values.is_inference()
-        )
+        is_trained = weight.requires_grad and not values.is_inference()
+        return Tensor._make_subclass(kind, values, is_trained)
 
     copies: dict[int, Any] = {id(weight): alias(weight) for weight in model.parameters()}
     with _SharingTensors(device):
@@ -205,6 +209,46 @@ class _SharingTensors(TorchFunctionMode):
         if func is Tensor.__deepcopy__:
             return args[0].detach().to(self._device, copy=args[0].numel() <= _MOST_COPIED)
         return func(*args, **kwargs or {})
+
+
+class _SplitCopies:
+    """A bridge copies some fused attention layers as it splits them, and shares all else."""
+
+    def __init__(self, fused: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
+        self._both, self._versions = (fused, copies), list[int]()
+        self._norms: list[list[float]] = [[], []]
+        self.are_stale()
+
+    def are_stale(self) -> bool:
+        """Training the wrapped model changes both, and a change to the user's only the fused."""
+        versions = [each._version for weights in self._both for each in weights]
+        if versions != self._versions:
+            norms = [[float(each.detach().norm()) for each in weights] for weights in self._both]
+            if norms[0] != self._norms[0] and norms[1] == self._norms[1]:
+                return True
+            self._versions, self._norms = versions, norms
+        return False
+
+
+def _watch_copies(model: nn.Module, bridge: nn.Module) -> None:
+    """For a bridge around the weights of a model that its user still has."""
+    weights = [*model.parameters(), *bridge.parameters()]
+    if any(type(each) is not nn.Parameter or each.is_inference() for each in weights):
+        return  # quantised or offloaded, or without a version
+    theirs = set(map(foreign.address, model.parameters()))
+    matrices = [each for each in bridge.parameters() if each.ndim > 1]  # a bridge may add biases
+    copies = [each for each in matrices if foreign.address(each) not in theirs]
+    if 0 < len(copies) < len(matrices):
+        fused = [each for name, each in model.named_parameters() if _FUSED.search(name)]
+        _split_copies[bridge] = _SplitCopies(fused, copies)
+
+
+def check_current(bridge: nn.Module) -> None:
+    if bridge in _split_copies and _split_copies[bridge].are_stale():
+        raise ValueError(
+            "The Hugging Face model's weights have changed since it was wrapped, and "
+            "TransformerLens still has copies of the old attention weights. Call fl.wrap again."
+        )
 
 
 def _check_bridgeable(model: Any) -> None:

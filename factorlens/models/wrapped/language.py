@@ -61,6 +61,7 @@ class PromptBatch(WrappedBatch):
         self._rows = prompts.tokens  # what the model gets, once drafts are added or tokens left out
         self._n_left_out = self._draft_lengths = torch.zeros_like(self.lengths)
         self._cache_options: dict[str, Any] = {}
+        self._is_on_gpu = self.device.type == "cuda"
 
     def select(self, rows: Rows, prompts: Prompts | None = None) -> "PromptBatch":
         """Some episodes, perhaps with other prompts than their own."""
@@ -180,10 +181,6 @@ class PromptBatch(WrappedBatch):
         device = self.device if self._is_on_gpu else torch.device("cpu")
         most = TOKENS_ON_A_GPU if self._is_on_gpu else _TOKENS_PER_PASS
         return min(most, tokens_that_fit(cfg, self._width, device, n_logits=n_logits))
-
-    @property
-    def _is_on_gpu(self) -> bool:
-        return self.device.type == "cuda"
 
     def episodes_per_pass(self, most: int) -> int:
         """On a GPU, only the number of tokens limits a pass."""
@@ -322,9 +319,8 @@ class AnsweredBatch(PromptBatch, GradedBatch):
         return min(fitting, n_passes * max(1, self._short_room * len(self.episodes) // n_read))
 
     def _forward(self) -> Answers:
-        grades = self._key.grades(
-            self._spelling, self._logits().log_probs(), self._reads.to(self.device)
-        )
+        log_probs, reads = self._logits().log_probs(), self._reads.to(self.device)
+        grades = self._key.grades(self._spelling, log_probs, reads)
         return torch.stack(grades, -1).reshape(len(self.episodes), self._n_query, -1)
 
     def of_like_answers(self, rows: Rows, most: int) -> Sequence[Rows]:
@@ -354,9 +350,8 @@ class AnsweredBatch(PromptBatch, GradedBatch):
         labels = self._key.labels[rows[episodes] * n_query + queries].tolist()
         most, is_right = len(labels) if short else self.n_fitting(), grades.is_right.clone()
         passes = partial(grading.of_like_length, most=most, n_tokens=self._short_room)
-        is_right[episodes, queries] = grading.grade(self._spelling, labels, run, passes).to(
-            is_right
-        )
+        found = grading.grade(self._spelling, labels, run, passes)
+        is_right[episodes, queries] = found.to(is_right)
         return torch.stack(grades._replace(is_right=is_right), -1)
 
 

@@ -36,9 +36,8 @@ class Logits(NamedTuple):
     def of_tokens(self, tokens: Int[Tensor, " label"]) -> Float[Tensor, "read label"]:
         """Up to a constant in each row. In half precision, the whole vocabulary decides ties."""
         linear, values = getattr(self.unembed, "original_component", None), self.values[:, 0]
-        is_precise = values.element_size() >= 4 and not torch.is_autocast_enabled(
-            values.device.type
-        )
+        is_cast = torch.is_autocast_enabled(values.device.type)
+        is_precise = values.element_size() >= 4 and not is_cast
         if type(linear) is nn.Linear and is_precise and linear.weight.dtype == values.dtype:
             bias = None if linear.bias is None else linear.bias[tokens]
             return F.linear(values, linear.weight[tokens], bias)

@@ -30,14 +30,13 @@ from factorlens.models.wrapped.batch import (
     WrappedBatch,
     check_sequence_model,
 )
-from factorlens.models.wrapped.hugging_face import DeviceMap, Name, bridge_to
+from factorlens.models.wrapped.hugging_face import DeviceMap, Name, bridge_to, check_current
 from factorlens.models.wrapped.language import PromptBatch
 from factorlens.models.wrapped.prompts import Prompter
 from factorlens.models.wrapped.shortcut import find_shortcut
 from factorlens.models.wrapped.spelling import decode
-from factorlens.models.wrapped.split_copies import check_current
 from factorlens.models.wrapped.template import DEFAULT_TEMPLATE
-from factorlens.models.wrapped.untrained import UntrainedCopies, free_with, untrained_copies
+from factorlens.models.wrapped.untrained import UntrainedCopies, free_with
 
 Hook = Callable[..., Any]
 NameFilter = Callable[[str], bool]
@@ -148,7 +147,9 @@ def wrap(
     listed = None if sites is None else list_sites(sites)
     if listed and any(isinstance(s, Joint) for s in listed):
         raise TypeError("wrap's sites are single ones. Give a Joint to the analysis instead.")
-    fresh = untrained_copies(model) if untrained is None else untrained or None
+    fresh: Callable[[int], nn.Module | None] | None = untrained or None
+    if untrained is None and (foreign.is_bridge(model) or foreign.is_a(model, "HookedTransformer")):
+        fresh = UntrainedCopies(model)
     return WrappedModel(model, task, feed, plain_sites(listed) if listed else None, fresh)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from factorlens.core.batch import Rows, findings
+from factorlens.models.nn.kernels import override
 from factorlens.models.nn.lens import is_observed
 from factorlens.models.passes import agree
 
@@ -35,8 +36,7 @@ def sharing_prefixes(model: Any, tokens: Tokens) -> Iterator[None]:
             for block in getattr(model, "blocks", ()) if is_worthwhile else ():
                 mlp = getattr(block, "mlp", None)
                 if isinstance(mlp, nn.Module) and not is_observed(*mlp.modules()):
-                    vars(mlp)["forward"] = partial(_once_each, mlp, distinct, copies)
-                    stack.callback(vars(mlp).pop, "forward")
+                    override(stack, mlp, forward=partial(_once_each, mlp, distinct, copies))
         yield
 
 

@@ -12,7 +12,7 @@ from factorlens.core.batch import Rows
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _DESCRIPTIONS = tuple(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device"))
-_NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
+_NEW_AXIS = ((slice(None), slice(None), None, slice(None), slice(None)),)
 
 
 class Copies(NamedTuple):
@@ -91,25 +91,16 @@ class SharedPast(Tensor):
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor | None:
         """If the operation leaves rows and positions alone, it is done to each part."""
-        shape, axis = self.shape, self._axis
+        shape, axis, parts = self.shape, self._axis, self._parts
+        rows_and_positions = shape[0], *shape[-2:]
         if kwargs != ({"dim": 1} if func is Tensor.repeat_interleave else {}):
             return None
-        if func is Tensor.transpose and {each % len(shape) - len(shape) for each in args} == {
-            -2,
-            -1,
-        }:
-            past, new, axis = self._parts[0].mT, self._parts[1].mT, -3 - axis
-        elif func in (Tensor.expand, Tensor.reshape) and args[:1] + args[-2:] == (
-            shape[0],
-            *shape[-2:],
-        ):
-            past, new = (
-                func(each, len(each), *args[1:-2], *each.shape[-2:]) for each in self._parts
-            )
-        elif func is Tensor.repeat_interleave or (
-            func is Tensor.__getitem__ and args == (_NEW_AXIS,)
-        ):
-            past, new = (func(each, *args, **kwargs) for each in self._parts)
+        if func is Tensor.transpose and {n % len(shape) - len(shape) for n in args} == {-2, -1}:
+            past, new, axis = parts[0].mT, parts[1].mT, -3 - axis
+        elif func in (Tensor.expand, Tensor.reshape) and args[:1] + args[-2:] == rows_and_positions:
+            past, new = (func(each, len(each), *args[1:-2], *each.shape[-2:]) for each in parts)
+        elif func is Tensor.repeat_interleave or (func is Tensor.__getitem__ and args == _NEW_AXIS):
+            past, new = (func(each, *args, **kwargs) for each in parts)
         else:
             return None
         return self.of(past, new, self._copies, axis)

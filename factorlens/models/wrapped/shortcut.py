@@ -96,14 +96,12 @@ class WrappedShortcut(Recording):
 
     def verify(self, answers: Answers) -> None:
         """This catches answers that depend on the rest of a batch, which the trial does not."""
-        rows, latest_first = torch.arange(len(answers)).flip(0), sorted(self.sites, key=self._depth)
+        rows = torch.arange(len(answers)).flip(0)
+        latest_first = sorted(self.sites, key=lambda site: -self.sites[site].block)
         site = next(filter(self.works_from, latest_first), None)
         is_sound = site and _agree(self.resume(site, rows), answers[rows], self._seen)
         if not (self.is_whole and is_sound):
             self.sites = {}
-
-    def _depth(self, site: Site) -> int:
-        return len(self._seen.blocks) - self.sites[site].block
 
     def resume(self, site: AnySite, rows: Rows) -> Answers:
         with suppress(IrregularPassError):  # as when `to_tokens` pads these rows to another width
@@ -180,9 +178,8 @@ class _Trial:
             rows = batch.lengths.argsort(stable=True)[[0, len(batch.episodes) // 2, -1]]
         self._sample, points = batch.select(rows), foreign.named_points(model)
         self._points, observed = {s: points[s.hook] for s in sites}, foreign.observed_modules(model)
-        self._seen = seen = blocks.survey(
-            model, self._sample.predict, [*self._points.values(), *observed]
-        )
+        watched = [*self._points.values(), *observed]
+        self._seen = seen = blocks.survey(model, self._sample.predict, watched)
         limit = min(map(seen.before_observer, observed), default=len(seen.blocks))
         can_cut = foreign.is_bridge(model) and not observed
         self._starts: dict[Site, Start] = {}

@@ -13,7 +13,7 @@ from torch import nn
 from factorlens.core.checks import check_memory
 from factorlens.core.randomness import derive_seed, usual_defaults
 from factorlens.models.wrapped import foreign
-from factorlens.models.wrapped.deferred import DeferringMatrices, default_generator, keep_on_disk
+from factorlens.models.wrapped.deferred import DeferringMatrices, keep_on_disk, seeded_globally
 from factorlens.models.wrapped.foreign import weights_of
 
 _SWITCHES = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
@@ -23,12 +23,6 @@ _WORTH_COLLECTING = 2**26  # bytes; a collection takes a third of a second
 
 class _NoCopyError(Exception):
     """Says why, in a sentence."""
-
-
-def untrained_copies(model: nn.Module) -> "UntrainedCopies | None":
-    """From a seed to a fresh copy, if this is a kind of model that has a configuration."""
-    kinds = {kind.__name__ for kind in type(model).__mro__}
-    return UntrainedCopies(model) if kinds & {"TransformerBridge", "HookedTransformer"} else None
 
 
 class UntrainedCopies:
@@ -56,9 +50,8 @@ class UntrainedCopies:
         model, device = self._model, foreign.input_device(self._model)
         weights = weights_of(foreign.all_modules(model))
         # The copy of a quantised model has the dtype of the weights that were left as they are.
-        plain = [
-            w for w in weights if isinstance(w, nn.Parameter) and not hasattr(w, "quant_state")
-        ]
+        unquantised = (w for w in weights if not hasattr(w, "quant_state"))
+        plain = [w for w in unquantised if isinstance(w, nn.Parameter)]
         largest = max(plain, key=lambda w: w.numel() * (w.is_floating_point() and w.itemsize > 1))
         is_pretrained = foreign.is_pretrained(getattr(model, "original_model", None))
         defers = to_read and is_pretrained and device.type in ("cpu", "cuda")
@@ -66,13 +59,10 @@ class UntrainedCopies:
             n_bytes = sum(each.nbytes for each in weights) + largest.nbytes
             check_memory("A second copy of the model", n_bytes, "", device)
         with (
-            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+            # Not the seed itself, from which the user's own model may have started.
+            seeded_globally(derive_seed(seed, "untrained copy"), device),
             warnings.catch_warnings(action="ignore"),  # the user saw them when loading the model
         ):
-            # Not the seed itself, from which the user's own model may have started. Nor
-            # `torch.manual_seed`, which would reach every other device too.
-            for generator in (torch.default_generator, default_generator(device)):
-                generator.manual_seed(derive_seed(seed, "untrained copy"))
             try:
                 if foreign.is_bridge(model):
                     fresh: nn.Module = _fresh_bridge(model, device, largest.dtype, defers).eval()
@@ -131,9 +121,7 @@ def _fresh_bridge(model: Any, device: torch.device, dtype: torch.dtype, defers: 
         native.initialize_native_model(built, cfg)
         built.to(dtype)
     else:
-        raise _NoCopyError(
-            f"The bridge holds a {type(inner).__name__}, which has no configuration."
-        )
+        raise _NoCopyError(f"The bridge holds a {kind.__name__}, which has no configuration.")
     adapter = type(model.adapter)(cfg)
     adapter.prepare_model(built.to(device).eval())
     fresh: Any = type(model)(built, adapter, model.tokenizer)
