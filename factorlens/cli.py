@@ -18,7 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = vars(_parser().parse_args(argv))
     try:
-        return _demo(options) if options.pop("command") == "demo" else _reproduce(options)
+        if options.pop("command") == "reproduce":
+            return _reproduce(options)
+        from factorlens.experiments.demo import run_demo  # late, so that --help needs no torch
+
+        run_demo(**options)
     except KeyboardInterrupt as interrupt:
         again = "start again" if options.get("overwrite") else "resume"
         _complain(f"\nInterrupted. Run the same command to {again}.", interrupt)
@@ -27,22 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         is_bare = isinstance(error, MemoryError) and not str(error)
         _complain(f"factorlens: {'There is not enough memory.' if is_bare else error}", error)
         return 1
+    return 0
 
 
 def _complain(message: str, error: BaseException) -> None:
     message = message.replace("overwrite=True", "--overwrite")
     message = message.replace("accept_old=True", "--accept-old")
     print(message, *getattr(error, "__notes__", ()), file=sys.stderr)
-
-
-# The commands import what they need, so that --help does not wait for torch.
-
-
-def _demo(options: dict[str, Any]) -> int:
-    from factorlens.experiments.demo import run_demo
-
-    run_demo(**options)
-    return 0
 
 
 def _reproduce(options: dict[str, Any]) -> int:

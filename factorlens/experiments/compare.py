@@ -229,9 +229,6 @@ class Comparison(Result):
         table = pd.DataFrame(lines, columns=columns)
         return table if table["Settings"].any() else table.drop(columns="Settings")
 
-    def __repr__(self) -> str:
-        return "\n".join(map(str.rstrip, super().__repr__().splitlines()))
-
 
 @usual_defaults()
 def compare(
@@ -456,10 +453,13 @@ def _tuned(algorithm: Algorithm, distance: Callable[[Algorithm], float]) -> Algo
     untuned = distance(algorithm)
     is_whole = any(isinstance(each, int) for each in algorithm.settings.values())
 
+    def changed(values: Settings) -> Algorithm:
+        return algorithm.with_settings(**dict(zip(algorithm.settings, values, strict=True)))
+
     @cache
     def attempt(values: Settings) -> float:
         try:
-            found = distance(_with(algorithm, values))
+            found = distance(changed(values))
         except _UNUSABLE:
             if not is_whole:
                 raise
@@ -467,10 +467,8 @@ def _tuned(algorithm: Algorithm, distance: Callable[[Algorithm], float]) -> Algo
         return found if found < _FARTHEST else _FARTHEST
 
     best = _best_whole(_searched(tuple(algorithm.settings.values()), attempt), attempt)
-    found = _with(algorithm, best)
-    at_floor = [
-        name for name, each in found.settings.items() if isinstance(each, int) and each == 1
-    ]
+    found = changed(best)
+    at_floor = [name for name, n in found.settings.items() if isinstance(n, int) and n == 1]
     above = tuple(2 if name in at_floor else each for name, each in found.settings.items())
     if at_floor and attempt(best) > _EXACT * attempt(above):
         # No whole number fits, so this may be a real one, written as in {"penalty": 1}.
@@ -479,10 +477,6 @@ def _tuned(algorithm: Algorithm, distance: Callable[[Algorithm], float]) -> Algo
             if (better := _tuned(real, distance)) is not real:
                 return better
     return found if (1 + _NEGLIGIBLE) * attempt(best) < min(untuned, _FARTHEST) else algorithm
-
-
-def _with(algorithm: Algorithm, values: Settings) -> Algorithm:
-    return algorithm.with_settings(**dict(zip(algorithm.settings, values, strict=True)))
 
 
 def _searched(own: Settings, attempt: Callable[[Settings], float]) -> Settings:

@@ -37,7 +37,7 @@ _NEGLIGIBLE = 0.002  # of the way from the best error to the context-free one
 _SHARE_TO_BLAME = 0.25
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis(ShownAsTable):
     """The result of `diagnose`. A finding is `None` if seeds disagree or nothing could show it.
 
@@ -188,16 +188,7 @@ def judge(
         verdict += " With no known decoder, whatever the true latent removes counts as inference."
     if inferring and "reference" not in errors:
         verdict += " With no reference predictor, that includes what no context can reveal."
-    return Diagnosis(
-        fails=fails,
-        fails_at_inferring=inferring,
-        fails_at_using=using,
-        verdict=verdict,
-        split=split,
-        metric=metric,
-        table=table,
-        unavailable=dict(unavailable),
-    )
+    return Diagnosis(fails, inferring, using, verdict, split, metric, table, dict(unavailable))
 
 
 def _agreed(by_seed: "pd.Series[bool]") -> bool | None:

@@ -289,8 +289,9 @@ def _measures(name: str, value: object, metric: str | None = None) -> Iterator[t
         for control in value.controls:
             found = value._selected[control].estimate
             yield prefix + control, own, value.metric, *found, None
-        for each in ("induction", "previous_token") if isinstance(value, Circuit) else ():
-            yield prefix + each, None, each, float(value.heads[each].max()), None, None, None
+        if isinstance(value, Circuit):
+            for kind, best in value.heads[["induction", "previous_token"]].max().items():
+                yield f"{prefix}{kind}", None, kind, float(best), None, None, None
     elif isinstance(value, Estimate):
         yield own, None, metric, *value, None
     elif (parts := parts_of(value)) is None:

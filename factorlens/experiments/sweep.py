@@ -126,10 +126,10 @@ class SweepResult(ShownAsTable):
             check_name("measure", measure, known)
         rows = self.summary[self.summary["measure"].isin(chosen)].reset_index(drop=True)
         names = self._names(rows)
-        return rows, names, [name for name in names if names[name].nunique() > 1]
+        return rows, names, list(names.columns[names.nunique() > 1])
 
     def _names(self, rows: pd.DataFrame) -> pd.DataFrame:
-        names = rows.loc[:, :"measure"].apply(lambda column: column.map(_as_text))
+        names: pd.DataFrame = rows.loc[:, :"measure"].apply(lambda column: column.map(_as_text))
         return names.replace(dict(self._short_names))
 
     def _sections(self) -> list[Section]:

@@ -24,7 +24,8 @@ Heads = Sequence[int | None]
 """The head of each site, where `None` is the layer's MLP."""
 Beliefs = Float[np.ndarray, "n ..."]
 
-BLUE, _LIGHT_BLUE, GREY = LINE_COLOURS[0], "#9CCBE8", "#9A9A9A"
+BLUE, _ORANGE, _GREEN = LINE_COLOURS[:3]
+_LIGHT_BLUE, GREY = "#9CCBE8", "#9A9A9A"
 _MARKERS, _DASHES = "os^Dv<>P", ("--", ":", "-.")
 _MORE_DASHES = (*_DASHES, "-", (0, (1, 4)), (0, (8, 6)))
 _MOST_TICKS, _MOST_MARKED_POINTS, _MOST_LINES = 10, 25, 4
@@ -32,6 +33,7 @@ _MOST_CELLS_LABELLED, _MOST_WIDE_COLUMNS = 60, 4
 _DEPTH, _HEIGHT = 1e-8, 1e2  # of an axis of distances, from the constant answer's
 _MOST_CORNERS, _FEW_POINTS, _GAP, _TITLE_WIDTH = 10, 200, 0.25, 80
 _AXIS_WIDTH = 40  # in letters
+_BESIDE: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
 _UNNAMED = re.compile(r"_child\d+|_nolegend_")
 _wrapped = partial(textwrap.fill, width=40, break_long_words=False, break_on_hyphens=False)
 
@@ -110,7 +112,7 @@ def plot_lines(
     ax.autoscale()
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, steps=[1, 2, 5, 10]))
     ax.set(xlabel=literal(xlabel), ylabel=literal(ylabel))
-    add_legend(ax, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    add_legend(ax, fontsize="small", **_BESIDE)
     return ax
 
 
@@ -138,7 +140,7 @@ def plot_means(table: pd.DataFrame, names: pd.DataFrame, x: str, hue: str, ax: A
         ax.set_xticks(range(len(ticks)), [literal(_wrapped(each)) for each in ticks], **slant)
     ax.set(xlabel=literal(x), ylabel=literal(_wrapped(", ".join(table["measure"].unique()))))
     if keys:
-        add_legend(ax, title=literal(", ".join(keys)), loc="center left", bbox_to_anchor=(1, 0.5))
+        add_legend(ax, title=literal(", ".join(keys)), **_BESIDE)
     return ax
 
 
@@ -363,7 +365,7 @@ def plot_site_map(
     ax.tick_params(axis="x", labelsize=size)
     if marked:
         y, x = list(scores.index).index(marked[0]), list(scores).index(marked[1])
-        frame = Rectangle((x - 0.5, y - 0.5), 1, 1, fill=False, color=LINE_COLOURS[1], lw=2.5)
+        frame = Rectangle((x - 0.5, y - 0.5), 1, 1, fill=False, color=_ORANGE, lw=2.5)
         ax.add_patch(frame).set_clip_on(False)
     ax.set_xlabel(columns)
     ax.set_title(literal(label), fontsize="medium")
@@ -385,11 +387,7 @@ def plot_circuit(
         ax.scatter(own["head"], own["layer"], s=size, color=colour, label=name, zorder=3)
         for x, y in zip(own["head"], own["layer"], strict=True):
             ax.text(x, y, f"{y}.{x}", ha="center", va="center", size=3 + size**0.5 / 5)
-    bends = {
-        "query": (-0.2, BLUE),
-        "key": (0.05, LINE_COLOURS[1]),
-        "value": (0.25, LINE_COLOURS[2]),
-    }
+    bends = {"query": (-0.2, BLUE), "key": (0.05, _ORANGE), "value": (0.25, _GREEN)}
     for (*ends, channel), own in edges.groupby(["sender", "receiver", "channel"], sort=False):
         (y, x), (end_y, end_x) = (map(int, str(each).split(".")) for each in ends)
         bend, colour = bends[str(channel)]
@@ -405,13 +403,7 @@ def plot_circuit(
         axis.set_major_locator(MaxNLocator(12, integer=True))
     ax.set_title(literal(title.replace(": ", ":\n")), fontsize="medium")
     if heads["in_circuit"].any():
-        ax.legend(
-            frameon=False,
-            loc="center left",
-            bbox_to_anchor=(1, 0.5),
-            fontsize="small",
-            markerscale=9 / size**0.5,
-        )
+        ax.legend(frameon=False, fontsize="small", markerscale=9 / size**0.5, **_BESIDE)
     return ax
 
 

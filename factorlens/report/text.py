@@ -131,7 +131,7 @@ def text_table(table: pd.DataFrame) -> str:
     lines = [list(map(str, table.columns)), *table.astype(str).to_numpy().tolist()]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
         for first, *others in lines
     )
 

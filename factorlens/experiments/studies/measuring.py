@@ -199,12 +199,9 @@ def _by_examples(model: HookedModel, task: Task, seed: int) -> tuple[Result, dic
     longest = model.cfg.max_context or 0
     lengths = [n for n in (0, 1, 2, 3, 4, 5, 7, 10, 15, 20, 30, 40) if n <= longest]
     result = evaluate(model, task, context_lengths=lengths, controls="reference", seed=seed)
-    columns = {
-        ("" if row["control"] == MODEL_ROW else "Bayes_") + f"examples_{row['n_context']}": row[
-            "score"
-        ]
-        for _, row in result.to_frame().iterrows()
-    }
+    columns = {}
+    for control, n, score in result.to_frame()[["control", "n_context", "score"]].to_numpy():
+        columns[f"examples_{n}" if control == MODEL_ROW else f"Bayes_examples_{n}"] = score
     sizes = [variable.width for variable in task.factors.values()]
     formula = dict(printed_formulas(sizes, longest).get("accuracy", {}))
     return result, columns | {f"formula_examples_{n}": formula[n] for n in lengths if n in formula}
@@ -221,10 +218,8 @@ def _by_layer(result: Result) -> dict[str, float]:
 
 def _last_less_first(scores: Float[np.ndarray, "n score_low_high"]) -> list[float]:
     """With an interval that takes the two errors to be independent."""
-    change, margin = (
-        scores[-1, 0] - scores[0, 0],
-        np.hypot(*(scores[:, 2] - scores[:, 1])[[-1, 0]]) / 2,
-    )
+    change = scores[-1, 0] - scores[0, 0]
+    margin = np.hypot(*(scores[:, 2] - scores[:, 1])[[-1, 0]]) / 2
     return [change, change - margin, change + margin]
 
 
