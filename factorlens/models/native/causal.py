@@ -61,8 +61,8 @@ class CausalModel(HookedModel):
 
     def _add_parts(self, generator: Generator) -> None:
         super()._add_parts(generator)
-        if targets := self._built_around(self.task):
-            self.auxiliary = VariableHead(self.cfg.d_model, targets, generator)
+        if self.cfg.auxiliary_weight:
+            self.auxiliary = VariableHead(self.cfg.d_model, self._targets(self.task), generator)
 
     def _at_inputs(self, states: Residual, layout: Layout) -> Predictions:
         first_query = layout.first_query
@@ -87,9 +87,10 @@ class CausalModel(HookedModel):
         means = [torch.stack(group).mean() for group in (of_factors, of_latents) if group]
         return self.cfg.auxiliary_weight * torch.stack(means).sum()
 
-    def _built_around(self, task: Task) -> Mapping[str, Any]:
-        if not self.cfg.auxiliary_weight:
-            return {}
+    def _built_around(self, task: Task) -> Mapping[str, object]:
+        return self._targets(task) if self.cfg.auxiliary_weight else {}
+
+    def _targets(self, task: Task) -> dict[str, Variable]:
         declared = {**({} if task.why_no_latents else task.latents), **task.factors}
         offered = {name: each for name, each in declared.items() if isinstance(each, Variable)}
         if not offered:
