@@ -2,6 +2,7 @@ import html
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -111,6 +112,15 @@ def test_the_recorded_call_gives_the_same_audit():
     model = Planted(Shift(), ["a"])
     audit = fl.audit(model, model.task, "a", sites="hook_bottleneck", seed=3, **QUICK)
     names = {"fl": fl, "model": model, "task": model.task}
+    assert eval(audit.origin["Call"], names).to_frame().equals(audit.to_frame())
+
+
+def test_the_recorded_call_runs_with_an_algorithm_object_and_a_numpy_seed():
+    known, options = fl.hand_built("sufficient_statistics"), {"n_episodes": 40, "steps": 1}
+    algorithm = next(each for each in known.task.algorithms() if each.name == "ridge")
+    options |= {"algorithm": algorithm, "seed": np.int64(3), "maps": False, "progress": False}
+    audit = fl.audit(known.model, known.task, "xy", **options)
+    names = {"fl": fl, "model": known.model, "task": known.task, "algorithm": algorithm}
     assert eval(audit.origin["Call"], names).to_frame().equals(audit.to_frame())
 
 

@@ -331,11 +331,16 @@ def test_examples_that_read_only_the_query_tell_each_other_nothing():
     assert found.controls["same_latent"] == pytest.approx(1, abs=1e-4)
 
 
-def test_a_moving_summary_is_one_at_its_own_site():
+def test_a_moving_summary_is_one_at_its_own_site_and_that_call_runs_again(tmp_path):
     known, options = blind_designs.wandering_host(0), {"maps": False, "progress": False}
     site = fl.audit(known.model, known.task, "w", n_episodes=256, **options).verdicts["w"].site
     again = fl.audit(known.model, known.task, "w", sites=site, n_episodes=256, **options)
     assert again.verdicts["w"].mechanism == "summary"
+    again.save(tmp_path / "audit")
+    opened = fl.load(tmp_path / "audit")
+    names = {"fl": fl, "model": known.model, "task": known.task, "audit": opened}
+    assert "one of" in str(site)
+    assert eval(opened.origin["Call"], names).to_frame().equals(again.to_frame())
 
 
 def test_scores_that_are_only_shown_are_refused():

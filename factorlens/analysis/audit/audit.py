@@ -26,6 +26,7 @@ from factorlens.analysis.audit.sentences import FEW_PREFIXES, describe
 from factorlens.analysis.das.fitting import fit_swap
 from factorlens.analysis.das.search import LatentSearch, Search
 from factorlens.analysis.engine.hooks import borrowed, checked_sites
+from factorlens.analysis.engine.moving import MovingSite
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, Pairing, Plan
 from factorlens.analysis.engine.result import origin_of
 from factorlens.analysis.engine.scorers import effect_scorer
@@ -37,7 +38,7 @@ from factorlens.core.checks import check_count, listed
 from factorlens.core.progress import silenced
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import usual_defaults
-from factorlens.core.site import AnySite, Sites, as_code, joined
+from factorlens.core.site import AnySite, Sites, as_code, joined, plain_sites
 from factorlens.core.task import Task, why_no_counterfactuals
 from factorlens.core.variables import Variable, find_part
 
@@ -88,26 +89,18 @@ def audit(
     names = _names(plan, latents)
     check_count("n_episodes", n_episodes, at_least=FEWEST_GROUPS * MAP_SHARE)
     check_count("steps", steps)
-    options: dict[str, Any] = {
-        "split": split,
-        "n_context": plan.n_context,
-        "n_episodes": n_episodes,
-    }
-    options |= {
-        "steps": steps,
-        "maps": maps,
-        "seed": seed,
-        "algorithm": algorithm,
-        "metric": metric,
-    }
+    options: dict[str, Any]
+    options = {"split": split, "n_context": plan.n_context, "n_episodes": n_episodes}
+    options |= {"steps": steps, "maps": maps, "seed": seed}
+    options |= {"algorithm": algorithm, "metric": metric}
     with (
         borrowed(model, task := plan.task),
         silenced(not progress),
         tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar,
     ):
-        swept = None if sites is None else checked_sites(model, sites)
+        swept = None if sites is None else tuple(checked_sites(model, sites))
         scorer = effect_scorer(model, plan, metric)
-        origin = _origin(model, task, names, swept, options) | scorer.origin
+        origin = _origin(model, plan, _call(names, swept, options)) | scorer.origin
         budget, groups = Budget.of(model, plan, steps), TokenGroups(model, plan, swept)
         if budget.is_large:
             origin["As a large model"] = str(budget)
@@ -155,7 +148,9 @@ def audit(
         rows = by_length(model, scorer, budget.fitting, verdicts, probed) if maps else []
         bar.update()
     table = pd.DataFrame(rows, columns=["latent", "analysis", "site", "n_context", "score"])
-    return Audit(verdicts=verdicts, evaluation=competence.evaluation, maps=table, origin=origin)
+    return Audit(
+        verdicts=verdicts, evaluation=competence.evaluation, maps=table, origin=origin, swept=swept
+    )
 
 
 def _names(plan: Plan, latents: str | Iterable[str] | None) -> list[str]:
@@ -210,23 +205,24 @@ def _swapped_as(task: Task, name: str, names: Sequence[str]) -> str:
     return name if group is None else next(each for each in wholes if each in group)
 
 
-def _origin(
-    model: Model,
-    task: Task,
-    names: Sequence[str],
-    sites: Sequence[AnySite] | None,
-    options: Mapping[str, Any],
-) -> dict[str, str]:
-    arguments = ", ".join(
-        f"{name}={value!r}" for name, value in options.items() if value is not None
-    )
-    if sites:
-        arguments += f", sites=[{', '.join(map(as_code, sites))}]"
-    made = origin_of(model, options["seed"])
+def _call(names: Sequence[str], sites: Sequence[AnySite] | None, options: Mapping[str, Any]) -> str:
+    """As code. What no text can rebuild goes by a name, and a comment says what it was."""
+    code = {n: repr(str(v)) if isinstance(v, str) else v for n, v in options.items()}
+    code["sites"], comment = sites and f"[{', '.join(map(as_code, sites))}]", ""
+    if isinstance(options["algorithm"], Algorithm):
+        code["algorithm"], comment = "algorithm", f"  # {options['algorithm']!r}"
+    if any(isinstance(each, MovingSite) for each in plain_sites(sites or ())):
+        code["sites"], comment = "audit.swept", f"{comment}  # {sites}"
+    arguments = ", ".join(f"{name}={each}" for name, each in code.items() if each is not None)
+    return f"fl.audit(model, task, {list(map(str, names))}, {arguments}){comment}"
+
+
+def _origin(model: Model, plan: Plan, call: str) -> dict[str, str]:
+    made = origin_of(model, plan.seed)
     name = made.pop("Model", type(model).__name__)
     origin = {
-        "Call": f"fl.audit(model, task, {names!r}, {arguments})",
-        "Task": repr(task),
+        "Call": call,
+        "Task": repr(plan.task),
         "Model": f"{name}, with the weights' checksum {model.fingerprint()[:16]}",
         **made,
     }

@@ -28,7 +28,7 @@ from factorlens.analysis.evaluate import EvaluationResult
 from factorlens.analysis.probing.probe import ProbeResult
 from factorlens.core import storage
 from factorlens.core.migrations import OUTDATED
-from factorlens.core.site import Site, joined, members
+from factorlens.core.site import AnySite, Site, joined, members
 from factorlens.report.plots import plot_findings, plot_site_map
 from factorlens.report.text import (
     Panel,
@@ -179,13 +179,16 @@ class Audit(Saved, ShownAsTable):
         verdicts: A `Verdict` for each latent or component, by name.
         evaluation: How well the model does the task.
         maps: A row for each `latent`, `analysis`, `site` and `n_context`, with its `score`.
-        origin: What it takes to run the audit again, as texts.
+        origin: What it takes to run the audit again, as texts. Its `"Call"` needs the `model` and
+            the `task`, any `algorithm` object and, for a site that moves, this `audit`.
+        swept: The sites that it was given, or `None` for the default ones.
     """
 
     verdicts: Mapping[str, Verdict]
     evaluation: EvaluationResult
     maps: pd.DataFrame
     origin: Mapping[str, str]
+    swept: tuple[AnySite, ...] | None = None
 
     _kind = "audit"
 
