@@ -3,8 +3,8 @@ from .analysis.attribute import attribute as attribute
 from .analysis.audit.audit import audit as audit
 from .analysis.audit.result import Audit as Audit
 from .analysis.audit.result import Verdict as Verdict
-from .analysis.circuit.circuit import Circuit as Circuit
-from .analysis.circuit.circuit import circuit as circuit
+from .analysis.circuit import Circuit as Circuit
+from .analysis.circuit import circuit as circuit
 from .analysis.components import in_context_score as in_context_score
 from .analysis.components import in_weights_score as in_weights_score
 from .analysis.components import plot_scores as plot_scores
@@ -13,7 +13,6 @@ from .analysis.das.das import das as das
 from .analysis.das.subspace import DASResult as DASResult
 from .analysis.das.subspace import Subspace as Subspace
 from .analysis.das.tensors import das_tensors as das_tensors
-from .analysis.effect_map import EffectMap as EffectMap
 from .analysis.engine.result import Result as Result
 from .analysis.engine.scan import InterventionResult as InterventionResult
 from .analysis.erase import ErasureResult as ErasureResult
@@ -29,6 +28,7 @@ from .analysis.probing.probe import probe_tensors as probe_tensors
 from .analysis.routes import RouteMap as RouteMap
 from .analysis.routes import routes as routes
 from .analysis.steer import steer as steer
+from .analysis.trace import EffectMap as EffectMap
 from .analysis.trace import trace as trace
 from .analysis.vectors import FunctionVector as FunctionVector
 from .analysis.vectors import VectorResult as VectorResult

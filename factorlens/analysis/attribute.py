@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import pandas as pd
 import torch
@@ -14,7 +15,7 @@ from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.engine.result import Controls, Result, Row, leading
 from factorlens.analysis.engine.runner import BATCH_SIZE, collect
 from factorlens.analysis.engine.scan import best_index, choose_controls, selected_rows
-from factorlens.analysis.leace import random_basis
+from factorlens.analysis.erase import random_basis
 from factorlens.analysis.residual_parts import (
     Bases,
     Coordinates,
@@ -93,18 +94,16 @@ def attribute(
     At a `Joint` of heads or other outputs, the parts are the Joint's own sites: what each adds to
     the coordinates through its rows of the basis.
 
+    Options that are not listed are `probe`'s.
+
     Args:
-        model: The model.
-        task: The task.
         subspace: One from `das`, or your own `Subspace(basis=..., site=...)`. Its site is in the
             residual stream, or directly after the final norm, as a bottleneck is, or it is a
             `Joint` of sites outside the residual stream.
-        split: The episodes to score on.
         n_context: The context length. By default the subspace's, or the middle of the task's range.
         n_episodes: Validation data, on which the largest writer is picked, and test data take half
             as many each.
         controls: `False`, or `"random_subspace"`: that writer's share of a random subspace.
-        seed: Fixes the episodes and the control.
         allow_other_model: Accept a subspace that was fitted on other weights.
     """
     if not isinstance(subspace, Subspace):
@@ -121,8 +120,7 @@ def attribute(
     with borrowed(model, task):
         [site] = placed(model, subspace._site_in(model, allow_other_model), test[:2])
         subspace._check_width(collect(model, test[:2], [site])[site])
-        reader = subspace.basis if subspace.reader is None else subspace.reader
-        bases = torch.cat([reader.double(), at_random], dim=1)
+        bases = torch.cat([subspace._swap.reading.double(), at_random], dim=1)
         split_of = _splitter(model, site, test, bases)
         earlier, found = (_in_passes(model, split_of, each) for each in (validation, test))
     missed = max(_check_sum(each, site, subspace.rank) for each in (earlier, found))
@@ -148,17 +146,11 @@ def attribute(
     best = best_index(row.validation for row in swept)
     control = ERROR_REMOVED.estimate(_share(found, list(found.parts)[best], random))
     name = "a subspace" if subspace.target == Subspace.target else subspace.target
-    return AttributionResult._of(
-        "attribute",
-        f"{name} in {site}",
-        "variance_share",
-        model,
-        plan,
-        selected_rows(swept, best, [Row(each, *control) for each in chosen]),
-        total=found.whole[..., own].float(),
-        parts={str(at or _BIASES): each[..., own].float() for at, each in found.parts.items()},
-        latents=test.latents,
-    )
+    rows = selected_rows(swept, best, [Row(each, *control) for each in chosen])
+    parts = {str(at or _BIASES): each[..., own].float() for at, each in found.parts.items()}
+    total, target = found.whole[..., own].float(), f"{name} in {site}"
+    fields: dict[str, Any] = {"total": total, "parts": parts, "latents": test.latents}
+    return AttributionResult._of("attribute", target, "variance_share", model, plan, rows, **fields)
 
 
 def _splitter(
@@ -217,7 +209,5 @@ def _share(split: Split, writer: Site | None, basis: slice) -> Outcome:
     """An outcome whose share of error removed is covariance over variance."""
     part, whole = ((c - c.mean(0))[..., basis] for c in (split.parts[writer], split.whole))
     covariance, variance = (part * whole).sum((1, 2)), whole.square().sum((1, 2))
-    rows = torch.arange(len(whole))
-    return Outcome(
-        Continuous(), covariance[:, None], variance, variance - covariance, rows, variance
-    )
+    left, rows = variance - covariance, torch.arange(len(whole))
+    return Outcome(Continuous(), covariance[:, None], variance, left, rows, variance)

@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from factorlens.analysis.engine.result import Result
 from factorlens.analysis.evaluate import icl_score
 from factorlens.analysis.probing.probe import ProbeResult, probe
 from factorlens.analysis.probing.samples import ALL_FACTORS, Target
@@ -19,8 +18,6 @@ from factorlens.report.plots import plot_lines
 from factorlens.report.text import SCORE_NAMES
 from factorlens.training.run import Callback, Progress, Run
 
-_PLOTS = ("step", "layer")
-
 
 @usual_defaults()
 def in_weights_score(
@@ -32,7 +29,6 @@ def in_weights_score(
     it with the `untrained` and `raw_input` controls, which are often high too.
 
     Args:
-        model: The model.
         task: A task with categorical item factors.
         ablate_attention: `"zero"`, which the paper's definition implies, or `"identity"`, as in its
             appendix and the authors' code.
@@ -50,8 +46,6 @@ def in_context_score(
     """How well the episode's hidden variable can be read at the query.
 
     Args:
-        model: The model.
-        task: The task.
         target: By default the task's first latent that is not opaque: in `hidden_factor`, `factor`.
         **options: Those of `probe`, such as `sites`.
     """
@@ -94,8 +88,7 @@ def track_scores(
             return None
         model, on = progress.model, task or progress.task
         shared: dict[str, Any] = {"n_context": n_context, "controls": False, "seed": seed}
-        results: dict[str, Result] = {}
-        results["icl"] = icl_score(model, on, n_episodes=n_episodes, **shared)
+        results = {"icl": icl_score(model, on, n_episodes=n_episodes, **shared)}
         if on.factors:  # every x token is a sample
             results["in_weights"] = in_weights_score(
                 model, on, ablate_attention=ablate_attention, n_episodes=n_episodes // 8, **shared
@@ -122,7 +115,7 @@ def plot_scores(
         by: `"step"` for the three scores over time, or `"layer"` for the two probes at one step.
         step: With `by="layer"`, which step. By default the last that has scores.
     """
-    check_name("value of by", by, _PLOTS)
+    check_name("value of by", by, ("step", "layer"))
     if "icl" not in run.history:
         raise ValueError("This run has no scores. Train with callbacks=[fl.track_scores()].")
     scored = run.history.set_index("step").dropna(subset="icl")

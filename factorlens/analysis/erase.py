@@ -1,26 +1,32 @@
-"""Does the model still work once a variable can no longer be read linearly?"""
+"""Does the model still work once LEACE has made a variable unreadable to any linear probe?"""
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self, cast
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from factorlens.analysis.engine.edits import Edit, Edits, editing
-from factorlens.analysis.engine.hooks import Vectors, borrowed, shapes_at
+from factorlens.analysis.engine.hooks import borrowed, shapes_at
 from factorlens.analysis.engine.metrics import MetricOption
 from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.positions import Vectors
 from factorlens.analysis.engine.result import Controls, Result
 from factorlens.analysis.engine.runner import collect
+from factorlens.analysis.engine.saving import Savable
 from factorlens.analysis.engine.scan import Control, InterventionResult, Scan, Trial, chosen_of
-from factorlens.analysis.leace import (
-    SAMPLES_PER_DIMENSION,
-    Code,
-    Projection,
-    fit_leace,
-    random_basis,
+from factorlens.analysis.probing.principal_axes import (
+    MatrixView,
+    Moments,
+    PrincipalAxes,
+    correlations,
+    find_erratic,
+    trusted,
+    with_evidence,
 )
 from factorlens.analysis.probing.probe import probe
 from factorlens.analysis.probing.readouts import check_estimator
@@ -34,7 +40,119 @@ from factorlens.core.site import AnySite, Site, Sites, members, plain_sites
 from factorlens.core.task import Task
 from factorlens.report.text import MODEL_ROW, Section
 
+Features = Float[Tensor, "n d"]
+Encoded = Float[Tensor, "n width"]
+
+SAMPLES_PER_DIMENSION = 4
+"""With fewer, the features' covariance is too uncertain to use as it is."""
+
 _USUAL_EPISODES = 2048
+_ROUNDING = 1e-6  # of float32 activations and labels
+
+
+class Projection(NamedTuple):
+    """It sets what `reader` reads to that of the mean, by moving along `writer`."""
+
+    mean: Float[Tensor, " d"]
+    reader: Float[Tensor, "d rank"]
+    writer: Float[Tensor, "d rank"]
+
+    def at(self, site: AnySite) -> Edit:
+        return Edit(site, (self.mean @ self.reader)[None, None], self.reader, self.writer)
+
+
+@dataclass(frozen=True, eq=False)
+class Code(Savable):
+    """Labels as uncorrelated columns of unit variance, without those that never vary.
+
+    LEACE drops directions of small covariance, so it would leave in a latent with small units, a
+    rare class, or the difference of two correlated components.
+    """
+
+    mean: Float[Tensor, " width"]
+    to_white: Float[Tensor, "width k"]
+    from_white: Float[Tensor, "k width"]
+
+    @classmethod
+    def fit(cls, encoded: Encoded) -> Self:
+        mean, scale, _ = Moments.of(MatrixView(encoded))
+        standard = (encoded - mean) / scale
+        _, spread, directions = torch.linalg.svd(standard, full_matrices=False)
+        kept = spread > 10 * _ROUNDING * spread[0]
+        if not kept.any():
+            raise ValueError("The target never varies, so no direction stands for it.")
+        spread, directions = spread[kept] / (len(encoded) - 1) ** 0.5, directions[kept]
+        from_white = spread[:, None] * directions * scale.nan_to_num(posinf=0)
+        return cls(mean, directions.T / spread / scale[:, None], from_white)
+
+    def __call__(self, encoded: Float[Tensor, "*lead width"]) -> Float[Tensor, "*lead k"]:
+        return (encoded - self.mean) @ self.to_white
+
+
+def fit_leace(features: Features, white: Float[Tensor, "n k"]) -> Projection:
+    """After the projection, no feature of these samples is correlated with any label."""
+    rows = MatrixView(features)
+    principal = PrincipalAxes.of(rows)
+    mean, scale, _ = principal.moments
+    centred = (features - mean).masked_fill_(scale.isinf(), 0)
+    covariance = centred.T @ white / len(white)
+    if not len(principal.variances):
+        return Projection(mean, mean.new_zeros(len(mean), 0), mean.new_zeros(len(mean), 0))
+    for reader in _readers(principal, rows, centred, white):
+        # Whatever reads the labels, taking away this much leaves no covariance with them.
+        read = reader.T @ covariance
+        writer = torch.linalg.pinv(read).T @ covariance.T
+        left = (covariance - writer.T @ read) / scale[:, None]
+        if left.abs().max() < 100 * _ROUNDING:
+            return Projection(mean, reader, writer.T)
+    raise RuntimeError("LEACE left the target correlated with the activations.")
+
+
+def _readers(
+    principal: PrincipalAxes, rows: MatrixView, centred: Features, white: Float[Tensor, "n k"]
+) -> Iterator[Float[Tensor, "d rank"]]:
+    """Ways to estimate the labels from the features, the best first."""
+    if len(rows) < SAMPLES_PER_DIMENSION * len(principal.variances):
+        # Shrinkage pulls towards equal variances, which suits only standardised features.
+        varies = principal.moments.scale.isfinite()
+        scale = principal.moments.scale[varies]
+        found = _leace_reader(centred[:, varies] / scale, white, shrinkage=True)
+        reader = found.new_zeros(rows.width, found.shape[1])
+        reader[varies] = found / scale[:, None]
+        yield reader  # in very few dimensions, the shrunk estimate can be singular
+    if (erratic := find_erratic(principal.moments, len(rows))).any():
+        steady = principal.of_columns(trusted(erratic, with_evidence(principal, rows, white)))
+        kept, whole = (correlations(each, rows, white) for each in (steady, principal))
+        # If it tells much less of the labels, erasing by it would do needless harm.
+        if torch.linalg.eigvalsh(kept.T @ kept - whole.T @ whole / 2).min() > -(_ROUNDING**2):
+            yield _whitened_reader(steady, centred, white)
+    yield _whitened_reader(principal, centred, white)
+
+
+def _whitened_reader(
+    principal: PrincipalAxes, centred: Features, white: Float[Tensor, "n k"]
+) -> Float[Tensor, "d rank"]:
+    """The same under any invertible map of the features, since whitening undoes the map."""
+    whitener = principal.whitener
+    return whitener @ _leace_reader(centred @ whitener, white, shrinkage=False)
+
+
+def _leace_reader(
+    features: Features, white: Float[Tensor, "n k"], *, shrinkage: bool
+) -> Float[Tensor, "d rank"]:
+    from concept_erasure import LeaceEraser  # it warns on import, which `load` should not
+
+    # The trace constraint may mix in a projection that does not erase.
+    eraser = LeaceEraser.fit(
+        features, white, shrinkage=shrinkage, constrain_cov_trace=False, svd_tol=_ROUNDING
+    )
+    reader: Float[Tensor, "d rank"] = eraser.proj_right[eraser.proj_left.any(0)].T
+    return reader
+
+
+def random_basis(d: int, rank: int, generator: torch.Generator) -> Float[Tensor, "d rank"]:
+    columns = torch.randn(d, rank, generator=generator, dtype=torch.float64)
+    return cast(Tensor, torch.linalg.qr(columns).Q)
 
 
 class ErasureResult(InterventionResult):
@@ -88,36 +206,23 @@ def erase(
     """Erase a variable with LEACE at each site in turn, and score the model's answers.
 
     The site where that does most harm is picked on validation data. A new probe is then fitted
-    there, on other episodes than the eraser's.
+    there, on other episodes than the eraser's. Options that are not listed are `probe`'s, and those
+    of a probe alone, such as `estimator`, go to the new one. A nonlinear one may find the target.
 
     Args:
-        model: The model.
-        task: The task.
         target: As in `probe`: a latent, a component, an item factor or a function of episodes.
         algorithm: An `Algorithm`, or the name of one of the task's. `target` then names one of its
             variables, and the right answers are the algorithm's.
-        sites: One site or hook name, or a list to sweep. By default, the residual stream at every
-            layer and the bottleneck. For an item factor, a bare hook name means the x tokens.
-        per_position: As in `probe`: whether a function gives each position its own label.
-        estimator: The probe's, as in `probe`. A nonlinear one may still find the target.
-        split: The episodes to score on.
-        n_context: The context length. By default the middle of the task's range.
         n_episodes: Episodes to fit the eraser on, and likewise the probe; validation and test take
             half as many each. By default 2,048, or more if it takes more to have four samples for
             each of a site's dimensions.
         metric: For the model's answers, as in `evaluate`.
-        select_by: The metric by which the site is chosen. A function's higher values are better.
         controls: `False`, or some of `"shuffled_labels"`, `"random_subspace"` and
             `"context_free"`. `"no_intervention"` is always reported.
-        seed: Fixes the episodes and the controls.
-        hold_out_prefixes: The probe's, as in `probe`.
     """
     plan = Plan.of(task, split, n_context, _USUAL_EPISODES, seed, algorithm)
     plain = replace(plan, task=task)  # without the algorithm's view of it
     variants: dict[str, Edits] = {}
-
-    def trial_on(part: Plan) -> Trial:
-        return Trial(episodes := part.answered(), episodes, edits)
 
     def for_shuffled_labels(trial: Trial, site: AnySite) -> Edits:
         """Random directions can miss what the model uses, but these come from the data."""
@@ -153,27 +258,17 @@ def erase(
         fit = trial.on(fitting, fitting.sample())
         check_estimator(estimator, variable := fit.variable())
         edits, seen = _erasers(model, fit.episodes, swept, partial(eraser, fit))
-        found = scan.run("erase", fit.name, swept, trial_on, chosen)
+        found = scan.run("erase", fit.name, swept, partial(Trial.answering, edits), chosen)
 
         probe_rows, site = [], found.site or swept[0]
+        options: dict[str, Any] = {"algorithm": algorithm, "estimator": estimator, "sites": site}
+        options |= {"per_position": per_position, "hold_out_prefixes": hold_out_prefixes}
+        options |= {"split": split, "n_context": plan.n_context, "n_episodes": plan.n_episodes}
+        # On the eraser's own episodes, a linear probe would fail by construction.
+        options["seed"] = derive_seed(seed, "probe")
         for name, own in {MODEL_ROW: edits[site], **variants, "no_intervention": ()}.items():
             with editing(model, own):
-                probed = probe(
-                    model,
-                    task,
-                    target,
-                    algorithm=algorithm,
-                    sites=site,
-                    per_position=per_position,
-                    hold_out_prefixes=hold_out_prefixes,
-                    estimator=estimator,
-                    split=split,
-                    n_context=plan.n_context,
-                    n_episodes=plan.n_episodes,
-                    controls=[] if own else ["constant"],
-                    # On the eraser's own episodes, a linear probe would fail by construction.
-                    seed=derive_seed(seed, "probe"),
-                )
+                probed = probe(model, task, target, controls=[] if own else ["constant"], **options)
             probe_rows += [replace(probed._rows[0], control=name), *probed._rows[1:]]
     erased = f"{found.target} after its erasure"
     after = Result._of("probe", erased, probed.metric, model, plan, probe_rows)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from matplotlib.axes import Axes
 
-from factorlens.analysis.engine.context_free import ContextFree
 from factorlens.analysis.engine.hooks import borrowed, untrained_copy
 from factorlens.analysis.engine.metrics import Metric, MetricOption, Outcome
 from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.engine.result import Controls, Result, Row
 from factorlens.analysis.engine.scan import choose_controls
 from factorlens.analysis.engine.scorers import (
+    ContextFree,
     Marks,
     Scorer,
     answer_scorer,
@@ -20,7 +20,9 @@ from factorlens.analysis.engine.scorers import (
     has_own_metric,
 )
 from factorlens.core.checks import check_positive
+from factorlens.core.definition import is_rendered
 from factorlens.core.episodes import Episodes, curve_lengths
+from factorlens.core.pool import DRAWN_INPUTS
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import Draw, derive_seed, seeded_generator, usual_defaults
 from factorlens.core.task import Task, TextTask
@@ -95,7 +97,7 @@ def evaluate(
     plan = Plan.of(task, split, n_context, n_episodes, seed)
     lengths = curve_lengths(context_lengths, task.n_context if n_context is None else n_context)
     offered = ["context_free"] if _check_flipping(task, flip_labels) else _CONTROLS
-    chosen, baseline = choose_controls(controls, offered), ContextFree(task, plan.n_context, seed)
+    chosen, baseline = choose_controls(controls, offered), ContextFree(plan)
     by_task, rows = has_own_metric(task) and metric in (None, task.metric), []
     with borrowed(model, task):
         scorer = answer_scorer(model, plan, None if by_task else metric)
@@ -127,23 +129,17 @@ def icl_score(
     """The in-context learning score: accuracy with a context, less accuracy with none.
 
     Both are on the same queries. In a regression, it is how far the squared error drops, and
-    for a sequence the KL. The model must accept an empty context, as causal ones do.
+    for a sequence the KL. The model must accept an empty context, as causal ones do. Options that
+    are not listed are `evaluate`'s.
 
     Args:
-        model: The model.
-        task: The task.
-        split: The episodes to score on.
-        n_context: The context length. By default the middle of the task's range.
-        n_episodes: The number of episodes.
         metric: A language model's free answers count whole, unless this is `"first_token"`.
         controls: `False`, or some of `"reference"` and `"untrained"`.
         seed: Fixes the episodes, which are those of `evaluate`.
     """
     plan = Plan.of(task, split, n_context, n_episodes, seed)
-    chosen, episodes = (
-        choose_controls(controls, ("reference", "untrained")),
-        episodes_to_evaluate(plan),
-    )
+    chosen = choose_controls(controls, ("reference", "untrained"))
+    episodes = episodes_to_evaluate(plan)
     gain = Metric("accuracy_gain" if task.y.metric == "accuracy" else f"{task.y.metric}_drop")
 
     def row(name: str, outcome: Outcome, without: Outcome, label: str | None = None) -> Row:
@@ -158,9 +154,8 @@ def icl_score(
         reported, scorer = effect_scorer(model, plan, metric), answer_scorer(model, plan, metric)
         rows = [row_of(MODEL_ROW, model)]
         if "reference" in chosen:
-            best, bare = (
-                scorer.given(task._reference, e) for e in (episodes, episodes.without_context())
-            )
+            best = scorer.given(task._reference, episodes)
+            bare = scorer.given(task._reference, episodes.without_context())
             if best and bare:
                 rows.append(row("reference", best, bare, task._reference_name(episodes)))
         if "untrained" in chosen:
@@ -170,7 +165,11 @@ def icl_score(
 
 def episodes_to_evaluate(plan: Plan, n_query: int = 1) -> Episodes:
     drawn = replace(plan, seed=episodes_seed(plan.seed, plan.n_context))
-    return drawn.with_drawn_inputs(drawn.sample(n_query))
+    episodes = drawn.sample(n_query)
+    if not (is_rendered(plan.task) and plan.task._are_of_pool(episodes)):
+        return episodes
+    # A pool's posterior needs the inputs as they were drawn.
+    return replace(episodes, extras={**episodes.extras, DRAWN_INPUTS: drawn.drawn_inputs(episodes)})
 
 
 def episodes_seed(seed: int, n_context: int) -> int:

@@ -14,8 +14,6 @@ from torch import Tensor
 
 from factorlens.analysis.engine.edits import Edit, Edits
 from factorlens.analysis.engine.hooks import (
-    Activation,
-    Vectors,
     borrowed,
     checked_sites,
     heads_of,
@@ -24,6 +22,7 @@ from factorlens.analysis.engine.hooks import (
 )
 from factorlens.analysis.engine.metrics import MetricOption, Outcome
 from factorlens.analysis.engine.plan import Plan, check_has_g, latent_ids
+from factorlens.analysis.engine.positions import Activation, Vectors
 from factorlens.analysis.engine.result import Controls, leading
 from factorlens.analysis.engine.runner import check_room, collect, mean_vectors, predict
 from factorlens.analysis.engine.scan import Control, InterventionResult, Scan, Trial, chosen_of
@@ -67,10 +66,9 @@ def patch(
 
     A task vector comes from episodes with their own latents and queries, and the answers are
     scored against g under those latents. The site is picked on validation data: the best for a
-    task vector, and the most harmful for an ablation.
+    task vector, and the most harmful for an ablation. Options that are not listed are `probe`'s.
 
     Args:
-        model: The model.
         task: The task. To score only some values of a latent, pass a task that draws only those.
         replacement: `"task_vector"`, or an ablation: `"mean"` or `"zero"`.
         algorithm: An `Algorithm`, or the name of one of the task's. The right answers are then
@@ -82,15 +80,11 @@ def patch(
         zero_shot: Patch the task vector into a query with no context. Otherwise the context is
             drawn under unrelated latents.
         n_sources: How many episodes with the same latents a task vector is averaged over.
-        split: The episodes to score on.
-        n_context: The context length. By default the middle of the task's range.
         n_episodes: Episodes for a mean ablation's means; validation and test take half as many
             each.
         metric: As in `evaluate`.
-        select_by: The metric by which the site is chosen. A function's higher values are better.
         controls: `False`, or some of `"ceiling"`, `"null"`, `"untrained"` and `"context_free"`.
             An ablation has only the last. `"no_intervention"` is always reported.
-        seed: Fixes the episodes and the controls.
     """
     check_name("replacement", replacement, ("task_vector", "mean", "zero"))
     is_vector = replacement == "task_vector"
@@ -246,10 +240,9 @@ class Ablation(Edit):
         own = activation[part] if site.head is None else activation[part, :, site.head]
         own[:] = self.value.to(own).reshape(own.shape[2:])
         for role in filter(self.by_role.__contains__, ROLES):  # roles may share tokens
+            edit = Edit(replace(site, position=role), self.by_role[role][None, None])
             with suppress(NoSuchRoleError):  # an empty context has no x or y
-                Edit(replace(site, position=role), self.by_role[role][None, None]).make(
-                    model, activation, part
-                )
+                edit.make(model, activation, part)
 
 
 class AblationResult(InterventionResult):
@@ -279,16 +272,11 @@ def _ablate(
         value = torch.stack(list(means.values())).mean(0)[None, None]
         if replacement == "zero":
             value, means = torch.zeros_like(value), {}
-        is_everywhere = site.position is None
         by_role = {role: mean for role, mean in means.items() if role is not None}
-        ablations[site] = (
-            Ablation(site, value, by_role=by_role) if is_everywhere else Edit(site, value)
-        )
+        kind = partial(Ablation, by_role=by_role) if site.position is None else Edit
+        ablations[site] = kind(site, value)
     edits = {site: [ablations[each] for each in members(site)] for site in sites}
-
-    def trial_on(part: Plan) -> Trial:
-        return Trial(episodes := part.answered(), episodes, edits)
-
+    trial_on = partial(Trial.answering, edits)
     found = scan.run("patch", f"{replacement} ablation", sites, trial_on, chosen)
     return AblationResult(**vars(found), _edits=edits, _fingerprint=model.fingerprint())
 

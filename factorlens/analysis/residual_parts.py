@@ -16,7 +16,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, hooked, shapes_at
+from factorlens.analysis.engine.hooks import Hook, hooked, shapes_at, weights_of
+from factorlens.analysis.engine.positions import Activation, Vectors
 from factorlens.analysis.engine.runner import BATCH_SIZE, collect
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -205,7 +206,7 @@ def head_outputs(
 
 def coarsest_dtype(model: Model) -> torch.dtype:
     """Of those that the model computes in."""
-    weights = [each for module in model.modules() for each in module.parameters(recurse=False)]
+    weights = weights_of(model)
     dtypes = {each.dtype for each in weights if each.is_floating_point()}
     # A quantised layer rounds its input to a dtype of its own, or to 8 bits as bfloat16 does.
     dtypes |= {own for module in model.modules() if (own := vars(module).get("compute_dtype"))}

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,16 +11,17 @@ from itertools import chain
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from factorlens.analysis.audit.response import why_no_response
+from factorlens.analysis.audit.measure import why_no_response
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.edits import Edit
-from factorlens.analysis.engine.hooks import Activation, Hook, Vectors, borrowed, hooked, shapes_at
+from factorlens.analysis.engine.hooks import Hook, borrowed, hooked, shapes_at
 from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.plan import Pairing, Plan
+from factorlens.analysis.engine.positions import Activation, Vectors
 from factorlens.analysis.engine.result import Controls, Result, Row
 from factorlens.analysis.engine.runner import (
     BATCH_SIZE,
@@ -32,8 +32,7 @@ from factorlens.analysis.engine.runner import (
 )
 from factorlens.analysis.engine.scan import choose_controls
 from factorlens.analysis.engine.scorers import effect_scorer
-from factorlens.analysis.token_groups import TokenGroups, spliced
-from factorlens.analysis.token_table import GROUPS, TokenTable
+from factorlens.analysis.token_groups import GROUPS, TokenGroups, TokenTable, spliced
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.batch import NO_ITEM, Answers
 from factorlens.core.checks import check_count, check_name, listed
@@ -46,7 +45,8 @@ from factorlens.core.task import Task
 from factorlens.report.plots import plot_site_map
 from factorlens.report.text import MODEL_ROW
 
-Route = Callable[[TokenTable], Bool[Tensor, "#batch reader source"]]
+TokenPairs = Bool[Tensor, "#batch reader source"]
+Route = Callable[[TokenTable], TokenPairs]
 """The pairs of tokens between which nothing of the latent may pass."""
 
 OTHERS, ITSELF = "other examples", "own example"
@@ -91,26 +91,18 @@ def routes(
     Two episodes have the same inputs and differ in the latent. The second runs, but along a route
     its tokens read the first one's keys and values. The map has the share of the response that is
     then lost. The score is the direct share: what is left when the latent may pass only from each
-    example to the query.
+    example to the query. Options that are not listed are `trace`'s.
 
     Args:
         model: One of ours, or a wrapped one with TransformerLens's hooks inside attention.
-        task: Gives the pairs, by `Task.counterfactuals`.
-        latent: What to change, such as `"w"` or `"w[0]"`.
-        algorithm: An `Algorithm`, or the name of one of the task's. `latent` then names one of its
-            variables.
         between: The routes to map, each as `(source, reader)`. The groups are `"examples"`, `"x"`,
             `"y"`, `"last example"`, `"no role"` and `"query"`, and a reader may also be
             `"other examples"` or the source's `"own example"`. By default, all the main routes.
         mode: `"patch"` is as above, and `"cut"` makes the reader pay the source no attention. The
             direct share is always by patching.
-        split: The pairs to score on.
-        n_context: The context length. By default the middle of the task's range.
         n_episodes: Pairs to score on.
-        metric: A language model's free answers count whole, unless this is `"first_token"`.
         controls: `False`, or `"same_latent"`: the direct share's cut, but from an episode with the
             same latent. If that is low too, the cut does harm merely by mixing two episodes.
-        seed: Fixes the pairs.
     """
     plan, pairing = Plan.of(task, split, n_context, n_episodes, seed, algorithm), Pairing(latent)
     check_count("n_context", plan.n_context)
@@ -127,7 +119,6 @@ def routes(
                 f"The routes of this model cannot be cut: {cuts.why_not}. The audit measures the "
                 "direct share without that, as verdict.direct, and trace needs no attention."
             )
-
         doubt = why_no_response(contrast, pairing, plan)
 
         def row(name: str, answers: Answers, layer: str | None) -> Row:
@@ -139,16 +130,11 @@ def routes(
             {name: dict.fromkeys(cuts.layers, route) for name, route in named.items()}, mode=mode
         )
         # Nothing flows along a route that the model's mask forbids.
-        flows = [
-            n
-            for n in named
-            if between
-            or contrast.share(contrast.distances(whole[n], contrast.wanted())) > _ROUNDING
-        ]
+        lost = {name: contrast.share(contrast.missed(each)) for name, each in whole.items()}
+        flows = [name for name in named if between or lost[name] > _ROUNDING]
         by_layer = {(n, at): {at: named[n]} for at in cuts.layers for n in flows}
-        rows = [
-            row(name, each, at) for (name, at), each in cuts.answers(by_layer, mode=mode).items()
-        ]
+        found = cuts.answers(by_layer, mode=mode)
+        rows = [row(name, each, at) for (name, at), each in found.items()]
         rows += [row(name, whole[name], None) for name in flows]
         rows.append(Row(MODEL_ROW, *cuts.direct(), label="direct share"))
         rows += [Row("same_latent", *cuts.direct(same_latent=True))] if has_control else []
@@ -200,35 +186,6 @@ class _UnusedScoresError(ValueError):
     """The model made its attention pattern from other scores than a hook gave it."""
 
 
-class Cuts(ABC):
-    """Measures what is left of a contrast's response when the latent cannot take some routes.
-
-    Attributes:
-        why_not: The reason, if this model's routes cannot be cut in this way.
-    """
-
-    why_not: str | None = None
-
-    @abstractmethod
-    def direct(self, *, same_latent: bool = False) -> Estimate:
-        """When it may pass only from each example to the query."""
-
-    @abstractmethod
-    def apart(self) -> Estimate:
-        """When it may take any route but that from one example to another."""
-
-    def may_be_recurrent(self) -> bool:
-        """Whether a state may pass from token to token where no cut reaches it."""
-        return False
-
-
-def find_cuts(contrast: Contrast, plan: Plan, groups: TokenGroups) -> Cuts:
-    """In attention if that can be done, and otherwise by exchanging whole tokens."""
-    if not (cuts := AttentionCuts(contrast, groups)).why_not:
-        return cuts
-    return TokenExchange(contrast, plan, groups)
-
-
 def attention_inputs(contrast: Contrast) -> list[str]:
     """The keys of each attention layer in `blocks` in which all the hooks that a cut needs run."""
     needed = re.compile(rf"blocks\.\d+\.attn\.({'|'.join(_NEEDED)})")
@@ -238,11 +195,15 @@ def attention_inputs(contrast: Contrast) -> list[str]:
     return [name for name in keys if all(name.replace("hook_k", e) in run for e in _NEEDED)]
 
 
-class AttentionCuts(Cuts):
-    """Each episode runs twice in one batch, and its second copy has the other's keys and values.
+class AttentionCuts:
+    """Measures what is left of a contrast's response when the latent cannot take some routes.
 
+    Each episode runs twice in one batch, and its second copy has the other's keys and values.
     The copies share their scores, divide the pattern between them, and add up their outputs. So the
     model's own code does all the arithmetic, whatever its positions, masks and scales are.
+
+    Attributes:
+        why_not: The reason, if this model's routes cannot be cut in this way.
     """
 
     def __init__(self, contrast: Contrast, groups: TokenGroups) -> None:
@@ -251,10 +212,12 @@ class AttentionCuts(Cuts):
         self.why_not = self._check()
 
     def direct(self, *, same_latent: bool = False) -> Estimate:
-        def all_but_direct(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+        """When it may pass only from each example to the query."""
+
+        def all_but_direct(tokens: TokenTable) -> TokenPairs:
             return ~(tokens.group("query")[..., None] | _is_own(self._task, tokens))
 
-        def relays_too(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+        def relays_too(tokens: TokenTable) -> TokenPairs:
             is_itself = torch.eye(tokens.items.shape[1], dtype=torch.bool)
             return ~(tokens.group("query")[..., None] | is_itself)
 
@@ -267,6 +230,7 @@ class AttentionCuts(Cuts):
         return max(map(self._contrast.kept, self.answers(dict(enumerate(cuts)), other).values()))
 
     def apart(self) -> Estimate:
+        """When it may take any route but that from one example to another."""
         route = _route(self._task, "examples", OTHERS)
         return self._contrast.kept(self.answers({0: dict.fromkeys(self.layers, route)})[0])
 
@@ -280,20 +244,14 @@ class AttentionCuts(Cuts):
         """Under each cut, a route for each of its layers, to the base's keys or `other`'s."""
         contrast = contrast or self._contrast
         model, batch = contrast.model, contrast.prepare(contrast.drawn.target)
-        theirs, passes = (
-            contrast.prepare(other or contrast.drawn.base),
-            batch.passes(BATCH_SIZE // 2),
-        )
+        theirs = contrast.prepare(other or contrast.drawn.base)
+        passes = batch.passes(BATCH_SIZE // 2)
         found: dict[Name, list[Answers]] = {name: [] for name in cuts}
         hooks = [layer + name for layer in self.layers for name in ("hook_k", "hook_v")]
         with progress_bar("Cutting routes", len(batch.episodes) * len(cuts), "answer") as advance:
             for rows in passes if cuts else ():
                 given = whole_activations(model, theirs, rows, hooks)
-                table = cache(
-                    partial(
-                        TokenTable.of, self._groups, hooks[0], batch=batch, other=theirs, rows=rows
-                    )
-                )
+                table = cache(partial(TokenTable.of, self._groups, hooks[0], batch, theirs, rows))
                 for name, layers in cuts.items():
                     own = (_cutting(at, route, table, given, mode) for at, route in layers.items())
                     # The copies' outputs are added up before a user's hook changes them.
@@ -315,10 +273,10 @@ class AttentionCuts(Cuts):
         if not _knows_examples(contrast, self._groups, self.layers[0] + "hook_k"):
             return _UNKNOWN_TOKENS
 
-        def nothing(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+        def nothing(tokens: TokenTable) -> TokenPairs:
             return torch.zeros(1, *[tokens.items.shape[1]] * 2, dtype=torch.bool)
 
-        def everything(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+        def everything(tokens: TokenTable) -> TokenPairs:
             return ~nothing(tokens)
 
         cuts = {each: dict.fromkeys(self.layers, each) for each in (nothing, everything)}
@@ -328,10 +286,7 @@ class AttentionCuts(Cuts):
                 found = self.answers(cuts, contrast=contrast)
         except _UnusedScoresError:
             return _ONLY_SHOWN
-        lost = {
-            each: contrast.share(contrast.distances(found[each], contrast.wanted()))
-            for each in found
-        }
+        lost = {cut: contrast.share(contrast.missed(each)) for cut, each in found.items()}
         if lost[nothing] > _MOST_PAST_ATTENTION / 10:
             return _ONLY_SHOWN
         if 1 - lost[everything] > _MOST_PAST_ATTENTION:
@@ -339,8 +294,8 @@ class AttentionCuts(Cuts):
         return None
 
 
-class TokenExchange(Cuts):
-    """For a model without hooks inside attention. It takes a pass for each example.
+class TokenExchange:
+    """As `AttentionCuts`, for a model without hooks there. It takes a pass for each example.
 
     Each example's tokens get the values that they have when only that example is the target's.
     What a layer does between two hooks stays hidden.
@@ -348,6 +303,7 @@ class TokenExchange(Cuts):
 
     def __init__(self, contrast: Contrast, plan: Plan, groups: TokenGroups) -> None:
         self._contrast, self._n_context = contrast, groups.n_context
+        self.why_not: str | None = None
         if not groups.is_default:
             with suppress(ValueError):  # a wrapped model need have no default sites
                 groups = TokenGroups(contrast.model, plan, None)
@@ -400,9 +356,8 @@ class TokenExchange(Cuts):
         contrast, edits = self._contrast, []
         for site, items in self._items.items():
             if len(taken := ((first_item <= items) & (items < self._n_context)).nonzero()[:, 0]):
-                edits.append(
-                    Edit(replace(site, position=tuple(taken.tolist())), values[site][:, taken])
-                )
+                own = replace(site, position=tuple(taken.tolist()))
+                edits.append(Edit(own, values[site][:, taken]))
         [(_, answers)] = contrast.runner(contrast.drawn.target).run({0: edits}, settle=False)
         return contrast.kept(answers)
 
@@ -414,9 +369,7 @@ def _cutting(
     given: Mapping[str, Activation],
     mode: str,
 ) -> list[Hook]:
-    def is_cut(
-        scores: Float[Tensor, "batch head reader source"],
-    ) -> Bool[Tensor, "#batch 1 reader source"]:
+    def is_cut(scores: Tensor) -> Bool[Tensor, "#batch 1 reader source"]:
         return route(table(scores.shape[-1]))[:, None].to(scores.device)
 
     def block(scores: Tensor, hook: object) -> Tensor:
@@ -441,13 +394,8 @@ def _cutting(
 
     if mode == "cut":
         return [(layer + "hook_attn_scores", block), (layer + "hook_pattern", silence)]
-    functions: list[Callable[..., Tensor]] = [
-        partial(take, "hook_k"),
-        partial(take, "hook_v"),
-        share,
-        divide,
-    ]
-    return [(layer + name, function) for name, function in zip(_NEEDED, functions, strict=False)]
+    taking: list[Hook] = [(layer + name, partial(take, name)) for name in ("hook_k", "hook_v")]
+    return [*taking, (layer + "hook_attn_scores", share), (layer + "hook_pattern", divide)]
 
 
 def _added(z: Activation, hook: object) -> Activation:
@@ -461,7 +409,7 @@ def _same_latent(contrast: Contrast) -> Episodes:
 
 
 def _route(task: Task, source: str, reader: str) -> Route:
-    def pairs(tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+    def pairs(tokens: TokenTable) -> TokenPairs:
         is_apart = ~torch.eye(tokens.items.shape[1], dtype=torch.bool)
         readers = tokens.group("examples" if reader in (OTHERS, ITSELF) else reader)
         found = readers[..., None] & tokens.group(source)[:, None] & is_apart
@@ -472,7 +420,7 @@ def _route(task: Task, source: str, reader: str) -> Route:
     return pairs
 
 
-def _is_own(task: Task, tokens: TokenTable) -> Bool[Tensor, "#batch reader source"]:
+def _is_own(task: Task, tokens: TokenTable) -> TokenPairs:
     """Whether both tokens are of one example. In a chain, that is a token and the one before it."""
     reader, source = tokens.items[..., None], tokens.items[:, None]
     follows = (reader == source + 1) & task.queries_follow_context

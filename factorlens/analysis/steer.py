@@ -18,7 +18,7 @@ from factorlens.analysis.engine.result import Controls
 from factorlens.analysis.engine.runner import collect, mean_vectors
 from factorlens.analysis.engine.saving import Savable
 from factorlens.analysis.engine.scan import Control, InterventionResult, Scan, Trial, chosen_of
-from factorlens.analysis.leace import Code, Encoded, fit_leace, random_basis
+from factorlens.analysis.erase import Code, Encoded, fit_leace, random_basis
 from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.checks import check_name
@@ -27,7 +27,7 @@ from factorlens.core.protocol import Model
 from factorlens.core.randomness import seeded_generator, usual_defaults
 from factorlens.core.site import AnySite, Sites, members
 from factorlens.core.task import Task
-from factorlens.core.variables import Continuous, LatentPart, Latents, Opaque, Variable
+from factorlens.core.variables import Continuous, Latents, Opaque, Variable
 
 _MOST_VALUES_NAMED = 6
 
@@ -55,30 +55,24 @@ def steer(
     """Set a latent to one value in the activations, and score the answers against g at that value.
 
     The activation's part in a subspace is replaced with its mean at the value: a class mean, or
-    for a continuous latent a linear fit. The site is picked on validation data.
+    for a continuous latent a linear fit. The site is picked on validation data. Options that are
+    not listed are `probe`'s.
 
     Args:
-        model: The model.
-        task: The task.
         latent: What to set, such as `"w"` or `"w[0]"`.
         value: A number, list or tensor of the latent's shape, or a class's name if the task has
             `class_names`. For latents that only swap together, a dict with a value for each.
         algorithm: An `Algorithm`, or the name of one of the task's. `latent` then names one of its
             variables, the right answers are the algorithm's, and there is no ceiling.
-        sites: One site or hook name, or a list to sweep. By default, the residual stream at every
-            layer and the bottleneck.
         subspace: A subspace from `das`, which also gives the site. By default, at each site, the
             directions that `erase` would remove.
         zero_shot: Steer a query that has no context. What the examples add to the activation on
             average is added too. `n_context=0` means this, with the task's usual length to fit on.
-        split: The episodes to score on.
         n_context: The context length. By default the subspace's, or the middle of the task's range.
         n_episodes: Episodes to fit on; validation and test take half as many each.
         metric: As in `evaluate`.
-        select_by: The metric by which the site is chosen. A function's higher values are better.
         controls: `False`, or some of `"ceiling"`, `"null"`, `"random_subspace"` and
             `"context_free"`. `"no_intervention"` is always reported.
-        seed: Fixes the episodes and the controls.
         allow_other_model: Accept a subspace that was fitted on other weights.
     """
     if not isinstance(zero_shot, bool):
@@ -94,7 +88,8 @@ def steer(
             raise ValueError("A subspace has its own site. Pass sites= or subspace=, not both.")
         n_context = subspace.n_context if n_context is None else n_context
     plan = Plan.of(task, split, n_context, n_episodes, seed, algorithm)
-    parts = _parts_to_set(plan.task, latent)
+    check_has_g(view := plan.task, "Steering")
+    parts = [view.part(latent)] if isinstance(view, AlgorithmTask) else Pairing(latent).parts(view)
     values = LatentValues.of(plan.task, {latent if p.index else p.name: p.variable for p in parts})
     wanted, fit = values.checked(value), plan.parts().fit.sample()
 
@@ -223,11 +218,6 @@ class SteeringResult(InterventionResult):
         return _towards(self._edits[site], encoded)
 
 
-def _parts_to_set(task: Task, latent: str) -> list[LatentPart]:
-    check_has_g(task, "Steering")
-    return [task.part(latent)] if isinstance(task, AlgorithmTask) else Pairing(latent).parts(task)
-
-
 def _fit(
     model: Model,
     episodes: Episodes,
@@ -247,8 +237,8 @@ def _fit(
             mean, reader, writer = fit_leace(vectors.flatten(0, 1), white)
         else:
             subspace._check_width(features)
-            mean, writer = features.mean(0), subspace.basis.double()
-            reader = writer if subspace.reader is None else subspace.reader.double()
+            mean = features.mean(0)
+            reader, writer = subspace._swap.reading.double(), subspace.basis.double()
         slopes = code.to_white @ torch.linalg.lstsq(white, features - mean).solution @ reader
         intercept = mean @ reader - code.mean @ slopes
         value = intercept[None, None]
@@ -273,9 +263,8 @@ def _turned_at_random(edit: Edit, generator: torch.Generator) -> Edit:
     if edit.writer is None:
         return edit
     own = torch.linalg.qr(edit.writer).Q
-    return replace(
-        edit, writer=random_basis(len(own), own.shape[1], generator) @ own.T @ edit.writer
-    )
+    turned = random_basis(len(own), own.shape[1], generator) @ own.T @ edit.writer
+    return replace(edit, writer=turned)
 
 
 def _check_seen(code: Code, encoded: Encoded) -> None:

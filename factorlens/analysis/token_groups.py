@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import NamedTuple, Self, cast
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
 
-from factorlens.analysis.das.swap import Frame
+from factorlens.analysis.das.fitting import Frame
 from factorlens.analysis.engine.hooks import checked_sites, hooked, placed, shapes_at
-from factorlens.analysis.engine.moving import MovingSite
 from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.engine.positions import Activation, MovingSite
 from factorlens.analysis.engine.runner import collect
-from factorlens.core.batch import NO_ITEM, Location, NoSuchRoleError
+from factorlens.core.batch import NO_ITEM, Batch, Location, NoSuchRoleError, Rows
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.site import (
@@ -29,10 +30,21 @@ from factorlens.core.site import (
 )
 
 GROWING_ROLES = ("x", "y", SEPARATOR)
+GROUPS = ("examples", "x", "y", "last example", "no role", "query")
 
 _EMBEDDINGS = ("hook_embed", "blocks.0.hook_resid_pre")
 _ROUNDING = 1e-8
 _TRIALS, _MOST_PLACES, _DOMINANCE = 16, 4, 3
+_ROLES = ("x", "y", SEPARATOR, "query", "readout")
+_X, _Y = 0, 1
+_GROUP_NAMES = {
+    "readout": "readout",
+    "query": "query",
+    LAST_EXAMPLE: "last example",
+    SEPARATOR: "no role",
+    "x": "x",
+    "y": "y",
+}
 
 
 @dataclass(frozen=True)
@@ -112,12 +124,7 @@ class TokenGroups:
         self._order = order = list(self._shapes)
         listed.sort(key=lambda site: max(order.index(each.hook) for each in members(site)))
         self.embedding = None if name is None else self._whole(Site(name))
-        self.layers = [
-            self._whole(site)
-            if isinstance(site, Site) and site.position is None
-            else self._chosen(site)
-            for site in listed
-        ]
+        self.layers = list(map(self._layer_of, listed))
         self.is_default = sites is None
 
     def mapped(self) -> list[Layer]:
@@ -178,12 +185,8 @@ class TokenGroups:
                 asking = (self._batch.locate(each).positions % n_tokens for each in layer.asking)
                 taken = {index for each in asking for index in each.flatten().tolist()}
                 found[Site(hook, tuple(i for i in range(n_tokens) if i not in taken))] = layer
-        first = next(iter(found), None)
-        return {
-            site: layer
-            for site, layer in found.items()
-            if first and site.position == first.position
-        }
+        first = next((site.position for site in found), None)
+        return {site: layer for site, layer in found.items() if site.position == first}
 
     def _runs_once(self, hook: str) -> bool:
         seen: list[object] = []
@@ -191,9 +194,11 @@ class TokenGroups:
             with hooked(self._model, [(hook, lambda value, hook: seen.append(value))]):
                 self._model.predict(self._trial)
         value = seen[0] if len(seen) == 1 else None
-        return isinstance(value, torch.Tensor) and value.ndim == 3 and len(value) == _TRIALS
+        return isinstance(value, Tensor) and value.ndim == 3 and len(value) == _TRIALS
 
-    def _chosen(self, site: AnySite) -> Layer:
+    def _layer_of(self, site: AnySite) -> Layer:
+        if isinstance(site, Site) and site.position is None:
+            return self._whole(site)
         (site,) = placed(self._model, [site], self._trial)
         name = token_name(site)
         if any(map(self._grows, members(site))):
@@ -288,12 +293,8 @@ class TokenGroups:
                 found[role] = self._batch.locate(replace(site, position=role))
         # A wrapped model's roles are those of its main stream, and need not fit another hook.
         if not self._is_main(site.hook) or not all(map(fits, found.values())):
-            asking = {role: found[role] for role in ("readout", "query") if role in found}
-            found = {
-                r: at
-                for r, at in asking.items()
-                if fits(at) and at.positions.eq(at.positions[0]).all()
-            }
+            asking = {r: found[r] for r in ("readout", "query") if r in found and fits(found[r])}
+            found = {r: at for r, at in asking.items() if at.positions.eq(at.positions[0]).all()}
         if {"query", "readout"} <= set(found):
             query, readout = (found[role].positions % n_tokens for role in ("query", "readout"))
             if query.shape == readout.shape and torch.equal(query, readout):
@@ -313,21 +314,9 @@ class TokenGroups:
             # Whitened, so that loud features which mix the examples do not drown the others.
             moved = changes.ne(before).any(-1)
             to_white = Frame.between(before.expand_as(changes)[moved], changes[moved]).to_white
-            sizes = torch.stack(
-                [((e - before).double() @ to_white).square().sum((0, 2)) for e in changes]
-            )
-            self._found_owners[n_tokens] = _owners_by(sizes)
+            sizes = [((each - before).double() @ to_white).square().sum((0, 2)) for each in changes]
+            self._found_owners[n_tokens] = _owners_by(torch.stack(sizes))
         return self._found_owners[n_tokens]
-
-
-_GROUP_NAMES = {
-    "readout": "readout",
-    "query": "query",
-    LAST_EXAMPLE: "last example",
-    SEPARATOR: "no role",
-    "x": "x",
-    "y": "y",
-}
 
 
 def most_few(n_context: int) -> int:
@@ -335,7 +324,7 @@ def most_few(n_context: int) -> int:
     return min(max(2, n_context // 3), max(1, n_context - 1))
 
 
-def _owners_by(sizes: Float[torch.Tensor, "item pos"]) -> dict[int, int]:
+def _owners_by(sizes: Float[Tensor, "item pos"]) -> dict[int, int]:
     """A token belongs to the item that moves it far more than any other, or to the last that does.
 
     A rule counts only if it gives each example a token, since a few would pass for all.
@@ -380,23 +369,97 @@ def token_name(site: AnySite) -> str:
 def spliced(episodes: Episodes, other: Episodes, items: Sequence[int]) -> Episodes:
     """The episodes with these examples or queries, counted in that order, from the other ones."""
 
-    def mixed(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    def mixed(ours: Tensor, theirs: Tensor) -> Tensor:
         result = ours.clone()
         result[:, list(items)] = theirs[:, list(items)]
         return result
 
-    x, y, n = mixed(episodes.x, other.x), mixed(episodes.y, other.y), episodes.n_context
     factors = {name: mixed(each, other.factors[name]) for name, each in episodes.factors.items()}
-    return Episodes(
-        x[:, :n], y[:, :n], x[:, n:], y[:, n:], episodes.latents, factors, episodes.extras
-    )
+    return _with_items(episodes, mixed(episodes.x, other.x), mixed(episodes.y, other.y), factors)
 
 
-def rearranged(episodes: Episodes, items: Int[torch.Tensor, "batch n_context+1"]) -> Episodes:
+def rearranged(episodes: Episodes, items: Int[Tensor, "batch n_context+1"]) -> Episodes:
     """Each episode with its own examples and query, counted in that order, in these places."""
-    rows, n = torch.arange(len(episodes))[:, None], episodes.n_context
-    x, y = episodes.x[rows, items], episodes.y[rows, items]
+    rows = torch.arange(len(episodes))[:, None]
     factors = {name: each[rows, items] for name, each in episodes.factors.items()}
-    return Episodes(
-        x[:, :n], y[:, :n], x[:, n:], y[:, n:], episodes.latents, factors, episodes.extras
-    )
+    return _with_items(episodes, episodes.x[rows, items], episodes.y[rows, items], factors)
+
+
+def _with_items(like: Episodes, x: Tensor, y: Tensor, factors: Mapping[str, Tensor]) -> Episodes:
+    n = like.n_context
+    return Episodes(x[:, :n], y[:, :n], x[:, n:], y[:, n:], like.latents, factors, like.extras)
+
+
+class TokenTable(NamedTuple):
+    """Every token of a pass.
+
+    Attributes:
+        items: Its example, `n_context` for the query, or `NO_ITEM`.
+        is_x: Whether it is of an example's input. With one token an example, `is_y` holds too.
+        counterparts: The position with the same role in the other episode.
+    """
+
+    items: Int[Tensor, "#batch pos"]
+    is_x: Bool[Tensor, "#batch pos"]
+    is_y: Bool[Tensor, "#batch pos"]
+    counterparts: Int[Tensor, "#batch pos"]
+    n_context: int
+
+    @classmethod
+    def of(
+        cls, groups: TokenGroups, hook: str, batch: Batch, other: Batch, rows: Rows, width: int
+    ) -> Self:
+        """For a pass over these rows, in which the hook has so many tokens."""
+        n, ours, positions = groups.n_context, _located(batch, hook), torch.arange(width)[None]
+        if batch.has_fixed_layout:
+            is_x, is_y = (
+                torch.isin(positions, ours[r].positions % width if r in ours else positions[:0])
+                for r in "xy"
+            )
+            return cls(torch.tensor([groups.items_by_token(hook)]), is_x, is_y, positions, n)
+        # A role names the last token of its part, and parts are aligned from their ends.
+        items = torch.cat([each.items for each in ours.values()])
+        roles = torch.cat([torch.full_like(e.items, _ROLES.index(r)) for r, e in ours.items()])
+        ends, their_ends = (_ends(each, hook, rows, width) for each in (batch, other))
+        rising, order = ends.sort(stable=True)
+        place = torch.searchsorted(rising, positions.expand(len(rows), -1).contiguous())
+        part = order.gather(1, place.clamp(max=len(items) - 1))
+        # What follows the last role, such as the answer that is shown, goes with the query.
+        part = part.where(place < len(items), len(items) - 1)
+        starts = _starts(their_ends).gather(1, part)
+        alike = their_ends.gather(1, part) + positions - ends.gather(1, part)
+        return cls(items[part], roles[part] == _X, roles[part] == _Y, alike.maximum(starts), n)
+
+    def group(self, name: str) -> Bool[Tensor, "#batch pos"]:
+        if name in ("x", "y"):
+            return self.is_x if name == "x" else self.is_y
+        first, last = {
+            "examples": (0, self.n_context - 1),
+            "last example": (self.n_context - 1,) * 2,
+            "no role": (NO_ITEM,) * 2,
+            "query": (self.n_context,) * 2,
+        }[name]
+        return (first <= self.items) & (self.items <= last)
+
+    def aligned(self, theirs: Activation) -> Activation:
+        """The other episode's activation, token by token beside this one's."""
+        positions = self.counterparts.clamp(max=theirs.shape[1] - 1).to(theirs.device)
+        return theirs[torch.arange(len(theirs), device=theirs.device)[:, None], positions]
+
+
+def _located(batch: Batch, hook: str) -> dict[str, Location]:
+    found = {}
+    for role in _ROLES:
+        with suppress(NoSuchRoleError):
+            found[role] = batch.locate(Site(hook, role))
+    return found
+
+
+def _ends(batch: Batch, hook: str, rows: Rows, width: int) -> Int[Tensor, "row part"]:
+    located = (e.positions.expand(len(batch.episodes), -1) for e in _located(batch, hook).values())
+    ends = torch.cat(list(located), dim=1)[rows]
+    return ends.where(ends >= 0, ends + width)
+
+
+def _starts(ends: Int[Tensor, "row part"]) -> Int[Tensor, "row part"]:
+    return ends[:, None].where(ends[:, None] < ends[..., None], -1).amax(-1) + 1

@@ -1,22 +1,23 @@
 """Where does the answer's dependence on a latent flow, and through which few tokens?"""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple, Self, cast
 
+import pandas as pd
 import torch
 from jaxtyping import Int
+from matplotlib.axes import Axes
 from torch import Tensor
 
-from factorlens.analysis.effect_map import Cell, EffectMap, effect_rows
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.hooks import borrowed
 from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, effect
-from factorlens.analysis.engine.moving import Marker, MovingSite
 from factorlens.analysis.engine.plan import Pairing, Plan
-from factorlens.analysis.engine.result import Controls
+from factorlens.analysis.engine.positions import Marker, MovingSite
+from factorlens.analysis.engine.result import Controls, Result, Row
 from factorlens.analysis.engine.scan import best_index, choose_controls
 from factorlens.analysis.engine.scorers import effect_scorer
 from factorlens.analysis.token_groups import Layer, TokenGroups, most_few, spliced, token_name
@@ -26,8 +27,13 @@ from factorlens.core.checks import check_count
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import usual_defaults
-from factorlens.core.site import AnySite, Site, Sites, joined, members, plain_sites
+from factorlens.core.site import AnySite, Site, Sites, joined, members
 from factorlens.core.task import Task
+from factorlens.report.plots import plot_site_map
+from factorlens.report.text import MODEL_ROW, format_score
+
+Cell = tuple[str, AnySite]
+"""A group's name, and its site in one layer."""
 
 ENOUGH = 0.85
 MOST = 0.75  # the effect of going half of the way
@@ -36,6 +42,9 @@ _NEGLIGIBLE, _ROUNDING = 0.02, 1e-4
 _N_CHUNKS, _MOST_CHUNKS = 8, 3
 _PAIRS_TO_SCAN = 32
 _MOSTLY = 0.8  # of the pairs, since in some the latent hardly matters
+_NO_EFFECT = 0.1
+_PLACES = [f"token {place} of each" for place in range(1, 5)]
+_GROUP_ORDER = ("x", "y", "examples", *_PLACES, "last example", "no role", "query", "readout")
 
 
 @usual_defaults()
@@ -52,12 +61,13 @@ def trace(
     metric: str | None = None,
     controls: Controls = True,
     seed: int = 0,
-) -> EffectMap:
+) -> "EffectMap":
     """Give each layer and group of tokens its value from the episode with the latent changed.
 
     The effect is the share of the squared distance to the model's own counterfactual answer that
     this removes. The selected site is the earliest few tokens with an effect of 0.85, or else the
-    best group. That may be a site with the finished answer, which `audit` tells apart.
+    best group. That may be a site with the finished answer, which `audit` tells apart. Outside the
+    residual stream, a prompt's answers of different lengths are matched from their ends.
 
     Args:
         model: The model.
@@ -85,6 +95,57 @@ def trace(
         chosen = Tracer.of(Contrast(model, scorer, validation), groups, n_episodes).best_site()
         tracer = Tracer.of(Contrast(model, scorer, test), groups, n_episodes)
         return tracer.map(plan, latent, chosen, has_null=has_null)
+
+
+class EffectMap(Result):
+    """The result of `trace` or `write`. Its scores are effects: 0 is none, and 1 the whole."""
+
+    @property
+    def effect(self) -> float:
+        """The score, under the name that it has in `das`."""
+        return self.score
+
+    def to_map(self) -> pd.DataFrame:
+        """The effects, with a row for each layer and a column for each group of tokens."""
+        rows: dict[str, dict[str, float]] = {}
+        for row in self._swept:
+            rows.setdefault(_layer_name(row), {})[str(row.label)] = row.score
+        table = pd.DataFrame(list(rows.values()), index=list(rows))
+        known = [name for name in _GROUP_ORDER if name in table]
+        return table[known + [name for name in table if name not in known]]
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The map, with a frame around the selected site unless it has no effect."""
+        chosen = self._selected[MODEL_ROW]
+        title = f"{self.analysis.capitalize()} of {self.target}: effect"
+        marked = (_layer_name(chosen), str(chosen.label)) if chosen.score > _NO_EFFECT else None
+        return plot_site_map(self.to_map(), title, ax, columns="Tokens", marked=marked)
+
+    def _readable(self) -> pd.DataFrame:
+        shown = self.to_map().map(lambda each: "" if pd.isna(each) else f"{each:z.2f}")
+        return shown.reset_index(names="")
+
+    def _headline(self) -> str:
+        controls = (
+            f"; {name.replace('_', ' ')} {format_score(score, self.metric)}"
+            for name, score in self.controls.items()
+        )
+        return super()._headline() + "".join(controls)
+
+
+def effect_rows(
+    cells: Iterable[tuple[Cell, Estimate]], chosen: AnySite, controls: Mapping[str, Estimate]
+) -> list[Row]:
+    rows = [
+        Row(MODEL_ROW, *found, site=site, label=name, selected=site == chosen).with_effect(found)
+        for (name, site), found in cells
+    ]
+    return rows + [Row(name, *found, site=chosen) for name, found in controls.items()]
+
+
+def _layer_name(row: Row) -> str:
+    assert row.site is not None
+    return " + ".join(dict.fromkeys(str(replace(s, position=None)) for s in members(row.site)))
 
 
 class FewTokens(NamedTuple):
@@ -131,9 +192,7 @@ class Tracer:
             cells.append((token_name(chosen), chosen))
 
         def estimate(answers: Answers) -> Estimate:
-            return ERROR_REMOVED.estimate(
-                contrast.left(contrast.distances(answers, contrast.wanted()))
-            )
+            return ERROR_REMOVED.estimate(contrast.left(contrast.missed(answers)))
 
         scored, controls = [(cell, estimate(own.answers(cell[1]))) for cell in cells], {}
         if has_null:
@@ -179,9 +238,8 @@ class Tracer:
         marked, sites = own._most_moving(list(pools)), {}
         for pool, layer in pools.items():
             if marked.eq(marked[0]).float().mean() >= _MOSTLY:
-                site = replace(
-                    pool, position=cast(tuple[int, ...], pool.position)[marked.mode()[0]]
-                )
+                indices = cast(tuple[int, ...], pool.position)
+                site = replace(pool, position=indices[marked.mode()[0]])
             else:
                 marker = Marker.fit(vectors := own.contrast.base.vectors(pool), marked)
                 if marker.pick(vectors).eq(marked).float().mean() < _MOSTLY:
@@ -207,22 +265,16 @@ class Tracer:
 
     def movement(self, site: AnySite) -> float:
         """How far the answers move, rightly or not. A token that needs a partner moves them too."""
-        answers, contrast = self.answers(site), self.contrast
-        return contrast.share(contrast.distances(answers, contrast.base.unchanged))
+        return self.contrast.share(self.contrast.moved(self.answers(site)))
 
     def _over_layers(self, layers: Sequence[Layer]) -> Iterator[FewTokens]:
         """Tokens that are read in several layers, so that no one layer has all they pass on."""
         apart = {site: layer for layer in layers for site in layer.apart}
-        last = {
-            s: each
-            for each in layers
-            for s in plain_sites(filter(None, [each.groups.get("last example")]))
-        }
+        with_last = (each for each in layers if "last example" in each.groups)
+        last = {site: each for each in with_last for site in members(each.groups["last example"])}
         for pool in (apart, last):
-            if len({site.hook for site in pool}) < 2:
-                continue
-            whole = self._effect_beyond_inputs(list(pool))
-            if not whole >= ENOUGH:
+            n_hooks = len({site.hook for site in pool})
+            if n_hooks < 2 or not self._effect_beyond_inputs(list(pool)) >= ENOUGH:
                 continue
             by_hook = (joined(list(own)) for _, own in groupby(pool, lambda site: site.hook))
             if max(map(self.effect, by_hook)) < self.effect(joined(list(pool))) - _NEGLIGIBLE:
@@ -237,7 +289,7 @@ class Tracer:
         for bit in (2**power for power in range((len(places) - 1).bit_length())):
             halves = (target.where((places & bit == own)[:, None], base) for own in (0, bit))
             answers = (contrast.base.patched(site, each, settle=False) for each in halves)
-            without, with_it = (contrast.distances(e, contrast.base.unchanged) for e in answers)
+            without, with_it = map(contrast.moved, answers)
             found += bit * (with_it > without)
         return found.clamp(max=len(places) - 1)
 
@@ -261,7 +313,7 @@ class Tracer:
         self._answers |= self.contrast.base.each_patched(vectors, settle=False) if vectors else {}
 
     def _effect_of(self, answers: Answers) -> float:
-        return 1 - self.contrast.share(self.contrast.distances(answers, self.contrast.wanted()))
+        return 1 - self.contrast.share(self.contrast.missed(answers))
 
     def _effect_beyond_inputs(self, sites: Sequence[Site]) -> float:
         """An example's token counts only for what swapping that example in the input does not."""
@@ -271,16 +323,15 @@ class Tracer:
         examples = {item for site in sites for item in self._groups.examples_at(site)} - {NO_ITEM}
         if not examples or not found >= MOST:
             return found
-        raw = self._effect_of(
-            self.contrast.runner(spliced(base, target, sorted(examples))).unchanged
-        )
-        return float(effect(torch.tensor(found), null=raw, least_room=1 - MOST))
+        raw = self.contrast.runner(spliced(base, target, sorted(examples))).unchanged
+        return float(effect(torch.tensor(found), null=self._effect_of(raw), least_room=1 - MOST))
 
     def _moving_pieces(self, layer: Layer) -> list[Site]:
         """The examples' tokens that move the answer, if they are few."""
         if len(layer.pieces) < 2:
             return list(layer.pieces)
-        brief = Tracer(self.contrast.of_rows(slice(_PAIRS_TO_SCAN)), self._groups)
+        first = self.contrast.of_rows(slice(_PAIRS_TO_SCAN)).at(self.contrast.sites)
+        brief = Tracer(first, self._groups)
         parts = torch.arange(len(layer.pieces)).tensor_split(min(_N_CHUNKS, len(layer.pieces)))
         chunks = [[layer.pieces[index] for index in part.tolist()] for part in parts]
         as_one = [replace(c[0], position=[each.position for each in c]) for c in chunks]

@@ -97,9 +97,7 @@ class VectorResult(Result):
             with borrowed(model):
                 checked_sites(model, chosen)
             check_weights("vector", model, None if allow_other_model else self._fingerprint)
-        swept = {
-            replace(at, position=None): each for at, each in reversed([*self._vectors.items()])
-        }
+        swept = {replace(at, position=None): e for at, e in reversed([*self._vectors.items()])}
         swept |= self._vectors
         for at in members(chosen):
             if model is None and isinstance(at.position, str) and at.position != "readout":
@@ -207,10 +205,9 @@ def function_vector(
 
     A head's indirect effect is the rise in the right answer's probability when its mean output is
     patched into a prompt with shuffled labels. The vector is the sum of the strongest heads' mean
-    outputs, as they write them to the residual stream.
+    outputs, as they write them to the residual stream. Options that are not listed are `probe`'s.
 
     Args:
-        model: The model.
         task: The task. Its answers must be class labels or text.
         value: The class, such as a relation's name, or its number. For a mapping of labels, a list.
         latent: Whose class that is, if the task has several such latents.
@@ -218,7 +215,6 @@ def function_vector(
         sites: Where to apply the vector: one site or hook name, or a list to sweep. By default, the
             residual stream at every layer.
         mode: `"add"` adds the vector to the activation, and `"patch"` replaces that.
-        split: The episodes to score on.
         n_context: The context length of the episodes that the vector is made from. By default the
             middle of the task's range, and for a language model at least 10 if those fit.
         n_episodes: Episodes to average over. The effects are measured on half as many, and
@@ -229,7 +225,6 @@ def function_vector(
         controls: `False`, or some of `"ceiling"` (the model with examples), `"random_heads"` (as
             many of the remaining heads) and `"other_vector"` (the same heads' means for another
             class). `"no_intervention"` is always reported.
-        seed: Fixes the episodes and the controls.
     """
     chosen = choose_controls(controls, ("ceiling", "random_heads", _OTHER))
     with borrowed(model, task):
@@ -238,16 +233,13 @@ def function_vector(
         fit = plan.parts().fit
         examples = test.episodes(fit, test.value)
         means = _head_means(model, examples, heads := _heads(model, plan, examples))
-        counts = [
-            n for n in _COUNTS if n <= min(len(heads), max(2, _MOST_OF_THE_HEADS * len(heads)))
-        ]
-        counts = (
-            counts if n_heads is None else [check_count("n_heads", n_heads, at_most=len(heads))]
-        )
+        most = min(len(heads), max(2, _MOST_OF_THE_HEADS * len(heads)))
+        counts = [n for n in _COUNTS if n <= most]
+        if n_heads is not None:
+            counts = [check_count("n_heads", n_heads, at_most=len(heads))]
         shuffled = test.episodes(fit.apart("shuffled").sized(n_episodes // 2), test.value)
-        order = torch.rand(
-            shuffled.y_context.shape, generator=seeded_generator(seed, "shuffled labels")
-        )
+        generator = seeded_generator(seed, "shuffled labels")
+        order = torch.rand(shuffled.y_context.shape, generator=generator)
         shuffled = replace(shuffled, y_context=shuffled.y_context.gather(1, order.argsort(dim=1)))
         effects = _indirect_effects(model, test.scan.scorer, shuffled, means)
         ranked, outputs = list(effects), head_outputs(model, examples, means)
@@ -263,8 +255,9 @@ def function_vector(
             orders = torch.rand(_RANDOM_DRAWS, len(rest), generator=generator).argsort().tolist()
             others["random_heads"] = summed(outputs, [[rest[n] for n in o[:count]] for o in orders])
         if _OTHER in chosen and test.other is not None:
-            own = test.episodes(fit, test.other)
-            others[_OTHER] = summed(head_outputs(model, own, _head_means(model, own, top)), [top])
+            rival = test.episodes(fit, test.other)
+            written = head_outputs(model, rival, _head_means(model, rival, top))
+            others[_OTHER] = summed(written, [top])
         found = test.result("function_vector", summed(outputs, [top]), others, chosen, best)
     examples, shuffled = (
         replace(e, latents={}, factors={}, extras={}) for e in (examples, shuffled)
@@ -288,11 +281,7 @@ class _ZeroShot:
         check_has_g(task, "A vector")
         check_count("n_context", scan.plan.n_context)
         check_name("mode", mode, _MODES)
-        usable = {
-            name: variable
-            for name, variable in task.latents.items()
-            if isinstance(variable, Categorical)
-        }
+        usable = {n: each for n, each in task.latents.items() if isinstance(each, Categorical)}
         usable = {name: each for name, each in usable.items() if not each.shape} or usable
         if latent is None and len(usable) != 1:
             raise ValueError(
@@ -351,17 +340,13 @@ class _ZeroShot:
         labels = {_OTHER: f"the vector for {self._name(self.other or 0)}"}
         labels["ceiling"] = "with the examples"
         rows = tuple(replace(row, label=labels.get(row.control)) for row in found._rows)
-        return VectorResult(
-            **vars(replace(found, _rows=rows)),
-            mode=self._mode,
-            _vectors={at: each[0] for at, each in vectors.items()},
-            _fingerprint=scan.model.fingerprint(),
-        )
+        fields, firsts = vars(replace(found, _rows=rows)), {at: e[0] for at, e in vectors.items()}
+        fingerprint = scan.model.fingerprint()
+        return VectorResult(**fields, mode=self._mode, _vectors=firsts, _fingerprint=fingerprint)
 
     def _queries(self, part: Plan) -> Episodes:
-        return self.episodes(
-            part.sized(_MORE_WITHOUT_CONTEXT * self.scan.plan.n_episodes), self.value
-        )
+        size = _MORE_WITHOUT_CONTEXT * self.scan.plan.n_episodes
+        return self.episodes(part.sized(size), self.value)
 
     def _name(self, value: Class) -> str:
         return self._values.describe([torch.tensor(value)])
@@ -420,9 +405,7 @@ def _indirect_effects(
         answers = answers if scorer.is_text else answers.log_softmax(-1)
         return own_prediction(answers, episodes[rows]).exp()[:, 0]
 
-    edits: dict[Site | None, Edits] = {
-        at: [Edit(at, mean[None, None])] for at, mean in means.items()
-    }
+    edits: dict[Site | None, Edits] = {at: [Edit(at, e[None, None])] for at, e in means.items()}
     batch = model.prepare(episodes)
     batch = batch.graded(episodes.y_query, episodes.y_query) if is_whole else batch
     found = run_each(model, scorer.task, batch, {**edits, None: ()}, probability, settle=False)

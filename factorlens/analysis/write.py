@@ -4,23 +4,24 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from factorlens.analysis.effect_map import Cell, EffectMap, effect_rows
 from factorlens.analysis.engine.contrast import Contrast, warn_if_nothing_changes
-from factorlens.analysis.engine.hooks import Vectors, borrowed, join
+from factorlens.analysis.engine.hooks import borrowed, join
 from factorlens.analysis.engine.intervals import Scores
 from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, Outcome, effect
 from factorlens.analysis.engine.plan import Pairing, Plan, ThreeWaySplit
+from factorlens.analysis.engine.positions import Vectors
 from factorlens.analysis.engine.result import Controls
 from factorlens.analysis.engine.runner import BATCH_SIZE, collect
 from factorlens.analysis.engine.scan import choose_controls
 from factorlens.analysis.engine.scorers import effect_scorer
 from factorlens.analysis.token_groups import TokenGroups
-from factorlens.analysis.trace import ENOUGH
+from factorlens.analysis.trace import ENOUGH, Cell, EffectMap, effect_rows
 from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.batch import NO_ITEM, Answers
@@ -61,22 +62,15 @@ def write(
     what this gains towards the new value's answers, as a share of what a true change gains. The
     selected site is the earliest with 85% of the best effect. For that choice, the examples' tokens
     count only what they do beyond the embedding, which `controls["beyond_embedding"]` then gives.
+    Options that are not listed are `trace`'s.
 
     Args:
-        model: The model.
-        task: Gives the pairs, by `Task.counterfactuals`.
         latent: What to write, such as `"w"` or `"w[0]"`.
         algorithm: An `Algorithm`, or the name of one of the task's. `latent` then names one of its
             variables, and the right answers are the algorithm's.
-        sites: Sites or hook names. One with no position stands for every group of its tokens. By
-            default, the embedding, the residual stream at every layer and the bottleneck.
-        split: The pairs to score on.
-        n_context: The context length. By default the middle of the task's range.
         n_episodes: Pairs to estimate the means on; validation and test take half as many each.
-        metric: A language model's free answers count whole, unless this is `"first_token"`.
         controls: `False`, or some of `"null"`, which writes an unrelated value, and
             `"embedding"`, which writes to the examples' tokens before any block.
-        seed: Fixes the pairs.
     """
     plan, pairing = Plan.of(task, split, n_context, n_episodes, seed, algorithm), Pairing(latent)
     wanted = choose_controls(controls, CONTROLS)
@@ -146,9 +140,8 @@ class LatentWriter:
         def effect_of(answers: Answers | None) -> Scores:
             if answers is None or not is_defined:
                 return ceiling * torch.nan
-            return effect(
-                metric.resampled(test.outcome(answers)), ceiling=ceiling, least_room=_ROUNDING
-            )
+            found = metric.resampled(test.outcome(answers))
+            return effect(found, ceiling=ceiling, least_room=_ROUNDING)
 
         def halfway(answers: Answers | None) -> Scores:
             if answers is None or not is_defined:
@@ -162,7 +155,7 @@ class LatentWriter:
             parts = Pairing(self._latent).parts(self._plan.task)
             others = {name: each.roll(1, 0) for name, each in test.drawn.target.latents.items()}
             unrelated = swap(parts, test.drawn.base.latents, others)
-            found["null"] = effect_of(self._written(test, chosen, unrelated))
+            found["null"] = effect_of(self._written(test, chosen, latents=unrelated))
         if "embedding" in controls and (chosen in self._growing or self._embedding):
             found["embedding"] = effect_of(raw := self._written_raw(test, chosen))
             if chosen in self._growing:
@@ -170,9 +163,8 @@ class LatentWriter:
                 found[HALFWAY] = _beyond(halfway(written[chosen]), halfway(raw))
         scored = [(cell, Estimate.of(effects[cell[1]])) for cell in self._cells]
         rows = effect_rows(scored, chosen, {name: Estimate.of(e) for name, e in found.items()})
-        return EffectMap._of(
-            "write", self._latent, "effect", self._model, self._plan, rows, test.scorer
-        )
+        model, plan = self._model, self._plan
+        return EffectMap._of("write", self._latent, "effect", model, plan, rows, test.scorer)
 
     def _written_at_each(
         self, contrast: Contrast, sites: Sequence[AnySite]
@@ -183,10 +175,8 @@ class LatentWriter:
         for site in sites:
             yield site, found[site] if site in found else self._written(contrast, site)
 
-    def _written(
-        self, contrast: Contrast, site: AnySite, latents: Latents | None = None, raw: bool = False
-    ) -> Answers:
-        return contrast.base.patched(site, self._shifted(contrast, site, latents, raw))
+    def _written(self, contrast: Contrast, site: AnySite, **how: Any) -> Answers:
+        return contrast.base.patched(site, self._shifted(contrast, site, **how))
 
     def _shifted(
         self, contrast: Contrast, site: AnySite, latents: Latents | None = None, raw: bool = False
@@ -263,8 +253,7 @@ class _Code:
 
     def change(self, before: Latents, after: Latents) -> Float[Tensor, "n feature"]:
         scaled = [b / s for b, s in zip(self._blocks(before, after), self._scales, strict=True)]
-        features: Tensor = torch.cat(scaled, -1) @ self._to_features
-        return features
+        return torch.cat(scaled, -1).matmul(self._to_features)
 
     def _blocks(self, before: Latents, after: Latents) -> list[Float[Tensor, "n width"]]:
         def blocks(latents: Latents) -> list[Tensor]:
@@ -292,8 +281,7 @@ def _halfway(contrast: Contrast, answers: Answers) -> Outcome:
     A model that divides by a sum over its examples overshoots wildly in a few pairs, which would
     decide a squared error.
     """
-    base, wanted = contrast.base.unchanged, contrast.wanted()
-    is_short = contrast.distances(answers, base) <= contrast.distances(answers, wanted)
+    is_short = contrast.moved(answers) <= contrast.missed(answers)
     return contrast.left(contrast.response * is_short)
 
 

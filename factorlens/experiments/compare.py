@@ -20,7 +20,6 @@ from factorlens.analysis.engine.candidates import (
     nearest_constant,
     offered_by,
 )
-from factorlens.analysis.engine.context_free import ContextFree
 from factorlens.analysis.engine.hooks import borrowed
 from factorlens.analysis.engine.intervals import Combine, Formula, Scores, Tally, resample
 from factorlens.analysis.engine.metrics import Estimate
@@ -28,6 +27,7 @@ from factorlens.analysis.engine.plan import FEWEST_GROUPS, Plan
 from factorlens.analysis.engine.result import Result, Row
 from factorlens.analysis.engine.runner import predict
 from factorlens.analysis.engine.saving import Savable
+from factorlens.analysis.engine.scorers import ContextFree
 from factorlens.core.algorithms import (
     Algorithm,
     Variables,
@@ -269,7 +269,7 @@ def compare(
     trial = plan.sized(FEWEST_GROUPS).scoring().sample()
     for each in candidates:
         check_algorithm(each, trial, task.y)
-    context_free = ContextFree(task, plan.n_context, seed)
+    context_free = ContextFree(plan)
     lineups = [
         _Lineup(replace(plan, n_context=n).apart("compare", n), candidates, context_free, tune)
         for n in sorted(lengths | {plan.n_context})

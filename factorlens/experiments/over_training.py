@@ -20,7 +20,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from factorlens.analysis.audit.result import FINDINGS, Verdict
-from factorlens.analysis.circuit.circuit import Circuit
+from factorlens.analysis.circuit import Circuit
 from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.result import Result
 from factorlens.analysis.engine.saving import Saved, open_saved

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.circuit.circuit import _pairs
-from factorlens.analysis.circuit.edges import find_wiring
+from factorlens.analysis.circuit import _pairs
 from factorlens.analysis.engine.hooks import borrowed
 from factorlens.analysis.engine.plan import Plan
+from factorlens.analysis.head_patching import find_wiring
 from helpers import regression, scrambled, tiny
 
 Z = [f"blocks.{layer}.attn.hook_z" for layer in range(2)]

@@ -6,7 +6,7 @@ from concept_erasure import LeaceEraser
 from sklearn.neighbors import KNeighborsRegressor
 
 import factorlens as fl
-from factorlens.analysis.leace import Code, fit_leace
+from factorlens.analysis.erase import Code, fit_leace
 from helpers import Planted, PlantedRotate, Shift, classification, noise_like, tiny
 
 TASK = Shift()

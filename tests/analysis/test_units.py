@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import factorlens as fl
-from factorlens.analysis.leace import Code, fit_leace
+from factorlens.analysis.erase import Code, fit_leace
 from helpers import Planted, Shift
 
 N, D, NOISE = 600, 12, 0.2

@@ -6,13 +6,12 @@ import torch
 from bench_release import NAME, boot, verbs
 
 import factorlens as fl
-from factorlens.analysis.circuit.circuit import _pairs
-from factorlens.analysis.circuit.edges import EdgeScores, find_wiring
-from factorlens.analysis.circuit.patching import HeadPatcher
+from factorlens.analysis.circuit import _pairs
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.hooks import borrowed, heads_of
 from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.engine.scorers import effect_scorer
+from factorlens.analysis.head_patching import EdgeScores, HeadPatcher, find_wiring
 from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.progress import silenced
 from harness import peak_gb, print_ratios, timed

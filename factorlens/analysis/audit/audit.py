@@ -23,11 +23,11 @@ from factorlens.analysis.audit.measure import (
 )
 from factorlens.analysis.audit.result import Audit, Verdict
 from factorlens.analysis.audit.sentences import FEW_PREFIXES, describe
+from factorlens.analysis.das.das import LatentSearch, Search
 from factorlens.analysis.das.fitting import fit_swap
-from factorlens.analysis.das.search import LatentSearch, Search
 from factorlens.analysis.engine.hooks import borrowed, checked_sites
-from factorlens.analysis.engine.moving import MovingSite
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, Pairing, Plan
+from factorlens.analysis.engine.positions import MovingSite
 from factorlens.analysis.engine.result import origin_of
 from factorlens.analysis.engine.scorers import effect_scorer
 from factorlens.analysis.probing.samples import TooFewPrefixesError
@@ -73,8 +73,8 @@ def audit(
             component by component.
         algorithm: An `Algorithm`, or the name of one of the task's. `latents` then names its
             variables, and is by default all of them, each as a whole.
-        sites: One site or hook name, or a list to sweep. One with no position stands for all its
-            tokens. By default, the residual stream at every layer and the bottleneck.
+        sites: One site or hook name, or a list to test one at a time. One with no position stands
+            for all its tokens. By default, the residual stream at every layer and the bottleneck.
         split: The episodes to score on.
         n_context: The context length. By default the middle of the task's range.
         n_episodes: Episodes to fit on. More make the intervals narrower, and fewer findings `None`.
@@ -113,15 +113,12 @@ def audit(
         fit = partial(fit_swap, settings=budget.settings, seed=seed)
         search, uses = Search(fit, scorer.metric, scorer.metric, seed), dict[str, Use]()
         pairings = {name: Pairing(_swapped_as(task, name, names)) for name in names}
-        why_no_use = {
-            n: why_no_counterfactuals(task) or Pairing(n).why_no_contexts(plan) for n in names
-        }
+        no_pairs = why_no_counterfactuals(task)
+        why_no_use = {name: no_pairs or Pairing(name).why_no_contexts(plan) for name in names}
         for name, pairing in pairings.items():
             if not why_no_use[name] and pairing.latent not in uses:
                 latent = LatentSearch(model, scorer, pairing, plan, budget.pairs, search, "model")
-                uses[pairing.latent] = Interventions(latent, budget, groups).measure(
-                    fails_the_task=fails
-                )
+                uses[pairing.latent] = Interventions(latent, budget, groups).measure(fails)
             bar.update()
         use_of = {name: uses.get(pairing.latent) for name, pairing in pairings.items()}
 
@@ -132,16 +129,11 @@ def audit(
         except TooFewPrefixesError:
             probes, probed, why_no_probe = {}, {}, dict.fromkeys(names, FEW_PREFIXES) | why_no_probe
 
-        is_moot = all(use and use.is_spurious for use in use_of.values())
+        matters = not all(use and use.is_spurious for use in use_of.values())
         verdicts = {}
         for name, pairing in pairings.items():
-            evidence = Evidence(
-                competence,
-                context_matters=not is_moot,
-                use=use_of[name],
-                has_others=pairing.leaves_others(task),
-                probe=probes.get(name),
-            )
+            has_others = pairing.leaves_others(task)
+            evidence = Evidence(competence, matters, use_of[name], has_others, probes.get(name))
             found = decide(evidence)
             words = describe(task, name, evidence, found, why_no_use[name], why_no_probe.get(name))
             verdicts[name] = Verdict._of(name, evidence, found, *words)
@@ -159,9 +151,8 @@ def _names(plan: Plan, latents: str | Iterable[str] | None) -> list[str]:
     if task.why_no_latents:
         raise ValueError(f"{type(task).__name__} has no latent to audit: {task.why_no_latents}.")
     if latents is not None:
-        names = list(
-            dict.fromkeys([latents] if isinstance(latents, str) else listed("latents", latents))
-        )
+        given = [latents] if isinstance(latents, str) else listed("latents", latents)
+        names = list(dict.fromkeys(given))
     elif isinstance(task, AlgorithmTask):
         fixed = [name for name, each in task.latents.items() if isinstance(each, Variable)]
         # With none that bears on the answer, the errors below say what is wrong with them.

@@ -10,11 +10,10 @@ from statistics import mean, stdev
 from typing import Literal, NamedTuple
 
 from factorlens.analysis.das.subspace import DASResult
-from factorlens.analysis.effect_map import EffectMap
 from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.evaluate import EvaluationResult
 from factorlens.analysis.probing.probe import ProbeResult
-from factorlens.analysis.trace import MOST
+from factorlens.analysis.trace import MOST, EffectMap
 from factorlens.analysis.write import BEYOND, HALFWAY
 from factorlens.core.site import Site, members
 
@@ -43,6 +42,7 @@ N_UNTRAINED = 5
 
 COPY_CONTROL = "copying_every_latent"
 
+_IS_USED = {"summary": True, "evidence": True, "examples": False, "ignored": False}
 _ROUNDING = 1e-4  # a model that is the baseline may round better than it in every episode
 _LEAST_ERROR = 1e-3
 
@@ -195,9 +195,7 @@ def decide(evidence: Evidence) -> Findings:
     # A model that follows a spurious latent may fail the task for that very reason.
     if use and not (does_task or use.is_spurious or mechanism == "ignored"):
         mechanism = None
-    used = {"summary": True, "evidence": True, "examples": False, "ignored": False}.get(
-        mechanism or ""
-    )
+    used = _IS_USED.get(mechanism or "")
     spurious = use and use.is_spurious and responds(use)
 
     isolated = None
@@ -205,16 +203,9 @@ def decide(evidence: Evidence) -> Findings:
         isolated = False
     elif use and use.isolation and used:
         isolated = is_isolated(use.isolation)
-    return Findings(
-        does_task,
-        mechanism,
-        sites_of_use(use) if use and used else (),
-        used,
-        spurious,
-        isolated,
-        is_decodable(probe) if probe else None,
-        is_learned(probe) if probe else None,
-    )
+    sites = sites_of_use(use) if use and used else ()
+    decodable, learned = (is_decodable(probe), is_learned(probe)) if probe else (None, None)
+    return Findings(does_task, mechanism, sites, used, spurious, isolated, decodable, learned)
 
 
 def beats_baselines(found: Competence) -> list[bool | None]:
@@ -230,9 +221,7 @@ def beats_baselines(found: Competence) -> list[bool | None]:
     clear = [beats(gains[0], must_be_large=found.is_text)]
     clear += [beats(each, must_be_large=True) for each in gains[1:]]
     if found.is_last_try and False not in clear:
-        return [
-            own if gain.score > _ROUNDING else False for own, gain in zip(clear, gains, strict=True)
-        ]
+        return [own if e.score > _ROUNDING else False for own, e in zip(clear, gains, strict=True)]
     return clear
 
 
@@ -304,9 +293,8 @@ def sites_of_use(use: Use) -> tuple[Site, ...]:
     mechanism = mechanism_of(use)
     if mechanism == "summary" and use.candidate:
         return use.candidate.sites
-    return (
-        members(use.write.site) if mechanism == "evidence" and use.write and use.write.site else ()
-    )
+    written = use.write.site if use.write else None
+    return members(written) if mechanism == "evidence" and written else ()
 
 
 def is_summary(found: Candidate) -> bool | None:
@@ -314,9 +302,8 @@ def is_summary(found: Candidate) -> bool | None:
     if found.write is None:
         return False
     das, has_no_query = found.das, found.query_test is None
-    by_swap, by_write = (
-        clears(e, USED_EFFECT) for e in (das.effect_interval, found.write.interval)
-    )
+    by_swap = clears(das.effect_interval, USED_EFFECT)
+    by_write = clears(found.write.interval, USED_EFFECT)
     ceiling = das.controls["ceiling"]
     share = das.effect if das.effect is not None else das.score / ceiling if ceiling > 0 else 0
     if by_swap or sum([share >= USED_EFFECT, by_write is True, has_no_query]) >= 2:
@@ -336,13 +323,10 @@ def is_gathered(write: EffectMap) -> bool | None:
     """Whether writing to the examples' tokens does what writing to the embedding does not."""
     if BEYOND not in write._selected:
         return False
-    beyond, halfway = write._selected[BEYOND], write._selected[HALFWAY]
+    beyond, halfway = (write._selected[name].estimate for name in (BEYOND, HALFWAY))
     if math.isnan(beyond.score):  # with no embedding to compare with, only a failure says anything
         return False if clears(write.interval, USED_EFFECT) is False else None
-    signs = [
-        clears(beyond.estimate.interval, USED_EFFECT),
-        clears(halfway.estimate.interval, MOST_PAIRS),
-    ]
+    signs = [clears(beyond.interval, USED_EFFECT), clears(halfway.interval, MOST_PAIRS)]
     return True if any(signs) else None if None in signs else False
 
 

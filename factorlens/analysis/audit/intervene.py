@@ -26,21 +26,18 @@ from factorlens.analysis.audit.decide import (
     mechanism_of,
     responds,
 )
-from factorlens.analysis.audit.measure import Budget
-from factorlens.analysis.audit.response import measure_response
-from factorlens.analysis.das.fitting import Pairs
-from factorlens.analysis.das.search import LatentSearch, Tried
+from factorlens.analysis.audit.measure import Budget, measure_response
+from factorlens.analysis.das.das import LatentSearch, Tried
+from factorlens.analysis.das.fitting import Frame, Pairs, Swap
 from factorlens.analysis.das.subspace import DASResult
-from factorlens.analysis.das.swap import Frame, Swap
-from factorlens.analysis.effect_map import Cell, EffectMap
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.metrics import Outcome, effect
 from factorlens.analysis.engine.plan import Plan, ThreeWaySplit
 from factorlens.analysis.engine.runner import collect, predict
 from factorlens.analysis.engine.scorers import WholeAnswers
-from factorlens.analysis.routes import find_cuts
+from factorlens.analysis.routes import AttentionCuts, TokenExchange
 from factorlens.analysis.token_groups import TokenGroups, spliced, token_name
-from factorlens.analysis.trace import FewTokens, Tracer
+from factorlens.analysis.trace import Cell, EffectMap, FewTokens, Tracer
 from factorlens.analysis.write import LatentWriter
 from factorlens.core.batch import Answers
 from factorlens.core.episodes import Episodes
@@ -64,7 +61,7 @@ class Interventions:
     budget: Budget
     groups: TokenGroups
 
-    def measure(self, *, fails_the_task: bool) -> Use:
+    def measure(self, fails_the_task: bool) -> Use:
         latent, usual = self.latent, [layer.usual for layer in self.groups.layers]
         latent.check_room(usual)
         test = latent.contrasts(usual).test
@@ -77,9 +74,10 @@ class Interventions:
             self = replace(self, latent=(latent := replace(latent, pairing=own)))
             test = latent.contrasts(usual).test
 
-        cuts = find_cuts(
-            test.of_rows(slice(self.budget.n_cut), sites=()), self.budget.plan, self.groups
-        )
+        few = test.of_rows(slice(self.budget.n_cut))
+        cuts: AttentionCuts | TokenExchange = AttentionCuts(few, self.groups)
+        if cuts.why_not:
+            cuts = TokenExchange(few, self.budget.plan, self.groups)
         routes = RouteTests(cuts.why_not, None if cuts.why_not else cuts.direct())
         found, swaps, guesses = self._find_summary(usual, test, is_kept(routes.direct))
         if found and swaps and is_summary(found):
@@ -88,7 +86,7 @@ class Interventions:
             write = self._write_to_examples(found)
             gathers = is_gathered(write)
             traced = write.site if gathers and write.site else self._tracer.best_site()
-            if is_kept(routes.direct):
+            if is_kept(routes.direct) and isinstance(cuts, TokenExchange):
                 routes = routes._replace(may_be_recurrent=cuts.may_be_recurrent())
             if not cuts.why_not:
                 apart = routes.direct if is_kept(routes.direct) else cuts.apart()
@@ -99,7 +97,7 @@ class Interventions:
                 swaps = SiteSwaps(latent, latent.contrasts([traced]), traced)
                 das = swaps.result(guesses)
         isolation = swaps.isolation() if latent.pairing.leaves_others(latent.plan.task) else None
-        del swaps, test, cuts  # and their activations, before the map's are kept
+        del swaps, test, few, cuts  # and their activations, before the map's are kept
         tracer = Tracer.of(latent.contrasts().test, self.groups, self.budget.n_traced)
         trace = tracer.map(latent.plan, latent.pairing.latent, traced)
         use = use._replace(candidate=found, write=write, das=das, isolation=isolation, trace=trace)
@@ -118,9 +116,8 @@ class Interventions:
         """Every context is asked the same few queries, so however a query encodes it is undone."""
         latent, site = self.latent, joined(found.sites)
         episodes, n = latent.drawn.fit.base[: _PAIRS_FOR_THE_QUERY * 2], latent.plan.n_context
-        asked = [
-            spliced(episodes, episodes[[row] * len(episodes)], [n]) for row in range(_N_QUERIES)
-        ]
+        queries = (episodes[[row] * len(episodes)] for row in range(_N_QUERIES))
+        asked = [spliced(episodes, each, [n]) for each in queries]
         task, halves = latent.plan.task, torch.arange(len(episodes)).chunk(2)
         answers = [_centred(task, predict(latent.model, task, each)) for each in asked]
 
@@ -156,15 +153,11 @@ class Interventions:
             contrasts = contrasts.map(lambda each: each.at([site for _, site in rest]))
         for tokens, site in rest:
             swaps = SiteSwaps(self.latent, contrasts, site)
-            if (
-                len(tested) < _MOST_CANDIDATES
-                and not is_summary(tested[-1][0])
-                and swaps.is_promising
-            ):
+            goes_on = len(tested) < _MOST_CANDIDATES and not is_summary(tested[-1][0])
+            if goes_on and swaps.is_promising:
                 tested.append((self._test(tokens, swaps, guesses), swaps))
-        return *min(
-            tested, key=lambda each: [True, None, False].index(is_summary(each[0]))
-        ), guesses
+        found, swaps = min(tested, key=lambda each: [True, None, False].index(is_summary(each[0])))
+        return found, swaps, guesses
 
     def _places(self, is_direct: bool) -> Iterator[tuple[FewTokens, AnySite]]:
         """Each with what to swap: first its own tokens, and then also those needed to read them."""
@@ -176,11 +169,8 @@ class Interventions:
         for tokens in chain(first, found):
             yield tokens, tokens.site
             pools = (tokens.layer.apart, tokens.layer.fixed)
-            for keys in dict.fromkeys(
-                tuple(filter(self._tracer.is_unmoved, each)) for each in pools
-            ):
-                if keys:
-                    yield tokens, joined([*tokens.sites, *keys])
+            unmoved = dict.fromkeys(tuple(filter(self._tracer.is_unmoved, each)) for each in pools)
+            yield from ((tokens, joined([*tokens.sites, *keys])) for keys in unmoved if keys)
 
     def _test(self, tokens: FewTokens, swaps: "SiteSwaps", guesses: Sequence[Tried]) -> Candidate:
         das, query_test = swaps.result(guesses), swaps.query_test(self.groups.is_last(tokens.site))
@@ -313,7 +303,7 @@ class SiteSwaps:
         pairs = Pairs.at(self.site, same)
 
         def moves(answers: Answers) -> float:
-            return check.share(same.distances(answers, same.base.unchanged))
+            return check.share(same.moved(answers))
 
         if moves(same.base.patched(self.site, pairs.source, settle=False)) <= NO_MOVEMENT:
             return None
@@ -360,9 +350,7 @@ def _centred(task: Task, answers: Answers) -> Float[Tensor, "batch width"]:
 
 def _r2(fit: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor]) -> float:
     """Of least squares from the first of each pair to the second."""
-    (vectors, answers), (new_vectors, new_answers) = (
-        (e.double() for e in side) for side in (fit, test)
-    )
+    vectors, answers, new_vectors, new_answers = (each.double() for each in (*fit, *test))
     to_white = Frame.between(vectors.mean(0).expand_as(vectors), vectors).to_white
     white, new_white = ((each - vectors.mean(0)) @ to_white for each in (vectors, new_vectors))
     weights = torch.linalg.pinv(white) @ (answers - answers.mean(0))

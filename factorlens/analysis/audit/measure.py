@@ -10,11 +10,20 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from factorlens.analysis.audit.decide import N_UNTRAINED, Competence, beats_baselines, is_decodable
+from factorlens.analysis.audit.decide import (
+    LEAST_MOVEMENT,
+    LEAST_RESPONSE,
+    N_UNTRAINED,
+    Competence,
+    Use,
+    beats_baselines,
+    clears,
+    is_decodable,
+    responds,
+)
 from factorlens.analysis.audit.result import Verdict
 from factorlens.analysis.das.fitting import Pairs
 from factorlens.analysis.das.subspace import DASResult
-from factorlens.analysis.engine.context_free import ContextFree
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.hooks import is_large, underlying, untrained_to_read
 from factorlens.analysis.engine.metrics import Metric
@@ -23,9 +32,11 @@ from factorlens.analysis.engine.result import Row
 from factorlens.analysis.engine.runner import collect
 from factorlens.analysis.engine.scorers import (
     FIRST_TOKEN,
+    ContextFree,
     Marks,
     Scorer,
     answer_scorer,
+    answers_differ,
     has_own_metric,
 )
 from factorlens.analysis.evaluate import (
@@ -47,7 +58,6 @@ from factorlens.report.text import MODEL_ROW
 
 GUESSING = "guessing"
 MAP_SHARE = 4
-MORE_IF_OPEN = 4
 
 SitesByLatent = Mapping[str, Sequence[AnySite]]
 
@@ -55,6 +65,7 @@ _N_UNTRAINED_IF_LARGE = 2
 _CLEARLY = 2  # standard errors
 _PROBE_CONTROLS = ("bayes", "raw_input", "next_token", "shuffled_labels", "constant")
 _N_LENGTHS = 3
+_MORE_IF_OPEN = 4
 
 
 class Budget(NamedTuple):
@@ -106,17 +117,14 @@ def measure_competence(model: Model, plan: Plan, metric: str | None) -> Competen
     beats = beats_baselines(found := _competence(model, plan, metric))
     if False in beats or None not in beats:
         return found
-    more = plan.sized(MORE_IF_OPEN * plan.n_episodes)
+    more = plan.sized(_MORE_IF_OPEN * plan.n_episodes)
     return _competence(model, more, metric)._replace(is_last_try=True)
 
 
 def _competence(model: Model, plan: Plan, metric: str | None) -> Competence:
-    task, scorer, episodes = (
-        plan.task,
-        answer_scorer(model, plan, metric),
-        episodes_to_evaluate(plan),
-    )
-    baseline, gain = ContextFree(task, plan.n_context, plan.seed), Metric.of("das", task.y)
+    task, scorer = plan.task, answer_scorer(model, plan, metric)
+    episodes, baseline = episodes_to_evaluate(plan), ContextFree(plan)
+    gain = Metric.of("das", task.y)
     outcomes = outcomes_on(model, scorer, episodes, baseline)
     own, guessed = outcomes[MODEL_ROW], None
     rows, name = rows_of(scorer, episodes, outcomes), scorer.metric.name
@@ -150,7 +158,10 @@ def _is_positive(values: Float[Tensor, " batch"]) -> bool:
 def _guesses(
     shown: Int[Tensor, "batch n"], right: Int[Tensor, "batch 1"]
 ) -> list[Float[Tensor, " batch"]]:
-    """The chance of being right, for some ways to pick an example's answer unasked."""
+    """The chance of being right, for some ways to pick an example's answer unasked.
+
+    They take any example's, any distinct one, the commonest in the prompt, or that in the task.
+    """
     in_context = (shown[:, :, None] == shown[:, None]).sum(-1)
     overall = shown.flatten().bincount()[shown]
     ways = [
@@ -200,12 +211,9 @@ def by_length(
         for name, verdict in verdicts.items():
             if probe := probes.get(name):
                 rows += [(name, "probe", str(row.site), length, row.score) for row in probe._swept]
-            scores = (
-                _swap_scores(model, scorer, shorter, verdict.das)
-                if verdict.das and not verdict.spurious
-                else {}
-            )
-            rows += [(name, "das", str(site), length, each) for site, each in scores.items()]
+            if verdict.das and not verdict.spurious:
+                scores = _swap_scores(model, scorer, shorter, verdict.das)
+                rows += [(name, "das", str(site), length, each) for site, each in scores.items()]
     return sorted(rows, key=lambda row: list(verdicts).index(row[0]))
 
 
@@ -248,3 +256,31 @@ def _fitting(model: Model, plan: Plan, sites: Sequence[AnySite]) -> list[AnySite
         with suppress(NoSuchPositionError):
             found += collect(model, trial, [site])
     return found
+
+
+def measure_response(test: Contrast, pairing: Pairing, plan: Plan) -> Use:
+    """Do the answers follow the latent at all? If these pairs leave that open, it draws more."""
+    scorer, (base, _, target) = test.scorer, test.drawn
+    # A model's own free text is no label, so it cannot stand for the right answer.
+    is_spurious = not (scorer.is_text or answers_differ(scorer.task, base, target).any())
+    is_spurious &= any(not each.equal(base.latents[name]) for name, each in target.latents.items())
+
+    def on(pairs: Contrast) -> Use:
+        movement = pairs.movement()
+        return Use(movement if is_spurious else pairs.following(), movement, is_spurious)
+
+    use, least = on(test), LEAST_MOVEMENT if is_spurious else LEAST_RESPONSE
+    if clears(use.response.interval, least) or responds(use) is False:
+        return use
+    more = plan.apart("response").sized(_MORE_IF_OPEN * plan.n_episodes)
+    return on(Contrast(test.model, scorer, pairing.draw(more)))
+
+
+def why_no_response(test: Contrast, pairing: Pairing, plan: Plan) -> str | None:
+    """The reason, if there is no response to explain."""
+    use = measure_response(test, pairing, plan)
+    if responds(use):
+        return None
+    if use.response.high < (LEAST_MOVEMENT if use.is_spurious else LEAST_RESPONSE):
+        return "the model's answers do not follow it"
+    return "it is open whether the model's answers follow it, which a larger n_episodes may settle"

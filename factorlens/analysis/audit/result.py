@@ -1,7 +1,7 @@
 """What an audit returns, as an object, a page and a file."""
 
 import html
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,12 +20,12 @@ from factorlens.analysis.audit.decide import (
     untrained_scores,
 )
 from factorlens.analysis.das.subspace import DASResult, Subspace
-from factorlens.analysis.effect_map import EffectMap
 from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.result import Result
 from factorlens.analysis.engine.saving import Savable, Saved
 from factorlens.analysis.evaluate import EvaluationResult
 from factorlens.analysis.probing.probe import ProbeResult
+from factorlens.analysis.trace import EffectMap
 from factorlens.core import storage
 from factorlens.core.migrations import OUTDATED
 from factorlens.core.site import AnySite, Site, joined, members
@@ -88,7 +88,9 @@ class Verdict(Savable):
         used: The mechanism is `"summary"` or `"evidence"`. For `"distributed"` it is `None`.
         spurious: The model's answers follow it, although g ignores it.
         isolated: It is used, and a subspace swaps it even when the source differs in every latent.
-        sites: All that hold a used latent together, the one that matters most first.
+            It is `None` where copying every latent would do nearly as well.
+        sites: All that hold a used latent together, the one that matters most first. A swap at
+            `Joint(sites)` moves it. A token without a role has its index from the nearer end.
         sentence: The mechanism and its evidence, in one sentence.
         text: All the findings in plain sentences.
         response: How much of the right change of the answer the model makes when the latent truly
@@ -134,7 +136,10 @@ class Verdict(Savable):
 
     @property
     def subspace(self) -> Subspace | None:
-        """Where a used latent is kept. An isolated one has the more exact fit of `isolation`."""
+        """Where a used latent is kept. An isolated one has the more exact fit of `isolation`.
+
+        It covers `sites` and any token that is needed to read them, as XᵀX is for Xᵀy.
+        """
         found = (self.isolation if self.isolated else self.das) if self.used else None
         return None if found is None else found.subspace
 
@@ -151,20 +156,13 @@ class Verdict(Savable):
 
     def _words(self) -> list[str]:
         """Each finding for a table, which tells an open one from one that does not apply."""
-        applies = (
-            self.probe,
-            self.probe and untrained_scores(self.probe),
-            self.das,
-            self.isolation,
-        )
+        untrained = self.probe and untrained_scores(self.probe)
+        applies = (self.probe, untrained, self.das, self.isolation)
         words = {True: "yes", False: "no"}
         return [
             words.get(getattr(self, name), "open" if evidence else "n/a")
             for name, evidence in zip(FINDINGS, applies, strict=True)
         ]
-
-    def _mechanism_word(self) -> str:
-        return self.mechanism or ("open" if self.trace else "n/a")
 
     def __repr__(self) -> str:
         notice = f" {OUTDATED}" if self.sentence == OUTDATED else ""
@@ -237,23 +235,16 @@ class Audit(Saved, ShownAsTable):
             return "a report with other findings"
         return None
 
-    def _results(self) -> Iterator[tuple[str, str, Result]]:
-        for name, verdict in self.verdicts.items():
-            yield from (
-                (name, kind, found) for kind in _RESULTS if (found := getattr(verdict, kind))
-            )
+    def _results(self) -> list[tuple[str, str, Result]]:
+        found = ((n, kind, getattr(v, kind)) for n, v in self.verdicts.items() for kind in _RESULTS)
+        return [each for each in found if each[2]]
 
     def _readable(self) -> pd.DataFrame:
-        rows = [
-            (
-                name,
-                v._mechanism_word(),
-                *v._words(),
-                joined(v.sites) if v.sites else v.site or "",
-                v.rank or "",
-            )
-            for name, v in self.verdicts.items()
-        ]
+        rows = []
+        for name, verdict in self.verdicts.items():
+            mechanism = verdict.mechanism or ("open" if verdict.trace else "n/a")
+            site = joined(verdict.sites) if verdict.sites else verdict.site
+            rows.append((name, mechanism, *verdict._words(), site or "", verdict.rank or ""))
         return pd.DataFrame(rows, columns=["latent", "mechanism", *FINDINGS, "site", "rank"])
 
     def _headline(self) -> str:

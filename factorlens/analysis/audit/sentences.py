@@ -56,9 +56,8 @@ def describe(
         text = [sentence]
         if found.mechanism is None and use.write is not None:
             # More episodes only repeat a list's pairs.
-            text.append(
-                _of_what_is_open(use, found.does_task is None and isinstance(task, TextTask))
-            )
+            lacks_pairs = found.does_task is None and isinstance(task, TextTask)
+            text.append(_of_what_is_open(use, lacks_pairs))
         text += _of_other_routes(use, found)
         group = next((each for each in task.swap_together if name.partition("[")[0] in each), ())
         if len(group) > 1:
@@ -76,18 +75,16 @@ def _of_the_task(evidence: Evidence, found: Findings) -> str:
     evaluation, is_open = evidence.competence.evaluation, found.does_task is None
     if not found.does_task and not evidence.context_matters:
         opening, is_open = "The model gains little or nothing from the context", False
-    elif found.does_task is not False:
-        opening = (
-            "It is unclear whether the model does the task"
-            if is_open
-            else "The model does the task"
-        )
-    elif beats_baselines(evidence.competence)[0] is False:
-        opening = (
-            "The model does not do the task, since it gains little or nothing from the context"
-        )
+    elif is_open:
+        opening = "It is unclear whether the model does the task"
+    elif found.does_task:
+        opening = "The model does the task"
     else:
-        opening = "The model does not do the task, since it does little or no better than guessing"
+        opening = "The model does not do the task, since it "
+        if beats_baselines(evidence.competence)[0] is False:
+            opening += "gains little or nothing from the context"
+        else:
+            opening += "does little or no better than guessing"
     score, baseline, low, high = (
         format_score(each, evaluation.metric)
         for each in (evaluation.score, evaluation.context_free, *evaluation.interval)
@@ -116,8 +113,8 @@ def _of_the_mechanism(name: str, use: Use, found: Findings) -> str:
             "change."
         )
     swap = (
-        f"swapping {_directions(use.das)} from an episode with other examples and another "
-        f"query has {_effect(use.das)}"
+        f"swapping {use.das.rank} direction{'s' * (use.das.rank > 1)} from an episode with other "
+        f"examples and another query has {_effect(use.das)}"
     )
     written = _figure(use.write.score, *use.write.interval)
     if found.mechanism == "summary":
@@ -159,11 +156,9 @@ def _of_the_mechanism(name: str, use: Use, found: Findings) -> str:
             f"hold it, and {tests}."
         )
     direct = f", of which {_share(use.routes.direct)} is direct" if use.routes.direct else ""
-    moves = (
-        f"move by {response} of their spread"
-        if use.is_spurious
-        else f"make {response} of the right change"
-    )
+    moves = f"make {response} of the right change"
+    if use.is_spurious:
+        moves = f"move by {response} of their spread"
     return (
         f"It is open how the model treats {name}: its answers {moves}{direct}. At {use.das.site}, "
         f"{swap}, and {tests}."
@@ -270,10 +265,6 @@ def _of_isolation(result: DASResult, isolated: bool | None) -> str:
 
 def _metric(metric: str) -> str:
     return metric_label(metric).replace("Accuracy", "accuracy")
-
-
-def _directions(result: DASResult) -> str:
-    return f"{result.rank} direction{'s' * (result.rank > 1)}"
 
 
 def _figure(score: float, low: float, high: float) -> str:

@@ -1,41 +1,147 @@
 """A user's own directions or autoencoder features, scored in place of a fitted subspace."""
 
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from jaxtyping import Float, Int
+from torch import Tensor, nn
 
-from factorlens.analysis.das.autoencoder import Autoencoder, Features, FeatureSwap
-from factorlens.analysis.das.fitting import Pairs
-from factorlens.analysis.das.search import counts_of
+from factorlens.analysis.das.fitting import Directions, Frame, Pairs, Swap
 from factorlens.analysis.das.subspace import DASResult, Subspace
-from factorlens.analysis.das.swap import Directions, Swap
+from factorlens.analysis.engine.hooks import evaluating
 from factorlens.analysis.engine.runner import BATCH_SIZE
-from factorlens.core.checks import check_finite, listed
-from factorlens.core.site import Sites
+from factorlens.core.checks import check_count, check_finite, listed
+from factorlens.core.randomness import seeded_generator, users_defaults
 
+Features = Int[Tensor, " k"]
+Activations = Float[Tensor, "n d"]
+Codes = Float[Tensor, "n n_features"]
 Ranks = int | Iterable[int] | str | None
 
 _ROUNDING = 1e-5  # of directions that were computed in float32, whatever type they come in
 
 
-def sites_of(directions: Any, sites: Sites) -> Sites:
-    if sites is None and isinstance(directions, Subspace):
-        sites = directions.site
-    if sites is None:
-        raise ValueError("Directions belong to a site's activations. Name that site with sites=.")
-    return sites
+@dataclass(frozen=True)
+class Autoencoder:
+    """An encoder and a decoder, called on their own device and in their own precision."""
+
+    encode: Callable[[Activations], Codes]
+    decode: Callable[[Codes], Activations]
+
+    @classmethod
+    def of(cls, given: Any) -> Self | None:
+        """From an object with `encode` and `decode`, or from two functions."""
+        if hasattr(given, "encode") and hasattr(given, "decode"):
+            return cls(given.encode, given.decode)
+        is_pair = isinstance(given, list | tuple) and len(given) == 2
+        return cls(*given) if is_pair and all(map(callable, given)) else None
+
+    def count_features(self, sample: Activations) -> int:
+        """It also checks that the autoencoder suits these activations."""
+        with self._running() as like:
+            try:
+                codes = self.encode(sample.to(like))
+                rebuilt = self.decode(codes) if isinstance(codes, Tensor) else None
+            except RuntimeError as error:
+                raise ValueError(
+                    f"The autoencoder fails on the site's activations, {list(sample.shape)}: "
+                    f"{error}. Name the site that it was trained at."
+                ) from error
+        if not isinstance(rebuilt, Tensor) or codes.ndim != 2 or rebuilt.shape != sample.shape:
+            raise ValueError(
+                f"encode must take {list(sample.shape)} to one tensor, [{len(sample)}, n_features],"
+                " and decode must take that back. Pass directions=(encode, decode), with two "
+                "functions that do."
+            )
+        check_finite("The autoencoder's reconstruction", rebuilt)
+        if (rebuilt.to(sample) - sample).var(0).sum() > 1.01 * sample.var(0).sum():
+            warnings.warn(
+                "The autoencoder reconstructs the site's activations worse than their mean does. "
+                "Check that it was trained on this model, at this site.",
+                stacklevel=2,
+            )
+        return codes.shape[1]
+
+    def count_differences(self, base: Tensor, source: Tensor) -> Int[Tensor, " all"]:
+        """For each feature, in how many rows it differs."""
+        ours, theirs = (each.flatten(0, -2).split(BATCH_SIZE) for each in (base, source))
+        with self._running() as like:
+            counts = [
+                (self.encode(own.to(like)) != self.encode(other.to(like))).sum(0)
+                for own, other in zip(ours, theirs, strict=True)
+            ]
+        return torch.stack(counts).sum(0).cpu()
+
+    def change(self, base: Activations, source: Activations, features: Features) -> Activations:
+        """What taking these features from the source adds to the base's reconstruction."""
+        changes = []
+        with self._running() as like:
+            for own, other in zip(base.split(BATCH_SIZE), source.split(BATCH_SIZE), strict=True):
+                own, taken = own.to(like), self.encode(other.to(like))[:, features]
+                # An SAELens autoencoder that normalises its input decodes with the scale of its
+                # last `encode`, and only once. So each `decode` follows an `encode` of the base.
+                codes = self.encode(own).clone()
+                codes[:, features] = taken
+                after = self.decode(codes)
+                changes.append(after.to(base) - self.decode(self.encode(own)).to(base))
+        return torch.cat(changes)
+
+    def directions(self, sample: Activations, features: Features) -> Directions:
+        """What each feature adds to the reconstruction, in the decoder's precision."""
+        columns = []
+        with self._running() as like:
+            size = self.encode(sample.to(like)).abs().max().clamp(min=1)  # against rounding
+            for some in features.split(BATCH_SIZE):
+                codes = torch.zeros_like(self.encode(sample[[0] * (len(some) + 1)].to(like)))
+                codes[range(len(some)), some] = size
+                rebuilt = self.decode(codes)
+                columns.append((rebuilt[:-1] - rebuilt[-1]).cpu())
+        return torch.cat(columns).T
+
+    @contextmanager
+    def _running(self) -> Iterator[Float[Tensor, "..."]]:
+        """It gives a tensor with the device and the type that the encoder takes."""
+        owners = [getattr(each, "__self__", each) for each in (self.encode, self.decode)]
+        modules = [m for each in owners if isinstance(each, nn.Module) for m in each.modules()]
+        weights = (w for m in modules for w in m.parameters(recurse=False) if w.is_floating_point())
+        like = next(weights, torch.empty(0))
+        with torch.no_grad(), evaluating(modules), users_defaults():
+            yield like
 
 
-def swaps_of(
-    directions: Any, features: Any, rank: Ranks, at_sites: Sequence[Pairs]
-) -> dict[int, Swap]:
-    """For each rank, the swap of the first so many of the chosen features."""
-    return {swap.rank: swap for swap in _swaps(directions, features, rank, at_sites)}
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FeatureSwap(Swap):
+    """It takes some features from the source, and keeps the base's reconstruction error.
+
+    `basis` spans the features' decoder directions, and `rank` counts the features.
+    """
+
+    autoencoder: Autoencoder
+    features: Features
+
+    @property
+    def rank(self) -> int:
+        return len(self.features)
+
+    def __call__(
+        self, base: Float[Tensor, "*lead d"], source: Float[Tensor, "*lead d"]
+    ) -> Float[Tensor, "*lead d"]:
+        change = self.autoencoder.change(base.flatten(0, -2), source.flatten(0, -2), self.features)
+        return base + change.reshape(base.shape)
+
+    def at_random(self, base: Tensor, source: Tensor, frame: Frame, seed: int) -> Swap | None:
+        """Most of a sparse autoencoder's features are silent, and could show nothing."""
+        weights = self.autoencoder.count_differences(base, source).double()
+        weights[self.features] = 0
+        if not (n_drawn := min(self.rank, int(weights.count_nonzero()))):
+            return None
+        generator = seeded_generator(seed, "random_subspace")
+        return replace(self, features=torch.multinomial(weights, n_drawn, generator=generator))
 
 
 def marked_as_given(result: DASResult, swap: Swap) -> DASResult:
@@ -50,7 +156,8 @@ def marked_as_given(result: DASResult, swap: Swap) -> DASResult:
     return replace(result, _rows=rows, origin={**result.origin, "Directions": what})
 
 
-def _swaps(directions: Any, features: Any, rank: Ranks, at_sites: Sequence[Pairs]) -> list[Swap]:
+def swaps_of(directions: Any, features: Any, rank: Ranks, at_sites: Sequence[Pairs]) -> list[Swap]:
+    """For each rank, the swap of the first so many of the chosen features."""
     d, *others = widths = sorted({pairs.base.shape[-1] for pairs in at_sites})
     if others:
         raise ValueError(
@@ -155,6 +262,13 @@ def _choices(features: Any, rank: Ranks, n_features: int) -> list[Features]:
     if isinstance(rank, str):
         raise ValueError(f"rank={rank!r} needs a fit. With directions=, give a number or a list.")
     return [chosen[:count] for count in counts_of(rank, len(chosen))]
+
+
+def counts_of(rank: int | Iterable[int], at_most: int | None = None) -> list[int]:
+    given = listed("rank", rank) if isinstance(rank, Iterable) else [rank]
+    if not given:
+        raise ValueError("rank is empty. Give at least one.")
+    return sorted({check_count("rank", each, at_most=at_most) for each in given})
 
 
 def _indices(features: Any, n_features: int) -> Features:

@@ -8,17 +8,16 @@ from jaxtyping import Float
 from scipy import linalg
 from torch import Tensor
 
-from factorlens.analysis.das.fitting import Pairs
-from factorlens.analysis.das.swap import Swap
-from factorlens.analysis.engine.context_free import ContextFree
+from factorlens.analysis.das.fitting import Pairs, Swap
 from factorlens.analysis.engine.contrast import Contrast
 from factorlens.analysis.engine.edits import Edit
-from factorlens.analysis.engine.hooks import Hook, Vectors, borrowed
+from factorlens.analysis.engine.hooks import Hook, borrowed
 from factorlens.analysis.engine.metrics import Metric, MetricOption, Outcome
 from factorlens.analysis.engine.plan import Pairing, Plan
+from factorlens.analysis.engine.positions import Vectors
 from factorlens.analysis.engine.result import BySite, Fitted, Result, Row
 from factorlens.analysis.engine.runner import collect, users_hook
-from factorlens.analysis.engine.scorers import pair_scorer
+from factorlens.analysis.engine.scorers import ContextFree, pair_scorer
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -112,18 +111,14 @@ class Subspace(Fitted):
         It is pyvene's own `LowRankRotatedSpaceIntervention` or, for an oblique swap or a head, a
         subclass. For a `Joint` of positions, give pyvene those positions in the joint's order.
         """
-        from factorlens.analysis.das.interventions import (
-            ObliqueIntervention,
-            orthogonal_intervention,
-        )
+        from factorlens.analysis.das import interventions
 
         sites = members(self.site) if self.site else ()
         heads = [each.head for each in sites if each.head is not None]
         is_of_heads = len(heads) == len(sites) and len({each.position for each in sites}) == 1
-        is_of_tokens = not heads and len({each.hook for each in sites}) == 1 and len(sites) > 1
-        if len({each.hook for each in sites}) > 1 or (
-            len(sites) > 1 and is_of_heads == is_of_tokens
-        ):
+        n_hooks = len({each.hook for each in sites})
+        is_of_tokens = not heads and n_hooks == 1 < len(sites)
+        if n_hooks > 1 or (len(sites) > 1 and is_of_heads == is_of_tokens):
             raise ValueError(
                 f"pyvene changes one hook point at a time, at some tokens or in some heads, and "
                 f"this subspace lies in {self.site}. Use its hook instead."
@@ -131,10 +126,9 @@ class Subspace(Fitted):
         options = {"keep_last_dim": not is_of_tokens}  # pyvene would join a site's positions
         has_head_axis = heads or any(each.hook.endswith(_BY_HEAD) for each in sites)
         if self.reader is None and not has_head_axis:
-            return orthogonal_intervention(self.basis.float(), **options)
-        return ObliqueIntervention(
-            self.basis.clone(), self._swap.reading.clone(), heads or None, **options
-        )
+            return interventions.orthogonal_intervention(self.basis.float(), **options)
+        writer, reader = self.basis.clone(), self._swap.reading.clone()
+        return interventions.ObliqueIntervention(writer, reader, heads or None, **options)
 
     @usual_defaults()
     def score(
@@ -166,7 +160,7 @@ class Subspace(Fitted):
             self._check_width((pairs := Pairs.at(site, contrast)).base)
             outcomes = {
                 MODEL_ROW: pairs.intervene(self._swap),
-                "context_free": contrast.given(ContextFree(task, plan.n_context, seed)),
+                "context_free": contrast.given(ContextFree(replace(plan, task=task))),
                 "no_intervention": pairs.intervene(None),
             }
         rows = [swap_row(name, each, scorer.metric) for name, each in outcomes.items() if each]

@@ -9,13 +9,13 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
+from factorlens.analysis.das.das import Search, as_ranks
 from factorlens.analysis.das.fitting import Outputs, Pairs, fit_swap
-from factorlens.analysis.das.search import Search, as_ranks
 from factorlens.analysis.das.subspace import DASResult, Subspace
 from factorlens.analysis.engine.hooks import evaluating, frozen
 from factorlens.analysis.engine.labels import as_tensor, number_groups, split_groups
 from factorlens.analysis.engine.metrics import Metric, MetricOption, Outcome
-from factorlens.analysis.engine.result import Controls, origin_of
+from factorlens.analysis.engine.result import Controls
 from factorlens.analysis.engine.runner import BATCH_SIZE
 from factorlens.analysis.engine.scan import choose_controls
 from factorlens.core.batch import Rows
@@ -145,15 +145,9 @@ def das_tensors(
     tried = [search.try_rank(pairs, each) for each in as_ranks(rank, base.shape[-1])]
     best = search.best(tried)
     outcomes |= {n: search.control(n, pairs, best.swap) for n in (*chosen, "no_intervention")}
-    return DASResult(
-        analysis="das",
-        target=Subspace.target,
-        split="test",
-        metric=search.metric.name,
-        origin=origin_of(base, seed),
-        _rows=tuple(search.rows(tried, best, outcomes)),
-        _subspaces=(Subspace(basis=best.swap.basis, reader=best.swap.reader),),
-    )
+    rows = search.rows(tried, best, outcomes)
+    found = Subspace(basis=best.swap.basis, reader=best.swap.reader)
+    return DASResult._of_tensors("das", search.metric.name, base, seed, rows, _subspaces=(found,))
 
 
 def _modules_of(readout: Callable[..., Any]) -> list[nn.Module]:

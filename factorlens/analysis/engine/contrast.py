@@ -3,15 +3,16 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.engine.hooks import Vectors, join
+from factorlens.analysis.engine.hooks import join
 from factorlens.analysis.engine.metrics import ERROR_REMOVED, Estimate, Metric, Outcome
+from factorlens.analysis.engine.positions import Vectors
 from factorlens.analysis.engine.runner import Runner, collect
 from factorlens.analysis.engine.scorers import Scorer, answers_differ, units_of
 from factorlens.core.batch import Answers, Batch, Rows
@@ -22,56 +23,48 @@ from factorlens.core.task import Counterfactuals, Task
 from factorlens.core.variables import Continuous
 
 
+@dataclass(eq=False)
 class Contrast:
     """Each side runs once, when it is first needed, whatever the number of sites and steps.
 
     It serves these sites and any joint of them.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        scorer: Scorer,
-        drawn: Counterfactuals,
-        sites: Sequence[AnySite] = (),
-        wanted: Answers | None = None,
-    ) -> None:
-        self.model, self.scorer, self.drawn = model, scorer, drawn
-        self._sites, self._wanted = plain_sites(sites), wanted
+    model: Model
+    scorer: Scorer
+    drawn: Counterfactuals
+    sites: Sequence[AnySite] = ()
+    _wanted: Answers | None = None
 
     def at(self, sites: Sequence[AnySite]) -> "Contrast":
         """The same episodes, for these sites. They run again only if a site is new."""
-        if set(plain_sites(sites)) <= set(self._sites):
-            return self
-        return Contrast(self.model, self.scorer, self.drawn, sites, self._wanted)
+        is_served = set(plain_sites(sites)) <= set(plain_sites(self.sites))
+        return self if is_served else replace(self, sites=sites)
 
     def with_source(self, source: Episodes, sites: Sequence[AnySite]) -> "Contrast":
         """For some of these sites. What has run of the base and the target is shared."""
-        drawn = self.drawn._replace(source=source)
-        other = Contrast(self.model, self.scorer, drawn, sites, self._wanted)
+        other = replace(self, drawn=self.drawn._replace(source=source), sites=sites)
         vars(other).update({n: v for n, v in vars(self).items() if n in ("base", "target")})
         return other
 
-    def of_rows(self, rows: Rows | slice, sites: Sequence[AnySite] | None = None) -> "Contrast":
-        """For the same sites, unless it is given others."""
+    def of_rows(self, rows: Rows | slice) -> "Contrast":
+        """For no site yet."""
         drawn = Counterfactuals(*(each[rows] for each in self.drawn))
         wanted = None if self._wanted is None else self._wanted[rows]
-        return Contrast(
-            self.model, self.scorer, drawn, self._sites if sites is None else sites, wanted
-        )
+        return Contrast(self.model, self.scorer, drawn, (), wanted)
 
     def of_telling_pairs(self, most: int) -> "Contrast":
         """At most so many of those whose right answers differ, if any do, for no site yet."""
         differs = answers_differ(self.scorer.task, self.drawn.base, self.drawn.target)
-        return self.of_rows(differs.nonzero()[:most, 0] if differs.any() else slice(most), ())
+        return self.of_rows(differs.nonzero()[:most, 0] if differs.any() else slice(most))
 
     @cached_property
     def base(self) -> Runner:
-        return self.runner(self.drawn.base, edit=self._sites, read=self._sites)
+        return self.runner(self.drawn.base, edit=self.sites, read=self.sites)
 
     @cached_property
     def target(self) -> Runner:
-        runner = self.runner(self.drawn.target, read=self._sites)
+        runner = self.runner(self.drawn.target, read=self.sites)
         self._wanted = runner.unchanged
         return runner
 
@@ -100,13 +93,18 @@ class Contrast:
         """`outcome`, for predictions that are no model's."""
         return self.scorer.given(answer, self.drawn.target, self.base.unchanged)
 
-    def distances(self, first: Answers, second: Answers) -> Float[Tensor, " n"]:
-        return self.scorer.distances(first, second, self.drawn.target)
+    def moved(self, answers: Answers) -> Float[Tensor, " n"]:
+        """How far these are from the model's answers on the base, by the scorer's `distances`."""
+        return self.scorer.distances(answers, self.base.unchanged, self.drawn.target)
+
+    def missed(self, answers: Answers) -> Float[Tensor, " n"]:
+        """Likewise, from those on the target."""
+        return self.scorer.distances(answers, self.wanted(), self.drawn.target)
 
     @cached_property
     def response(self) -> Float[Tensor, " n"]:
-        """How far a true change moves the model's answers, by `distances`."""
-        return self.distances(self.base.unchanged, self.wanted())
+        """How far a true change moves the model's answers."""
+        return self.missed(self.base.unchanged)
 
     def following(self) -> Estimate:
         """What a true change of the latent gains the model, as a share of what it gains g."""
@@ -146,7 +144,7 @@ class Contrast:
 
     @cached_property
     def _source(self) -> dict[AnySite, Vectors]:
-        return collect(self.model, self.drawn.source, self._sites)
+        return collect(self.model, self.drawn.source, plain_sites(self.sites))
 
 
 def warn_if_nothing_changes(task: Task, drawn: Counterfactuals, latent: str) -> None:

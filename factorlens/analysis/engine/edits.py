@@ -10,16 +10,8 @@ from typing import Self
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.engine.hooks import (
-    Activation,
-    Hook,
-    Vectors,
-    hooked,
-    in_float64,
-    index_of,
-    join,
-    unjoin,
-)
+from factorlens.analysis.engine.hooks import Hook, hooked, in_float64, join, unjoin
+from factorlens.analysis.engine.positions import Activation, Vectors, index_of
 from factorlens.analysis.engine.saving import Savable
 from factorlens.core.batch import Rows
 from factorlens.core.protocol import Model

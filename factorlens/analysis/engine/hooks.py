@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
-from factorlens.analysis.engine.free_text import PastThePromptError, prompt_positions
-from factorlens.analysis.engine.moving import MovingSite
+from factorlens.analysis.engine.positions import Activation, PastThePromptError, Vectors
 from factorlens.core.algorithm_task import AlgorithmTask
-from factorlens.core.batch import FREE_TEXT, NoSuchPositionError, keeping_findings
+from factorlens.core.batch import keeping_findings
 from factorlens.core.checks import check_name
-from factorlens.core.episodes import Episodes, sent
+from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
 from factorlens.core.site import (
@@ -33,10 +32,9 @@ from factorlens.core.site import (
 from factorlens.core.task import Task
 from factorlens.training.run import Run
 
-Vectors = Float[Tensor, "batch k d"]
-Activation = Float[Tensor, "batch pos ..."]
 Hook = tuple[Any, Callable[..., Any]]
 """A hook point's name, or a filter of names, and the function to call there."""
+T = TypeVar("T")
 
 _LARGE_MODEL = 20_000_000  # parameters
 _WITHOUT_FLOAT64 = ("mps",)
@@ -83,8 +81,11 @@ def untrained_to_read(model: Model, seed: int) -> Model | None:
 
 def is_large(model: Model) -> bool:
     """Whether defaults should ask for fewer episodes."""
-    weights = {each for part in model.modules() for each in part.parameters(recurse=False)}
-    return sum(each.numel() for each in weights) > _LARGE_MODEL
+    return sum(each.numel() for each in set(weights_of(model))) > _LARGE_MODEL
+
+
+def weights_of(model: Model) -> list[nn.Parameter]:
+    return [each for part in model.modules() for each in part.parameters(recurse=False)]
 
 
 def untrained_copy(model: Model, seed: int) -> Iterator[Model]:
@@ -163,6 +164,15 @@ def hooked(model: Model, hooks: Sequence[Hook], *, first: bool = False) -> Itera
         yield
 
 
+def recording(names: Iterable[str], found: dict[str, T], of: Callable[[Tensor], T]) -> list[Hook]:
+    """Hooks that put something of each of these points' activations into `found`."""
+
+    def keep(name: str, activation: Activation, hook: object) -> None:
+        found[name] = of(activation)
+
+    return [(name, partial(keep, name)) for name in names]
+
+
 def together(hooks: Sequence[Hook], model: Model | None = None) -> Hook:
     """Hooks at named points, as one, which leaves generated tokens alone.
 
@@ -229,24 +239,12 @@ def unjoin(vectors: Vectors, like: Sequence[Vectors]) -> list[Vectors]:
     return [part.reshape(-1, *each.shape[1:]) for part, each in zip(parts, like, strict=True)]
 
 
-def read(model: Model | None, site: Site, activation: Activation) -> Vectors:
-    """From inside a hook, the site's vectors. Free text needs no model."""
-    return activation[index_of(model, site, activation)].flatten(2)
-
-
 def shapes_at(
     model: Model, episodes: Episodes, hooks: Iterable[str], n_episodes: int = 2
 ) -> dict[str, torch.Size]:
     """The activation's shape at each of these hooks that runs, in the order in which they do."""
-    shapes = {}
-
-    def recorder(name: str) -> Hook:
-        def record(activation: Activation, hook: object) -> None:
-            shapes[name] = activation.shape
-
-        return name, record
-
-    with hooked(model, [recorder(name) for name in hooks]):
+    shapes: dict[str, torch.Size] = {}
+    with hooked(model, recording(hooks, shapes, Tensor.size)):
         model.predict(episodes[:n_episodes])
     return shapes
 
@@ -265,46 +263,3 @@ def heads_of(model: Model, episodes: Episodes, *, with_mlps: bool = False) -> li
 def _as_named(name: str, function: Callable[..., Any], activation: Activation, hook: Any) -> Any:
     """Under a bridge, a point's own name need not be the one that it was found under."""
     return function(activation, hook=SimpleNamespace(name=name))
-
-
-def _on_device(positions: Int[Tensor, "#batch k"], device: torch.device) -> Int[Tensor, "#batch k"]:
-    """One row is made there, since a CUDA graph would replay a copy from memory that is freed."""
-    if device.type != "cuda" or len(positions) > 1:
-        return sent(positions, device)
-    row: list[int] = positions[0].tolist()
-    step = row[1] - row[0] if len(row) > 1 else 1
-    if step and row == list(range(row[0], row[-1] + step, step)):
-        return torch.arange(row[0], row[-1] + step, step, device=device)[None]
-    return torch.stack([torch.full((), each, device=device) for each in row])[None]
-
-
-def index_of(
-    model: Model | None, site: Site, activation: Activation, part: slice = slice(None)
-) -> tuple[Int[Tensor, "..."] | int, ...]:
-    """From inside a hook, where the site is in this part of the batch."""
-    found = None if model is None else model.locate(site)
-    if found is None or (found.items == FREE_TEXT).any():
-        positions = prompt_positions(site, *activation.shape[:2])
-    else:
-        positions = found.positions
-    if activation.ndim < 3 or len(positions) not in (1, len(activation)):
-        raise ValueError(
-            f"{site.hook} has shape {list(activation.shape)}, which is not [episode, pos, ...]. "
-            "Hook a value in that layout, such as hook_resid_post, or ask one query an episode."
-        )
-    if not -activation.shape[1] <= positions.min() <= positions.max() < activation.shape[1]:
-        raise NoSuchPositionError(
-            f"{site} is out of range: {site.hook} has {activation.shape[1]} tokens here."
-        )
-    rows = torch.arange(len(activation), device=activation.device)[part, None]
-    positions = _on_device(positions[part] if len(positions) > 1 else positions, activation.device)
-    if isinstance(site, MovingSite):
-        chosen = site.marker.pick(activation[rows, positions].flatten(2))
-        positions = positions.expand(len(rows), -1).gather(1, chosen[:, None])
-    if site.head is None:
-        return rows, positions
-    if activation.ndim != 4:
-        raise ValueError(f"{site.hook} has no head axis. Leave head= out, or use hook_z.")
-    if site.head >= activation.shape[2]:
-        raise ValueError(f"head={site.head}, but {site.hook} has {activation.shape[2]} heads.")
-    return rows, positions, site.head

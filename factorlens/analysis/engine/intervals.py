@@ -21,6 +21,7 @@ _WEIGHTS_AT_ONCE = 2**18
 _MOST_GROUPS_KEPT = 1024
 
 Weights = Float[Tensor, "resample group"]
+Extra = Float[Tensor, " resample"]
 Scores = Float[Tensor, " 1+resamples"]
 Combine = Callable[[Float[Tensor, "... terms"]], Float[Tensor, "..."]]
 
@@ -46,9 +47,7 @@ class Statistic(Protocol):
     @property
     def score(self) -> float: ...
 
-    def reweighted(
-        self, weights: Weights, extra: Float[Tensor, " resample"]
-    ) -> Float[Tensor, "2 resample"]:
+    def reweighted(self, weights: Weights, extra: Extra) -> Float[Tensor, "2 resample"]:
         """With the group that lowers it most added at weight `extra`, then with the opposite."""
 
 
@@ -76,9 +75,7 @@ class Tally:
     def n_groups(self) -> int:
         return len(self.sums)
 
-    def reweighted(
-        self, weights: Weights, extra: Float[Tensor, " resample"]
-    ) -> Float[Tensor, "2 resample"]:
+    def reweighted(self, weights: Weights, extra: Extra) -> Float[Tensor, "2 resample"]:
         return self.combine(_means(weights @ self.sums + extra[:, None] * self.extremes[:, None]))
 
 
@@ -110,9 +107,7 @@ def resample(statistics: Sequence[Statistic], stream: int = 0) -> list[Scores]:
     return resampled
 
 
-def draw_weights(
-    n_groups: int, stream: int = 0
-) -> Iterator[tuple[Weights, Float[Tensor, " resample"]]]:
+def draw_weights(n_groups: int, stream: int = 0) -> Iterator[tuple[Weights, Extra]]:
     """Exponential, and so above 0: no resample loses a rare class, or all of a rare target."""
     order = torch.randperm(_RESAMPLES, generator=seeded_generator(stream, "bootstrap", "extra"))
     # Evenly spread, since alone they set the interval of a perfect score.

@@ -12,7 +12,7 @@ from torch import Tensor
 from factorlens.analysis.engine.intervals import Formula, Scores, Statistic, Tally, resample
 from factorlens.analysis.engine.user_metrics import Call, WholeSample, function_name
 from factorlens.core.checks import check_name
-from factorlens.core.variables import LEAST_KL, Categorical, Distribution, NextToken, Variable
+from factorlens.core.variables import LEAST_KL, Categorical, Distribution, Flat, NextToken, Variable
 
 MetricOption = str | Callable[[Tensor, Tensor], Any]
 """A name, or a function of `(predictions, targets)` that gives one number or one for each row."""
@@ -117,10 +117,9 @@ class Metric:
                 "all. Use a named metric, or score model.predict(episodes) with "
                 "task.scored_outputs."
             )
-        arguments = (self.given, outcome.variable, outcome.predictions, outcome.targets)
-        values = Call(*arguments)(torch.arange(len(groups)))
-        if values.ndim == 0:
-            return WholeSample(*arguments, groups, float(values))
+        call = Call(self.given, outcome.variable, outcome.predictions, outcome.targets)
+        if (values := call(torch.arange(len(groups)))).ndim == 0:
+            return WholeSample(call, groups, float(values))
         if len(values) != len(groups):
             raise ValueError(
                 f"The metric returned shape {list(values.shape)} for {len(groups)} predictions. "
@@ -217,9 +216,7 @@ def _rare(values: Float[Tensor, "n width"]) -> _Rare | None:
     return _Rare(is_rare, (squares.sum(0) / n_values).sqrt(), larger)
 
 
-def _pooled_r2(
-    outcome: Outcome, targets: Float[Tensor, "n width"], scored: Bool[Tensor, "n width"]
-) -> Formula:
+def _pooled_r2(outcome: Outcome, targets: Flat, scored: Bool[Tensor, "n width"]) -> Formula:
     """All scored values as one sample, which is how Mittal et al. score masked genes."""
     centred = targets - targets[scored].mean()
     moments = [(outcome.predictions - targets).square(), centred, centred.square()]
@@ -232,9 +229,7 @@ def _r2_of_moments(means: Float[Tensor, "... terms"]) -> Float[Tensor, "..."]:
     return (1 - squared_error / (second - first.square())).mean(-1)
 
 
-def _scored_mean(
-    values: Float[Tensor, "n width"], scored: Bool[Tensor, "n width"] | None
-) -> Float[Tensor, " n"]:
+def _scored_mean(values: Flat, scored: Bool[Tensor, "n width"] | None) -> Float[Tensor, " n"]:
     return values.mean(-1) if scored is None else values.where(scored, 0).sum(-1) / scored.sum(-1)
 
 

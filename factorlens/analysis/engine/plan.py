@@ -15,7 +15,6 @@ from factorlens.core.batch import Answers
 from factorlens.core.checks import check_count
 from factorlens.core.definition import is_rendered
 from factorlens.core.episodes import Episodes, length_range
-from factorlens.core.pool import DRAWN_INPUTS
 from factorlens.core.randomness import Draw, derive_seed
 from factorlens.core.task import (
     Counterfactuals,
@@ -64,7 +63,8 @@ class Plan:
         algorithm: Algorithm | str | None = None,
     ) -> Self:
         """With an algorithm, the task has that one's variables as its latents."""
-        length = usual_length(check_task(task), n_context)
+        middle = length_range(check_task(task).n_context).middle
+        length = middle if n_context is None else check_count("n_context", n_context, at_least=0)
         if algorithm is not None:
             task = AlgorithmTask(task, find_algorithm(task, algorithm), length)
         return cls(task, split, length, n_episodes, seed)
@@ -149,13 +149,6 @@ class Plan:
             )
         return x
 
-    def with_drawn_inputs(self, episodes: Episodes) -> Episodes:
-        """What `sample` gave, with what a pool's posterior needs of it."""
-        if not (is_rendered(self.task) and self.task._are_of_pool(episodes)):
-            return episodes
-        extras = {**episodes.extras, DRAWN_INPUTS: self.drawn_inputs(episodes)}
-        return replace(episodes, extras=extras)
-
     def _stream(self, n_context: int | None, purpose: str) -> Draw:
         seed = self.apart(purpose).seed
         return begin(self.task, self.n_episodes, n_context, 1, self.split, seed)[0]
@@ -212,13 +205,6 @@ class Pairing:
                 f"{what} needs the model's answers after a true change, but {reason}. Use probe, "
                 "or das with its default fit_to, which need none."
             )
-
-
-def usual_length(task: Task, n_context: int | None) -> int:
-    """The one context length at which an analysis reports."""
-    if n_context is None:
-        return length_range(check_task(task).n_context).middle
-    return check_count("n_context", n_context, at_least=0)
 
 
 def check_has_g(task: Task, analysis: str) -> None:

@@ -11,6 +11,7 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from factorlens.analysis.engine.hooks import weights_of
 from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.engine.saving import Savable, Saved
@@ -111,6 +112,13 @@ class Result(Saved, ShownAsTable):
         rows = (replace(r, n_context=plan.n_context) if r.n_context is None else r for r in rows)
         about = {"analysis": analysis, "target": target, "split": plan.split, "metric": metric}
         return cls(**about, origin=origin, _rows=tuple(rows), **own)
+
+    @classmethod
+    def _of_tensors(
+        cls, analysis: str, metric: str, given: Tensor, seed: int, rows: Iterable[Row], **own: Any
+    ) -> Self:
+        about = {"analysis": analysis, "target": Fitted.target, "split": "test", "metric": metric}
+        return cls(**about, origin=origin_of(given, seed), _rows=tuple(rows), **own)
 
     @property
     def score(self) -> float:
@@ -241,11 +249,8 @@ def leading(table: pd.DataFrame) -> pd.DataFrame:
 
 def origin_of(source: Model | Tensor, seed: int) -> dict[str, str]:
     """What a result records of how it was made, from a model or from plain activations."""
-    if isinstance(source, Tensor):
-        dtypes = [source.dtype]
-    else:
-        weights = (each for part in source.modules() for each in part.parameters(recurse=False))
-        dtypes = [each.dtype for each in weights] or [torch.get_default_dtype()]
+    weights = [source] if isinstance(source, Tensor) else weights_of(source)
+    dtypes = [each.dtype for each in weights] or [torch.get_default_dtype()]
     dtype, kind = ", ".join(map(str, dict.fromkeys(dtypes))), source.device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         dtype += f", under autocast to {torch.get_autocast_dtype(kind)}"

@@ -12,16 +12,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from factorlens.analysis.engine.edits import Edit, Edits, hooks_for, patches, spread_sites, unspread
-from factorlens.analysis.engine.hooks import (
-    Activation,
-    Hook,
-    Vectors,
-    hooked,
-    join,
-    read,
-    shapes_at,
-    together,
-)
+from factorlens.analysis.engine.hooks import Hook, hooked, join, shapes_at, together
+from factorlens.analysis.engine.positions import Activation, Vectors, read
 from factorlens.core.batch import Answers, Batch, GradedBatch, Rows, Start, as_slice, findings
 from factorlens.core.checks import check_finite, check_memory
 from factorlens.core.episodes import Episodes
@@ -61,18 +53,15 @@ class Runner:
         """`edit` and `read` are the sites that will be, alone or in any joint of them."""
         self.model, self._task, self._batch = model, task, batch
         self._graded = batch if isinstance(batch, GradedBatch) else None
-        self._all_rows, edited = torch.arange(len(batch.episodes)), plain_sites(edit)
+        episodes, edited = batch.episodes, plain_sites(edit)
+        self._all_rows = torch.arange(len(episodes))
         self._per_pass = batch.episodes_per_pass(BATCH_SIZE)
         self._shortcut = shortcut = batch.shortcut(edited) if edited else None
-        reader, kept = _Reader(model, len(batch.episodes), plain_sites(read)), dict[None, Tensor]()
+        reader, kept = _Reader(model, len(episodes), plain_sites(read)), dict[None, Tensor]()
         for rows in _passes(batch):
             with reader.reading(rows):
-                own = (
-                    shortcut.record(batch.episodes[rows], rows)
-                    if shortcut
-                    else self._batch.answers(rows)
-                )
-            _put(kept, None, len(batch.episodes), rows, own)
+                own = shortcut.record(episodes[rows], rows) if shortcut else batch.answers(rows)
+            _put(kept, None, len(episodes), rows, own)
         self._vectors, answers = reader.vectors, self._checked(kept[None])
         if shortcut is not None:
             shortcut.verify(answers[:2])
@@ -168,9 +157,8 @@ class Runner:
         return stacks
 
     def _start(self, site: AnySite) -> Start:
-        return (
-            self._shortcut.start(site) if self._shortcut and self.resumes_from(site) else Start(-1)
-        )
+        shortcut = self._shortcut
+        return shortcut.start(site) if shortcut and self.resumes_from(site) else Start(-1)
 
     def _size(self, site: AnySite) -> int:
         """The rows of a pass. Many fit where only a few tokens of each are computed."""
@@ -226,11 +214,8 @@ def run_each(
 
 def whole_pass(model: Model, batch: Batch, rows: Rows) -> Answers:
     """Over these rows, which may repeat, under whatever hooks are on the model."""
-    return (
-        batch.answers(rows)
-        if isinstance(batch, GradedBatch)
-        else model.predict(batch.episodes[rows])
-    )
+    is_graded = isinstance(batch, GradedBatch)
+    return batch.answers(rows) if is_graded else model.predict(batch.episodes[rows])
 
 
 def whole_activations(

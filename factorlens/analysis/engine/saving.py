@@ -19,20 +19,8 @@ from factorlens.core.storage import PathLike, Tensors
 from factorlens.core.variables import Categorical, Continuous, Distribution, NextToken
 from factorlens.report.text import FILE_TYPES, export
 
-_CLASSES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        Site,
-        Joint,
-        Episodes,
-        Continuous,
-        Categorical,
-        NextToken,
-        Distribution,
-        Scattered,
-        Estimate,
-    )
-}
+_VARIABLES = (Continuous, Categorical, NextToken, Distribution, Scattered)
+_CLASSES: dict[str, Any] = {e.__name__: e for e in (Site, Joint, Episodes, Estimate, *_VARIABLES)}
 
 
 class Savable:

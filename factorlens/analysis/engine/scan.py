@@ -11,14 +11,13 @@ from jaxtyping import Int
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from factorlens.analysis.engine.context_free import ContextFree
 from factorlens.analysis.engine.edits import Edits
 from factorlens.analysis.engine.hooks import Hook, borrowed
 from factorlens.analysis.engine.metrics import Metric, MetricOption, Outcome
 from factorlens.analysis.engine.plan import Plan
 from factorlens.analysis.engine.result import BySite, Controls, Result, Row, check_weights
 from factorlens.analysis.engine.runner import Name, users_hook
-from factorlens.analysis.engine.scorers import answer_scorer
+from factorlens.analysis.engine.scorers import ContextFree, answer_scorer
 from factorlens.core.checks import check_name, listed
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
@@ -42,6 +41,11 @@ class Trial(NamedTuple):
     target: Episodes
     edits: Mapping[AnySite, Edits]
     groups: Int[Tensor, " batch"] | None = None
+
+    @classmethod
+    def answering(cls, edits: Mapping[AnySite, Edits], plan: Plan) -> "Trial":
+        """In which the model is to go on giving its episodes' own answers."""
+        return cls(episodes := plan.answered(), episodes, edits)
 
 
 Control = Callable[[Trial, AnySite], Edits | Outcome | None]
@@ -73,10 +77,8 @@ class Scan:
         self, base: Episodes | None, target: Episodes, edits: Mapping[Name, Edits]
     ) -> tuple[Name, dict[Name, float]]:
         """On validation episodes: the winner, and every candidate's score."""
-        metric, outcomes = (
-            self._chooser.metric,
-            self._chooser.under(self.model, base, edits, target),
-        )
+        metric = self._chooser.metric
+        outcomes = self._chooser.under(self.model, base, edits, target)
         scores = {name: metric.score(each) for name, each in outcomes.items()}
         return list(scores)[best_index(scores.values(), metric, worst=self._worst)], scores
 
@@ -124,8 +126,7 @@ class Scan:
 
     def context_free(self, trial: Trial, site: AnySite) -> Outcome | None:
         """The control that ignores the context."""
-        baseline = ContextFree(self.plan.task, self.plan.n_context, self.plan.seed)
-        return self.scorer.context_free(self.model, trial.target, baseline)
+        return self.scorer.context_free(self.model, trial.target, ContextFree(self.plan))
 
 
 def choose_controls(controls: Controls, offered: Iterable[str]) -> list[str]:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
+from sklearn.dummy import DummyRegressor
+from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from factorlens.analysis.engine.edits import Edits
@@ -21,6 +24,8 @@ from factorlens.core.protocol import Model
 from factorlens.core.task import Counterfactuals, Task, TextTask, leads, own_prediction
 from factorlens.core.variables import Categorical, Distribution, NextToken
 
+PerQuery = Float[Tensor, " batch*n_query"]
+
 FIRST_TOKEN = "first_token"
 
 _TEXT_METRICS = ("accuracy", FIRST_TOKEN, "log_prob", "among_labels")
@@ -28,6 +33,7 @@ _IMPOSSIBLE = -1e4  # a log probability, so that no infinity is taken from anoth
 _LEAST_PROB = 1e-6  # what 1 - p resolves in float32
 _ROUNDING = 1e-5
 _TEXTS_AT_ONCE = 1024
+_EPISODES_TO_FIT, _LEAF_SIZES = 4096, (2, 8, 32, 128)  # of the regressors that ignore the context
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,8 @@ class Scorer:
     @property
     def origin(self) -> dict[str, str]:
         """What a result should record, if the metric's name does not say it."""
-        return {"Answers": "by their first tokens"} if self.is_text else {}
+        is_unsaid = self.is_text and not isinstance(self, Marks | WholeAnswers)
+        return {"Answers": "by their first tokens"} if is_unsaid else {}
 
     def prepare(self, model: Model, episodes: Episodes, target: Episodes, base: Episodes) -> Batch:
         """Any episodes, whose answers are to be held against the target's and the base's."""
@@ -94,8 +101,9 @@ class Scorer:
         if base is None:
             base = wanted = scored = wanted.without_context()
             if self.is_text:
-                distinct, copies = _distinct(base)
-                base = wanted = base[distinct]
+                keys = [each.flatten(1).double() for each in (base.x_query, base.y_query)]
+                copies = inverse = torch.cat(keys, dim=1).unique(dim=0, return_inverse=True)[1]
+                base = wanted = base[one_of_each(inverse)]
         batch = self.prepare(model, base, wanted, wanted)
         kept = run_each(model, self.task, batch, edits, lambda a, rows: self.keep(a, wanted[rows]))
         return {name: self.outcome(each[copies], scored) for name, each in kept.items()}
@@ -147,18 +155,13 @@ class Scorer:
         scored = scored[:, target.n_context :]  # as an index, it would make the host wait
         return errors.where(scored, 0).sum() / scored.sum()
 
-    def distances(self, first: Answers, second: Answers, target: Episodes) -> Float[Tensor, " n"]:
+    def distances(self, first: Answers, second: Answers, target: Episodes) -> PerQuery:
         """Squared, for each query: between values, or between probabilities."""
         if isinstance(self.task.y, Categorical):
             first, second = (self._log_probs(each).exp().flatten(2) for each in (first, second))
-        errors = (first.double() - second.double()).square()
-        if (scored := self.task.scored_outputs(target)) is not None:
-            errors = errors * scored[:, target.n_context :]
-        return errors.sum(-1).flatten()
+        return self._summed((first.double() - second.double()).square(), target)
 
-    def disagreements(
-        self, first: Answers, second: Answers, target: Episodes
-    ) -> Float[Tensor, " n"]:
+    def disagreements(self, first: Answers, second: Answers, target: Episodes) -> PerQuery:
         """`distances`, but for classes whether the answers differ at all.
 
         A flat guess lies half of the way between any two answers, and would pass for most of one.
@@ -168,15 +171,13 @@ class Scorer:
         ours, theirs = (self._log_probs(each).argmax(-1).flatten(0, 1) for each in (first, second))
         return (ours != theirs).reshape(len(ours), -1).any(-1).double()
 
-    def right_distances(self, first: Episodes, second: Episodes) -> Float[Tensor, " n"]:
+    def right_distances(self, first: Episodes, second: Episodes) -> PerQuery:
         """`distances`, between the right answers."""
         (variable, ours), (_, theirs) = map(self.task._right_answers, (first, second))
         if isinstance(variable, Categorical):
             return 2.0 * (ours != theirs).reshape(len(first) * first.n_query, -1).sum(-1).double()
         errors = (variable.encode(ours) - variable.encode(theirs)).double().square()
-        if (scored := self.task.scored_outputs(second)) is not None:
-            errors = errors * scored[:, second.n_context :]
-        return errors.sum(-1).flatten()
+        return self._summed(errors, second)
 
     def response(
         self, drawn: Counterfactuals, before: Answers, after: Answers
@@ -194,7 +195,7 @@ class Scorer:
         if not isinstance(variable, Distribution):
             return outcome, self.outcome(variable.encode(right), target, variable.encode(was))
 
-        def distance(probabilities: Answers) -> Float[Tensor, " n"]:
+        def distance(probabilities: Answers) -> PerQuery:
             return (probabilities - right).square().sum(-1).flatten()
 
         whole = distance(was) * answers_differ(task, base, target).repeat_interleave(base.n_query)
@@ -203,6 +204,11 @@ class Scorer:
             replace(outcome, scores=scores, unchanged=unchanged),
             replace(outcome, scores=distance(right), unchanged=whole),
         )
+
+    def _summed(self, errors: Answers, target: Episodes) -> PerQuery:
+        scored = self.task.scored_outputs(target)
+        errors = errors if scored is None else errors * scored[:, target.n_context :]
+        return errors.sum(-1).flatten()
 
     def _from_predictions(self, predictions: Answers, target: Episodes) -> Answers:
         return self.keep(predictions, target)
@@ -217,10 +223,6 @@ class Marks(Scorer):
 
     mark: Callable[[Answers, Episodes], Float[Tensor, "batch n_query"]]
 
-    @property
-    def origin(self) -> dict[str, str]:
-        return {}
-
     def keep(self, answers: Answers, target: Episodes) -> Answers:
         return self.mark(answers, target)[..., None]
 
@@ -234,10 +236,6 @@ class WholeAnswers(Scorer):
 
     As a distribution they have three classes: the target's, the base's, and any other.
     """
-
-    @property
-    def origin(self) -> dict[str, str]:
-        return {}
 
     def prepare(self, model: Model, episodes: Episodes, target: Episodes, base: Episodes) -> Batch:
         return model.prepare(episodes).graded(target.y_query, base.y_query)
@@ -360,13 +358,6 @@ def answers_differ(task: Task, first: Episodes, second: Episodes) -> Bool[Tensor
     return (ours != theirs).flatten(1).any(1)
 
 
-def _distinct(bare: Episodes) -> tuple[Rows, Rows]:
-    """Of episodes with no context: one with each question, and which of those each episode has."""
-    keys = torch.cat([bare.x_query.flatten(1).double(), bare.y_query.flatten(1).double()], dim=1)
-    copies = keys.unique(dim=0, return_inverse=True)[1]
-    return one_of_each(copies), copies
-
-
 def one_of_each(groups: Int[Tensor, " n"]) -> Int[Tensor, " group"]:
     """A row for each group."""
     rows = torch.zeros(int(groups.max()) + 1, dtype=torch.long)
@@ -376,3 +367,37 @@ def one_of_each(groups: Int[Tensor, " n"]) -> Int[Tensor, " group"]:
 
 def _log_of_rest(probs: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
     return (1 - probs).clamp(min=_LEAST_PROB).log()
+
+
+@dataclass(eq=False)
+class ContextFree:
+    """The plan's task's own answer from the query alone, or else the best of a few regressors."""
+
+    plan: Plan
+
+    def __call__(self, episodes: Episodes) -> Answers:
+        exact = self.plan.task._context_free(episodes)
+        return self._answer(self._regressor, episodes) if exact is None else exact
+
+    @cached_property
+    def _regressor(self) -> Any:
+        task, plan = self.plan.task, self.plan.sized(_EPISODES_TO_FIT)
+        fit, validation = (
+            replace(plan, split=split).apart("context_free", index).sample()
+            for index, split in enumerate((task.fit_split, "validation"))
+        )
+        x, y = task.x.encode(fit.x_query[:, 0]), task.y.encode(fit.y_query[:, 0]).squeeze(-1)
+        forest = partial(ExtraTreesRegressor, 32, max_features=min(x.shape[1], 64), random_state=0)
+        candidates = [DummyRegressor(), Ridge(), *(forest(min_samples_leaf=n) for n in _LEAF_SIZES)]
+
+        def error(regressor: Any) -> float:
+            score = standard_score(task, self._answer(regressor, validation), validation).mean()
+            return float(-score if task.y.metric == "accuracy" else score)
+
+        return min((each.fit(x.numpy(), y.numpy()) for each in candidates), key=error)
+
+    def _answer(self, regressor: Any, episodes: Episodes) -> Answers:
+        x = self.plan.task.x.encode(episodes.x_query)
+        means = torch.from_numpy(regressor.predict(x.flatten(0, 1).numpy())).float()
+        means = means.reshape(*x.shape[:2], -1)
+        return means.clamp(min=1e-6).log() if isinstance(self.plan.task.y, Categorical) else means

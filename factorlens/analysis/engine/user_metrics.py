@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, Shaped
 from scipy.stats import poisson
 from torch import Tensor
 
-from factorlens.analysis.engine.intervals import Weights, extremes_of
+from factorlens.analysis.engine.intervals import Extra, Weights, extremes_of
 from factorlens.analysis.engine.labels import IMPOSSIBLE, Labels, Scattered, as_columns
 from factorlens.core.batch import Rows
 from factorlens.core.variables import Categorical, Variable
@@ -40,6 +40,7 @@ class Call:
     def __init__(
         self, function: Function, variable: Variable, predictions: Predictions, targets: Labels
     ) -> None:
+        self.given = (function, variable, predictions, targets)
         self._function: Callable[..., Any] = function
         names = _parameter_names(function)
         self.takes_weights = "sample_weight" in names
@@ -97,15 +98,8 @@ class Call:
 class WholeSample:
     """The `Statistic` of a function that gives one number for all rows."""
 
-    def __init__(
-        self,
-        function: Function,
-        variable: Variable,
-        predictions: Predictions,
-        targets: Labels,
-        groups: Int[Tensor, " n"],
-        score: float,
-    ) -> None:
+    def __init__(self, call: Call, groups: Int[Tensor, " n"], score: float) -> None:
+        function, variable, predictions, targets = call.given
         self.score, self.n_groups, self._groups = score, int(groups.max()) + 1, groups
         seen = groups[_telling_rows(variable, predictions, targets)].unique()
         candidates = [(groups == group).nonzero()[:, 0] for group in seen]
@@ -119,14 +113,10 @@ class WholeSample:
         pulled = torch.cat([self._with(rows, once, once[:, 0]) for rows in candidates])
         self._extremes = [candidates[index] for index in extremes_of(pulled)]
 
-    def reweighted(
-        self, weights: Weights, extra: Float[Tensor, " resample"]
-    ) -> Float[Tensor, "2 resample"]:
+    def reweighted(self, weights: Weights, extra: Extra) -> Float[Tensor, "2 resample"]:
         return torch.stack([self._with(rows, weights, extra) for rows in self._extremes])
 
-    def _with(
-        self, added: Rows, weights: Weights, extra: Float[Tensor, " resample"]
-    ) -> Float[Tensor, " resample"]:
+    def _with(self, added: Rows, weights: Weights, extra: Extra) -> Float[Tensor, " resample"]:
         rows = torch.cat([torch.arange(len(self._groups)), added])
         columns = torch.cat([self._groups, torch.full_like(added, self.n_groups)])
         with warnings.catch_warnings():
@@ -174,9 +164,8 @@ def _imagined(
     logits = variable.unflatten(predictions).flatten(0, -2)
     margins = logits.amax(-1, keepdim=True) - logits
     sure = max(1.0, float(margins[margins < -IMPOSSIBLE / 2].max()))
-    blank = logits.new_zeros(variable.n_classes).masked_fill(
-        (logits <= IMPOSSIBLE / 2).all(0), IMPOSSIBLE
-    )
+    is_impossible = (logits <= IMPOSSIBLE / 2).all(0)
+    blank = logits.new_zeros(variable.n_classes).masked_fill(is_impossible, IMPOSSIBLE)
     said, true = torch.tensor(list(product((rare, common), repeat=2))).T
     answers = blank.repeat(4, 1).scatter_(1, said[:, None], sure).repeat(1, variable.size)
     labels = _ids(variable)[true].to(targets).repeat_interleave(variable.size)

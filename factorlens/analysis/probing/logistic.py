@@ -189,10 +189,9 @@ class _Path:
             if (found := self._search(step, value, descent, penalties)) is None:
                 break
             self._point, value = found
-            self._history.append(
-                (self._point.weights - here.weights, self._point.gradient - here.gradient)
-            )
-            secants.append(_secant(*self._history[-1], penalties))
+            move, change = self._point.weights - here.weights, self._point.gradient - here.gradient
+            self._history.append((move, change))
+            secants.append(_secant(move, change, penalties))
         return self._point.weights.view(self._shape)
 
     def could_reveal_more(self, strength: float, weakest: float) -> bool:

@@ -13,16 +13,7 @@ from jaxtyping import Float, Int, Shaped
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from factorlens.analysis.engine.hooks import (
-    Activation,
-    Hook,
-    Vectors,
-    borrowed,
-    checked_sites,
-    join,
-    read,
-    together,
-)
+from factorlens.analysis.engine.hooks import Hook, borrowed, checked_sites, join, together
 from factorlens.analysis.engine.labels import (
     IMPOSSIBLE,
     Scattered,
@@ -34,7 +25,8 @@ from factorlens.analysis.engine.labels import (
 )
 from factorlens.analysis.engine.metrics import Metric, MetricOption
 from factorlens.analysis.engine.plan import Plan
-from factorlens.analysis.engine.result import BySite, Controls, Fitted, Result, Row, origin_of
+from factorlens.analysis.engine.positions import Activation, Vectors, read
+from factorlens.analysis.engine.result import BySite, Controls, Fitted, Result, Row
 from factorlens.analysis.engine.runner import BATCH_SIZE
 from factorlens.analysis.engine.scan import choose_controls
 from factorlens.analysis.probing.readouts import Readout
@@ -284,6 +276,8 @@ def probe(
 ) -> ProbeResult | dict[str, ProbeResult]:
     """Decode a variable at each site, pick the best on validation data, and score on test data.
 
+    It keeps 4 bytes for each activation value, and `estimator=` adds a float64 copy.
+
     Args:
         model: The model.
         task: The task.
@@ -448,12 +442,6 @@ def probe_tensors(
     for control in (MODEL_ROW, "shuffled_labels"):
         prober.fit(control, [question], lambda _: [features] * 3)
     prober.answer_constant(question)
-    return ProbeResult(
-        analysis="probe",
-        target="labels",
-        split="test",
-        metric=prober.reported(question).name,
-        origin=origin_of(given, seed),
-        _rows=tuple(prober.rows([[question]])[0]),
-        _probes=(Probe(_readout=question.readout),),
-    )
+    metric_name, [rows] = prober.reported(question).name, prober.rows([[question]])
+    probes = (Probe(_readout=question.readout),)
+    return ProbeResult._of_tensors("probe", metric_name, given, seed, rows, _probes=probes)

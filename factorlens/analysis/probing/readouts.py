@@ -154,9 +154,8 @@ class LinearReadouts:
             gain = errors[0] - errors[1]
             is_clear = gain.mean(0) > 2 * gain.std(0, correction=0) / len(gain) ** 0.5
             wins = is_clear | (gain.sum(0) > errors[1].sum(0))
-        weight, bias = (
-            a.where(wins, b) for a, b in zip(fuller.affine, sparser.affine, strict=True)
-        )
+        pairs = zip(fuller.affine, sparser.affine, strict=True)
+        weight, bias = (full.where(wins, sparse) for full, sparse in pairs)
         return replace(sparser, weight=weight, bias=bias)
 
 

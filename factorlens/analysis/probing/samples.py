@@ -12,15 +12,10 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from factorlens.analysis.engine.candidates import find_algorithm
-from factorlens.analysis.engine.hooks import Vectors, checked_sites, placed
-from factorlens.analysis.engine.labels import (
-    SHARES,
-    Labels,
-    as_labels,
-    variable_of,
-)
-from factorlens.analysis.engine.moving import MovingSite
+from factorlens.analysis.engine.hooks import checked_sites, placed
+from factorlens.analysis.engine.labels import SHARES, Labels, as_labels, variable_of
 from factorlens.analysis.engine.plan import FEWEST_GROUPS, Plan, ThreeWaySplit
+from factorlens.analysis.engine.positions import MovingSite, Vectors
 from factorlens.analysis.engine.runner import BATCH_SIZE
 from factorlens.analysis.probing.principal_axes import MatrixView
 from factorlens.core.algorithm_task import AlgorithmTask

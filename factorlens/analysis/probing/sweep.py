@@ -10,11 +10,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from factorlens.analysis.engine.hooks import Vectors, full_precision, untrained_copy
+from factorlens.analysis.engine.hooks import full_precision, untrained_copy
 from factorlens.analysis.engine.intervals import Statistic
 from factorlens.analysis.engine.labels import Labels
 from factorlens.analysis.engine.metrics import Metric, MetricOption, Outcome, estimates
 from factorlens.analysis.engine.plan import Plan, ThreeWaySplit
+from factorlens.analysis.engine.positions import Vectors
 from factorlens.analysis.engine.result import Row
 from factorlens.analysis.engine.runner import BATCH_SIZE, collect
 from factorlens.analysis.engine.scan import best_index, selected_rows

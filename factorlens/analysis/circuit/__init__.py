@@ -1,1 +1,0 @@
-"""Circuits of attention heads: `circuit.py` from the top, and what it is made of."""
