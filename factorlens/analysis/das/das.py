@@ -7,12 +7,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 from factorlens.analysis.das.fitting import Pairs, Rank, Swap, fit_swap
-from factorlens.analysis.das.given import (
-    FeatureSwap,
-    counts_of,
-    marked_as_given,
-    swaps_of,
-)
+from factorlens.analysis.das.given import FeatureSwap, counts_of, marked_as_given, swaps_of
 from factorlens.analysis.das.subspace import DASResult, Subspace, swap_row
 from factorlens.analysis.engine.contrast import Contrast, warn_if_nothing_changes
 from factorlens.analysis.engine.hooks import borrowed, checked_sites, placed, untrained_copy

@@ -20,15 +20,7 @@ from factorlens.core.checks import check_name
 from factorlens.core.episodes import Episodes
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import derive_seed
-from factorlens.core.site import (
-    AnySite,
-    Joint,
-    Site,
-    Sites,
-    list_sites,
-    members,
-    plain_sites,
-)
+from factorlens.core.site import AnySite, Joint, Site, Sites, list_sites, members, plain_sites
 from factorlens.core.task import Task
 from factorlens.training.run import Run
 
