@@ -99,6 +99,7 @@ def train(
         keep: Keep snapshots at these steps, or every so many steps. Step 0 and the last step are
             always among them. A wrapped model's are loaded into its untrained copies.
         out: A folder for checkpoints and snapshots. Making the same call again resumes from it.
+            Callbacks that only observe may then be added or left out.
         checkpoint_every: Steps between checkpoints.
         overwrite: Replace whatever run `out` holds, starting from the model's present weights.
         accept_old: Load or resume the run in `out` even if other code or data made it, or an
@@ -108,6 +109,7 @@ def train(
 
     Raises:
         FloatingPointError: The loss or its gradient is not finite. That update is not made.
+            On CUDA this may be raised up to 50 steps late, with no update in between.
         FileExistsError: `out` holds a different run, or one of other code or data.
         BlockingIOError: Another call is training into `out`.
         OSError: `out` is full or read-only.
