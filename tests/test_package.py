@@ -180,3 +180,10 @@ assert state() == before
 """
     imported = run_python(code)
     assert (imported.returncode, imported.stdout, imported.stderr) == (0, "", "")
+
+
+def test_tqdms_own_switch_hides_progress_bars(monkeypatch):
+    code = "from factorlens.core.progress import new_bar; list(new_bar(range(3), 'Work', True))"
+    assert "Work" in run_python(code).stderr
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    assert run_python(code).stderr == ""

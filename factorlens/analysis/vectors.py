@@ -338,7 +338,7 @@ class _ZeroShot:
         offered = {name: partial(control, name) for name in controls}
         found = scan.run(analysis, self._name(self.value), self._sites, trial_on, offered, chosen)
         labels = {_OTHER: f"the vector for {self._name(self.other or 0)}"}
-        labels["ceiling"] = "with the examples"
+        labels["ceiling"] = f"with {scan.plan.n_context} example{'s' * (scan.plan.n_context != 1)}"
         rows = tuple(replace(row, label=labels.get(row.control)) for row in found._rows)
         fields, firsts = vars(replace(found, _rows=rows)), {at: e[0] for at, e in vectors.items()}
         fingerprint = scan.model.fingerprint()

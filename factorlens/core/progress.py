@@ -1,9 +1,9 @@
 """Progress bars that appear only once some work turns out to be long."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -35,6 +35,11 @@ def tracked(jobs: Sequence[T], what: str) -> Iterator[T]:
     yield from _bar(jobs, what, "job") if len(jobs) > 1 else jobs
 
 
+def new_bar(steps: Iterable[T], what: str, is_shown: bool, **options: Any) -> "tqdm[T]":
+    """One that appears at once. Passing `disable=False` would overrule the user's TQDM_DISABLE."""
+    return tqdm(steps, what, **options, **({} if is_shown else {"disable": True}))
+
+
 def _bar(steps: Sequence[T], what: str, unit: str) -> "tqdm[T]":
-    is_off = _is_silent.get()
-    return tqdm(steps, what, unit=unit, delay=_PATIENCE, leave=False, smoothing=0, disable=is_off)
+    is_shown = not _is_silent.get()
+    return new_bar(steps, what, is_shown, unit=unit, delay=_PATIENCE, leave=False, smoothing=0)

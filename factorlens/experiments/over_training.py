@@ -17,7 +17,6 @@ from matplotlib.axes import Axes
 from scipy import stats
 from sklearn.isotonic import isotonic_regression
 from torch import nn
-from tqdm.auto import tqdm
 
 from factorlens.analysis.audit.result import FINDINGS, Verdict
 from factorlens.analysis.circuit import Circuit
@@ -25,6 +24,7 @@ from factorlens.analysis.engine.metrics import Estimate
 from factorlens.analysis.engine.result import Result
 from factorlens.analysis.engine.saving import Saved, open_saved
 from factorlens.core.checks import check_count, check_name
+from factorlens.core.progress import new_bar
 from factorlens.core.protocol import Model
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task
@@ -210,7 +210,7 @@ def over_training(
     measure = partial(_measured, analysis, task, args, sorted(options.items()))
     keys, points = JobKeys(measure), list[Curve]()
     with accepting(accept_old):
-        for run, step in tqdm(places, desc="Snapshots", disable=not progress):
+        for run, step in new_bar(places, "Snapshots", progress):
             point: dict[str, Any] = {"run": run, "step": int(step), "source": by_run[run][step]}
             points.append(measure(**point) if out is None else _kept(measure, point, keys, out))
             if not isinstance(point.pop("source"), nn.Module):

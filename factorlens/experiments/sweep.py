@@ -20,11 +20,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from scipy import stats
-from tqdm.auto import tqdm
 
 from factorlens.core import storage
 from factorlens.core.checks import check_count, check_name, listed
 from factorlens.core.migrations import old_job_folders
+from factorlens.core.progress import new_bar
 from factorlens.core.protocol import Model
 from factorlens.core.task import Task
 from factorlens.experiments.jobs import (
@@ -48,7 +48,8 @@ from factorlens.training.sources import (
 )
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
-Measures = str | Sequence[str] | None
+Measures = str | Sequence[str] | Mapping[str, str] | None
+"""One, several, or a dict from measures to the names to show."""
 
 _SUMMARY_COLUMNS = ("measure", "mean", "low", "high", "n_seeds")
 MOST_SEEDS = 1000
@@ -88,7 +89,7 @@ class SweepResult(ShownAsTable):
         """The means of `y` over seeds, with 95% intervals, against `x` and coloured by `hue`.
 
         By default the first measure, against the first argument that varies. Any other argument
-        that varies gets lines of its own, so no settings are pooled.
+        that varies gets lines of its own, so no settings are pooled. A dict as `y` renames them.
         """
         rows, names, varying = self._select(list(self.summary["measure"][:1]) if y is None else y)
         x = x or next((name for name in varying if name != hue), "measure")
@@ -100,11 +101,13 @@ class SweepResult(ShownAsTable):
         return ax
 
     def to_latex(self, measures: Measures = None) -> str:
-        """A booktabs table of `mean [low, high]` over seeds, with a row for each setting."""
+        """A booktabs table of `mean [low, high]` over seeds, with a row for each setting.
+
+        `measures` chooses the columns, and a dict also gives their headings.
+        """
         rows, names, varying = self._select(measures)
         varying = [name for name in varying if name != "measure"]
-        columns = [measures] if isinstance(measures, str) else measures or rows["measure"]
-        columns = list(dict.fromkeys(columns))
+        columns = list(self._shown(measures).values())
         lines = [rf"\begin{{tabular}}{{{'l' * len(varying)}{'r' * len(columns)}r}}", r"\toprule"]
         lines += [latex_row([*varying, *columns, "seeds"]), r"\midrule"]
         repeat = names.groupby(list(names)).cumcount()  # two tasks, say, may read alike
@@ -118,15 +121,23 @@ class SweepResult(ShownAsTable):
 
     def _select(self, measures: Measures) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
         """The measures' rows, their arguments and measure as text, and which of those vary."""
+        shown = self._shown(measures)
+        rows = self.summary[self.summary["measure"].isin(shown)].reset_index(drop=True)
+        names = self._names(rows := rows.assign(measure=rows["measure"].map(shown)))
+        return rows, names, list(names.columns[names.nunique() > 1])
+
+    def _shown(self, measures: Measures) -> dict[str, str]:
         known = list(self.summary["measure"].unique())
         chosen = [measures] if isinstance(measures, str) else list(measures or known)
         if not known:
             raise ValueError("No job returned a number. See .table for what they did return.")
         for measure in chosen:
             check_name("measure", measure, known)
-        rows = self.summary[self.summary["measure"].isin(chosen)].reset_index(drop=True)
-        names = self._names(rows)
-        return rows, names, list(names.columns[names.nunique() > 1])
+        renamed = measures if isinstance(measures, Mapping) else {}
+        shown = {measure: renamed.get(measure, measure) for measure in chosen}
+        if len(set(shown.values())) < len(shown):
+            raise ValueError(f"Give each measure a name of its own. Got {measures}.")
+        return shown
 
     def _names(self, rows: pd.DataFrame) -> pd.DataFrame:
         names: pd.DataFrame = rows.loc[:, :"measure"].apply(lambda column: column.map(_as_text))
@@ -234,8 +245,7 @@ def run_jobs(
             storage.check_writable(root)
             if workers == 0:
                 stack.callback(keys.note_use)
-            done, hidden = len(jobs) - len(waiting), not progress
-            bar = tqdm(desc="Jobs", total=len(jobs), initial=done, disable=hidden, smoothing=0)
+            bar = new_bar(jobs, "Jobs", progress, initial=len(jobs) - len(waiting), smoothing=0)
             with bar, closing(run(waiting)) as ended:
                 for job, error in ended:
                     records[job.folder], errors[job.folder] = job.record(), error

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from factorlens.core.definition import TrainingSettings
+from factorlens.core.progress import new_bar
 from factorlens.core.storage import Tensors, under
 
 Scalar = Float[Tensor, ""]
@@ -309,6 +309,6 @@ def minimize(
     """
     loop = Loop(module, loss_at, settings)
     label = progress if isinstance(progress, str) else "Training"
-    for _ in tqdm(loop.updates(), desc=label, total=settings.steps, disable=not progress):
+    for _ in new_bar(loop.updates(), label, progress, total=settings.steps):
         pass
     return loop.losses

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from factorlens.core.checks import check_count, check_memory, check_name, listed
 from factorlens.core.definition import TrainingSettings
@@ -24,6 +23,7 @@ from factorlens.core.episodes import (
     LengthRange,
     length_range,
 )
+from factorlens.core.progress import new_bar
 from factorlens.core.storage import PathLike
 from factorlens.core.task import Task, check_task
 from factorlens.models import kept_hooks
@@ -178,7 +178,7 @@ def train(
             finish_step()
         finished = first = loop.step
         label = f"Training {trainee.kind}"
-        with tqdm(desc=label, total=resolved.steps, initial=first, disable=not progress) as bar:
+        with new_bar(range(resolved.steps), label, progress, initial=first) as bar:
             try:
                 while loop.step < resolved.steps:
                     if presses:

@@ -58,6 +58,7 @@ def test_a_latent_that_is_stored_but_unused_is_decodable_with_no_effect():
     result = fl.das(model, model.task, "b", rank=1, controls=["null", "ceiling"])
     assert result.ceiling == pytest.approx(0, abs=1e-5)
     assert result.effect is None
+    assert "ceiling is not clearly above" in repr(result)
 
 
 def test_the_effect_discounts_what_the_model_never_gets_right():

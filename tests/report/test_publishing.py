@@ -96,6 +96,16 @@ def test_the_columns_are_in_the_order_that_was_asked_for():
     assert r"loss & \_r\_2 & seeds" in swept().to_latex(["loss", "_r_2"])
 
 
+def test_a_dict_renames_measures_and_changes_no_number():
+    result, names = swept(), {"loss": "Loss & more", "_r_2": "loss"}
+    plain, renamed = (result.to_latex(each).splitlines() for each in (list(names), names))
+    assert r"Loss \& more & loss & seeds" in renamed[2]
+    assert renamed[3:] == plain[3:]
+    assert result.plot(y={"loss": "Test error"}).get_ylabel() == "Test error"
+    with pytest.raises(ValueError, match="name of its own"):
+        result.to_latex({"loss": "same", "_r_2": "same"})
+
+
 @pytest.mark.parametrize("rates", [np.logspace(-5, -2, 7), np.arange(1, 4) * 0.1])
 def test_computed_numbers_give_ticks_that_do_not_overlap(rates):
     ax = swept(lr=rates).plot()

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 from factorlens.analysis.audit.decide import Evidence, Use, beats_baselines, decide, sites_of_use
 from factorlens.analysis.audit.intervene import Interventions
@@ -35,7 +34,7 @@ from factorlens.analysis.token_groups import TokenGroups
 from factorlens.core.algorithm_task import AlgorithmTask
 from factorlens.core.algorithms import Algorithm
 from factorlens.core.checks import check_count, listed
-from factorlens.core.progress import silenced
+from factorlens.core.progress import new_bar, silenced
 from factorlens.core.protocol import Model
 from factorlens.core.randomness import usual_defaults
 from factorlens.core.site import AnySite, Sites, as_code, joined, plain_sites
@@ -96,7 +95,7 @@ def audit(
     with (
         borrowed(model, task := plan.task),
         silenced(not progress),
-        tqdm(total=len(names) + 2, desc="Auditing", disable=not progress) as bar,
+        new_bar(range(len(names) + 2), "Auditing", progress) as bar,
     ):
         swept = None if sites is None else tuple(checked_sites(model, sites))
         scorer = effect_scorer(model, plan, metric)

@@ -7,6 +7,7 @@ from factorlens.analysis.audit.decide import (
     KNOWS_OTHER_ANSWERS,
     LEAST_RESPONSE,
     SECOND_ROUTE,
+    SHOWS_THE_ANSWER,
     USED_EFFECT,
     Evidence,
     Findings,
@@ -28,6 +29,7 @@ from factorlens.core.task import Task, TextTask
 from factorlens.report.text import format_score, metric_label
 
 FEW_PREFIXES = "Its sequences have too few distinct prefixes to hold some out, so it is not probed."
+_WIDEST = 20  # a share of a gain that may be none has no bounds, and its ends mean nothing
 
 
 def describe(
@@ -55,9 +57,7 @@ def describe(
             sentence += " Only an answer's first token counts here."
         text = [sentence]
         if found.mechanism is None and use.write is not None:
-            # More episodes only repeat a list's pairs.
-            lacks_pairs = found.does_task is None and isinstance(task, TextTask)
-            text.append(_of_what_is_open(use, lacks_pairs))
+            text.append(_of_what_is_open(use, found, isinstance(task, TextTask)))
         text += _of_other_routes(use, found)
         group = next((each for each in task.swap_together if name.partition("[")[0] in each), ())
         if len(group) > 1:
@@ -165,11 +165,11 @@ def _of_the_mechanism(name: str, use: Use, found: Findings) -> str:
     )
 
 
-def _of_what_is_open(use: Use, lacks_pairs: bool) -> str:
+def _of_what_is_open(use: Use, found: Findings, is_text: bool) -> str:
     """Why no test was passed, and what would settle it."""
     assert use.write is not None
-    routes, more = use.routes, "More episodes (n_episodes=)"
-    if lacks_pairs:
+    routes, more = use.routes, "More episodes (n_episodes=)" + " and longer lists" * is_text
+    if is_text and found.does_task is None:  # more episodes only repeat a list's pairs
         return "Longer lists, with more held-out inputs, would settle it."
     if clears(use.response.interval, LEAST_RESPONSE) is False and not use.is_spurious:
         return f"They move by {_figure(*use.movement)} of that change, but not the right way."
@@ -179,9 +179,15 @@ def _of_what_is_open(use: Use, lacks_pairs: bool) -> str:
             f"{use.query_knows:.2f}), so it holds the latent in a form that no swap can move."
         )
     if use.candidate and holds_something_else(use):
+        site, test = joined(use.candidate.sites), use.candidate.query_test
+        if test and use.candidate.write is None and test.readable >= SHOWS_THE_ANSWER:
+            return (
+                f"But the answer itself can be read at {site} (R² {test.readable:.2f}), so that "
+                "swap may only carry an answer. Hooks inside its block, as sites=, may settle it."
+            )
         return (
-            f"{joined(use.candidate.sites)} passes on more than an answer, but did not pass for a "
-            "summary. Hooks inside its block, as sites=, or fl.das with more steps may settle it."
+            f"{site} passes on more than an answer, but did not pass for a summary. Hooks inside "
+            "its block, as sites=, or more steps (steps=) may settle it."
         )
     if routes.why_not:
         return f"Its routes cannot be cut, since {routes.why_not}."
@@ -269,6 +275,8 @@ def _metric(metric: str) -> str:
 
 def _figure(score: float, low: float, high: float) -> str:
     interval = "no interval" if math.isnan(low) else f"{low:z.2f} to {high:z.2f}"
+    if high - low > _WIDEST:
+        interval = "too uncertain for an interval"
     return "unknown size" if math.isnan(score) else f"{score:z.2f} ({interval})"
 
 

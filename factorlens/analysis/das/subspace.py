@@ -264,6 +264,10 @@ class DASResult(Result):
         effect = format_score(self.effect, "effect")
         if self.effect_interval:
             effect += " [{:z.3f}, {:z.3f}]".format(*self.effect_interval)
+        elif self.null is not None and self.ceiling is not None:
+            effect += ", since the ceiling is not clearly above the null and 0"
+        else:
+            effect += " without a null and a ceiling"
         return f"{super()._headline()}, rank {self.rank}; effect {effect}"
 
 
