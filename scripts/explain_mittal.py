@@ -1,7 +1,6 @@
-"""The two follow-up experiments of docs/mittal.md, on Raven's known decoder and Alchemy's probes.
+"""Probe Alchemy's latents with others held fixed, for docs/mittal.md.
 
-python scripts/explain_mittal.py raven
-python scripts/explain_mittal.py alchemy MODEL [MODEL ...]
+python scripts/explain_mittal.py [MODEL ...]
 """
 
 import argparse
@@ -15,27 +14,9 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 import factorlens as fl
-from factorlens.experiments.studies.mittal import MITTAL
 from factorlens_tasks.alchemy import Alchemy, Chemistry
-from factorlens_tasks.raven import RULES
 
-LOGITS = "predictor.head.hook_latents"
 N_FITTED, N_SCORED = 8000, 2000
-
-
-def known_decoder(distractors: str, seed: int) -> dict[str, float]:
-    """The `cpu` preset's model, and the chance that it gives each rule where that is true."""
-    setting = MITTAL.presets["cpu"]["raven_authors" if distractors == "authors" else "raven"]
-    task = fl.make_task("raven", distractors=distractors)
-    model = fl.make_model("known_decoder", task, seed=seed)
-    fl.train(model, task, seed=seed, progress=False, **setting.training)
-    episodes = task.sample(N_SCORED, split="ood", seed=seed)
-    logits = model.run_with_cache(episodes)[1][LOGITS]
-    chances, rules = logits.reshape(N_SCORED, 4, -1).softmax(-1), episodes.latents["rules"]
-    options = {"context_lengths": [], "controls": False, **setting.analyses["evaluate"]}
-    result = fl.evaluate(model, task, split="ood", seed=seed, **options)
-    on_truth = {name: float(chances[rules == n][:, n].mean()) for n, name in enumerate(RULES)}
-    return {"accuracy": result.score, **on_truth}
 
 
 class Fixed(Alchemy):
@@ -91,20 +72,10 @@ def alchemy(name: str) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("question", choices=["raven", "alchemy"])
     parser.add_argument("models", nargs="*", default=["alchemy-explicit"], help="names or folders")
-    arguments = parser.parse_args()
-    if arguments.question == "raven":
-        rows = [
-            {"distractors": each, **known_decoder(each, seed)}
-            for each in ("authors", "paired")
-            for seed in range(3)
-        ]
-        keys = ["distractors"]
-    else:
-        with torch.no_grad():
-            rows = [row for name in arguments.models for row in alchemy(name)]
-        keys = ["kind", "target", "fixed"]
+    with torch.no_grad():
+        rows = [row for name in parser.parse_args().models for row in alchemy(name)]
+    keys = ["kind", "target", "fixed"]
     print(pd.DataFrame(rows).groupby(keys).agg(["min", "max"]).round(3).to_string())
 
 
