@@ -37,7 +37,9 @@ def tracked(jobs: Sequence[T], what: str) -> Iterator[T]:
 
 def new_bar(steps: Iterable[T], what: str, is_shown: bool, **options: Any) -> "tqdm[T]":
     """One that appears at once. Passing `disable=False` would overrule the user's TQDM_DISABLE."""
-    return tqdm(steps, what, **options, **({} if is_shown else {"disable": True}))
+    if not is_shown:
+        options["disable"] = True
+    return tqdm(steps, what, **options)
 
 
 def _bar(steps: Sequence[T], what: str, unit: str) -> "tqdm[T]":

@@ -309,6 +309,6 @@ def minimize(
     """
     loop = Loop(module, loss_at, settings)
     label = progress if isinstance(progress, str) else "Training"
-    for _ in new_bar(loop.updates(), label, progress, total=settings.steps):
+    for _ in new_bar(loop.updates(), label, bool(progress), total=settings.steps):
         pass
     return loop.losses
