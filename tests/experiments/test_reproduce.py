@@ -207,7 +207,7 @@ def test_the_docs_list_and_count_every_claim(name):
     outcomes = [
         line
         for line in page.splitlines()
-        if line.endswith(("held |", "hold** |", "tested |", "call |", "counted |"))
+        if line.endswith(("held |", "hold** |", "tested |", "call |"))
     ]
     paper = studies._PAPERS[name]
     usual = studies._choose_tasks(paper.figures, paper.presets["cpu"], None)
@@ -215,7 +215,7 @@ def test_the_docs_list_and_count_every_claim(name):
     assert len(outcomes) == sum(claim.setting in usual for claim in claims)
 
     n = Counter(line.split("|")[-2].strip(" *") for line in outcomes)
-    counted = f"{len(outcomes) - n['not counted']} claims"
+    counted = f"{len(outcomes)} claims"
     tally = f"with three seeds, {n['held']} held, {n['did not hold']} did not"
     rest = f"{n['too close to call']} were too close to call, and {n['not tested']} were not tested"
     assert f"{counted} that were run {tally}, {rest}" in page
